@@ -1,0 +1,31 @@
+PYTHON ?= python3
+ARGS ?=
+BIN := .venv/bin
+ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo engine)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run test lint
+
+run: .venv/.$(ENGINE_EXTRA)
+	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
+
+test: .venv/.dev-$(ENGINE_EXTRA)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev-$(ENGINE_EXTRA)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p batchscope
+	$(BIN)/mypy benchmarks
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=/path/to/python")'
+	$(PYTHON) -m venv .venv
+
+.venv/.$(ENGINE_EXTRA): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$(ENGINE_EXTRA)]'
+	touch $@
+
+.venv/.dev-$(ENGINE_EXTRA): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,$(ENGINE_EXTRA)]'
+	touch $@ .venv/.$(ENGINE_EXTRA)

@@ -1,0 +1,15 @@
+"""Errors that reach the user as a message and an exit status, never as a traceback."""
+
+
+class BatchscopeError(Exception):
+    exit_status = 2
+
+
+class InputError(BatchscopeError):
+    """A flag, file or setting is wrong."""
+
+
+class ServerError(BatchscopeError):
+    """The server could not be reached, or died."""
+
+    exit_status = 3

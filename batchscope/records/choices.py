@@ -1,0 +1,34 @@
+"""The values that flags choose from. Standard library only: --help imports this."""
+
+from enum import StrEnum
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CUDA = "cuda"
+    CPU = "cpu"
+    SIM = "sim"
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class Policy(StrEnum):
+    GUARANTEED_NO_EVICT = "guaranteed_no_evict"
+    MAX_UTILIZATION = "max_utilization"
+    STATIC_BATCH = "static_batch"
+
+
+class WireProtocol(StrEnum):
+    OPENAI_CHAT = "openai-chat"
+    OPENAI_COMPLETIONS = "openai-completions"
+    TRITON_GENERATE = "triton-generate"
+
+
+class LogFormat(StrEnum):
+    JSONL = "jsonl"
+    TRITON = "triton"

@@ -1,0 +1,124 @@
+"""The folder that a sweep leaves behind. docs/run-folder.md describes the format."""
+
+import itertools
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from batchscope.errors import InputError
+from batchscope.records.finding import Finding
+from batchscope.records.iteration import EngineInfo
+from batchscope.records.load import Level, RequestRecord
+from batchscope.records.settings import EngineSettings, LoadSettings
+
+FORMAT_VERSION = 1
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    format_version: int
+
+
+class Manifest(_Versioned, frozen=True, kw_only=True):
+    created: str
+    description: str
+    simulated: bool
+    load: LoadSettings  # with the protocol, model and lengths that were chosen
+    engine: EngineSettings | None  # as asked for; None when the server was the user's
+    engine_info: EngineInfo | None
+    environment: dict[str, str]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.iterations_path = path / "iterations.jsonl"
+        self.plot_path = path / "sweep.png"
+        self._manifest_path = path / "run.json"
+        self._requests_path = path / "requests.jsonl"
+        self._levels_path = path / "levels.jsonl"
+        self._findings_path = path / "findings.json"
+
+    @classmethod
+    def create(cls, path: Path | None) -> Self:
+        """Make `path`, or else a new folder under runs/. A folder that holds anything is never reused."""
+        if path is None:
+            stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+            names = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
+            path = next(p for name in names if not (p := Path("runs", name)).exists())
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.iterdir()):
+                raise InputError(f"{path} is not empty. Choose another --out, or remove it first.")
+        except OSError as error:
+            raise InputError(f"Cannot make the run folder {path}: {error.strerror}.") from error
+        return cls(path)
+
+    def exists(self) -> bool:
+        return self._manifest_path.is_file()
+
+    def discard_if_unused(self) -> None:
+        """A sweep that measured nothing must not block the same --out on the next try."""
+        if not self._requests_path.exists():
+            self._manifest_path.unlink(missing_ok=True)
+            self.iterations_path.unlink(missing_ok=True)
+            if not any(self.path.iterdir()) and self.path.resolve() != Path.cwd():
+                self.path.rmdir()
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        _write_json(self._manifest_path, manifest)
+
+    def append_request(self, record: RequestRecord) -> None:
+        _append_line(self._requests_path, record)
+
+    def append_level(self, level: Level) -> None:
+        _append_line(self._levels_path, level)
+
+    def write_findings(self, findings: Iterable[Finding]) -> None:
+        _write_json(self._findings_path, list(findings))
+
+    def read_manifest(self) -> Manifest:
+        text = self._manifest_path.read_bytes()
+        version = _decode(text, _Versioned, str(self._manifest_path)).format_version
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {version}, and this batchscope reads up to "
+                f"{FORMAT_VERSION}. Upgrade batchscope."
+            )
+        return _decode(text, Manifest, str(self._manifest_path))
+
+    def read_levels(self) -> list[Level]:
+        return _read_lines(self._levels_path, Level)
+
+    def read_requests(self) -> list[RequestRecord]:
+        return _read_lines(self._requests_path, RequestRecord)
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def _append_line(path: Path, value: object) -> None:
+    with path.open("ab") as stream:
+        stream.write(msgspec.json.encode(value) + b"\n")
+
+
+def _read_lines(path: Path, kind: type[T]) -> list[T]:
+    if not path.exists():
+        return []
+    with path.open("rb") as stream:
+        return [
+            _decode(line, kind, f"{path}:{number}")
+            for number, line in enumerate(stream, 1)
+            if line.strip() and line.endswith((b"\n", b"}"))  # a killed sweep may leave half a last line
+        ]
+
+
+def _decode(text: bytes, kind: type[T], place: str) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{place} is damaged, or is not part of a run folder: {error}.") from error

@@ -1,0 +1,54 @@
+"""What a user can set. A field's name is its key in a scenario and, with dashes, its flag."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from batchscope.records.choices import Device, Dtype, Policy, WireProtocol
+
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    device: Device = Device.AUTO
+    model: str | None = None
+    profile: str = "h100"
+    dtype: Dtype = Dtype.AUTO
+    max_num_tokens: Positive = 8192
+    max_batch_size: Positive = 2048
+    max_kv_tokens: Count = 0  # 0 is no cap, so that a flag can lift a scenario's
+    kv_fraction: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    tokens_per_block: Annotated[int, Meta(ge=1, le=4096)] = 32
+    policy: Policy = Policy.GUARANTEED_NO_EVICT
+    chunked_prefill: bool = True
+    cuda_graphs: bool = True
+
+
+class LoadSettings(Struct, frozen=True, kw_only=True):
+    """None means "choose for the server and the level"."""
+
+    concurrency: Annotated[tuple[Annotated[int, Meta(ge=1, le=50_000)], ...], Meta(min_length=1)] = (
+        1,
+        50,
+        100,
+    )
+    url: str | None = None
+    protocol: WireProtocol | None = None
+    model: str | None = None
+    isl: Annotated[int, Meta(ge=1, le=10_000_000)] | None = None
+    osl: Positive | None = None
+    requests: Positive | None = None
+    warmup: Count | None = None
+    duration_s: Seconds | None = field(default=None, name="duration")
+    timeout_s: Seconds = field(default=600.0, name="timeout")
+    seed: Count = 0
+
+
+class Scenario(Struct, frozen=True, kw_only=True):
+    """One sweep, as a scenario file and a run folder store it."""
+
+    description: str = ""
+    load: LoadSettings = field(default_factory=LoadSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)

@@ -1,0 +1,34 @@
+"""Process set-up that the load generator and the engine's server share."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_WANTED_OPEN_FILES = 65_536
+_EPOCH_OFFSET_S = time.time() - time.perf_counter()
+
+
+def now_s() -> float:
+    """Unix time that never steps, so it serves both for durations and for lining up two processes."""
+    return _EPOCH_OFFSET_S + time.perf_counter()
+
+
+def run_network_loop(main: Coroutine[Any, Any, T]) -> T:
+    """Run `main` on the fastest loop there is, with room for one socket a client."""
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import resource
+
+    import uvloop
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return uvloop.run(main)
