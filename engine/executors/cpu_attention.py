@@ -1,0 +1,71 @@
+"""Paged attention in plain PyTorch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from batchscope.engine.executors.batch import Batch
+
+
+@dataclass(slots=True)
+class _Group:
+    """Requests that attend in one call: the same number of new tokens, and contexts of like length."""
+
+    rows: Tensor  # [requests, new tokens], into the step's tokens
+    blocks: Tensor  # [requests, blocks], padded by repeating each request's last block
+    visible: Tensor  # [requests, 1, new tokens, blocks x tokens_per_block]
+
+
+class CpuAttention:
+    """One step's attention. The index arithmetic is done once and serves every layer."""
+
+    def __init__(self, kv_cache: Tensor, batch: Batch) -> None:
+        self._kv_cache = kv_cache
+        tokens_per_block = kv_cache.shape[3]
+        block, offset = np.divmod(batch.positions, tokens_per_block)
+        block_ids = batch.block_ids[batch.block_indptr[batch.token_requests] + block]
+        self._slots = torch.from_numpy(block_ids.astype(np.int64) * tokens_per_block + offset)
+
+        num_tokens, num_blocks = np.diff(batch.token_indptr), np.diff(batch.block_indptr)
+        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for request, (tokens, blocks) in enumerate(
+            zip(num_tokens.tolist(), num_blocks.tolist(), strict=True)
+        ):
+            alike[tokens, blocks.bit_length()].append(request)  # so padding never doubles a context
+        self._groups = []
+        for (tokens, _), requests in alike.items():
+            rows = batch.token_indptr[requests, None] + np.arange(tokens)
+            width = num_blocks[requests].max()
+            nth_block = np.minimum(np.arange(width), num_blocks[requests, None] - 1)
+            table = batch.block_ids[batch.block_indptr[requests, None] + nth_block]
+            visible = np.arange(width * tokens_per_block) <= batch.positions[rows][:, None, :, None]
+            self._groups.append(_Group(*map(torch.from_numpy, (rows, table, visible))))
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        key_cache, value_cache = self._kv_cache[layer]
+        key_cache.flatten(0, 1).index_copy_(0, self._slots, k)
+        value_cache.flatten(0, 1).index_copy_(0, self._slots, v)
+        out = q.new_empty(q.shape)
+        for group in self._groups:
+            keys, values = _gather(key_cache, group.blocks), _gather(value_cache, group.blocks)
+            out[group.rows] = _attend(q[group.rows], keys, values, group.visible)
+        return out
+
+
+def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
+    """As [requests, KV heads, context, head size]."""
+    return cache.index_select(0, blocks.flatten()).view(len(blocks), -1, *cache.shape[2:]).transpose(1, 2)
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    requests, tokens, _, head_size = q.shape
+    if tokens == 1:
+        # The heads that share a KV head go in as rows of one query, so its keys are read once.
+        grouped = q.view(requests, keys.shape[1], -1, head_size)
+        return functional.scaled_dot_product_attention(grouped, keys, values, visible).reshape(q.shape)
+    out = functional.scaled_dot_product_attention(q.transpose(1, 2), keys, values, visible, enable_gqa=True)
+    return out.transpose(1, 2)

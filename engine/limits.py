@@ -1,0 +1,59 @@
+"""The scheduler's limits, and which requests they can never serve."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from batchscope.records.choices import Policy
+from batchscope.records.iteration import EngineInfo
+
+
+class RequestRefused(Exception):
+    """The request is at fault, so the client gets a 400 with this message."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    kv_blocks: int
+    tokens_per_block: int
+    max_batch_size: int
+    max_num_tokens: int
+    max_seq_len: int
+    policy: Policy
+    chunked_prefill: bool
+
+    @classmethod
+    def of(cls, info: EngineInfo) -> Self:
+        return cls(
+            kv_blocks=info.memory.kv_blocks,
+            tokens_per_block=info.tokens_per_block,
+            max_batch_size=info.max_batch_size,
+            max_num_tokens=info.max_num_tokens,
+            max_seq_len=info.max_seq_len,
+            policy=info.policy,
+            chunked_prefill=info.chunked_prefill,
+        )
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * self.tokens_per_block
+
+    def check(self, prompt_tokens: int, max_tokens: int) -> None:
+        """Refuse a request that would wait for ever, and block the queue behind it."""
+        if prompt_tokens < 1:
+            raise RequestRefused("The prompt is empty.")
+        if max_tokens < 1:
+            raise RequestRefused(f"max_tokens must be at least 1, not {max_tokens}.")
+        total = prompt_tokens + max_tokens
+        need = f"The request needs {total} tokens ({prompt_tokens} of prompt + {max_tokens} max_tokens)"
+        if total > self.kv_tokens and self.kv_tokens <= self.max_seq_len:
+            raise RequestRefused(
+                f"{need}, and the whole KV pool holds {self.kv_tokens}. Shorten the request, or enlarge "
+                "the pool with --max-kv-tokens or --kv-fraction."
+            )
+        if total > self.max_seq_len:
+            raise RequestRefused(f"{need}, and the model's context holds {self.max_seq_len}. Shorten it.")
+        if not self.chunked_prefill and prompt_tokens > self.max_num_tokens:
+            raise RequestRefused(
+                f"The prompt has {prompt_tokens} tokens, and a step holds {self.max_num_tokens} with chunked "
+                "prefill off. Shorten it, raise --max-num-tokens, or drop --no-chunked-prefill."
+            )

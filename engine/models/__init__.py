@@ -1,0 +1,3 @@
+"""Private: model shapes, weights and the forward pass."""
+
+__all__: list[str] = []

@@ -1,0 +1,84 @@
+"""Find a model: a preset, a folder, or a repository on the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchscope.engine.models.config import ModelConfig, Rope, parse_config
+from batchscope.errors import InputError
+
+LARGE_MODEL = "llama-3.1-8b"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+PRESETS = {
+    LARGE_MODEL: ModelConfig(
+        num_layers=32,
+        hidden_size=4096,
+        mlp_size=14336,
+        num_heads=32,
+        num_kv_heads=8,
+        head_size=128,
+        vocab_size=128256,
+        max_seq_len=131072,
+        rms_norm_eps=1e-5,
+        rope=Rope(rope_theta=500_000.0, rope_type="llama3", factor=8.0),
+    )
+}
+
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    config: ModelConfig
+    folder: Path | None = None  # None for a preset, whose weights are random
+    eos_token_ids: frozenset[int] = frozenset()
+
+
+def find_checkpoint(name: str) -> Checkpoint:
+    if name in PRESETS:
+        return Checkpoint(name, PRESETS[name])
+    folder = Path(name).expanduser()
+    local = folder.is_dir()
+    if not local:
+        folder = _download(name, _SMALL_FILES)
+    data = read_json(folder / "config.json")
+    config = parse_config(data, name)  # before gigabytes of weights are fetched for nothing
+    if not (folder / "tokenizer.json").is_file():
+        raise InputError(f"{name} has no tokenizer.json. Save its tokenizer again with transformers.")
+    if not local:
+        folder = _download(name, _SMALL_FILES + _WEIGHT_FILES)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    eos = generation.get("eos_token_id", data.get("eos_token_id"))
+    return Checkpoint(name, config, folder, frozenset([eos] if isinstance(eos, int) else eos or []))
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(data, dict):
+        raise InputError(f"{path} does not hold a JSON object.")
+    return data
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its own errors, httpx's and the system's
+        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        raise InputError(
+            f"The model {name!r} is not a folder or a preset ({', '.join(PRESETS)}), and it could not be "
+            f"fetched from the Hugging Face hub: {reason}\nA gated model needs HF_TOKEN. With no network, "
+            "give a folder to --model, or use --device sim."
+        ) from error

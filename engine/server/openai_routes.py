@@ -1,0 +1,182 @@
+"""OpenAI's completions and chat routes, with the extensions that load tools rely on."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from aiohttp import web
+from msgspec import Struct
+
+from batchscope.engine.limits import RequestRefused
+from batchscope.engine.server.http import event, json_response, read_body, service_of, stream_events
+from batchscope.engine.server.service import (
+    Generation,
+    Job,
+    Service,
+    StopStrings,
+    Temperature,
+    TopK,
+    TopP,
+    make_sampling,
+)
+
+routes = web.RouteTableDef()
+
+_COMPLETION_MAX_TOKENS = 16
+# Other servers default to the rest of the window. A no-evict policy would reserve all of that.
+_CHAT_MAX_TOKENS = 1024
+# Ignoring one of these would give an answer that the client did not ask for.
+_UNSUPPORTED = ("logprobs", "logit_bias", "presence_penalty", "frequency_penalty", "echo", "suffix", "tools")
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Options(Struct, kw_only=True):
+    max_tokens: int | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    seed: int | None = None
+    stop: str | StopStrings | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool = True
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: int | None = None
+    logprobs: Any = None
+    logit_bias: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    echo: Any = None
+    suffix: Any = None
+    tools: Any = None
+
+
+class _Completion(_Options, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+
+
+class _TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[_TextPart] | None = None
+
+    @property
+    def text(self) -> str:
+        return (
+            "\n".join(p.text for p in self.content) if isinstance(self.content, list) else self.content or ""
+        )
+
+
+class _Chat(_Options, kw_only=True):
+    messages: list[_Message]
+    max_completion_tokens: int | None = None
+
+
+def error_body(message: str, status: int) -> dict[str, object]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+
+@routes.get("/v1/models")
+async def models(request: web.Request) -> web.Response:
+    service = service_of(request)
+    info = service.info
+    model = {"id": info.model, "object": "model", "created": 0, "owned_by": "batchscope"}
+    details = {"max_model_len": info.max_seq_len, "batchscope_engine": info}
+    return json_response({"object": "list", "data": [model | details], **service.marks})
+
+
+@routes.post("/v1/completions")
+async def completions(request: web.Request) -> web.StreamResponse:
+    service, body = service_of(request), await read_body(request, _Completion)
+    prompt: Any = body.prompt
+    if isinstance(prompt, list) and not all(isinstance(token, int) for token in prompt):
+        if len(prompt) > 1:
+            raise RequestRefused(f"Send one prompt a request, not {len(prompt)}.")
+        prompt = prompt[0]
+    token_ids = service.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    return await _answer(request, service, body, token_ids, _COMPLETION_MAX_TOKENS)
+
+
+@routes.post("/v1/chat/completions")
+async def chat_completions(request: web.Request) -> web.StreamResponse:
+    service, body = service_of(request), await read_body(request, _Chat)
+    if not body.messages:
+        raise RequestRefused("messages is empty.")
+    if body.max_completion_tokens is not None:
+        body.max_tokens = body.max_completion_tokens
+    token_ids = service.tokenizer.encode_chat([{"role": m.role, "content": m.text} for m in body.messages])
+    return await _answer(request, service, body, token_ids, _CHAT_MAX_TOKENS)
+
+
+async def _answer(
+    request: web.Request, service: Service, body: _Options, prompt: list[int], default_max_tokens: int
+) -> web.StreamResponse:
+    if unsupported := [name for name in _UNSUPPORTED if getattr(body, name)] + ["n"] * (
+        body.n not in (None, 1)
+    ):
+        raise RequestRefused(f"This engine does not support {', '.join(unsupported)}.")
+    chat = isinstance(body, _Chat)
+    room = min(service.limits.max_seq_len, service.limits.kv_tokens) - len(prompt)
+    job = Job(
+        prompt=prompt,
+        max_tokens=max(1, min(default_max_tokens, room)) if body.max_tokens is None else body.max_tokens,
+        sampling=make_sampling(
+            1.0 if body.temperature is None else body.temperature, body.top_p, body.top_k, body.seed
+        ),
+        stop_token_ids=frozenset() if body.ignore_eos else service.eos_token_ids,
+        stop_strings=[body.stop] if isinstance(body.stop, str) else body.stop or [],
+        continues_prompt=not chat,
+        skip_special_tokens=body.skip_special_tokens,
+    )
+    chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+    envelope = {
+        "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
+        "object": chat_object if chat else "text_completion",
+        "created": int(time.time()),
+        "model": service.info.model,
+        **service.marks,
+    }
+    with service.generate(job) as generation:
+        if body.stream:
+            return await stream_events(request, _events(generation, job, body, envelope), error_body)
+        text = await generation.whole_text()
+    content = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+    return json_response(envelope | _choices(content, generation) | _usage(job, generation))
+
+
+async def _events(
+    generation: Generation, job: Job, body: _Options, envelope: dict[str, object]
+) -> AsyncIterator[bytes]:
+    chat, role = isinstance(body, _Chat), {"role": "assistant"}
+    async for text in generation:
+        if text or generation.finish_reason:
+            content = {"delta": {**role, "content": text}} if chat else {"text": text}
+            role = {}
+            yield event(envelope | _choices(content, generation))
+    if body.stream_options and body.stream_options.include_usage:
+        yield event(envelope | {"choices": []} | _usage(job, generation))
+    yield b"data: [DONE]\n\n"
+
+
+def _choices(content: dict[str, Any], generation: Generation) -> dict[str, object]:
+    return {"choices": [{"index": 0, **content, "logprobs": None, "finish_reason": generation.finish_reason}]}
+
+
+def _usage(job: Job, generation: Generation) -> dict[str, object]:
+    prompt, completion = len(job.prompt), generation.num_tokens
+    return {
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+    }

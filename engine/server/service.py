@@ -1,0 +1,113 @@
+"""Text generation as the routes see it, whatever the wire format."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from batchscope.engine.limits import Limits, RequestRefused
+from batchscope.engine.request import FinishReason, Request, Sampling
+from batchscope.engine.server.core_link import CoreLink, Mailbox
+from batchscope.engine.server.messages import Ready
+from batchscope.engine.server.metrics import Metrics
+from batchscope.engine.text.detokenizer import Detokenizer
+from batchscope.engine.text.tokenizer import CheckpointTokenizer, Tokenizer, WordTokenizer
+from batchscope.errors import ServerError
+
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
+TopP = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31)]  # servers differ on whether 0 or -1 means no limit
+StopStrings = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_token_ids: frozenset[int]
+    stop_strings: list[str]
+    continues_prompt: bool  # a chat reply is a text of its own
+    skip_special_tokens: bool = True
+
+
+class Generation:
+    """One running request. Iterating gives each token's text, which may be empty."""
+
+    def __init__(self, job: Job, mailbox: Mailbox, tokenizer: Tokenizer) -> None:
+        self.num_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self._mailbox = mailbox
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            job.prompt if job.continues_prompt else [],
+            [stop for stop in job.stop_strings if stop],
+            skip_special=job.skip_special_tokens,
+        )
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> str:
+        if self.finish_reason:
+            raise StopAsyncIteration
+        output = await self._mailbox.get()
+        if isinstance(output, ServerError):
+            raise ServerError(str(output))
+        self.num_tokens += 1
+        is_stop_token = output.finish_reason is FinishReason.STOP
+        text = "" if is_stop_token else self._detokenizer.push(output.token)
+        if output.finish_reason:
+            text += self._detokenizer.flush()
+        self.finish_reason = FinishReason.STOP if self._detokenizer.stopped else output.finish_reason
+        return text
+
+    async def whole_text(self) -> str:
+        return "".join([text async for text in self])
+
+
+class Service:
+    def __init__(self, link: CoreLink, ready: Ready) -> None:
+        self.info = ready.info
+        self.limits = Limits.of(ready.info)
+        self.eos_token_ids = ready.eos_token_ids
+        self.metrics = Metrics(ready.info)
+        self.tokenizer: Tokenizer = (
+            CheckpointTokenizer(Path(ready.tokenizer_folder))
+            if ready.tokenizer_folder
+            else WordTokenizer(ready.info.vocab_size)
+        )
+        # Goes into every body that the engine sends.
+        self.marks: dict[str, object] = {"simulated": True} if ready.info.simulated else {}
+        self.link = link
+        self._request_ids = itertools.count()
+
+    @contextlib.contextmanager
+    def generate(self, job: Job) -> Iterator[Generation]:
+        """Leaving early, as a disconnect or a stop string does, frees the request's blocks."""
+        self.limits.check(len(job.prompt), job.max_tokens)
+        for token in (min(job.prompt), max(job.prompt)):
+            if not 0 <= token < self.info.vocab_size:
+                raise RequestRefused(f"Token id {token} is outside the vocabulary of {self.info.vocab_size}.")
+        request = Request(
+            next(self._request_ids), job.prompt, job.max_tokens, job.sampling, job.stop_token_ids
+        )
+        generation = Generation(job, self.link.submit(request), self.tokenizer)
+        try:
+            yield generation
+        finally:
+            self.link.abort(request.id)
+            self.metrics.count_request(generation.finish_reason or "abort")
+
+
+def make_sampling(temperature: float, top_p: float | None, top_k: int | None, seed: int | None) -> Sampling:
+    return Sampling(
+        temperature=temperature,
+        top_p=1.0 if top_p is None else top_p,
+        top_k=max(0, top_k or 0),
+        seed=None if seed is None else seed % 2**64,  # msgpack carries no more
+    )

@@ -1,0 +1,35 @@
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not (torch.cuda.is_available() and find_spec("flashinfer")):
+            pytest.skip("needs an NVIDIA GPU and FlashInfer")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real SmolLM2 checkpoint, downloaded once."""
+    from batchscope.engine.models.checkpoint import SMALL_MODEL, find_checkpoint
+    from batchscope.errors import InputError
+
+    try:
+        return find_checkpoint(SMALL_MODEL)
+    except InputError as error:
+        if "could not be fetched" not in str(error):
+            raise
+        pytest.skip(f"{SMALL_MODEL} cannot be downloaded")
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """Incidents from public reports, which are kept outside the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "cases"
+    if not folder.is_dir():
+        pytest.skip("the incident files are not here")
+    return folder

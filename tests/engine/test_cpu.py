@@ -1,0 +1,105 @@
+"""The CPU executor against transformers, in float32."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from batchscope.engine.executors.cpu import CpuExecutor
+from batchscope.engine.request import Request
+from batchscope.engine.text.tokenizer import CheckpointTokenizer
+from batchscope.records.choices import Dtype, Policy
+from batchscope.records.settings import EngineSettings
+from tests.support.models import (
+    LLAMA3_ROPE,
+    decode_greedily,
+    random_prompts,
+    save_random_llama,
+    scheduler_for,
+    worst_error,
+)
+
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):",
+    "Hi",
+    "Once upon a time, in a village by the sea, there lived an old fisherman who had never caught a fish. "
+    "Every morning he rowed out past the rocks, and every evening he came home and",
+    "Water boils at 100 degrees because",
+    "Übersetze ins Englische: Guten Morgen!",
+]
+NEW_TOKENS = 24
+
+
+@pytest.fixture(scope="module")
+def expected(smol):
+    """Each prompt alone through transformers' own generate."""
+    model = AutoModelForCausalLM.from_pretrained(smol.folder, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    prompts = [CheckpointTokenizer(smol.folder).encode(text) for text in PROMPTS]
+    return prompts, [
+        model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=NEW_TOKENS)[0].tolist()
+        for prompt in prompts
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "happened"),
+    [
+        pytest.param({}, lambda plan: len(plan.generation) == len(PROMPTS), id="batched"),
+        pytest.param(
+            {"max_num_tokens": 16, "tokens_per_block": 4},
+            lambda plan: (
+                plan.generation and any(chunk.start and not chunk.yields_token for chunk in plan.context)
+            ),
+            id="chunked",
+        ),
+        pytest.param(
+            {"policy": Policy.MAX_UTILIZATION, "max_kv_tokens": 96, "tokens_per_block": 8},
+            lambda plan: plan.num_paused,
+            id="preempted",
+        ),
+    ],
+)
+def test_greedy_tokens_of_the_real_checkpoint(smol, expected, settings, happened):
+    settings = EngineSettings(**settings)
+    executor = CpuExecutor(smol, settings)
+    scheduler = scheduler_for(executor, settings)
+    sequences = [scheduler.add(Request(i, prompt, NEW_TOKENS)) for i, prompt in enumerate(expected[0])]
+    plans = []
+    while scheduler.num_requests:
+        plans.append(plan := scheduler.schedule())
+        scheduler.complete(plan, executor.collect(executor.launch(plan)).tokens)
+    assert any(map(happened, plans))
+    assert [sequence.tokens for sequence in sequences] == expected[1]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"rope_parameters": LLAMA3_ROPE},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 4.0}},
+        {"attention_bias": True, "mlp_bias": True},
+        {"tie_word_embeddings": True, "num_key_value_heads": 4},
+        {"head_dim": 32, "num_key_value_heads": 1, "hidden_size": 256, "intermediate_size": 1024},
+    ],
+    ids=["llama3-rope", "linear-rope", "biases", "tied-mha", "own-head-size-sharded"],
+)
+def test_logits_of_each_llama_variant(tmp_path, shape):
+    checkpoint, reference = save_random_llama(tmp_path, **shape)
+    assert checkpoint.config.num_parameters == reference.num_parameters()
+    settings = EngineSettings(tokens_per_block=16, max_num_tokens=256, max_kv_tokens=4096)
+    lengths = [1, 15, 16, 17, 17, 33, 1200]
+    tokens, logits, _ = decode_greedily(
+        CpuExecutor(checkpoint, settings), settings, random_prompts(lengths), [20] * len(lengths)
+    )
+    assert worst_error(reference, tokens, logits) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [Dtype.BFLOAT16, Dtype.FLOAT16])
+def test_16_bit_types_stay_close(tmp_path, dtype):
+    checkpoint, reference = save_random_llama(tmp_path)
+    settings = EngineSettings(dtype=dtype, max_kv_tokens=512)
+    tokens, logits, _ = decode_greedily(
+        CpuExecutor(checkpoint, settings), settings, random_prompts([5, 40]), [8, 8]
+    )
+    assert 1e-4 < worst_error(reference, tokens, logits) < 0.05

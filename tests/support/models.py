@@ -1,0 +1,97 @@
+"""Small random checkpoints, and transformers as the reference for them."""
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from batchscope.engine.models.checkpoint import find_checkpoint
+from batchscope.engine.request import Request
+from batchscope.records.settings import EngineSettings
+from tests.support.scheduling import make_scheduler
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+VOCAB_SIZE = 512
+
+
+def save_random_llama(folder, **shape):
+    """Gives the checkpoint and its float32 reference. The weights are exact in bfloat16."""
+    defaults = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**defaults | shape)).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            # Large enough for attention to be uneven, so that a wrong key or position changes the logits.
+            if "norm" in name:
+                weight.uniform_(0.5, 1.5)
+            else:
+                weight.normal_(std=1.2 * weight.shape[-1] ** -0.5)
+            weight.copy_(weight.bfloat16())
+    model.save_pretrained(folder, max_shard_size="2MB")
+    Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB_SIZE)}, "w0")).save(
+        str(folder / "tokenizer.json")
+    )
+    return find_checkpoint(str(folder)), model
+
+
+def random_prompts(lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(VOCAB_SIZE, (length,), generator=generator).tolist() for length in lengths]
+
+
+def scheduler_for(executor, settings: EngineSettings):
+    return make_scheduler(
+        kv_blocks=executor.memory.kv_blocks,
+        tokens_per_block=settings.tokens_per_block,
+        max_batch_size=settings.max_batch_size,
+        max_num_tokens=settings.max_num_tokens,
+        policy=settings.policy,
+        chunked_prefill=settings.chunked_prefill,
+    )
+
+
+def decode_greedily(executor, settings, prompts, max_tokens):
+    """Gives each request's tokens, the logits that chose them, and every step's plan."""
+    scheduler = scheduler_for(executor, settings)
+    sequences = [
+        scheduler.add(Request(i, *request)) for i, request in enumerate(zip(prompts, max_tokens, strict=True))
+    ]
+    rows, plans = [[] for _ in prompts], []
+    while scheduler.num_requests:
+        plans.append(plan := scheduler.schedule())
+        logits = executor.logits(plan).float().cpu()
+        for sequence, row in zip(plan.yielding, logits, strict=True):
+            rows[sequence.request.id].append(row)
+        scheduler.complete(plan, logits.argmax(dim=-1).tolist())
+    return [sequence.tokens for sequence in sequences], [torch.stack(row) for row in rows], plans
+
+
+@torch.no_grad()
+def worst_error(reference, tokens, logits):
+    """The largest relative error of any generated position, with the reference fed the same tokens."""
+    worst = 0.0
+    for sequence, rows in zip(tokens, logits, strict=True):
+        expected = last_logits(reference, sequence, len(rows))
+        errors = (rows - expected).norm(dim=-1) / expected.norm(dim=-1)
+        worst = max(worst, errors.nan_to_num(torch.inf).max().item())
+    return worst
+
+
+@torch.no_grad()
+def last_logits(model, sequence, count):
+    return model(torch.tensor([sequence[:-1]], device=model.device)).logits[0, -count:].float().cpu()

@@ -1,0 +1,84 @@
+"""Run `diagnose` as a user does."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = [sys.executable, "-m", "batchscope"]
+
+
+def diagnose(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
+    )
+
+
+def diagnose_json(*arguments, **options):
+    done = diagnose(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def wait_until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    startup: str
+
+    def open(self, path, body=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, data), timeout=120)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def call(self, path, body=None):
+        with self.open(path, body) as response:
+            return response.status, json.load(response)
+
+    def events(self, path, body):
+        with self.open(path, body) as response:
+            assert response.headers["Content-Type"] == "text/event-stream"
+            payloads = [line[6:].strip() for line in response if line.startswith(b"data: ")]
+        return ["[DONE]" if payload == b"[DONE]" else json.loads(payload) for payload in payloads]
+
+    def metric(self, name, **labels):
+        with self.open("/metrics") as response:
+            families = list(text_string_to_metric_families(response.read().decode()))
+        (value,) = (
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"batchscope_{name}" and labels.items() <= sample.labels.items()
+        )
+        return value
+
+
+@contextlib.contextmanager
+def serve(*flags):
+    command = [*COMMAND, "serve", "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            startup = ""
+            while not (ready := re.search(r"Serving .* at (http://\S+)", startup)):
+                line = process.stderr.readline()
+                assert line, startup
+                startup += line
+            yield Server(process, ready[1], startup)
+        finally:
+            process.terminate()
