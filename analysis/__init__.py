@@ -1,0 +1,3 @@
+"""Private: readers, rules, statistics and their presentation."""
+
+__all__: list[str] = []

@@ -1,0 +1,64 @@
+"""Levels and findings as plain text."""
+
+import textwrap
+
+from batchscope.records.finding import Finding
+from batchscope.records.load import Level, Stats
+from batchscope.terminal import printable
+
+_LABEL_WIDTH = 12
+
+
+def render_levels(levels: list[Level]) -> str:
+    """Fits 80 columns, so that it survives a paste into a bug report."""
+    rows = [
+        ["", "", "output", "effective", "TTFT ms", "ITL ms", "latency s"],
+        ["clients", "ok/failed", "tokens/s", "batch", "p50/p99", "p50/p99", "p50/p99"],
+    ]
+    rows += [
+        [
+            f"{level.concurrency:,}",
+            f"{level.completed}/{level.failed}",
+            f"{'~' if level.output_tokens_estimated else ''}{level.output_tokens_per_s:,.1f}",
+            f"{level.effective_batch:,.1f}",
+            _percentiles(level.ttft_ms, ".0f"),
+            _percentiles(level.itl_ms, ".1f"),
+            _percentiles(level.latency_ms, ".2f", scale=1e-3),
+        ]
+        for level in levels
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    if any(level.output_tokens_estimated for level in levels):
+        lines.append("~ estimated: the server gave no token counts, so streamed events were counted.")
+    if any(level.simulated for level in levels):
+        lines.append("These figures are simulated.")
+    return "\n".join(lines)
+
+
+def render_finding(finding: Finding, width: int) -> str:
+    lines = textwrap.wrap(printable(f"{finding.cause}: {finding.summary}"), width, subsequent_indent="  ")
+    for label, items in (
+        (finding.confidence.value, [finding.basis]),
+        ("at", [finding.at]),
+        ("evidence", finding.evidence),
+        ("not this", finding.ruled_out),
+        ("fix", [finding.fix]),
+        ("confirm", [finding.confirm]),
+    ):
+        for index, item in enumerate(filter(None, items)):
+            lines += textwrap.wrap(
+                printable(item),
+                width,
+                initial_indent=f"  {'' if index else label}".ljust(_LABEL_WIDTH),
+                subsequent_indent=" " * (_LABEL_WIDTH + 2),
+                break_long_words=False,  # flags and paths must survive copying
+                break_on_hyphens=False,
+            )
+    return "\n".join(lines)
+
+
+def _percentiles(stats: Stats, form: str, scale: float = 1.0) -> str:
+    if stats.p50 is None or stats.p99 is None:
+        return "-"
+    return f"{stats.p50 * scale:{form}}/{stats.p99 * scale:{form}}"

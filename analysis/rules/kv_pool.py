@@ -1,0 +1,111 @@
+"""kv_pool_exhausted: requests wait because the KV pool is too small, whatever share of it reads as used.
+
+A no-evict policy holds room for output that is not yet written, and logs that room as free. So this rule
+does not wait for a full pool: it takes the steps that no other limit explains, if the pool is tight.
+"""
+
+import math
+
+from batchscope.analysis.period import Period, PoolPeak
+from batchscope.analysis.rules.base import Verdict, counted, scheduled_of_active
+from batchscope.analysis.servers import Knob
+from batchscope.records.choices import Policy
+from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_log import Sample
+
+# Any card that serves an LLM has memory for more, so a smaller pool points to a token cap.
+_SURELY_CAPPED_TOKENS = 16_384
+
+
+def explains(period: Period, sample: Sample) -> bool:
+    if period.pool_peak is None or not period.holds_back(sample):
+        return False
+    return bool(sample.paused) or period.pool_is_tight
+
+
+def describe(period: Period, sample: Sample) -> Verdict:
+    peak = period.pool_peak
+    assert peak
+    knob, fix = advise_larger_pool(period)
+    evidence = [describe_pool(period)]
+    evicts = bool(period.num_pauses) or period.settings.policy is Policy.MAX_UTILIZATION
+    if evicts or sample.kv_blocks_used is None:
+        evidence.append(f"up to {peak.used:,} blocks ({peak.used / peak.total:.0%}) were in use")
+        blocks_each = peak.blocks_per_request
+    else:
+        evidence.append(_describe_use(sample, sample.kv_blocks_used, peak.total))
+        blocks_each = _promised_blocks_each(sample, peak, evidence)
+    needed = math.ceil(sample.active * blocks_each)
+    block = period.settings.tokens_per_block
+    evidence.append(
+        f"to run all {sample.active:,} takes about {sample.active:,} x {round(blocks_each, 1):,g} = "
+        f"{needed:,} blocks" + (f" ({needed * block:,} tokens)" if block else "")
+    )
+    return Verdict(
+        cause=Cause.KV_POOL_EXHAUSTED,
+        confidence=Confidence.CERTAIN if period.is_long and period.pool_is_full else Confidence.LIKELY,
+        summary=scheduled_of_active(sample),
+        evidence=evidence,
+        knob=knob.name,
+        fix=fix,
+        confirm=f"{period.dialect.pool_field} rises above {counted(peak.total, 'block')}, and "
+        f"{period.dialect.scheduled_field} above {period.most_scheduled:,}",
+    )
+
+
+def rule_out(period: Period) -> str | None:
+    peak = period.pool_peak
+    if peak is None or period.pool_is_tight:
+        return None
+    return f"the KV pool's size: at most {peak.used:,} of {peak.total:,} blocks were in use"
+
+
+def describe_pool(period: Period) -> str:
+    settings = period.settings
+    blocks, block, uncapped = settings.kv_blocks or 0, settings.tokens_per_block, settings.kv_blocks_uncapped
+    text = f"the KV pool is {counted(blocks, 'block')}"
+    if block:
+        text += f" x {block} tokens = {blocks * block:,} tokens"
+        if uncapped and uncapped > blocks:
+            text += f", set by {period.dialect.kv_cap.name}; memory has room for {uncapped * block:,}"
+    return text
+
+
+def advise_larger_pool(period: Period) -> tuple[Knob, str]:
+    settings, cap, fraction = period.settings, period.dialect.kv_cap, period.dialect.kv_fraction
+    blocks = settings.kv_blocks or 0
+    if settings.kv_blocks_uncapped:
+        knob = cap if settings.kv_blocks_uncapped > blocks else fraction
+        return knob, knob.advise()
+    if blocks * (settings.tokens_per_block or 1) <= _SURELY_CAPPED_TOKENS:
+        return cap, f"{cap.advise()}; if it is not set, raise {fraction.name}"
+    return fraction, f"{fraction.advise()}; if {cap.name} is set, remove it first, as the smaller one wins"
+
+
+def _describe_use(sample: Sample, used: int, total: int) -> str:
+    text = f"{used:,} blocks ({used / total:.0%}) are in use"
+    if used == total:
+        return text
+    if reserved := sample.kv_blocks_reserved:
+        left = total - used - reserved
+        return f"{text} and {reserved:,} more are promised to output not yet written, leaving {left:,}"
+    if sample.kv_blocks_reserved is None:
+        return (
+            f"{text}, but a no-evict policy also holds room for output not yet written, and logs it as free"
+        )
+    return text
+
+
+def _promised_blocks_each(sample: Sample, peak: PoolPeak, evidence: list[str]) -> float:
+    if sample.kv_blocks_used is not None and sample.kv_blocks_reserved is not None:
+        return (sample.kv_blocks_used + sample.kv_blocks_reserved) / sample.scheduled
+    # If s equal requests of R blocks fit and s + 1 do not, then s x R <= pool < (s + 1) x R.
+    least, most = peak.total // (sample.scheduled + 1) + 1, peak.total // sample.scheduled
+    if least > most:
+        return peak.total / sample.scheduled
+    span = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+    evidence.append(
+        f"{sample.scheduled:,} fit and {sample.scheduled + 1:,} do not if each request claims {span} blocks "
+        "for its prompt + max_tokens (inferred, for equal requests)"
+    )
+    return most

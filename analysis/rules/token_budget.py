@@ -1,0 +1,70 @@
+"""token_budget_cap: steps are full of tokens, so prompts wait for their turn to prefill."""
+
+from batchscope.analysis.period import Period
+from batchscope.analysis.rules.base import Verdict, counted, power_of_two_from, scheduled_of_active
+from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_log import Sample
+
+_NEAR_CEILING = 0.75
+_SMALLEST_PLAUSIBLE_BUDGET = 64
+
+
+def explains(period: Period, sample: Sample) -> bool:
+    settings, tokens = period.settings, sample.tokens
+    if tokens is None or sample.paused or not period.holds_back(sample):
+        return False
+    if period.batches_are_static and not sample.context_requests:
+        return False
+    if settings.max_num_tokens is None:
+        # The largest step seen stands in for a budget that the log does not give.
+        pool_explains = period.pool_is_full if period.is_long else period.pool_is_tight
+        return (
+            bool(sample.context_tokens) and tokens >= _NEAR_CEILING * period.most_tokens and not pool_explains
+        )
+    spare = settings.max_num_tokens - tokens
+    if spare < (settings.tokens_per_block or 1) and settings.chunked_prefill is not False:
+        return True  # chunks are cut at block boundaries, so this is as full as a step gets
+    # Without chunking, a prompt enters whole or not at all.
+    return (
+        not settings.chunked_prefill
+        and spare < max(1, period.longest_prompt_tokens)
+        and period.pool_has_room_beside(sample)
+    )
+
+
+def describe(period: Period, sample: Sample) -> Verdict:
+    budget, knob = period.settings.max_num_tokens, period.dialect.max_num_tokens
+    tokens, context = sample.tokens or 0, sample.context_tokens or 0
+    step = f"the step held {context:,} prompt + {tokens - context:,} generation = {counted(tokens, 'token')}"
+    if budget:
+        evidence = [f"{step}, of a budget of {budget:,}"]
+        confidence = Confidence.CERTAIN if period.is_long else Confidence.LIKELY
+    else:
+        evidence = [f"{step}; the log does not give the budget, and no step held over {period.most_tokens:,}"]
+        confidence = Confidence.LIKELY if period.is_long else Confidence.POSSIBLE
+    ceiling = budget or period.most_tokens
+    fix = knob.advise(power_of_two_from(max(4 * ceiling, 2 * sample.active)))
+    if period.settings.chunked_prefill is False:
+        evidence.append("chunked prefill is off, so a prompt waits until it fits in one step")
+        fix += ", or turn chunked prefill on"
+    return Verdict(
+        cause=Cause.TOKEN_BUDGET_CAP,
+        confidence=confidence,
+        summary=scheduled_of_active(sample),
+        evidence=evidence,
+        knob=knob.name,
+        fix=f"{fix}; a larger budget takes memory from the KV pool, and lengthens the steps that prefill",
+        confirm=f"steps hold over {ceiling:,} tokens, and {period.dialect.scheduled_field} "
+        f"nears {sample.active:,}",
+    )
+
+
+def rule_out(period: Period) -> str | None:
+    sizes = sorted(s.tokens for s in period.held or period.samples if s.tokens is not None)
+    if not sizes:
+        return None
+    typical, name = sizes[len(sizes) // 2], period.dialect.max_num_tokens.name
+    step = f"{'a typical' if len(sizes) > 1 else 'this'} step held {counted(typical, 'token')}"
+    if budget := period.settings.max_num_tokens:
+        return f"{name}: the limit is {budget:,}, and {step}" if 2 * typical <= budget else None
+    return f"{name}: {step}" if 2 * typical <= max(period.most_tokens, _SMALLEST_PLAUSIBLE_BUDGET) else None

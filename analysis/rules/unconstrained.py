@@ -1,0 +1,54 @@
+"""The verdict when few requests wait inside the engine: healthy, unless something else shows."""
+
+from batchscope.analysis.period import Period
+from batchscope.analysis.rules import compute, undetermined
+from batchscope.analysis.rules.base import Verdict, scheduled_of_active
+from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_log import Sample
+
+_MOST_CLIENTS = 0.7
+
+
+def describe(period: Period, sample: Sample, waiting_share: float) -> Verdict:
+    cost = compute.step_cost(period)
+    if cost and cost.fixed_share < compute.SATURATED_FIXED_SHARE:
+        return compute.describe(period, cost)
+    level, present = period.level, _mean_present(period)
+    if level and level.concurrency > 1 and present < _MOST_CLIENTS * level.concurrency:
+        return undetermined.upstream(present, level.concurrency)
+    if period.curve and period.curve.flat:
+        return compute.describe(period, cost) if cost else undetermined.flat_without_waiting(period)
+    evidence = [
+        f"requests waited in only {waiting_share:.1%} of the loaded steps"
+        if waiting_share
+        else "no request waited"
+    ]
+    if cost:
+        evidence.append(cost.describe())
+    return Verdict(
+        cause=Cause.HEALTHY,
+        confidence=Confidence.LIKELY if period.is_long else Confidence.POSSIBLE,
+        summary=f"no limit binds: {scheduled_of_active(sample)}",
+        evidence=evidence,
+        fix="nothing to change at this load; add clients to find the first limit",
+    )
+
+
+def rule_out_upstream(period: Period) -> str | None:
+    present = _mean_present(period)
+    if period.level and present >= _MOST_CLIENTS * period.level.concurrency:
+        clients = period.level.concurrency
+        return f"the client and the front end: {present:,.0f} of {clients:,} clients were in the engine"
+    if not period.level and 2 * len(period.held) > len(period.samples):
+        return f"the client and the front end: {present:,.0f} requests reached the engine"
+    return None
+
+
+def _mean_present(period: Period) -> float:
+    """Requests in the engine, averaged over time where that is known, so that idle gaps count."""
+    timed = [(s.active, s.step_ms) for s in period.samples if s.step_ms is not None]
+    level = period.level
+    if level is None or len(timed) < len(period.samples) or level.full_load_end_s <= level.start_s:
+        return period.mean_active
+    request_seconds = sum(active * step_ms for active, step_ms in timed) / 1e3
+    return min(level.concurrency, request_seconds / (level.full_load_end_s - level.start_s))

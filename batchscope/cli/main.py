@@ -1,0 +1,47 @@
+"""The `diagnose` command, and its exit statuses."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from batchscope import __version__
+from batchscope.cli.analyze import analyze
+from batchscope.cli.serve import serve
+from batchscope.cli.sweep import sweep
+from batchscope.errors import BatchscopeError, InputError
+from batchscope.terminal import notify
+
+_INTERRUPTED = 130
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (sweep, analyze, serve):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"batchscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the limit that starves an LLM server's batch, and the setting that lifts it."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="diagnose")
+    except BatchscopeError as error:
+        notify(f"error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:  # a full disk, a folder that cannot be written
+        notify(f"error: {error}")
+        sys.exit(InputError.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)

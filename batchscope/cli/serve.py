@@ -1,0 +1,43 @@
+"""diagnose serve"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batchscope.cli.flags import takes_engine_flags
+from batchscope.errors import InputError
+from batchscope.records.choices import LogFormat
+from batchscope.terminal import notify
+
+
+@takes_engine_flags
+def serve(
+    *,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")] = 8000,
+    iteration_log: Annotated[
+        Path | None, typer.Option(help="Append a line for each step to this file.")
+    ] = None,
+    iteration_log_format: Annotated[
+        LogFormat, typer.Option(help="Our JSON, or Triton's line.")
+    ] = LogFormat.JSONL,
+    engine_flags: dict[str, Any],
+) -> None:
+    """Run the built-in engine behind OpenAI's and Triton's routes.
+
+    Example: diagnose serve --port 8000 --iteration-log steps.jsonl
+    """
+    from batchscope.engine.server import app
+    from batchscope.records.iteration import EngineInfo
+    from batchscope.records.settings import EngineSettings
+    from batchscope.runtime import run_network_loop
+    from batchscope.workflows.scenario import with_flags
+
+    if iteration_log is None and iteration_log_format is not LogFormat.JSONL:
+        raise InputError("--iteration-log-format needs --iteration-log FILE.")
+
+    def on_ready(url: str, info: EngineInfo) -> None:
+        notify(f"Serving {info.model} on {info.device_name} at {url}")
+
+    settings = with_flags(EngineSettings(), engine_flags)
+    run_network_loop(app.serve(settings, port, iteration_log, iteration_log_format, on_ready))

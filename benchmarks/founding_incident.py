@@ -1,0 +1,38 @@
+"""Measure the plateau, the advice that did not help, and the fix; print the table in docs/performance.md.
+
+Arguments are passed on to each sweep, as in: python benchmarks/founding_incident.py --device sim
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SCENARIO = Path(__file__).parents[1] / "scenarios" / "kv-cap.yaml"
+VARIANTS = [[], ["--max-num-tokens", "409600"], ["--max-kv-tokens", "0"]]
+
+
+def main(extra: list[str]) -> None:
+    rows = []
+    for flags in VARIANTS:
+        with tempfile.TemporaryDirectory() as out:
+            command = [sys.executable, "-m", "batchscope", "sweep", "--scenario", str(SCENARIO), "--out", out]
+            done = subprocess.run([*command, "--json", *flags, *extra], stdout=subprocess.PIPE)
+        if done.returncode:
+            sys.exit(done.returncode)
+        result = json.loads(done.stdout)
+        levels = result["levels"]
+        rates = [f"{level['output_tokens_per_s']:,.0f}" for level in levels]
+        name = (f"`{' '.join(flags)}`" if flags else "none") + (" (simulated)" if result["simulated"] else "")
+        rows.append(
+            [name, *rates, f"{levels[-1]['effective_batch']:.1f}", f"`{result['findings'][0]['cause']}`"]
+        )
+    header = ["Added flags", *(f"Tokens/s at {level['concurrency']}" for level in levels)]
+    header += ["Effective batch", "Top finding"]
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
