@@ -8,6 +8,9 @@ from batchscope.records.load import Level
 
 # Throughput that grows as clients ** 0.25 gains 19% when they double.
 _FLAT_EXPONENT = 0.25
+_CLIMBING_EXPONENT = 0.5  # 41%
+# Across a wider gap, a rise may have ended long before the top.
+_WIDEST_LOCAL_STEP = 4
 # Levels closer than this differ by less than a run's noise.
 _LEAST_STEP = 1.4
 
@@ -29,7 +32,15 @@ class Curve:
 
     @property
     def flat(self) -> bool:
-        return math.log(self.gain, self.top.concurrency / self.lower.concurrency) < _FLAT_EXPONENT
+        return math.log(self.gain, self._step) < _FLAT_EXPONENT
+
+    @property
+    def still_climbs(self) -> bool:
+        return self._step <= _WIDEST_LOCAL_STEP and math.log(self.gain, self._step) >= _CLIMBING_EXPONENT
+
+    @property
+    def _step(self) -> float:
+        return self.top.concurrency / self.lower.concurrency
 
     def describe(self) -> str:
         return (

@@ -26,9 +26,8 @@ _ADMISSION_RULES: tuple[AdmissionRule, ...] = (batch_size, token_budget, static_
 # Any server makes a burst of arrivals wait for a few steps. A limit binds when waiting is the rule.
 _BINDING_SHARE = 0.3
 _SECOND_CAUSE_SHARE = 0.25  # of the steps in which requests waited
-# With so little of a step left to spread, lifting a limit on admission gains under 10%.
-_FUTILE_FIXED_SHARE = 0.09
 _FAILING_SHARE = 0.1
+_Explained = dict[AdmissionRule | None, list[Sample]]
 _RANK_LAST = {Cause.COMPUTE_SATURATED: 1, Cause.UNDETERMINED: 2, Cause.HEALTHY: 3}
 
 
@@ -55,22 +54,14 @@ def _diagnose_log(log: ServerLog, levels: list[Level]) -> list[Finding]:
         verdict = undetermined.pipelined() if period else undetermined.idle(DIALECTS[log.server])
         return [_finding(verdict, _seen(len(log.samples)), log.simulated, at=log.source)]
 
-    explained: dict[AdmissionRule | None, list[Sample]] = defaultdict(list)
-    for sample in period.samples:
-        rule = next((rule for rule in _ADMISSION_RULES if rule.explains(period, sample)), None)
-        if rule or period.holds_back(sample) or not sample.scheduled:
-            explained[rule].append(sample)
-    waiting = sum(map(len, explained.values()))
-    waiting_share = waiting / len(period.samples)
-    ranked = (
-        sorted(explained.items(), key=lambda item: -len(item[1])) if waiting_share >= _BINDING_SHARE else []
-    )
-    binding = ranked[:1] + [item for item in ranked[1:] if len(item[1]) >= _SECOND_CAUSE_SHARE * waiting]
+    explained = _explain_waiting(period)
+    waiting_share = sum(map(len, explained.values())) / len(period.samples)
+    binding = _rank(explained) if waiting_share >= _BINDING_SHARE else []
 
     verdicts: list[tuple[Verdict, list[Sample] | None]] = []
     if thrash := preemption.check(period):
         verdicts.append((thrash, [sample for sample in period.samples if sample.paused]))
-    elif binding and (cost := compute.step_cost(period)) and cost.fixed_share < _FUTILE_FIXED_SHARE:
+    elif binding and (cost := compute.step_cost(period)) and compute.outweighs(cost, waiting_share):
         verdicts.append((compute.describe(period, cost), None))
     for rule, samples in binding:
         describe = rule.describe if rule else undetermined.unexplained_wait
@@ -83,6 +74,24 @@ def _diagnose_log(log: ServerLog, levels: list[Level]) -> list[Finding]:
     reasons += [preemption.rule_out(period), unconstrained.rule_out_upstream(period)]
     ruled_out = [reason for reason in reasons if reason]
     return [_place(verdict, period, samples, ruled_out) for verdict, samples in verdicts]
+
+
+def _explain_waiting(period: Period) -> _Explained:
+    """The steps that held something back, by the rule that explains each; None if no rule does."""
+    explained: _Explained = defaultdict(list)
+    for sample in period.samples:
+        rule = next((rule for rule in _ADMISSION_RULES if rule.explains(period, sample)), None)
+        if rule or period.holds_back(sample) or not sample.scheduled:
+            explained[rule].append(sample)
+    return explained
+
+
+def _rank(explained: _Explained) -> list[tuple[AdmissionRule | None, list[Sample]]]:
+    """Those with a fair share of the waiting, the largest first, and the unexplained last."""
+    sizes = [len(samples) for samples in explained.values()]
+    least = min(max(sizes), _SECOND_CAUSE_SHARE * sum(sizes))
+    kept = [(rule, samples) for rule, samples in explained.items() if len(samples) >= least]
+    return sorted(kept, key=lambda item: (item[0] is None, -len(item[1])))
 
 
 def _typical(samples: list[Sample]) -> Sample:

@@ -17,6 +17,8 @@ _FULL_POOL = 0.75
 # tokens, or one whose promises would be of an ordinary request's size, is plausibly promised in full.
 _PLAUSIBLY_WRITTEN = 0.25
 _ORDINARY_REQUEST_TOKENS = 2048
+# Any card that serves an LLM has memory for more, so a smaller pool points to a token cap.
+_SURELY_CAPPED_TOKENS = 16_384
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,21 @@ class Period:
         return PoolPeak(used, self.settings.kv_blocks, scheduled)
 
     def pool_has_room_beside(self, sample: Sample) -> bool:
-        """Whether one more request would fit, were they all as large as at the pool's peak."""
+        """Whether one more request like the running ones would fit."""
         peak = self.pool_peak
-        return peak is None or (sample.scheduled + 1) * peak.blocks_per_request <= peak.total
+        if peak is None:
+            return True
+        claimed = sample.kv_blocks_claimed
+        each = peak.blocks_per_request if claimed is None else claimed / sample.scheduled
+        return (sample.scheduled + 1) * each <= peak.total
+
+    @cached_property
+    def pool_is_capped(self) -> bool:
+        """Whether a setting, not memory, sizes the pool. Judged by its size where the log does not say."""
+        blocks, block = self.settings.kv_blocks, self.settings.tokens_per_block
+        if blocks and self.settings.kv_blocks_uncapped:
+            return blocks < self.settings.kv_blocks_uncapped
+        return bool(blocks and block and blocks * block <= _SURELY_CAPPED_TOKENS)
 
     @cached_property
     def pool_is_full(self) -> bool:
@@ -144,6 +158,8 @@ class Period:
     def batches_are_static(self) -> bool:
         if self.settings.policy:
             return self.settings.policy is Policy.STATIC_BATCH
+        if self.num_pauses:
+            return False
         # Equal requests in a full pool also start and end together, but their batch never dwindles.
         refills = any(sample.context_requests for sample in self.samples)
         dwindled = any(

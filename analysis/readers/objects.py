@@ -21,6 +21,8 @@ def find_objects(lines: Iterable[str]) -> Iterator[LoggedObject]:
     depth = 0
     for number, line in enumerate(lines, 1):
         opening = _OPENING.search(line)
+        if current and opening and (current.text[-2:] + line[: opening.start()]).endswith('":'):
+            opening = None  # the value of one of the open record's keys
         if current and (opening or current.num_lines >= _MOST_LINES):
             yield current
             current = None

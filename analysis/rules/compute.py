@@ -11,7 +11,8 @@ from batchscope.analysis.period import Period
 from batchscope.analysis.rules.base import Verdict, counted
 from batchscope.records.finding import Cause, Confidence
 
-SATURATED_FIXED_SHARE = 0.25  # doubling the batch then gains at most 14%
+_SATURATED_FIXED_SHARE = 0.25
+_FUTILE_SAVING = 0.09
 _LIGHT_STEP_RATIO = 8  # a step this much smaller than a loaded one shows the fixed time
 
 
@@ -46,19 +47,28 @@ def step_cost(period: Period) -> StepCost | None:
     return StepCost(fewest, light_ms, loaded_tokens, fmean(ms for _, ms in loaded))
 
 
+def is_saturated(period: Period, cost: StepCost) -> bool:
+    """A measured rise outweighs the model: a CPU's matmuls keep gaining efficiency as batches grow."""
+    return cost.fixed_share < _SATURATED_FIXED_SHARE and not (period.curve and period.curve.still_climbs)
+
+
+def outweighs(cost: StepCost, share_of_steps: float) -> bool:
+    """Lifting a limit merges the steps in which it binds, which saves no more than their fixed time."""
+    return cost.fixed_share * share_of_steps < _FUTILE_SAVING
+
+
 def describe(period: Period, cost: StepCost) -> Verdict:
-    share = cost.fixed_share
     flat = period.curve is not None and period.curve.flat
     return Verdict(
         cause=Cause.COMPUTE_SATURATED,
-        confidence=Confidence.CERTAIN if flat and share < SATURATED_FIXED_SHARE else Confidence.LIKELY,
-        summary="the device is full: steps grow as fast as the batch does",
+        confidence=Confidence.CERTAIN if flat and is_saturated(period, cost) else Confidence.LIKELY,
+        summary="the device is full: a larger batch mostly makes steps longer",
         evidence=[
             cost.describe(),
-            f"batching spreads only the fixed {cost.light_ms:,.1f} / {cost.loaded_ms:,.1f} = {share:.0%} "
-            f"of a step, so twice the batch would gain an estimated {2 / (2 - share) - 1:.0%}",
+            f"batching spreads the fixed part of a step, which is down to {cost.light_ms:,.1f} / "
+            f"{cost.loaded_ms:,.1f} = {cost.fixed_share:.0%}",
         ],
-        fix="no scheduler setting will help. For more throughput use a faster or another device, or a "
+        fix="no scheduler setting will help much. For more throughput use a faster or another device, or a "
         "smaller or quantized model; for lower latency, send fewer clients",
-        confirm="with twice the clients, ITL about doubles and throughput barely moves",
+        confirm="twice the clients raise latency far more than throughput",
     )

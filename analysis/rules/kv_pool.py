@@ -1,7 +1,8 @@
 """kv_pool_exhausted: requests wait because the KV pool is too small, whatever share of it reads as used.
 
 A no-evict policy holds room for output that is not yet written, and logs that room as free. So this rule
-does not wait for a full pool: it takes the steps that no other limit explains, if the pool is tight.
+does not wait for a full pool: it takes the steps that no other limit explains, if the pool is tight
+or capped.
 """
 
 import math
@@ -13,14 +14,11 @@ from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
-# Any card that serves an LLM has memory for more, so a smaller pool points to a token cap.
-_SURELY_CAPPED_TOKENS = 16_384
-
 
 def explains(period: Period, sample: Sample) -> bool:
     if period.pool_peak is None or not period.holds_back(sample):
         return False
-    return bool(sample.paused) or period.pool_is_tight
+    return bool(sample.paused) or period.pool_is_tight or period.pool_is_capped
 
 
 def describe(period: Period, sample: Sample) -> Verdict:
@@ -41,9 +39,16 @@ def describe(period: Period, sample: Sample) -> Verdict:
         f"to run all {sample.active:,} takes about {sample.active:,} x {round(blocks_each, 1):,g} = "
         f"{needed:,} blocks" + (f" ({needed * block:,} tokens)" if block else "")
     )
+    confidence = Confidence.CERTAIN if period.is_long and period.pool_is_full else Confidence.LIKELY
+    if not period.pool_is_tight and sample.kv_blocks_reserved is None:
+        confidence = Confidence.POSSIBLE
+        budget = period.dialect.max_num_tokens.name
+        evidence.append(
+            f"so little is written that unchunked prompts as long as {budget} would look the same"
+        )
     return Verdict(
         cause=Cause.KV_POOL_EXHAUSTED,
-        confidence=Confidence.CERTAIN if period.is_long and period.pool_is_full else Confidence.LIKELY,
+        confidence=confidence,
         summary=scheduled_of_active(sample),
         evidence=evidence,
         knob=knob.name,
@@ -55,7 +60,7 @@ def describe(period: Period, sample: Sample) -> Verdict:
 
 def rule_out(period: Period) -> str | None:
     peak = period.pool_peak
-    if peak is None or period.pool_is_tight:
+    if peak is None or period.pool_is_tight or (period.pool_is_capped and period.held):
         return None
     return f"the KV pool's size: at most {peak.used:,} of {peak.total:,} blocks were in use"
 
@@ -72,14 +77,13 @@ def describe_pool(period: Period) -> str:
 
 
 def advise_larger_pool(period: Period) -> tuple[Knob, str]:
-    settings, cap, fraction = period.settings, period.dialect.kv_cap, period.dialect.kv_fraction
-    blocks = settings.kv_blocks or 0
-    if settings.kv_blocks_uncapped:
-        knob = cap if settings.kv_blocks_uncapped > blocks else fraction
+    cap, fraction = period.dialect.kv_cap, period.dialect.kv_fraction
+    knob = cap if period.pool_is_capped else fraction
+    if period.settings.kv_blocks_uncapped:  # the log says which of the two sized the pool
         return knob, knob.advise()
-    if blocks * (settings.tokens_per_block or 1) <= _SURELY_CAPPED_TOKENS:
-        return cap, f"{cap.advise()}; if it is not set, raise {fraction.name}"
-    return fraction, f"{fraction.advise()}; if {cap.name} is set, remove it first, as the smaller one wins"
+    if period.pool_is_capped:
+        return knob, f"{knob.advise()}; if it is not set, raise {fraction.name}"
+    return knob, f"{knob.advise()}; if {cap.name} is set, remove it first, as the smaller one wins"
 
 
 def _describe_use(sample: Sample, used: int, total: int) -> str:
@@ -97,8 +101,8 @@ def _describe_use(sample: Sample, used: int, total: int) -> str:
 
 
 def _promised_blocks_each(sample: Sample, peak: PoolPeak, evidence: list[str]) -> float:
-    if sample.kv_blocks_used is not None and sample.kv_blocks_reserved is not None:
-        return (sample.kv_blocks_used + sample.kv_blocks_reserved) / sample.scheduled
+    if sample.kv_blocks_claimed is not None:
+        return sample.kv_blocks_claimed / sample.scheduled
     # If s equal requests of R blocks fit and s + 1 do not, then s x R <= pool < (s + 1) x R.
     least, most = peak.total // (sample.scheduled + 1) + 1, peak.total // sample.scheduled
     if least > most:

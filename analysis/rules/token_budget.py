@@ -10,26 +10,23 @@ _SMALLEST_PLAUSIBLE_BUDGET = 64
 
 
 def explains(period: Period, sample: Sample) -> bool:
-    settings, tokens = period.settings, sample.tokens
-    if tokens is None or sample.paused or not period.holds_back(sample):
-        return False
-    if period.batches_are_static and not sample.context_requests:
+    settings, tokens, held = period.settings, sample.tokens, period.holds_back(sample)
+    if tokens is None or sample.paused or (period.batches_are_static and not sample.context_requests):
         return False
     if settings.max_num_tokens is None:
         # The largest step seen stands in for a budget that the log does not give.
-        pool_explains = period.pool_is_full if period.is_long else period.pool_is_tight
-        return (
-            bool(sample.context_tokens) and tokens >= _NEAR_CEILING * period.most_tokens and not pool_explains
+        at_ceiling = bool(sample.context_tokens) and tokens >= _NEAR_CEILING * period.most_tokens
+        pool_explains = (
+            period.pool_is_full if period.is_long else period.pool_is_tight or period.pool_is_capped
         )
+        return held and at_ceiling and not pool_explains
     spare = settings.max_num_tokens - tokens
-    if spare < (settings.tokens_per_block or 1) and settings.chunked_prefill is not False:
-        return True  # chunks are cut at block boundaries, so this is as full as a step gets
+    # Chunks are cut at block boundaries, so this is as full as a step gets.
+    if settings.chunked_prefill is not False and spare < (settings.tokens_per_block or 1):
+        return bool(sample.context_tokens) or (held and period.pool_has_room_beside(sample))
     # Without chunking, a prompt enters whole or not at all.
-    return (
-        not settings.chunked_prefill
-        and spare < max(1, period.longest_prompt_tokens)
-        and period.pool_has_room_beside(sample)
-    )
+    too_long = not settings.chunked_prefill and spare < max(1, period.longest_prompt_tokens)
+    return held and too_long and period.pool_has_room_beside(sample)
 
 
 def describe(period: Period, sample: Sample) -> Verdict:
@@ -50,12 +47,13 @@ def describe(period: Period, sample: Sample) -> Verdict:
     return Verdict(
         cause=Cause.TOKEN_BUDGET_CAP,
         confidence=confidence,
-        summary=scheduled_of_active(sample),
+        summary=scheduled_of_active(sample)
+        if period.holds_back(sample)
+        else "prompts are cut to fit full steps",
         evidence=evidence,
         knob=knob.name,
         fix=f"{fix}; a larger budget takes memory from the KV pool, and lengthens the steps that prefill",
-        confirm=f"steps hold over {ceiling:,} tokens, and {period.dialect.scheduled_field} "
-        f"nears {sample.active:,}",
+        confirm=f"steps that prefill hold over {ceiling:,} tokens, and TTFT falls",
     )
 
 
@@ -64,7 +62,11 @@ def rule_out(period: Period) -> str | None:
     if not sizes:
         return None
     typical, name = sizes[len(sizes) // 2], period.dialect.max_num_tokens.name
+    budget = period.settings.max_num_tokens
+    ceiling = budget or max(period.most_tokens, _SMALLEST_PLAUSIBLE_BUDGET)
+    # Unless prompts are known to be chunked, a near-empty step may still lack room for a whole one.
+    prompt = 0 if period.settings.chunked_prefill else period.longest_prompt_tokens
+    if max(2 * typical, typical + prompt) > ceiling:
+        return None
     step = f"{'a typical' if len(sizes) > 1 else 'this'} step held {counted(typical, 'token')}"
-    if budget := period.settings.max_num_tokens:
-        return f"{name}: the limit is {budget:,}, and {step}" if 2 * typical <= budget else None
-    return f"{name}: {step}" if 2 * typical <= max(period.most_tokens, _SMALLEST_PLAUSIBLE_BUDGET) else None
+    return f"{name}: the limit is {budget:,}, and {step}" if budget else f"{name}: {step}"

@@ -11,7 +11,7 @@ _MOST_CLIENTS = 0.7
 
 def describe(period: Period, sample: Sample, waiting_share: float) -> Verdict:
     cost = compute.step_cost(period)
-    if cost and cost.fixed_share < compute.SATURATED_FIXED_SHARE:
+    if cost and compute.is_saturated(period, cost):
         return compute.describe(period, cost)
     level, present = period.level, _mean_present(period)
     if level and level.concurrency > 1 and present < _MOST_CLIENTS * level.concurrency:

@@ -109,12 +109,15 @@ def _append_line(path: Path, value: object) -> None:
 def _read_lines(path: Path, kind: type[T]) -> list[T]:
     if not path.exists():
         return []
+    records = []
     with path.open("rb") as stream:
-        return [
-            _decode(line, kind, f"{path}:{number}")
-            for number, line in enumerate(stream, 1)
-            if line.strip() and line.endswith((b"\n", b"}"))  # a killed sweep may leave half a last line
-        ]
+        for number, line in enumerate(stream, 1):
+            try:
+                records.append(_decode(line, kind, f"{path}:{number}"))
+            except InputError:
+                if line.strip() and line.endswith(b"\n"):  # a killed sweep may leave half a last line
+                    raise
+    return records
 
 
 def _decode(text: bytes, kind: type[T], place: str) -> T:

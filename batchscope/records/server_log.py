@@ -28,6 +28,12 @@ class Sample(Struct, kw_only=True, gc=False):
     kv_blocks_reserved: int | None = None
 
     @property
+    def kv_blocks_claimed(self) -> int | None:
+        if self.kv_blocks_used is None or self.kv_blocks_reserved is None:
+            return None
+        return self.kv_blocks_used + self.kv_blocks_reserved
+
+    @property
     def tokens(self) -> int | None:
         if self.context_requests is None or self.context_tokens is None:
             return None

@@ -11,7 +11,7 @@ from torch import Tensor
 from batchscope.engine.executors.batch import Ints
 from batchscope.engine.models.config import ModelConfig
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128)
 BACKEND = "fa2"
 
 

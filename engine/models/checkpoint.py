@@ -26,8 +26,7 @@ PRESETS = {
     )
 }
 
-_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -42,15 +41,12 @@ def find_checkpoint(name: str) -> Checkpoint:
     if name in PRESETS:
         return Checkpoint(name, PRESETS[name])
     folder = Path(name).expanduser()
-    local = folder.is_dir()
-    if not local:
-        folder = _download(name, _SMALL_FILES)
+    if not folder.is_dir():
+        folder = _download(name)
     data = read_json(folder / "config.json")
-    config = parse_config(data, name)  # before gigabytes of weights are fetched for nothing
+    config = parse_config(data, name)
     if not (folder / "tokenizer.json").is_file():
         raise InputError(f"{name} has no tokenizer.json. Save its tokenizer again with transformers.")
-    if not local:
-        folder = _download(name, _SMALL_FILES + _WEIGHT_FILES)
     generation = read_json(folder / "generation_config.json", optional=True)
     eos = generation.get("eos_token_id", data.get("eos_token_id"))
     return Checkpoint(name, config, folder, frozenset([eos] if isinstance(eos, int) else eos or []))
@@ -70,11 +66,15 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return data
 
 
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        # Refuse a model that we cannot serve before fetching gigabytes of it.
+        parse_config(read_json(Path(hf_hub_download(name, "config.json"))), name)
+        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+    except InputError:
+        raise
     except Exception as error:  # the hub client raises its own errors, httpx's and the system's
         reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise InputError(

@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 from dataclasses import dataclass
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "batchscope"]
@@ -82,3 +83,10 @@ def serve(*flags):
             yield Server(process, ready[1], startup)
         finally:
             process.terminate()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE  # a container may have nothing to reap orphans
+    except psutil.NoSuchProcess:
+        return True

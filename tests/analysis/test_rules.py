@@ -1,0 +1,202 @@
+"""Each cause: a log that shows it, a near miss that does not, and proof that its fix helps."""
+
+import random
+from collections import Counter
+
+import msgspec
+import pytest
+
+from batchscope.analysis.diagnosis import diagnose
+from batchscope.analysis.readers.log_file import parse_log
+from batchscope.analysis.render import render_finding
+from batchscope.records.choices import Policy
+from batchscope.records.iteration import Limit
+from batchscope.records.load import Failure
+from tests.support.records import level, triton_line
+from tests.support.simulation import Simulation
+
+
+def varied():
+    rng = random.Random(0)
+    return lambda: (rng.randint(64, 128), rng.randint(16, 128))
+
+
+def findings_of(*lines):
+    return diagnose(parse_log(lines, "triton.log").logs, [])
+
+
+def top(*lines):
+    return findings_of(*lines)[0]
+
+
+FAULTS = {
+    "kv_pool_exhausted": (
+        {"max_kv_tokens": 2560},
+        Limit.KV_BLOCKS,
+        "--max-kv-tokens",
+        "max_tokens_in_paged_kv_cache",
+    ),
+    "batch_size_cap": ({"max_batch_size": 8}, Limit.BATCH_SIZE, "--max-batch-size", "max_batch_size"),
+    "token_budget_cap": (
+        {"max_num_tokens": 64, "tokens_per_block": 16},
+        Limit.TOKEN_BUDGET,
+        "--max-num-tokens",
+        "max_num_tokens",
+    ),
+    "static_batching": ({"policy": Policy.STATIC_BATCH}, Limit.STATIC_BATCH, "--policy", "gpt_model_type"),
+    "preemption_thrash": (
+        {"policy": Policy.MAX_UTILIZATION, "max_kv_tokens": 2560},
+        Limit.KV_BLOCKS,
+        "--max-kv-tokens",
+        "max_tokens_in_paged_kv_cache",
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_provoked_fault_is_named_from_either_log(cause):
+    settings, limit, our_knob, triton_knob = FAULTS[cause]
+    run = Simulation(100, varied(), **settings)
+    assert Counter(step.stopped_by for step in run.loaded).most_common(1)[0][0] is limit
+    assert Simulation(100, varied()).tokens_per_s > 1.2 * run.tokens_per_s
+    for log_format, knob in (("jsonl", our_knob), ("triton", triton_knob)):
+        finding = run.findings(log_format)[0]
+        assert (finding.cause, finding.knob) == (cause, knob)
+        assert finding.summary.endswith("(simulated)")
+        assert not any(reason.startswith(knob) for reason in finding.ruled_out)
+
+
+@pytest.mark.parametrize("log_format", ["jsonl", "triton"])
+@pytest.mark.parametrize(
+    ("clients", "lengths", "settings", "cause"),
+    [
+        (100, (128, 128), {}, "healthy"),  # a burst of arrivals overflows the budget for a step
+        (10, (128, 128), {"max_kv_tokens": 2560}, "healthy"),  # a full pool that nobody waits for
+        (7, (128, 32), {"max_batch_size": 8}, "healthy"),
+        (50, (128, 128), {"policy": Policy.MAX_UTILIZATION}, "healthy"),
+        (1000, (128, 64), {}, "compute_saturated"),
+        (50, (2048, 16), {}, "compute_saturated"),  # every step fills the budget, but more would not help
+        # Equal requests in a full pool start and end together, as a static batch does.
+        (50, (128, 128), {"max_kv_tokens": 2560}, "kv_pool_exhausted"),
+        (50, (128, 128), {"max_kv_tokens": 2560, "policy": Policy.STATIC_BATCH}, "kv_pool_exhausted"),
+        (50, (16, 16), {"max_kv_tokens": 2560, "unused_max_tokens": 600}, "kv_pool_exhausted"),
+        (50, (16, 32), {"unused_max_tokens": 100_000}, "undetermined"),  # an ample pool, all promised
+    ],
+)
+def test_near_misses(log_format, clients, lengths, settings, cause):
+    assert Simulation(clients, lengths, **settings).findings(log_format)[0].cause == cause
+
+
+def test_a_prompt_that_must_enter_whole_waits_for_the_budget():
+    run = Simulation(20, (512, 32), max_num_tokens=512, chunked_prefill=False)
+    finding = run.findings()[0]
+    assert (finding.cause, "turn chunked prefill on" in finding.fix) == ("token_budget_cap", True)
+    # Triton's log gives neither the budget nor the chunking, so the budget must stay a candidate.
+    finding = run.findings("triton")[0]
+    assert finding.cause == "undetermined"
+    assert "max_num_tokens" in " ".join(finding.evidence)
+    assert "max_num_tokens" not in " ".join(finding.ruled_out)
+
+
+def test_a_pool_that_memory_limits_names_the_fraction():
+    finding = Simulation(100, (128, 128), kv_fraction=0.01).findings()[0]
+    assert (finding.cause, finding.knob) == ("kv_pool_exhausted", "--kv-fraction")
+
+
+def test_the_stop_reason_is_never_read():
+    run = Simulation(50, varied(), max_kv_tokens=2560)
+    honest = run.findings()
+    for step in run.iterations:
+        step.stopped_by = Limit.BATCH_SIZE
+    assert run.findings() == honest
+
+
+def test_idle_and_light_periods_do_not_dilute_the_loaded_one():
+    light = [triton_line(active=n % 2, scheduled=n % 2, used=n % 2, iteration=n) for n in range(500)]
+    finding = top(*light, *(triton_line(iteration=n) for n in range(500, 530)))
+    assert (finding.cause, finding.basis) == ("kv_pool_exhausted", "in 30 of 30 loaded iterations")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause", "confidence"),
+    [
+        ({"active": 80, "scheduled": 3, "used": 16, "blocks": 40}, "kv_pool_exhausted", "likely"),
+        ({"active": 80, "scheduled": 3, "used": 16, "blocks": 6000}, "undetermined", "possible"),
+        ({"active": 80, "scheduled": 3, "used": 3, "blocks": 250}, "kv_pool_exhausted", "possible"),
+        ({"active": 3, "scheduled": 3, "used": 39, "blocks": 40}, "healthy", "possible"),
+        ({"active": 0, "scheduled": 1, "used": 0}, "healthy", "possible"),
+        ({"active": 8, "scheduled": 8, "cap": 8, "blocks": 6000}, "batch_size_cap", "possible"),
+        ({"context": 2, "context_tokens": 508, "blocks": 6000}, "token_budget_cap", "possible"),
+        ({"paused": 1, "used": 64}, "kv_pool_exhausted", "likely"),
+        ({"paused": 4, "used": 64}, "preemption_thrash", "likely"),
+        ({"blocks": 6000, "Empty Generation Slots": 2}, "static_batching", "likely"),
+        ({"active": 0, "scheduled": 0, "used": 0}, "undetermined", "possible"),
+        ({"active": 5, "scheduled": 0, "used": 0}, "undetermined", "possible"),
+        ({"micro_batch": 1}, "undetermined", "possible"),
+    ],
+)
+def test_one_line(fields, cause, confidence):
+    finding = top(triton_line(**fields))
+    assert (finding.cause, finding.confidence) == (cause, confidence)
+
+
+def test_any_counts_give_a_finding():
+    rng = random.Random(0)
+    names = ["active", "scheduled", "context", "context_tokens", "used", "blocks", "cap", "paused"]
+    for _ in range(2000):
+        fixed = {name: rng.choice([0, 1, 5, 64, 900]) for name in names}
+        lines = [
+            triton_line(**fixed | {rng.choice(names[:5]): rng.choice([0, 1, 7])}, iteration=n)
+            for n in range(rng.choice([1, 2, 25]))
+        ]
+        assert findings_of(*lines)[0].summary
+
+
+def test_the_rendered_finding():
+    finding = top(triton_line(active=80, scheduled=3, used=16, blocks=40, cap=2048))
+    assert render_finding(finding, 100).splitlines() == [
+        "kv_pool_exhausted: 3 of 80 active requests were scheduled",
+        "  likely    one iteration seen",
+        "  at        triton.log:1, iteration 910",
+        "  evidence  the KV pool is 40 blocks x 64 tokens = 2,560 tokens",
+        "            16 blocks (40%) are in use, but a no-evict policy also holds room for output not yet",
+        "              written, and logs it as free",
+        "            3 fit and 4 do not if each request claims 11 to 13 blocks for its prompt + max_tokens",
+        "              (inferred, for equal requests)",
+        "            to run all 80 takes about 80 x 13 = 1,040 blocks (66,560 tokens)",
+        "  not this  max_batch_size: the limit is 2,048, and at most 3 ran",
+        "            max_num_tokens: this step held 3 tokens",
+        "            preemption: no request was paused",
+        "            the client and the front end: 80 requests reached the engine",
+        "  fix       remove max_tokens_in_paged_kv_cache from tensorrt_llm/config.pbtxt; if it is not set,",
+        "              raise kv_cache_free_gpu_mem_fraction",
+        '  confirm   "Max KV cache blocks" rises above 40 blocks, and "Scheduled Requests" above 3',
+    ]
+    assert "\x1b" not in render_finding(msgspec.structs.replace(finding, at="\x1b[2Jlog"), 100)
+
+
+@pytest.mark.parametrize(
+    ("levels", "cause", "words"),
+    [
+        ([level(1, 100), level(50, 4000), level(100, 7000)], "healthy", "still rises"),
+        ([level(50, 193, 3), level(100, 194, 3)], "undetermined", "3.0 of 100 clients"),
+        ([level(100, 194), level(50, 193)], "undetermined", "flat"),
+        ([level(100, 7000), level(100, 7100)], "undetermined", "one level"),
+        (
+            [level(1, 100), level(50, 4000, failed=30, failures={Failure.TIMEOUT: 30})],
+            "undetermined",
+            "30 of 130",
+        ),
+    ],
+)
+def test_a_sweep_with_no_log(levels, cause, words):
+    (finding,) = diagnose([], levels)
+    assert (finding.cause, words in finding.summary) == (cause, True)
+
+
+def test_clients_that_never_reach_the_engine_are_not_called_healthy():
+    run = Simulation(10, (128, 64))
+    window = {"start_s": run.loaded[0].start_s, "full_load_end_s": run.loaded[-1].start_s}
+    logs = parse_log(run.lines("jsonl"), "log").logs
+    assert diagnose(logs, [level(10, 1400, **window)])[0].cause == "healthy"
+    assert "only 10 of 100 clients" in diagnose(logs, [level(100, 1400, **window)])[0].summary
