@@ -35,7 +35,9 @@ def plot_sweep(levels: list[Level], finding: Finding, caption: str, path: Path) 
         axes.plot(clients, values, "o-", color=_LINE_COLOUR, label=label)
         if len(levels) <= _MOST_LABELLED_POINTS:
             for x, y in zip(clients, values, strict=True):
-                axes.annotate(f"{y:,.0f}", (x, y), xytext=(4, 7), textcoords="offset points")
+                # The lines rise to the right, so the space below a point is clear, except on the axis.
+                offset = (18, 0) if y < 0.1 * max(values) else (0, -16)
+                axes.annotate(f"{y:,.0f}", (x, y), xytext=offset, textcoords="offset points")
         # The ideal line may leave the frame: a plateau must stay readable.
         axes.set(title=title, xlabel="Clients", xlim=(0, right), ylim=(0, 1.4 * max(*values, 1)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))

@@ -5,12 +5,30 @@ import msgspec
 from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.objects import LoggedObject
 from batchscope.errors import InputError
-from batchscope.records.iteration import ITERATION_LOG_VERSION, Iteration, IterationLogHeader
+from batchscope.records.choices import Policy
+from batchscope.records.iteration import ITERATION_LOG_VERSION, Iteration
 from batchscope.records.server_log import Sample, ServerKind, ServerSettings
 
 
 class _Versioned(msgspec.Struct):
     batchscope_iteration_log: int
+
+
+class _Memory(msgspec.Struct):
+    kv_blocks_uncapped: int
+
+
+class _Engine(msgspec.Struct):
+    memory: _Memory
+    policy: Policy
+    chunked_prefill: bool
+    simulated: bool
+
+
+class _Header(msgspec.Struct):
+    """Only what the rules use, so that a header with its model's name edited out still counts."""
+
+    engine: _Engine
 
 
 class BatchscopeReader:
@@ -25,19 +43,19 @@ class BatchscopeReader:
             if "batchscope_iteration_log" in text:
                 self._read_header(text, record.line)
             else:
-                self._read_step(msgspec.json.decode(text, type=Iteration), record.line)
+                self._read_step(msgspec.json.decode(text, type=Iteration, strict=False), record.line)
         except (msgspec.DecodeError, RecursionError):
             return False
         return True
 
     def _read_header(self, text: str, line: int) -> None:
-        version = msgspec.json.decode(text, type=_Versioned).batchscope_iteration_log
+        version = msgspec.json.decode(text, type=_Versioned, strict=False).batchscope_iteration_log
         if version > ITERATION_LOG_VERSION:
             raise InputError(
                 f"{self.collector.source}:{line} has format version {version}, and this batchscope reads "
                 f"up to {ITERATION_LOG_VERSION}. Upgrade batchscope."
             )
-        info = msgspec.json.decode(text, type=IterationLogHeader).engine
+        info = msgspec.json.decode(text, type=_Header, strict=False).engine
         settings = ServerSettings(
             kv_blocks_uncapped=info.memory.kv_blocks_uncapped,
             policy=info.policy,

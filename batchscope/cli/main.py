@@ -1,5 +1,6 @@
 """The `diagnose` command, and its exit statuses."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -35,6 +36,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     try:
         app(prog_name="diagnose")
     except BatchscopeError as error:

@@ -143,6 +143,13 @@ def test_the_engines_own_lines_survive_wrapping():
         assert (log.settings, len(log.samples)) == (clean.settings, len(clean.samples)), width
 
 
+def test_the_engines_log_reads_the_same_after_a_trip_through_other_tools():
+    lines = Simulation(2, (10, 2)).lines("jsonl")
+    rewritten = [json.loads(line, parse_int=str, parse_float=str) for line in lines]
+    del rewritten[0]["engine"]["model"]
+    assert parse_log(map(json.dumps, rewritten), "log").logs == parse_log(lines, "log").logs
+
+
 def test_a_newer_iteration_log_is_refused():
     with pytest.raises(InputError, match="log:1 has format version 2"):
         parse_log(['{"batchscope_iteration_log":2}'], "log")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,12 @@ def test_a_paste_on_stdin():
     assert done.stdout.startswith("kv_pool_exhausted: 6 of 48 active requests were scheduled")
     assert "at        stdin:2, iteration 910" in done.stdout
     assert done.stderr == "stdin: lines read 1, skipped 1\n"
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (tmp_path / "zoë.log").write_text(triton_line())
+    done = diagnose("analyze", tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, "zo\\xeb.log:1" in done.stdout) == (0, True)
 
 
 def test_a_starved_server_is_listed_before_a_healthy_one(tmp_path):
