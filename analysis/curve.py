@@ -15,6 +15,11 @@ _WIDEST_LOCAL_STEP = 4
 _LEAST_STEP = 1.4
 
 
+def highest(levels: list[Level]) -> Level:
+    """Of equal levels, the last that ran."""
+    return max(reversed(levels), key=lambda level: level.concurrency)
+
+
 @dataclass(frozen=True)
 class Curve:
     lower: Level

@@ -1,28 +1,36 @@
 """Run the rules over the evidence, and rank what they find."""
 
 from collections import defaultdict
+from statistics import median_high
 
-from batchscope.analysis.curve import Curve
+from batchscope.analysis.curve import Curve, highest
 from batchscope.analysis.period import Period
 from batchscope.analysis.rules import (
     batch_size,
     compute,
     curve_only,
     kv_pool,
+    kv_reserved,
     preemption,
     static_batching,
     token_budget,
     unconstrained,
     undetermined,
 )
-from batchscope.analysis.rules.base import AdmissionRule, Verdict
+from batchscope.analysis.rules.base import AdmissionRule, Verdict, counted
 from batchscope.analysis.servers import DIALECTS
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Level
 from batchscope.records.server_log import Sample, ServerLog
 
 # The first that explains a step takes it. The KV pool is last, as it is known partly by elimination.
-_ADMISSION_RULES: tuple[AdmissionRule, ...] = (batch_size, token_budget, static_batching, kv_pool)
+_ADMISSION_RULES: tuple[AdmissionRule, ...] = (
+    batch_size,
+    token_budget,
+    static_batching,
+    kv_pool,
+    kv_reserved,
+)
 # Any server makes a burst of arrivals wait for a few steps. A limit binds when waiting is the rule.
 _BINDING_SHARE = 0.3
 _SECOND_CAUSE_SHARE = 0.25  # of the steps in which requests waited
@@ -33,39 +41,52 @@ _RANK_LAST = {Cause.COMPUTE_SATURATED: 1, Cause.UNDETERMINED: 2, Cause.HEALTHY: 
 
 def diagnose(logs: list[ServerLog], levels: list[Level]) -> list[Finding]:
     """Findings, the most important first. There must be a log or a level."""
-    per_log = [_diagnose_log(log, levels) for log in logs]
+    periods = [(log, Period.loaded(log, levels)) for log in logs]
+    # Logs are appended to, so one often holds the start before a fix beside the start that served the run.
+    of_the_run = [(log, period) for log, period in periods if period and period.level]
+    notes = []
+    if of_the_run and len(of_the_run) < len(logs):
+        notes = [
+            f"left out: {counted(len(logs) - len(of_the_run), 'server start')} not logged during the run"
+        ]
+    elif levels and not of_the_run:
+        notes = ["no step of this log falls in the run's highest level: it may be of another time or server"]
+    per_log = [_diagnose_log(log, period, notes) for log, period in of_the_run or periods]
     per_log.sort(key=lambda findings: _RANK_LAST.get(findings[0].cause, 0))
     findings = [finding for findings in per_log for finding in findings]
     if not levels:
         return findings
-    top, curve = max(reversed(levels), key=lambda level: level.concurrency), Curve.of(levels)
-    basis, evidence = "the clients' timings alone", [curve.describe()] if curve else []
-    if not logs:
-        findings = [_finding(curve_only.describe(top, curve), basis, top.simulated, evidence=evidence)]
+
+    top, curve, basis = highest(levels), Curve.of(levels), "the clients' timings alone"
     if top.failed > _FAILING_SHARE * (top.failed + top.completed):
         failing = _finding(undetermined.failing(top), basis, top.simulated)
-        findings = [failing, *(finding for finding in findings if finding.cause is not Cause.HEALTHY)]
-    return findings
+        return [failing, *(finding for finding in findings if finding.cause is not Cause.HEALTHY)]
+    if findings:
+        return findings
+    verdict = curve_only.describe(min(levels, key=lambda level: level.concurrency), top, curve)
+    return [_finding(verdict, basis, top.simulated, evidence=[curve.describe()] if curve else [])]
 
 
-def _diagnose_log(log: ServerLog, levels: list[Level]) -> list[Finding]:
-    period = Period.loaded(log, levels)
+def _diagnose_log(log: ServerLog, period: Period | None, notes: list[str]) -> list[Finding]:
     if period is None or log.settings.pipelined:
         verdict = undetermined.pipelined() if period else undetermined.idle(DIALECTS[log.server])
-        return [_finding(verdict, _seen(len(log.samples)), log.simulated, at=log.source)]
+        return [_finding(verdict, _seen(len(log.samples)), log.simulated, at=log.source, evidence=notes)]
 
     explained = _explain_waiting(period)
     waiting_share = sum(map(len, explained.values())) / len(period.samples)
     binding = _rank(explained) if waiting_share >= _BINDING_SHARE else []
 
     verdicts: list[tuple[Verdict, list[Sample] | None]] = []
+    caveats = []
     if thrash := preemption.check(period):
         verdicts.append((thrash, [sample for sample in period.samples if sample.paused]))
     elif binding and (cost := compute.step_cost(period)) and compute.outweighs(cost, waiting_share):
         verdicts.append((compute.describe(period, cost), None))
+        caveats = ["the device is full, so lifting this limit may cut TTFT but will hardly raise throughput"]
     for rule, samples in binding:
-        describe = rule.describe if rule else undetermined.unexplained_wait
-        verdicts.append((describe(period, _typical(samples)), samples))
+        verdict = (rule.describe if rule else undetermined.unexplained_wait)(period, _typical(samples))
+        verdict.evidence += caveats
+        verdicts.append((verdict, samples))
     if not verdicts:
         verdicts.append((unconstrained.describe(period, _typical(period.samples), waiting_share), None))
 
@@ -73,7 +94,7 @@ def _diagnose_log(log: ServerLog, levels: list[Level]) -> list[Finding]:
     reasons = [rule.rule_out(period) for rule in _ADMISSION_RULES if rule not in found]
     reasons += [preemption.rule_out(period), unconstrained.rule_out_upstream(period)]
     ruled_out = [reason for reason in reasons if reason]
-    return [_place(verdict, period, samples, ruled_out) for verdict, samples in verdicts]
+    return [_place(verdict, period, samples, ruled_out, notes) for verdict, samples in verdicts]
 
 
 def _explain_waiting(period: Period) -> _Explained:
@@ -95,16 +116,21 @@ def _rank(explained: _Explained) -> list[tuple[AdmissionRule | None, list[Sample
 
 
 def _typical(samples: list[Sample]) -> Sample:
-    return sorted(samples, key=lambda sample: (sample.scheduled, sample.kv_blocks_used or 0))[
-        len(samples) // 2
-    ]
+    """A middling step under full load. Advice is sized from it, so it must not come from the drain."""
+    full_load = median_high(sample.active for sample in samples)
+    loaded = sorted(
+        (s for s in samples if s.active >= full_load), key=lambda s: (s.scheduled, s.kv_blocks_used or 0)
+    )
+    return loaded[len(loaded) // 2]
 
 
 def _seen(steps: int) -> str:
     return "one iteration seen" if steps == 1 else f"{steps:,} iterations seen"
 
 
-def _place(verdict: Verdict, period: Period, samples: list[Sample] | None, ruled_out: list[str]) -> Finding:
+def _place(
+    verdict: Verdict, period: Period, samples: list[Sample] | None, ruled_out: list[str], notes: list[str]
+) -> Finding:
     """`samples` are the steps in which the cause held; None when it describes the period as a whole."""
     total, sample = len(period.samples), _typical(samples or period.samples)
     basis = f"in {len(samples):,} of {total:,} loaded iterations" if samples and total > 1 else _seen(total)
@@ -113,7 +139,7 @@ def _place(verdict: Verdict, period: Period, samples: list[Sample] | None, ruled
     at = f"{period.log.source}:{sample.line}"
     if sample.iteration is not None:
         at += f", iteration {sample.iteration}"
-    evidence = [period.curve.describe()] if period.curve else []
+    evidence = [period.curve.describe(), *notes] if period.curve else notes
     return _finding(verdict, basis, period.log.simulated, at=at, evidence=evidence, ruled_out=ruled_out)
 
 

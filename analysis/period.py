@@ -1,11 +1,12 @@
 """The loaded part of a log, and the facts about it that several rules need."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Self
 
-from batchscope.analysis.curve import Curve
+from batchscope.analysis.curve import Curve, highest
 from batchscope.analysis.servers import DIALECTS, Dialect
 from batchscope.records.choices import Policy
 from batchscope.records.load import Level
@@ -48,7 +49,7 @@ class Period:
         if not busy:
             return None
         if levels:
-            top = max(reversed(levels), key=lambda level: level.concurrency)
+            top = highest(levels)
             during = [
                 s for s in busy if s.time_s is not None and top.start_s <= s.time_s <= top.full_load_end_s
             ]
@@ -114,14 +115,17 @@ class Period:
         used, scheduled = max(seen)
         return PoolPeak(used, self.settings.kv_blocks, scheduled)
 
-    def pool_has_room_beside(self, sample: Sample) -> bool:
-        """Whether one more request like the running ones would fit."""
+    def pool_capacity(self, sample: Sample) -> float:
+        """How many requests like this step's the pool could hold; too high if promises are not logged."""
         peak = self.pool_peak
         if peak is None:
-            return True
+            return math.inf
+        written_each = max(peak.blocks_per_request, (sample.kv_blocks_used or 0) / sample.scheduled)
         claimed = sample.kv_blocks_claimed
-        each = peak.blocks_per_request if claimed is None else claimed / sample.scheduled
-        return (sample.scheduled + 1) * each <= peak.total
+        return peak.total / (claimed / sample.scheduled if claimed else written_each)
+
+    def pool_has_room_beside(self, sample: Sample) -> bool:
+        return self.pool_capacity(sample) >= sample.scheduled + 1
 
     @cached_property
     def pool_is_capped(self) -> bool:

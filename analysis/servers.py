@@ -21,6 +21,7 @@ class Dialect:
     max_batch_size: Knob
     max_num_tokens: Knob
     in_flight: Knob
+    evict: Knob
     no_evict: Knob
     # What the log calls these.
     pool_field: str
@@ -38,6 +39,7 @@ DIALECTS = {
         max_batch_size=Knob("--max-batch-size", "raise --max-batch-size to {value}"),
         max_num_tokens=Knob("--max-num-tokens", "raise --max-num-tokens to {value}"),
         in_flight=Knob("--policy", "use --policy guaranteed_no_evict"),
+        evict=Knob("--policy", "use --policy max_utilization"),
         no_evict=Knob("--policy", "use --policy guaranteed_no_evict"),
         pool_field="the KV pool in the start-up memory budget",
         scheduled_field="scheduled_requests",
@@ -60,6 +62,7 @@ DIALECTS = {
             "max_num_tokens", "rebuild the engine with trtllm-build --max_num_tokens {value}"
         ),
         in_flight=Knob("gpt_model_type", f"set gpt_model_type to inflight_fused_batching in {_PBTXT}"),
+        evict=Knob("batch_scheduler_policy", f"set batch_scheduler_policy to max_utilization in {_PBTXT}"),
         no_evict=Knob(
             "batch_scheduler_policy", f"set batch_scheduler_policy to guaranteed_no_evict in {_PBTXT}"
         ),

@@ -84,6 +84,8 @@ class ClosedLoop:
                     reads.append((now_s(), data))
         except TimeoutError:
             failure, reply.error = Failure.TIMEOUT, f"no complete answer in {self._session.timeout.total:g} s"
+        except aiohttp.ClientPayloadError:
+            failure, reply.error = Failure.CONNECTION, "the connection closed in mid-stream"
         except (aiohttp.ClientError, OSError) as error:
             failure, reply.error = Failure.CONNECTION, str(error) or type(error).__name__
         end_s = now_s()

@@ -16,6 +16,7 @@ from batchscope.records.choices import WireProtocol
 from batchscope.records.iteration import EngineInfo
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=15)
+_DOWN_STATUSES = (502, 503, 504)
 _TRITON_MODEL = "ensemble"
 _ENDPOINT = re.compile(
     r"(?P<chat>/v1/chat/completions)$|(?P<completions>/v1/completions)$|/v1$"
@@ -75,12 +76,12 @@ async def discover(
     base, path_protocol, path_model = split_url(url)
     protocol, model = protocol or path_protocol, model or path_model
     status, body = await _get(session, f"{base}/v1/models")
+    answer = f"{base}/v1/models answered {status} ({error_text(body)})"
+    if status in _DOWN_STATUSES:
+        raise ServerError(f"The server is not ready: {answer}.")
     listed = _first_model(body) if status == 200 else {}
     if protocol is None and not listed:
         if (await _get(session, f"{base}/v2/health/ready"))[0] != 200:
-            answer = f"{base}/v1/models answered {status} ({error_text(body)})"
-            if status >= 500:
-                raise ServerError(f"The server is not ready: {answer}.")
             raise InputError(f"Cannot tell what this server is: {answer}. Give --protocol and --model.")
         protocol = WireProtocol.TRITON_GENERATE
     protocol = protocol or WireProtocol.OPENAI_COMPLETIONS
@@ -105,5 +106,5 @@ async def _get(session: aiohttp.ClientSession, url: str) -> tuple[int, bytes]:
 def _first_model(body: bytes) -> dict[str, Any]:
     try:
         return dict(msgspec.json.decode(body)["data"][0])
-    except (ValueError, LookupError, TypeError):
+    except (msgspec.DecodeError, ValueError, LookupError, TypeError):
         return {}

@@ -1,6 +1,7 @@
 """batch_size_cap: the batch is as large as the server allows, and more requests want in."""
 
 from batchscope.analysis.period import Period
+from batchscope.analysis.rules import kv_pool
 from batchscope.analysis.rules.base import Verdict, counted, power_of_two_from, scheduled_of_active
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
@@ -29,18 +30,19 @@ def describe(period: Period, sample: Sample) -> Verdict:
         evidence.append(f"{demand:,} - {cap:,} = {demand - cap:,} more wait for a place in it")
         confidence = Confidence.CERTAIN if period.is_long else Confidence.LIKELY
         value = str(power_of_two_from(demand))
-    if peak := period.pool_peak:
-        evidence.append(
-            f"at {peak.blocks_per_request:.1f} blocks each, the KV pool of {peak.total:,} would hold at most "
-            f"{int(peak.total / peak.blocks_per_request):,} such requests"
-        )
+    fix = knob.advise(value)
+    if period.pool_peak:
+        capacity = int(period.pool_capacity(sample))
+        evidence.append(f"the KV pool would hold at most {capacity:,} such requests")
+        if capacity < (demand or 2 * cap):
+            fix += f". The pool binds next, so also {kv_pool.advise_larger_pool(period)[1]}"
     return Verdict(
         cause=Cause.BATCH_SIZE_CAP,
         confidence=confidence,
         summary=summary,
         evidence=evidence,
         knob=knob.name,
-        fix=knob.advise(value),
+        fix=fix,
         confirm=f"{period.dialect.scheduled_field} rises above {cap:,}",
     )
 

@@ -7,30 +7,31 @@ from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.load import Level
 
-_MOST_GENERATING = 0.7
+_SHARE_KEPT = 0.7
+_LEAST_MEASURABLE_BATCH = 0.25  # below it, replies arrive too nearly at once to show a batch
 _COLLECT = (
     f"sweep again with the server's iteration log on, then run `diagnose analyze RUN LOG`. {HOW_TO_LOG}"
 )
 
 
-def describe(top: Level, curve: Curve | None) -> Verdict:
+def describe(lightest: Level, top: Level, curve: Curve | None) -> Verdict:
     batch = f"on average {top.effective_batch:,.1f} of {top.concurrency:,} clients were generating"
-    if top.effective_batch < _MOST_GENERATING * top.concurrency:
-        candidates = (
-            "the KV pool, a batch size cap, the token budget, static batching, a front end, long prefills"
-        )
-        return undetermined.verdict(f"requests wait: {batch}", [f"candidates: {candidates}"], _COLLECT)
     if curve is None:
         return undetermined.verdict(
             "one level cannot show whether throughput still rises",
             [batch],
-            f"sweep --concurrency {top.concurrency},{2 * top.concurrency}",
+            f"sweep --concurrency 1,{max(2, top.concurrency)},{2 * max(2, top.concurrency)}",
         )
+    # Even a lone client spends part of its time on the first token, so the lightest level is the yardstick.
+    expected = lightest.effective_batch / lightest.concurrency * top.concurrency
+    if lightest.effective_batch >= _LEAST_MEASURABLE_BATCH and top.effective_batch < _SHARE_KEPT * expected:
+        candidates = (
+            "the KV pool, a batch size cap, the token budget, static batching, a front end, long prefills"
+        )
+        return undetermined.verdict(f"requests wait: {batch}", [f"candidates: {candidates}"], _COLLECT)
     if curve.flat:
-        candidates = "a full device, the server's CPU, preemption"
-        return undetermined.verdict(
-            "throughput is flat, and tokens come more slowly", [batch, f"candidates: {candidates}"], _COLLECT
-        )
+        candidates = "a full device, the server's or the client's CPU, preemption"
+        return undetermined.verdict("throughput is flat", [batch, f"candidates: {candidates}"], _COLLECT)
     return Verdict(
         cause=Cause.HEALTHY,
         confidence=Confidence.LIKELY,

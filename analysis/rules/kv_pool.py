@@ -14,11 +14,22 @@ from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
+_DWINDLED = 0.8
+
 
 def explains(period: Period, sample: Sample) -> bool:
-    if period.pool_peak is None or not period.holds_back(sample):
+    peak = period.pool_peak
+    if peak is None or not period.holds_back(sample):
         return False
-    return bool(sample.paused) or period.pool_is_tight or period.pool_is_capped
+    if sample.paused or period.pool_is_full:
+        return True
+    # The pool has been seen to hold many more requests and blocks, and no promises are logged to explain it.
+    dwindled = (
+        sample.kv_blocks_reserved is None
+        and sample.scheduled < _DWINDLED * period.most_scheduled
+        and (sample.kv_blocks_used or 0) < _DWINDLED * peak.used
+    )
+    return (period.pool_is_tight or period.pool_is_capped) and not dwindled
 
 
 def describe(period: Period, sample: Sample) -> Verdict:
@@ -26,17 +37,18 @@ def describe(period: Period, sample: Sample) -> Verdict:
     assert peak
     knob, fix = advise_larger_pool(period)
     evidence = [describe_pool(period)]
-    evicts = bool(period.num_pauses) or period.settings.policy is Policy.MAX_UTILIZATION
-    if evicts or sample.kv_blocks_used is None:
+    if period.num_pauses or period.settings.policy is Policy.MAX_UTILIZATION or sample.kv_blocks_used is None:
         evidence.append(f"up to {peak.used:,} blocks ({peak.used / peak.total:.0%}) were in use")
-        blocks_each = peak.blocks_per_request
+        # Nothing is reserved, so the log shows only how far requests had grown, not how far they will.
+        bound = "at least"
+        blocks_each = max((s.kv_blocks_used or 0) / s.scheduled for s in period.samples if s.scheduled)
     else:
-        evidence.append(_describe_use(sample, sample.kv_blocks_used, peak.total))
-        blocks_each = _promised_blocks_each(sample, peak, evidence)
-    needed = math.ceil(sample.active * blocks_each)
+        evidence.append(describe_use(sample, peak.total))
+        bound, blocks_each = "about", _promised_blocks_each(period, sample, peak, evidence)
+    needed = math.ceil(sample.active * round(blocks_each, 1))
     block = period.settings.tokens_per_block
     evidence.append(
-        f"to run all {sample.active:,} takes about {sample.active:,} x {round(blocks_each, 1):,g} = "
+        f"to run all {sample.active:,} takes {bound} {sample.active:,} x {round(blocks_each, 1):,g} = "
         f"{needed:,} blocks" + (f" ({needed * block:,} tokens)" if block else "")
     )
     confidence = Confidence.CERTAIN if period.is_long and period.pool_is_full else Confidence.LIKELY
@@ -54,13 +66,15 @@ def describe(period: Period, sample: Sample) -> Verdict:
         knob=knob.name,
         fix=fix,
         confirm=f"{period.dialect.pool_field} rises above {counted(peak.total, 'block')}, and "
-        f"{period.dialect.scheduled_field} above {period.most_scheduled:,}",
+        f"{period.dialect.scheduled_field} above {sample.scheduled:,}",
     )
 
 
 def rule_out(period: Period) -> str | None:
     peak = period.pool_peak
     if peak is None or period.pool_is_tight or (period.pool_is_capped and period.held):
+        return None
+    if any(not period.pool_has_room_beside(sample) for sample in period.held):
         return None
     return f"the KV pool's size: at most {peak.used:,} of {peak.total:,} blocks were in use"
 
@@ -86,7 +100,8 @@ def advise_larger_pool(period: Period) -> tuple[Knob, str]:
     return knob, f"{knob.advise()}; if {cap.name} is set, remove it first, as the smaller one wins"
 
 
-def _describe_use(sample: Sample, used: int, total: int) -> str:
+def describe_use(sample: Sample, total: int) -> str:
+    used = sample.kv_blocks_used or 0
     text = f"{used:,} blocks ({used / total:.0%}) are in use"
     if used == total:
         return text
@@ -100,12 +115,12 @@ def _describe_use(sample: Sample, used: int, total: int) -> str:
     return text
 
 
-def _promised_blocks_each(sample: Sample, peak: PoolPeak, evidence: list[str]) -> float:
+def _promised_blocks_each(period: Period, sample: Sample, peak: PoolPeak, evidence: list[str]) -> float:
     if sample.kv_blocks_claimed is not None:
         return sample.kv_blocks_claimed / sample.scheduled
     # If s equal requests of R blocks fit and s + 1 do not, then s x R <= pool < (s + 1) x R.
     least, most = peak.total // (sample.scheduled + 1) + 1, peak.total // sample.scheduled
-    if least > most:
+    if least > most or period.most_scheduled > sample.scheduled:  # the requests are not equal
         return peak.total / sample.scheduled
     span = f"{least:,}" if least == most else f"{least:,} to {most:,}"
     evidence.append(

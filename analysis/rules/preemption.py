@@ -25,9 +25,9 @@ def check(period: Period) -> Verdict | None:
             kv_pool.describe_pool(period),
         ],
         knob=pool_knob.name,
-        fix=f"{pool_fix}. If the pool cannot grow, {period.dialect.no_evict.advise()}: that ends the waste, "
-        "but not the waiting",
-        confirm=f"{period.dialect.paused_field} stays 0",
+        fix=f"{pool_fix}. To {period.dialect.no_evict.advise()} also ends the evictions, but it runs fewer "
+        "requests at once and can lower throughput",
+        confirm=f"{period.dialect.paused_field} stays 0, and throughput rises",
     )
 
 

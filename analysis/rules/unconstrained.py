@@ -7,6 +7,7 @@ from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
 _MOST_CLIENTS = 0.7
+_FLATTENING_FIXED_SHARE = 0.5  # above it, steps have not grown enough to explain a flat curve
 
 
 def describe(period: Period, sample: Sample, waiting_share: float) -> Verdict:
@@ -17,7 +18,9 @@ def describe(period: Period, sample: Sample, waiting_share: float) -> Verdict:
     if level and level.concurrency > 1 and present < _MOST_CLIENTS * level.concurrency:
         return undetermined.upstream(present, level.concurrency)
     if period.curve and period.curve.flat:
-        return compute.describe(period, cost) if cost else undetermined.flat_without_waiting(period)
+        if cost and cost.fixed_share < _FLATTENING_FIXED_SHARE:
+            return compute.describe(period, cost)
+        return undetermined.flat_without_waiting(cost.describe() if cost else None)
     evidence = [
         f"requests waited in only {waiting_share:.1%} of the loaded steps"
         if waiting_share
@@ -38,9 +41,10 @@ def rule_out_upstream(period: Period) -> str | None:
     present = _mean_present(period)
     if period.level and present >= _MOST_CLIENTS * period.level.concurrency:
         clients = period.level.concurrency
-        return f"the client and the front end: {present:,.0f} of {clients:,} clients were in the engine"
+        return f"the client and the front end: on average {present:,.0f} of {clients:,} were in the engine"
     if not period.level and 2 * len(period.held) > len(period.samples):
-        return f"the client and the front end: {present:,.0f} requests reached the engine"
+        most = max(sample.active for sample in period.samples)
+        return f"the client and the front end: {most:,} requests reached the engine"
     return None
 
 

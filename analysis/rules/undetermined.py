@@ -32,7 +32,10 @@ def unexplained_wait(period: Period, sample: Sample) -> Verdict:
         candidates.append(f"a prompt too long for what is left of {dialect.max_num_tokens.name}")
     if sample.scheduled and settings.policy is None and not period.mixes_prefill_and_decode:
         candidates.append("static batching")
-    collect = "compare the requests' max_tokens with the lengths that they really generate"
+    collect = (
+        "compare the requests' max_tokens with the lengths that they really generate, and their prompts' "
+        f"lengths with {dialect.max_num_tokens.name}"
+    )
     return verdict(
         f"{scheduled_of_active(sample)}, and the log does not show why",
         [f"candidate: {candidate}" for candidate in candidates],
@@ -51,9 +54,20 @@ def upstream(present: float, concurrency: int) -> Verdict:
     )
 
 
-def flat_without_waiting(period: Period) -> Verdict:
+def flat_without_waiting(step_times: str | None) -> Verdict:
+    summary = "throughput is flat although requests do not wait in the engine"
+    if step_times:
+        return verdict(
+            summary,
+            [
+                step_times,
+                "candidate: noise in short levels",
+                "candidate: the client's or the front end's CPU",
+            ],
+            "sweep again with more --requests, on a machine that runs nothing else",
+        )
     return verdict(
-        "throughput is flat although requests do not wait in the engine",
+        summary,
         ["candidate: the device is full", "candidate: the host's CPU sets the step time"],
         "add a level of 1 client to the sweep, so that light steps can be compared with loaded ones",
     )

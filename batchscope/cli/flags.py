@@ -12,34 +12,27 @@ from batchscope.records.choices import Device, Dtype, Policy
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else.")]
 
 
-def option(panel: str, text: str, default: str | None, *names: str, metavar: str | None = None) -> Any:
+def option(text: str, default: str | None, metavar: str | None = None) -> Any:
     """A flag that is None unless given, so that it overrides a scenario only then."""
     return typer.Option(
-        *names, help=text, show_default=default or False, rich_help_panel=panel, metavar=metavar
+        help=f"{text}  [default: {default}]" if default else text, show_default=False, metavar=metavar
     )
 
 
-_engine = functools.partial(option, "Built-in engine")
-
 # Each name is a field of EngineSettings.
 _ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
-    "device": (Device, _engine("Where steps run; sim is the simulator.", "auto")),
-    "model": (str, _engine("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
-    "profile": (str, _engine("The simulator's step times: a name or a file.", "h100")),
-    "dtype": (Dtype, _engine("Of the weights and the KV cache.", "auto")),
-    "max_num_tokens": (int, _engine("Most tokens in one step.", "8192")),
-    "max_batch_size": (int, _engine("Most requests in one step.", "2048")),
-    "max_kv_tokens": (int, _engine("Cap the whole KV pool; 0 is no cap.", "0")),
-    "kv_fraction": (float, _engine("The pool's share of the memory that is left.", "0.9; 0.25 on a CPU")),
-    "tokens_per_block": (int, _engine("The size of a KV block.", "32")),
-    "policy": (
-        Policy,
-        _engine(
-            "guaranteed_no_evict, max_utilization or static_batch.", "guaranteed_no_evict", metavar="NAME"
-        ),
-    ),
-    "chunked_prefill": (bool, _engine("Split long prompts over steps.", "on")),
-    "cuda_graphs": (bool, _engine("Replay decode steps from CUDA graphs.", "on")),
+    "device": (Device, option("Where steps run; sim is the simulator.", "auto")),
+    "model": (str, option("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
+    "profile": (str, option("The simulator's step times: a name or a file.", "h100")),
+    "dtype": (Dtype, option("Of the weights and the KV cache.", "auto")),
+    "max_num_tokens": (int, option("Most tokens in one step.", "8192")),
+    "max_batch_size": (int, option("Most requests in one step.", "2048")),
+    "max_kv_tokens": (int, option("Cap the whole KV pool; 0 is no cap.", "0")),
+    "kv_fraction": (float, option("The pool's share of the memory that is left.", "0.9; 0.25 on a CPU")),
+    "tokens_per_block": (int, option("The size of a KV block.", "32")),
+    "policy": (Policy, option("How requests are admitted.", "guaranteed_no_evict")),
+    "chunked_prefill": (bool, option("Split long prompts over steps.", "on")),
+    "cuda_graphs": (bool, option("Replay decode steps from CUDA graphs.", "on")),
 }
 
 

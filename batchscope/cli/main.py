@@ -15,7 +15,8 @@ from batchscope.terminal import notify
 
 _INTERRUPTED = 130
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+# Plain help: rich's tables cut long flags short in an 80-column terminal.
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (sweep, analyze, serve):
     app.command()(_command)
 

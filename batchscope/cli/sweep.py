@@ -1,6 +1,5 @@
 """diagnose sweep"""
 
-import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,36 +9,35 @@ from batchscope.cli.flags import Json, given, option, takes_engine_flags
 from batchscope.records.choices import WireProtocol
 from batchscope.terminal import printable
 
-_load = functools.partial(option, "Load")
 _BY_DEVICE = "128; 32 on a CPU engine"
 
 
 @takes_engine_flags
 def sweep(
     *,
-    concurrency: Annotated[str | None, _load("Clients at each level.", "1,50,100", metavar="N,N,...")] = None,
+    concurrency: Annotated[
+        str | None, option("Clients at each level.", "1,50,100", metavar="N,N,...")
+    ] = None,
     url: Annotated[
-        str | None, _load("Your server. --model then names its model.", "the built-in engine")
+        str | None, option("Your server. --model then names its model.", "the built-in engine")
     ] = None,
     protocol: Annotated[
         WireProtocol | None,
-        _load("openai-completions, openai-chat or triton-generate.", "detected", metavar="NAME"),
+        option("The wire format.", "detected"),
     ] = None,
-    isl: Annotated[int | None, _load("Tokens in each prompt.", _BY_DEVICE)] = None,
-    osl: Annotated[int | None, _load("Tokens in each reply.", _BY_DEVICE)] = None,
+    isl: Annotated[int | None, option("Tokens in each prompt.", _BY_DEVICE)] = None,
+    osl: Annotated[int | None, option("Tokens in each reply.", _BY_DEVICE)] = None,
     requests: Annotated[
-        int | None, _load("Measured requests a level.", "3 a client; 2 on a CPU engine")
+        int | None, option("Measured requests a level.", "3 a client; 2 on a CPU engine")
     ] = None,
     warmup: Annotated[
-        int | None, _load("Short requests before each level; 0 for none.", "1 a client")
+        int | None, option("Short requests before each level; 0 for none.", "1 a client")
     ] = None,
-    duration: Annotated[float | None, _load("Start requests for this many seconds a level.", None)] = None,
-    timeout: Annotated[float | None, _load("Seconds until a request counts as failed.", "600")] = None,
-    seed: Annotated[int | None, _load("Chooses the prompts.", "0")] = None,
+    duration: Annotated[float | None, option("Start requests for this many seconds a level.", None)] = None,
+    timeout: Annotated[float | None, option("Seconds until a request counts as failed.", "600")] = None,
+    seed: Annotated[int | None, option("Chooses the prompts.", "0")] = None,
     scenario: Annotated[Path | None, typer.Option(help="A YAML file of settings. Flags override it.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder to make.", show_default="runs/DATE-TIME")
-    ] = None,
+    out: Annotated[Path | None, option("The run folder to make.", "runs/DATE-TIME")] = None,
     as_json: Json = False,
     engine_flags: dict[str, Any],
 ) -> None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 class Cause(StrEnum):
     KV_POOL_EXHAUSTED = "kv_pool_exhausted"
+    KV_OVER_RESERVED = "kv_over_reserved"
     PREEMPTION_THRASH = "preemption_thrash"
     BATCH_SIZE_CAP = "batch_size_cap"
     TOKEN_BUDGET_CAP = "token_budget_cap"

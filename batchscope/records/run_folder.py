@@ -1,4 +1,4 @@
-"""The folder that a sweep leaves behind. docs/run-folder.md describes the format."""
+"""The folder that a sweep leaves behind. docs/formats.md describes the format."""
 
 import itertools
 from collections.abc import Iterable
@@ -33,8 +33,9 @@ class Manifest(_Versioned, frozen=True, kw_only=True):
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, made_by_us: bool = False) -> None:
         self.path = path
+        self._made_by_us = made_by_us
         self.iterations_path = path / "iterations.jsonl"
         self.plot_path = path / "sweep.png"
         self._manifest_path = path / "run.json"
@@ -50,22 +51,23 @@ class RunFolder:
             names = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
             path = next(p for name in names if not (p := Path("runs", name)).exists())
         try:
+            made_by_us = not path.exists()
             path.mkdir(parents=True, exist_ok=True)
             if any(path.iterdir()):
                 raise InputError(f"{path} is not empty. Choose another --out, or remove it first.")
         except OSError as error:
             raise InputError(f"Cannot make the run folder {path}: {error.strerror}.") from error
-        return cls(path)
+        return cls(path, made_by_us=made_by_us)
 
     def exists(self) -> bool:
         return self._manifest_path.is_file()
 
     def discard_if_unused(self) -> None:
         """A sweep that measured nothing must not block the same --out on the next try."""
-        if not self._requests_path.exists():
-            self._manifest_path.unlink(missing_ok=True)
-            self.iterations_path.unlink(missing_ok=True)
-            if not any(self.path.iterdir()) and self.path.resolve() != Path.cwd():
+        if all(record.failure for record in self.read_requests()):
+            for path in (self._manifest_path, self.iterations_path, self._requests_path):
+                path.unlink(missing_ok=True)
+            if self._made_by_us and not any(self.path.iterdir()):
                 self.path.rmdir()
 
     def write_manifest(self, manifest: Manifest) -> None:

@@ -6,8 +6,8 @@ from msgspec import Meta, Struct, field
 
 from batchscope.records.choices import Device, Dtype, Policy, WireProtocol
 
-Positive = Annotated[int, Meta(ge=1)]
-Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1, le=2**40)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 

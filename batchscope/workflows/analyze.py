@@ -1,5 +1,6 @@
 """Diagnose logs and run folders."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,9 +28,11 @@ def analyze(paths: list[Path]) -> Analysis:
     runs: list[RunFolder] = []
     file_paths: list[Path] = []
     for path in paths:
+        if "{" in str(path) and not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long name
+            raise InputError("That looks like a log line, not a path. Run `diagnose analyze -` and paste it.")
         _gather(path, runs, file_paths)
     if len(runs) > 1:
-        raise InputError(f"Give one run folder at a time, not {len(runs)}: {runs[0].path}, {runs[1].path}.")
+        raise InputError(f"Give one run folder at a time, not {len(runs)}. The last is {runs[-1].path}.")
     levels = None
     for run in runs:
         run.read_manifest()  # refuses a format that is newer than ours

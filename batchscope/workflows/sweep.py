@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from batchscope.analysis.levels import summarize_level
+from batchscope.engine.limits import Limits, RequestRefused
 from batchscope.engine.server.spawn import spawn_server
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.driver import ClosedLoop, open_session
@@ -54,7 +55,7 @@ def sweep(scenario: Scenario, out: Path | None) -> Sweep:
     except BaseException:
         run.discard_if_unused()
         if run.exists():
-            notify(f"What was measured so far is in {run.path}.")
+            notify(f"The requests so far are in {run.path}. Levels finished: {len(run.read_levels())}.")
         raise
     from batchscope.analysis.plot import (
         plot_sweep,
@@ -106,6 +107,13 @@ class _LevelRunner:
         info = target.engine_info
         self._defaults = _CPU_WORKLOAD if info and info.device is Device.CPU else _DEFAULT_WORKLOAD
         self.isl, self.osl = load.isl or self._defaults.isl, load.osl or self._defaults.osl
+        if info:  # the warm-up's refusal would give its own lengths, not the user's
+            try:
+                Limits.of(info).check(self.isl, self.osl)
+            except RequestRefused as error:
+                raise InputError(
+                    f"The engine cannot serve --isl {self.isl} --osl {self.osl}. {error}"
+                ) from error
         self.simulated = bool(info and info.simulated)
         self._session, self._target, self._load, self._run = session, target, load, run
         self._prompts = Prompts(self.isl, load.seed, target.prompt_vocab_size)
@@ -115,7 +123,8 @@ class _LevelRunner:
         requests = self._requests_for(concurrency)
         label = f"concurrency {concurrency:,}" + (" (simulated)" if self.simulated else "")
         await self._warm_up(index, concurrency, label)
-        with progress_bar(label, requests) as advance:
+        duration_s = self._load.duration_s
+        with progress_bar(f"{label}, for {duration_s:g} s" if duration_s else label, requests) as advance:
 
             def on_record(record: RequestRecord) -> None:
                 self._run.append_request(record)
@@ -126,7 +135,7 @@ class _LevelRunner:
                 concurrency=concurrency,
                 max_tokens=self.osl,
                 requests=requests,
-                duration_s=self._load.duration_s or math.inf,
+                duration_s=duration_s or math.inf,
                 on_record=on_record,
             )
         await self._check_server(records)

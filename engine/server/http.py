@@ -35,7 +35,7 @@ def service_of(request: web.Request) -> Service:
 async def read_body(request: web.Request, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(await request.read(), type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, web.RequestPayloadError) as error:
         raise RequestRefused(f"Bad request body: {error}") from error
 
 

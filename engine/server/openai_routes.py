@@ -13,6 +13,7 @@ from batchscope.engine.server.http import event, json_response, read_body, servi
 from batchscope.engine.server.service import (
     Generation,
     Job,
+    MaxTokens,
     Service,
     StopStrings,
     Temperature,
@@ -27,7 +28,7 @@ _COMPLETION_MAX_TOKENS = 16
 # Other servers default to the rest of the window. A no-evict policy would reserve all of that.
 _CHAT_MAX_TOKENS = 1024
 # Ignoring one of these would give an answer that the client did not ask for.
-_UNSUPPORTED = ("logprobs", "logit_bias", "presence_penalty", "frequency_penalty", "echo", "suffix", "tools")
+_UNSUPPORTED = ("logit_bias", "presence_penalty", "frequency_penalty", "echo", "suffix", "tools")
 
 
 class _StreamOptions(Struct):
@@ -35,7 +36,7 @@ class _StreamOptions(Struct):
 
 
 class _Options(Struct, kw_only=True):
-    max_tokens: int | None = None
+    max_tokens: MaxTokens | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
     top_k: TopK | None = None
@@ -77,7 +78,7 @@ class _Message(Struct):
 
 class _Chat(_Options, kw_only=True):
     messages: list[_Message]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: MaxTokens | None = None
 
 
 def error_body(message: str, status: int) -> dict[str, object]:
@@ -102,7 +103,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
         if len(prompt) > 1:
             raise RequestRefused(f"Send one prompt a request, not {len(prompt)}.")
         prompt = prompt[0]
-    token_ids = service.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    token_ids = await service.tokenize(prompt) if isinstance(prompt, str) else prompt
     return await _answer(request, service, body, token_ids, _COMPLETION_MAX_TOKENS)
 
 
@@ -113,16 +114,19 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
         raise RequestRefused("messages is empty.")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
-    token_ids = service.tokenizer.encode_chat([{"role": m.role, "content": m.text} for m in body.messages])
+    token_ids = await service.tokenize([{"role": m.role, "content": m.text} for m in body.messages])
     return await _answer(request, service, body, token_ids, _CHAT_MAX_TOKENS)
 
 
 async def _answer(
     request: web.Request, service: Service, body: _Options, prompt: list[int], default_max_tokens: int
 ) -> web.StreamResponse:
-    if unsupported := [name for name in _UNSUPPORTED if getattr(body, name)] + ["n"] * (
-        body.n not in (None, 1)
-    ):
+    unsupported = [name for name in _UNSUPPORTED if getattr(body, name)]
+    if body.n not in (None, 1):
+        unsupported.append("n")
+    if body.logprobs is not None and body.logprobs is not False:  # 0 asks for the chosen token's
+        unsupported.append("logprobs")
+    if unsupported:
         raise RequestRefused(f"This engine does not support {', '.join(unsupported)}.")
     chat = isinstance(body, _Chat)
     room = min(service.limits.max_seq_len, service.limits.kv_tokens) - len(prompt)

@@ -1,5 +1,6 @@
 """Text generation as the routes see it, whatever the wire format."""
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import Iterator
@@ -15,9 +16,13 @@ from batchscope.engine.server.core_link import CoreLink, Mailbox
 from batchscope.engine.server.messages import Ready
 from batchscope.engine.server.metrics import Metrics
 from batchscope.engine.text.detokenizer import Detokenizer
-from batchscope.engine.text.tokenizer import CheckpointTokenizer, Tokenizer, WordTokenizer
+from batchscope.engine.text.tokenizer import CheckpointTokenizer, Message, Tokenizer, WordTokenizer
 from batchscope.errors import ServerError
 
+_INLINE_CHARACTERS = 8192  # tokenizing more would hold up every stream for milliseconds
+_MOST_CHARACTERS_PER_TOKEN = 32  # real text averages about 4
+
+MaxTokens = Annotated[int, Meta(ge=-(2**62), le=2**62)]  # Limits.check words the real bounds
 Temperature = Annotated[float, Meta(ge=0, le=1000)]
 TopP = Annotated[float, Meta(ge=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31)]  # servers differ on whether 0 or -1 means no limit
@@ -85,6 +90,24 @@ class Service:
         self.marks: dict[str, object] = {"simulated": True} if ready.info.simulated else {}
         self.link = link
         self._request_ids = itertools.count()
+
+    async def tokenize(self, prompt: str | list[Message]) -> list[int]:
+        def encode() -> list[int]:
+            return (
+                self.tokenizer.encode(prompt)
+                if isinstance(prompt, str)
+                else self.tokenizer.encode_chat(prompt)
+            )
+
+        characters = len(prompt) if isinstance(prompt, str) else sum(len(m["content"]) + 1 for m in prompt)
+        if (
+            characters > _MOST_CHARACTERS_PER_TOKEN * self.info.max_seq_len
+        ):  # it would take seconds and gigabytes
+            raise RequestRefused(
+                f"The prompt has {characters} characters, and the model's context holds "
+                f"{self.info.max_seq_len} tokens. Shorten it."
+            )
+        return encode() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
 
     @contextlib.contextmanager
     def generate(self, job: Job) -> Iterator[Generation]:

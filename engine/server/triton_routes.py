@@ -8,7 +8,15 @@ from aiohttp import web
 
 from batchscope.engine.limits import RequestRefused
 from batchscope.engine.server.http import event, json_response, read_body, service_of, stream_events
-from batchscope.engine.server.service import Job, StopStrings, Temperature, TopK, TopP, make_sampling
+from batchscope.engine.server.service import (
+    Job,
+    MaxTokens,
+    StopStrings,
+    Temperature,
+    TopK,
+    TopP,
+    make_sampling,
+)
 
 routes = web.RouteTableDef()
 
@@ -17,7 +25,7 @@ _MODEL = "/v2/models/ensemble"
 
 class _Inputs(msgspec.Struct, kw_only=True):
     text_input: str
-    max_tokens: int
+    max_tokens: MaxTokens
     stream: bool = False
     temperature: Temperature | None = None
     top_p: TopP | None = None
@@ -58,7 +66,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
     seed = inputs.random_seed if inputs.seed is None else inputs.seed
     end_ids = service.eos_token_ids if inputs.end_id is None else {inputs.end_id}
     job = Job(
-        prompt=service.tokenizer.encode(inputs.text_input),
+        prompt=await service.tokenize(inputs.text_input),
         max_tokens=inputs.max_tokens,
         sampling=make_sampling(temperature, inputs.top_p or None, inputs.top_k, seed),
         stop_token_ids=frozenset(token for token in end_ids if 0 <= token < service.info.vocab_size),

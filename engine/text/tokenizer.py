@@ -65,7 +65,7 @@ class CheckpointTokenizer:
         }
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+        return self._encode(text, add_special_tokens=True)
 
     def encode_chat(self, messages: list[Message]) -> list[int]:
         if self._template is None:
@@ -76,10 +76,14 @@ class CheckpointTokenizer:
             )
         except jinja2.TemplateError as error:
             raise RequestRefused(f"The model's chat template refused these messages: {error}") from error
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)  # the template adds them
+        return self._encode(text, add_special_tokens=False)  # the template adds them
 
     def decode(self, token_ids: list[int], *, skip_special: bool) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special))
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike encode, the batch call releases the GIL.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def _load_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:

@@ -1,6 +1,7 @@
 """Each cause: a log that shows it, a near miss that does not, and proof that its fix helps."""
 
 import random
+import re
 from collections import Counter
 
 import msgspec
@@ -16,9 +17,9 @@ from tests.support.records import level, triton_line
 from tests.support.simulation import Simulation
 
 
-def varied():
+def varied(prompt=128):
     rng = random.Random(0)
-    return lambda: (rng.randint(64, 128), rng.randint(16, 128))
+    return lambda: (rng.randint(prompt // 2, prompt), rng.randint(16, 128))
 
 
 def findings_of(*lines):
@@ -52,6 +53,19 @@ FAULTS = {
     ),
 }
 
+RULED_OUT_AS = {
+    "kv_pool_exhausted": "KV pool",
+    "batch_size_cap": "max_batch_size",
+    "token_budget_cap": "max_num_tokens",
+    "static_batching": "static batching",
+    "preemption_thrash": "preemption",
+}
+
+
+def test_a_healthy_run_rules_out_each_fault():
+    ruled_out = " ".join(Simulation(100, varied()).findings()[0].ruled_out).replace("-", "_")
+    assert all(name in ruled_out for name in RULED_OUT_AS.values())
+
 
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_provoked_fault_is_named_from_either_log(cause):
@@ -63,7 +77,7 @@ def test_a_provoked_fault_is_named_from_either_log(cause):
         finding = run.findings(log_format)[0]
         assert (finding.cause, finding.knob) == (cause, knob)
         assert finding.summary.endswith("(simulated)")
-        assert not any(reason.startswith(knob) for reason in finding.ruled_out)
+        assert RULED_OUT_AS[cause] not in " ".join(finding.ruled_out).replace("-", "_")
 
 
 @pytest.mark.parametrize("log_format", ["jsonl", "triton"])
@@ -80,7 +94,6 @@ def test_a_provoked_fault_is_named_from_either_log(cause):
         (50, (128, 128), {"max_kv_tokens": 2560}, "kv_pool_exhausted"),
         (50, (128, 128), {"max_kv_tokens": 2560, "policy": Policy.STATIC_BATCH}, "kv_pool_exhausted"),
         (50, (16, 16), {"max_kv_tokens": 2560, "unused_max_tokens": 600}, "kv_pool_exhausted"),
-        (50, (16, 32), {"unused_max_tokens": 100_000}, "undetermined"),  # an ample pool, all promised
     ],
 )
 def test_near_misses(log_format, clients, lengths, settings, cause):
@@ -96,6 +109,58 @@ def test_a_prompt_that_must_enter_whole_waits_for_the_budget():
     assert finding.cause == "undetermined"
     assert "max_num_tokens" in " ".join(finding.evidence)
     assert "max_num_tokens" not in " ".join(finding.ruled_out)
+
+
+def test_an_ample_pool_that_is_all_promised():
+    run = Simulation(50, (16, 32), unused_max_tokens=100_000)
+    (finding,) = run.findings()
+    assert finding.cause == "kv_over_reserved"
+    assert "KV pool" not in " ".join(finding.ruled_out)
+    assert (
+        Simulation(50, (16, 32), unused_max_tokens=100_000, policy=Policy.MAX_UTILIZATION).tokens_per_s
+        > 3 * run.tokens_per_s
+    )
+    # Triton's line does not count reserved blocks.
+    finding = run.findings("triton")[0]
+    assert (finding.cause, "generous max_tokens" in finding.evidence[0]) == ("undetermined", True)
+
+
+def test_tritons_line_with_long_prompts():
+    static = Simulation(16, varied(2048), policy=Policy.STATIC_BATCH, max_kv_tokens=2560)
+    assert static.findings("triton")[0].cause == "kv_pool_exhausted"
+    unchunked = Simulation(
+        50, varied(2048), max_num_tokens=2048, chunked_prefill=False, max_kv_tokens=200_000
+    )
+    assert unchunked.findings("triton")[0].cause != "kv_pool_exhausted"
+    assert Simulation(32, (128, 16), max_num_tokens=64).findings("triton")[0].cause == "token_budget_cap"
+
+
+def test_a_batch_cap_is_sized_for_the_full_load_and_names_a_pool_that_binds_next():
+    assert (
+        Simulation(100, (128, 32), rounds=1, max_batch_size=10).findings()[0].fix
+        == "raise --max-batch-size to 128"
+    )
+    finding = Simulation(50, (128, 128), max_batch_size=10, max_kv_tokens=2560).findings()[0]
+    assert "also remove --max-kv-tokens" in finding.fix
+
+
+def test_under_eviction_the_needed_pool_is_a_lower_bound_above_the_present_one():
+    thrash, pool = Simulation(32, (32, 200), policy=Policy.MAX_UTILIZATION, max_kv_tokens=3200).findings()
+    assert "can lower throughput" in thrash.fix
+    assert 100 < int(re.search(r"at least .* = (\d+) blocks", " ".join(pool.evidence))[1]) <= 32 * 8
+
+
+@pytest.mark.parametrize(
+    ("lengths", "settings", "words"),
+    [
+        ((128, 32), {"max_num_tokens": 64, "tokens_per_block": 64}, "the other 63 cannot be used"),
+        ((512, 8), {"max_num_tokens": 600}, "perhaps no more throughput"),
+        ((4000, 8), {}, "will hardly raise throughput"),
+    ],
+)
+def test_a_budget_finding_says_what_to_expect(lengths, settings, words):
+    findings = {finding.cause: finding for finding in Simulation(32, lengths, **settings).findings()}
+    assert words in " ".join(findings["token_budget_cap"].evidence)
 
 
 def test_a_pool_that_memory_limits_names_the_fraction():
@@ -180,6 +245,13 @@ def test_the_rendered_finding():
     [
         ([level(1, 100), level(50, 4000), level(100, 7000)], "healthy", "still rises"),
         ([level(50, 193, 3), level(100, 194, 3)], "undetermined", "3.0 of 100 clients"),
+        (
+            [level(1, 123, 0.6), level(16, 1940, 9.7)],
+            "healthy",
+            "still rises",
+        ),  # a slow first token, no queue
+        ([level(1, 500, 0.01), level(16, 7000, 0.02)], "healthy", "still rises"),
+        ([level(1, 50, 0.5)], "undetermined", "one level"),
         ([level(100, 194), level(50, 193)], "undetermined", "flat"),
         ([level(100, 7000), level(100, 7100)], "undetermined", "one level"),
         (
@@ -194,9 +266,27 @@ def test_a_sweep_with_no_log(levels, cause, words):
     assert (finding.cause, words in finding.summary) == (cause, True)
 
 
-def test_clients_that_never_reach_the_engine_are_not_called_healthy():
+def window_of(run):
+    return {"start_s": run.loaded[0].start_s, "full_load_end_s": run.loaded[-1].start_s}
+
+
+def test_a_light_engine_under_a_flat_curve_is_neither_healthy_nor_full():
     run = Simulation(10, (128, 64))
-    window = {"start_s": run.loaded[0].start_s, "full_load_end_s": run.loaded[-1].start_s}
-    logs = parse_log(run.lines("jsonl"), "log").logs
-    assert diagnose(logs, [level(10, 1400, **window)])[0].cause == "healthy"
-    assert "only 10 of 100 clients" in diagnose(logs, [level(100, 1400, **window)])[0].summary
+    logs, top_level = parse_log(run.lines("jsonl"), "log").logs, level(10, 1400, **window_of(run))
+    assert diagnose(logs, [top_level])[0].cause == "healthy"
+    assert diagnose(logs, [level(5, 1400), top_level])[0].cause == "undetermined"
+    assert "only 10 of 100 clients" in diagnose(logs, [level(100, 1400, **window_of(run))])[0].summary
+
+
+def test_only_the_start_that_served_the_run_is_judged():
+    before, after = Simulation(16, (128, 32), max_batch_size=4), Simulation(16, (128, 32))
+    for step in before.iterations:
+        step.start_s -= 3600
+    logs = parse_log(before.lines("jsonl") + after.lines("jsonl"), "log").logs
+    levels = [level(16, 1600, **window_of(after))]
+    (finding,) = diagnose(logs, levels)
+    assert (finding.cause, finding.evidence[-1]) == (
+        "healthy",
+        "left out: 1 server start not logged during the run",
+    )
+    assert "another time or server" in diagnose(logs[:1], levels)[0].evidence[-1]

@@ -29,6 +29,11 @@ def test_a_paste_on_stdin():
     assert done.stderr == "stdin: lines read 1, skipped 1\n"
 
 
+def test_a_line_given_as_an_argument_points_to_stdin():
+    done = diagnose("analyze", triton_line())
+    assert (done.returncode, "diagnose analyze -" in done.stderr) == (2, True)
+
+
 def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
     (tmp_path / "zoë.log").write_text(triton_line())
     done = diagnose("analyze", tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
@@ -74,6 +79,11 @@ def test_a_newer_run_folder_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 2}))
     done = diagnose("analyze", tmp_path)
     assert (done.returncode, "format version 2" in done.stderr) == (2, True)
+
+
+def test_help_spells_every_flag_in_a_narrow_terminal():
+    text = diagnose("sweep", "--help", env=os.environ | {"COLUMNS": "80"}).stdout
+    assert all(name in text for name in ("--tokens-per-block", "--no-chunked-prefill", "guaranteed_no_evict"))
 
 
 def test_help_loads_nothing_heavy():

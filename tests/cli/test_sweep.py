@@ -86,6 +86,7 @@ def test_fewer_requests_than_clients_are_raised_with_a_notice(tmp_path):
         (["--concurrency", "1,fifty"], "Bad concurrency '1,fifty'"),
         (["--concurrency", "0"], "Bad value for --concurrency"),
         (["--kv-fraction", "90"], "Bad value for --kv-fraction"),
+        (["--max-batch-size", "1" + "0" * 20], "Bad value for --max-batch-size"),
         (["--duration", "nan"], "Bad value for --duration"),
         (["--scenario", "missing.yaml"], "Cannot read missing.yaml"),
         (
@@ -93,7 +94,7 @@ def test_fewer_requests_than_clients_are_raised_with_a_notice(tmp_path):
             "--max-batch-size would set up the built-in engine",
         ),
         (["--device", "sim", "--profile", "a100"], "one of: h100"),
-        (["--device", "sim", "--max-kv-tokens", "64"], "the whole KV pool holds 64"),
+        (["--device", "sim", "--max-kv-tokens", "192"], "128 max_tokens), and the whole KV pool holds 192"),
     ],
 )
 def test_bad_input_exits_2_and_leaves_no_folder(tmp_path, flags, words):
@@ -111,6 +112,13 @@ def test_an_existing_folder_is_never_overwritten(tmp_path):
         True,
         "mine",
     )
+
+
+def test_a_sweep_that_only_failed_leaves_the_users_folder_empty(tmp_path):
+    with serve("--device", "sim") as server:
+        url = server.url + "/v2/models/missing/generate"
+        done = diagnose("sweep", "--url", url, "--warmup", 0, "--out", tmp_path)
+    assert (done.returncode, "HTTP 404" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_a_server_that_does_not_answer_exits_3(tmp_path):

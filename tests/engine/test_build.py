@@ -101,7 +101,7 @@ def test_the_simulator_refuses_a_model_that_its_profile_does_not_describe():
             r"gate_proj.weight .* is \(128, 64\), but config.json implies \(100, 64\)",
         ),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
-        ({"vocab_size": 10**12}, "GiB is free"),
+        ({"vocab_size": 10**11}, "GiB is free"),
     ],
 )
 def test_a_checkpoint_that_would_be_served_wrongly_is_refused(tmp_path, change, message):

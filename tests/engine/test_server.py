@@ -118,9 +118,9 @@ def test_every_output_of_the_simulator_says_so(sim):
         (COMPLETIONS, {"prompt": [-1]}, "Token id -1"),
         (COMPLETIONS, {"prompt": ["a", "b"]}, "one prompt"),
         (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, "at least 1"),
-        (COMPLETIONS, {"prompt": "a", "max_tokens": 10**30}, "KV pool"),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 10**30}, "max_tokens"),
         (COMPLETIONS, {"prompt": "a", "temperature": -1}, "temperature"),
-        (COMPLETIONS, {"prompt": "a", "n": 2, "logprobs": 1}, "logprobs, n"),
+        (COMPLETIONS, {"prompt": "a", "n": 2, "logprobs": 0}, "n, logprobs"),
         (COMPLETIONS, b"{not json", "Bad request body"),
         (COMPLETIONS, b'{"prompt": "\xff"}', "Bad request body"),
         (CHAT, {"messages": []}, "empty"),
@@ -174,6 +174,13 @@ def test_a_real_chat_ends_at_eos_unless_told_to_ignore_it(real):
         "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == choice["message"]["content"]
     )
     assert real.call(CHAT, request | {"ignore_eos": True})[1]["usage"]["completion_tokens"] == 20
+
+
+@pytest.mark.parametrize(("words", "message"), [(9000, "needs 9001 tokens"), (10**6, "4999999 characters")])
+def test_an_overlong_text_is_refused_with_both_numbers(real, words, message):
+    status, body = real.call(COMPLETIONS, {"prompt": " ".join(["word"] * words)})
+    assert status == 400
+    assert re.search(f"{message}.* 8192", body["error"]["message"])
 
 
 def test_a_seed_repeats_real_sampling(real):

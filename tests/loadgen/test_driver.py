@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
 
-from batchscope.errors import InputError
+from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.driver import ClosedLoop, open_session
 from batchscope.loadgen.prompts import Prompts
 from batchscope.loadgen.target import discover
@@ -76,7 +76,7 @@ def answering(status, body=b'{"error":"why"}', delay_s=0, **more):
         (answering(500), "http_error", "HTTP 500: why"),
         (answering(200), "stream_error", "without a finish_reason"),
         (answering(200, DONE, delay_s=3), "timeout", "in 1 s"),
-        (cut, "connection", ""),
+        (cut, "connection", "closed in mid-stream"),
     ],
 )
 def test_failures_are_counted_by_kind(handler, failure, words):
@@ -111,3 +111,11 @@ def test_the_protocol_and_model_are_detected(path, body, expected):
 def test_an_unknown_server_asks_for_the_protocol():
     with pytest.raises(InputError, match="Give --protocol"):
         against([], lambda session, url: discover(session, url, None, None))
+
+
+def test_a_gateway_whose_server_is_down_counts_as_unreachable():
+    with pytest.raises(ServerError, match="answered 502"):
+        against(
+            [web.get("/v1/models", answering(502))],
+            lambda session, url: discover(session, url + "/v1/completions", None, "m"),
+        )
