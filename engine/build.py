@@ -1,6 +1,5 @@
 """From settings to a ready core: choose the device and the model, then load them."""
 
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -33,8 +32,6 @@ def build_core(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[
         notify(f"Loading {name}{' (random weights)' if name in PRESETS else ''} on {device}.")
         checkpoint = find_checkpoint(name)
         if device is Device.CUDA:
-            # Keep to the norm kernels that we test: with CuTe DSL installed, FlashInfer picks others.
-            os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
             from batchscope.engine.executors.cuda import CudaExecutor
 
             notify("FlashInfer compiles its kernels on first use, which takes a few minutes once.")

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import flashinfer
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from batchscope.engine.executors.cuda_attention import (
     pin,
 )
 from batchscope.engine.executors.cuda_graphs import DecodeGraphs, bucket_sizes
+from batchscope.engine.executors.flashinfer_setup import flashinfer
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.memory import GPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import flashinfer
 import numpy as np
 import torch
 from torch import Tensor
 
 from batchscope.engine.executors.batch import Ints
+from batchscope.engine.executors.flashinfer_setup import flashinfer
 from batchscope.engine.models.config import ModelConfig
 
 HEAD_SIZES = (64, 128)

@@ -4,13 +4,13 @@ import bisect
 from dataclasses import dataclass
 from typing import Any
 
-import flashinfer
 import numpy as np
 import torch
 from torch import Tensor
 
 from batchscope.engine.executors.batch import Batch, Ints
 from batchscope.engine.executors.cuda_attention import BACKEND, FlashInferAttention, pin
+from batchscope.engine.executors.flashinfer_setup import flashinfer
 from batchscope.engine.models.llama import Llama
 
 _LARGEST_BUCKET = 512  # beyond it a step is long enough to hide its launches
