@@ -55,9 +55,8 @@ class Period:
             ]
             if during:
                 return cls(log, during, top, Curve.of(levels))
-        peak = sorted(sample.active for sample in busy)[
-            len(busy) * 99 // 100
-        ]  # a brief spike is not the load
+        # Not the maximum: a brief spike is not the load.
+        peak = sorted(sample.active for sample in busy)[len(busy) * 99 // 100]
         return cls(log, [sample for sample in busy if 2 * sample.active >= peak])
 
     @property

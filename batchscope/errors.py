@@ -13,3 +13,11 @@ class ServerError(BatchscopeError):
     """The server could not be reached, or died."""
 
     exit_status = 3
+
+
+def refuse_newer_format(place: object, version: int, supported: int) -> None:
+    if version > supported:
+        raise InputError(
+            f"{place} has format version {version}, and this batchscope reads up to {supported}. "
+            "Upgrade batchscope."
+        )

@@ -12,10 +12,6 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._free)
 
-    @property
-    def num_tokens(self) -> int:
-        return self.num_blocks * self.tokens_per_block
-
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
 

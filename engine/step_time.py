@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from batchscope.errors import InputError
+from batchscope.errors import InputError, refuse_newer_format
 from batchscope.records.settings import Positive
 from batchscope.records.validation import read_yaml
 
@@ -44,11 +44,7 @@ def load_profile(name: str) -> Profile:
     if not path.is_file():
         raise InputError(f"--profile {name} is neither a file nor one of: {', '.join(sorted(shipped))}.")
     profile = read_yaml(path, Profile)
-    if profile.format_version > PROFILE_VERSION:
-        raise InputError(
-            f"{path} has format version {profile.format_version}, and this batchscope reads up to "
-            f"{PROFILE_VERSION}. Upgrade batchscope."
-        )
+    refuse_newer_format(path, profile.format_version, PROFILE_VERSION)
     return profile
 
 

@@ -4,7 +4,7 @@ import msgspec
 
 from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.objects import LoggedObject
-from batchscope.errors import InputError
+from batchscope.errors import refuse_newer_format
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import ITERATION_LOG_VERSION, Iteration
 from batchscope.records.server_log import Sample, ServerKind, ServerSettings
@@ -50,11 +50,7 @@ class BatchscopeReader:
 
     def _read_header(self, text: str, line: int) -> None:
         version = msgspec.json.decode(text, type=_Versioned, strict=False).batchscope_iteration_log
-        if version > ITERATION_LOG_VERSION:
-            raise InputError(
-                f"{self.collector.source}:{line} has format version {version}, and this batchscope reads "
-                f"up to {ITERATION_LOG_VERSION}. Upgrade batchscope."
-            )
+        refuse_newer_format(f"{self.collector.source}:{line}", version, ITERATION_LOG_VERSION)
         info = msgspec.json.decode(text, type=_Header, strict=False).engine
         settings = ServerSettings(
             kv_blocks_uncapped=info.memory.kv_blocks_uncapped,

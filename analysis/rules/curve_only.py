@@ -1,10 +1,10 @@
 """What can be said of a sweep with no log from the server."""
 
 from batchscope.analysis.curve import Curve
-from batchscope.analysis.rules import undetermined
+from batchscope.analysis.rules import healthy, undetermined
 from batchscope.analysis.rules.base import Verdict
 from batchscope.analysis.servers import HOW_TO_LOG
-from batchscope.records.finding import Cause, Confidence
+from batchscope.records.finding import Confidence
 from batchscope.records.load import Level
 
 _SHARE_KEPT = 0.7
@@ -32,10 +32,4 @@ def describe(lightest: Level, top: Level, curve: Curve | None) -> Verdict:
     if curve.flat:
         candidates = "a full device, the server's or the client's CPU, preemption"
         return undetermined.verdict("throughput is flat", [batch, f"candidates: {candidates}"], _COLLECT)
-    return Verdict(
-        cause=Cause.HEALTHY,
-        confidence=Confidence.LIKELY,
-        summary="no limit binds: throughput still rises",
-        evidence=[batch],
-        fix="nothing to change at this load; add clients to find the first limit",
-    )
+    return healthy.verdict(Confidence.LIKELY, "throughput still rises", [batch])

@@ -1,9 +1,9 @@
 """The verdict when few requests wait inside the engine: healthy, unless something else shows."""
 
 from batchscope.analysis.period import Period
-from batchscope.analysis.rules import compute, undetermined
+from batchscope.analysis.rules import compute, healthy, undetermined
 from batchscope.analysis.rules.base import Verdict, scheduled_of_active
-from batchscope.records.finding import Cause, Confidence
+from batchscope.records.finding import Confidence
 from batchscope.records.server_log import Sample
 
 _MOST_CLIENTS = 0.7
@@ -28,13 +28,8 @@ def describe(period: Period, sample: Sample, waiting_share: float) -> Verdict:
     ]
     if cost:
         evidence.append(cost.describe())
-    return Verdict(
-        cause=Cause.HEALTHY,
-        confidence=Confidence.LIKELY if period.is_long else Confidence.POSSIBLE,
-        summary=f"no limit binds: {scheduled_of_active(sample)}",
-        evidence=evidence,
-        fix="nothing to change at this load; add clients to find the first limit",
-    )
+    confidence = Confidence.LIKELY if period.is_long else Confidence.POSSIBLE
+    return healthy.verdict(confidence, scheduled_of_active(sample), evidence)
 
 
 def rule_out_upstream(period: Period) -> str | None:

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from batchscope.errors import InputError
+from batchscope.errors import InputError, refuse_newer_format
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.load import Level, RequestRecord
@@ -85,11 +85,7 @@ class RunFolder:
     def read_manifest(self) -> Manifest:
         text = self._manifest_path.read_bytes()
         version = _decode(text, _Versioned, str(self._manifest_path)).format_version
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format version {version}, and this batchscope reads up to "
-                f"{FORMAT_VERSION}. Upgrade batchscope."
-            )
+        refuse_newer_format(self.path, version, FORMAT_VERSION)
         return _decode(text, Manifest, str(self._manifest_path))
 
     def read_levels(self) -> list[Level]:

@@ -46,9 +46,8 @@ def _flag(key: str) -> str:
 def _accept_shorthand(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
-    data = {
-        key: value for key, value in data.items() if value is not None
-    }  # a section with all commented out
+    # A section whose lines are all commented out reads as None.
+    data = {key: value for key, value in data.items() if value is not None}
     return data | {"load": _split_concurrency(data["load"])} if isinstance(data.get("load"), dict) else data
 
 

@@ -57,9 +57,8 @@ def sweep(scenario: Scenario, out: Path | None) -> Sweep:
         if run.exists():
             notify(f"The requests so far are in {run.path}. Levels finished: {len(run.read_levels())}.")
         raise
-    from batchscope.analysis.plot import (
-        plot_sweep,
-    )  # matplotlib is slow to load: not before the first request
+    # matplotlib is slow to load, so it must not come before the first request.
+    from batchscope.analysis.plot import plot_sweep
 
     analysis = analyze([run.path])
     run.write_findings(analysis.findings)

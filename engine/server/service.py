@@ -100,9 +100,8 @@ class Service:
             )
 
         characters = len(prompt) if isinstance(prompt, str) else sum(len(m["content"]) + 1 for m in prompt)
-        if (
-            characters > _MOST_CHARACTERS_PER_TOKEN * self.info.max_seq_len
-        ):  # it would take seconds and gigabytes
+        # Tokenizing megabytes only to refuse them would take seconds and gigabytes.
+        if characters > _MOST_CHARACTERS_PER_TOKEN * self.info.max_seq_len:
             raise RequestRefused(
                 f"The prompt has {characters} characters, and the model's context holds "
                 f"{self.info.max_seq_len} tokens. Shorten it."
