@@ -26,7 +26,8 @@ MaxTokens = Annotated[int, Meta(ge=-(2**62), le=2**62)]  # Limits.check words th
 Temperature = Annotated[float, Meta(ge=0, le=1000)]
 TopP = Annotated[float, Meta(ge=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31)]  # servers differ on whether 0 or -1 means no limit
-StopStrings = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
+_StopString = Annotated[str, Meta(max_length=1024)]
+StopStrings = _StopString | Annotated[list[_StopString], Meta(max_length=64)]
 
 
 @dataclass(frozen=True, kw_only=True)
