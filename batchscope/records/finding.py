@@ -12,7 +12,12 @@ class Cause(StrEnum):
     BATCH_SIZE_CAP = "batch_size_cap"
     TOKEN_BUDGET_CAP = "token_budget_cap"
     STATIC_BATCHING = "static_batching"
+    FRONTEND_SERIALIZED = "frontend_serialized"
+    CLIENT_LIMITED = "client_limited"
+    PREFILL_INTERFERENCE = "prefill_interference"
+    HOST_BOUND = "host_bound"
     COMPUTE_SATURATED = "compute_saturated"
+    ENGINE_STALLED = "engine_stalled"
     HEALTHY = "healthy"
     UNDETERMINED = "undetermined"
 
@@ -23,15 +28,36 @@ class Confidence(StrEnum):
     POSSIBLE = "possible"
 
 
+class Span(Struct, frozen=True, kw_only=True):
+    """A stretch of a log. The times are as the log wrote them, and null if it has none."""
+
+    first_line: int
+    last_line: int
+    start: str | None
+    end: str | None
+
+
+class NextLimit(Struct, frozen=True, kw_only=True):
+    cause: Cause
+    requests: int | None  # about how many can run before it binds
+    knob: str | None
+    summary: str
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     cause: Cause
     confidence: Confidence
     summary: str
     basis: str  # how much evidence the confidence rests on
     at: str | None = None  # the file and line of a typical sample
+    server: str | None = None
+    time_share: float | None = None  # of the busy time, in a log long enough to be judged in parts
+    spans: list[Span] = []
     evidence: list[str]
     ruled_out: list[str] = []
     knob: str | None = None
+    value: int | None = None  # for the knob, where arithmetic gives one
     fix: str
     confirm: str | None = None
+    next_limit: NextLimit | None = None
     simulated: bool = False

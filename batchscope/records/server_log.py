@@ -1,62 +1,114 @@
-"""A server's log in common terms. What a source lacks is None, never 0."""
+"""What is known of one server, in common terms. What a source lacks is None, never 0."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from msgspec import Struct, field
 
-from batchscope.records.choices import Policy
+from batchscope.records.server_settings import ServerSettings
 
 
 class ServerKind(StrEnum):
     BATCHSCOPE = "batchscope"
     TRITON = "trtllm-triton"
+    TRTLLM = "trtllm"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    TGI = "tgi"
+    LLAMACPP = "llamacpp"
+    ANY = "any"  # for what clients ask, which holds whatever the server is
 
 
 class Sample(Struct, kw_only=True, gc=False):
-    """One step. It has no field for why admission stopped: that is the key that the rules are tested by."""
+    """One step, or a snapshot of gauges with the rates since the one before.
+
+    It has no field for why admission stopped: that is the key that the rules are tested by.
+    """
 
     line: int
     iteration: int | None = None
     time_s: float | None = None
-    step_ms: float | None = None
-    active: int  # in the engine, scheduled or not
     scheduled: int
+    waiting: int | None = None
+    paused: int | None = None  # evictions since the sample before
+    swapped: int | None = None  # of those waiting, how many were evicted
+    kv_usage: float | None = None  # the share of the pool that is written
+    kv_reserved: float | None = None  # the share that is promised but not written
+    kv_claimed_tokens: int | None = None  # the most that the batch may come to write
+    graph: bool | None = None  # whether a CUDA graph ran
+    # A step's own figures.
+    tokens: int | None = None
     context_requests: int | None = None
     context_tokens: int | None = None
-    paused: int | None = None
-    kv_blocks_used: int | None = None
-    kv_blocks_reserved: int | None = None
+    step_ms: float | None = None
+    device_ms: float | None = None
+    micro_batch: int | None = None
+    # A snapshot's.
+    prompt_tokens_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    frontend_cores: float | None = None
 
     @property
-    def kv_blocks_claimed(self) -> int | None:
-        if self.kv_blocks_used is None or self.kv_blocks_reserved is None:
-            return None
-        return self.kv_blocks_used + self.kv_blocks_reserved
+    def active(self) -> int:
+        return self.scheduled + (self.waiting or 0)
 
     @property
-    def tokens(self) -> int | None:
-        if self.context_requests is None or self.context_tokens is None:
-            return None
-        return self.context_tokens + self.scheduled - self.context_requests
+    def generating(self) -> int:
+        return max(0, self.scheduled - (self.context_requests or 0))
 
 
-class ServerSettings(Struct, kw_only=True):
-    max_batch_size: int | None = None
-    max_num_tokens: int | None = None
-    kv_blocks: int | None = None
-    kv_blocks_uncapped: int | None = None  # what memory allows; above kv_blocks when a token cap is set
-    tokens_per_block: int | None = None
-    policy: Policy | None = None
-    chunked_prefill: bool | None = None
-    pipelined: bool = False  # a step then shows only one of several batches in flight
+class EventKind(Enum):
+    EVICTED = auto()
+    POOL_FULL = auto()
+    BUDGET_FULL = auto()
+    FRONTEND_FULL = auto()
+    HANG = auto()
+
+
+class Event(Struct, kw_only=True, gc=False):
+    """A warning, or a counter's total since the start."""
+
+    kind: EventKind
+    line: int
+    count: int = 1
+    finished: int | None = None  # requests that ended over the same time
+
+
+class Role(Enum):
+    FRONTEND = auto()
+    ENGINE = auto()
+    WHOLE = auto()  # spans the front end and the engine
+
+
+class Stage(Struct, kw_only=True):
+    """A part of a request's path, with its times summed over all requests."""
+
+    name: str
+    role: Role
+    line: int
+    knob: str | None = None  # sets how many requests it handles at once
+    queue_s: float | None = None
+    total_s: float | None = None  # queueing included
+    pending: int | None = None
 
 
 class ServerLog(Struct, kw_only=True):
-    """One start of one server."""
+    """One start of one engine, or settings with no observation."""
 
     source: str
     server: ServerKind
-    settings: ServerSettings
-    counts_queue: bool  # whether `active` includes the requests that queue beyond the batch cap
+    engine: str = ""  # tells it from others in the same source
+    settings: ServerSettings = field(default_factory=ServerSettings)
+    counts_queue: bool = True  # whether `waiting` includes the requests that queue beyond the batch cap
+    is_scraped: bool = False
+    partial: bool = False  # the counts are pieced together from requests' own lines, so they may be low
     simulated: bool = False
     samples: list[Sample] = field(default_factory=list)
+    thinning: int = 1  # how many logged samples each kept one stands for
+    recent: list[Sample] = field(default_factory=list)  # the last samples, never thinned
+    events: list[Event] = field(default_factory=list)
+    stages: dict[str, Stage] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_observed(self) -> bool:
+        return bool(self.samples or self.events or self.stages)

@@ -1,0 +1,87 @@
+"""A server's limits in common terms, and where each value came from."""
+
+from enum import IntEnum
+from typing import Self
+
+from msgspec import Struct, field, structs
+
+from batchscope.records.choices import Policy
+
+
+class Authority(IntEnum):
+    """A higher one overrides a lower one."""
+
+    DEFAULT = 0
+    ASKED = 1
+    LOGGED = 2
+
+
+class Origin(Struct, frozen=True):
+    place: str  # file:line
+    authority: Authority
+    remark: str | None = None  # replaces the usual words before the place
+
+    def describe(self) -> str:
+        usual = "logged at" if self.authority is Authority.LOGGED else "set at"
+        return f"{self.remark or usual} {self.place}"
+
+
+class ServerSettings(Struct, kw_only=True):
+    version: tuple[int, ...] | None = None
+    launched: bool | None = None  # all the options were seen, so one that is missing has its default
+    engine_built: bool | None = None  # the same for a TensorRT engine's build
+    replicas: int | None = None  # data-parallel engines, which share the clients
+    max_batch_size: int | None = None
+    max_num_tokens: int | None = None
+    max_seq_len: int | None = None
+    max_input_len: int | None = None
+    kv_tokens: int | None = None  # the pool as allocated
+    kv_blocks: int | None = None
+    kv_blocks_uncapped: int | None = None  # what memory allows; above kv_blocks when a cap is set
+    kv_token_cap: int | None = None
+    kv_block_cap: int | None = None
+    kv_fraction: float | None = None
+    tokens_per_block: int | None = None
+    policy: Policy | None = None
+    chunked_prefill: bool | None = None
+    cuda_graphs: bool | None = None
+    max_graph_batch_size: int | None = None
+    graph_padding: bool | None = None
+    overlap: bool | None = None
+    speculative: bool | None = None
+    draft_tokens: int | None = None  # that a generating request adds to each step
+    streaming: bool | None = None
+    frontend_limit: int | None = None  # requests that the front end lets through at once
+    frontend_optional: bool | None = None  # clients may bypass it
+    # What the clients ask for.
+    clients: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None  # their max_tokens
+    generated_tokens: int | None = None  # what they get, on average
+    uses_frontend: bool | None = None
+    origins: dict[str, Origin] = field(default_factory=dict)
+
+    def state(self, name: str, value: object, origin: Origin) -> None:
+        """Of two values with equal authority, the later stands."""
+        known = self.origins.get(name)
+        if value is not None and (known is None or origin.authority >= known.authority):
+            setattr(self, name, value)
+            self.origins[name] = origin
+
+    def state_unknown(self, name: str, origin: Origin) -> None:
+        """It is set, but to what cannot be told. So it has no value, and no default either."""
+        self.origins.setdefault(name, origin)
+
+    def forget(self, name: str) -> None:
+        setattr(self, name, None)
+        self.origins.pop(name, None)
+
+    def copy(self) -> Self:
+        return structs.replace(self, origins=dict(self.origins))
+
+    def authority(self, name: str) -> Authority | None:
+        return origin.authority if (origin := self.origins.get(name)) else None
+
+    def whence(self, name: str) -> str:
+        """Words to put after a setting's value."""
+        return f" ({origin.describe()})" if (origin := self.origins.get(name)) else ""
