@@ -1,0 +1,184 @@
+"""Settings from commands that launch, build, configure or load a server."""
+
+import itertools
+import re
+
+from batchscope.analysis.readers.documents.document import Document
+from batchscope.analysis.readers.documents.programs import PROGRAMS, TELLTALES, Job, Program, find_version
+from batchscope.analysis.readers.documents.shell import Command, Shell, Word
+from batchscope.analysis.readers.options import Options, count, normal_name
+from batchscope.records.server_log import ServerKind
+from batchscope.records.server_settings import Authority, Origin
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[= ](.*))?", re.DOTALL)
+_ANY_FLAG = re.compile(r"(?:^|[\s\"'])--?[a-z]|fill_template", re.MULTILINE)
+_HIDDEN_FLAGS = re.compile(r"\$\W?(?:\w*(?:ARG|OPT|FLAG|PARAM)|[@*])|^\.\.\.$", re.IGNORECASE)
+_ENDPOINT = re.compile(r"/v2/models/([\w.-]+)/(?:versions|generate|infer)")
+_BODY_LIMIT = re.compile(r"\b(?:max_tokens|max_new_tokens|n_predict|max_completion_tokens)\W{1,4}(\d{1,9})")
+_ENVIRONMENT_PREFIXES = {ServerKind.TGI: "", ServerKind.LLAMACPP: "llama_arg_"}
+_SHORT_CLIENT_FLAGS = {"c": "clients", "u": "clients", "o": "output_len"}
+_LEAST_PROSE_WORDS = 4
+_MOST_NESTING = 3
+
+
+class LaunchReader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._text = "\n".join(document.lines)  # a version may be named anywhere
+        self._background_requests = 0
+
+    def read_script(self) -> None:
+        text, shell = self._document.text, Shell()
+        if _ANY_FLAG.search(text):
+            for command in shell.commands(text, 1):
+                self.read(command)
+            self._document.taken.update(shell.assignments.values() if self._document.taken else ())
+
+    def read(self, command: Command, depth: int = 0) -> bool:
+        # A Dockerfile or a Python script gives the words as a list.
+        words = [Word(word.text.strip("[],"), word.line) for word in command.words if word.text.strip("[],")]
+        environment = command.environment | _docker_environment(words)
+        for word in words:  # the text of `bash -c`
+            if depth < _MOST_NESTING and " -" in word.text and not word.text.startswith(("-", "{")):
+                shell = Shell({name: value.text for name, value in environment.items()})
+                inner = [
+                    self.read(Command(part.words, environment | part.environment), depth + 1)
+                    for part in shell.commands(word.text, word.line)
+                ]
+                if any(inner):
+                    return True
+        if not self._read_words(words, environment, command.copies_at_once):
+            return False
+        self._document.taken.update(range(words[0].line, words[-1].line + 1))
+        return True
+
+    def _read_words(self, words: list[Word], environment: dict[str, Word], copies_at_once: int) -> bool:
+        program, at = _find_program(words)
+        flags, loose = _split_flags(words[at:])
+        if program is None:
+            server = next((server for server, names in TELLTALES.items() if names & flags.keys()), None)
+            if server is None:
+                return False
+            return self._document.state_options(server, "", Options(server), flags)
+        if sum(word.text.isalpha() for word in loose) >= _LEAST_PROSE_WORDS + 2 * ("bench" in words[at].text):
+            return False
+        if program.job is Job.FILL_TEMPLATE:
+            return self._read_template(words[at:])
+        if program.job is Job.LOAD:
+            return self._read_load(words, flags, copies_at_once)
+        if (prefix := _ENVIRONMENT_PREFIXES.get(program.server)) is not None:
+            named = {name.lower(): value for name, value in environment.items()}
+            flags = {
+                name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)
+            } | flags
+        is_sentence = not any(re.search(r"[/:$\d]", word.text) for word in words[at + 1 :])
+        if not flags and is_sentence:
+            return False
+        self._read_server(program, words[at], flags, loose)
+        if program.job is Job.SERVE_AND_LOAD:
+            self._read_load(words, flags, 0)
+        return True
+
+    def _read_server(self, program: Program, name: Word, flags: dict[str, Word], loose: list[Word]) -> None:
+        document, server, part = self._document, program.server, f"line {name.line}"
+        builds = program.job is Job.BUILD
+        document.state_options(server, part, Options("build" if builds else server), flags)
+        version = find_version(server, name.text) or find_version(server, self._text)
+        if server is ServerKind.LLAMACPP and version is None and name.text.endswith("/server"):
+            version = (0,)  # the program's name until mid-2024
+        document.state(server, part, "version", version, name.line)
+        hidden = "config" in flags or any(_HIDDEN_FLAGS.search(word.text) for word in loose)
+        if not hidden and not name.text.endswith("build.py"):
+            document.state(server, part, "engine_built" if builds else "launched", True, name.line)
+
+    def _read_template(self, words: list[Word]) -> bool:
+        pairs = {
+            name: Word(value, word.line)
+            for word in words
+            for name, value in re.findall(r"(?:^|,)(\w+):([^,]*)", word.text)
+        }
+        self._document.state_options(ServerKind.TRITON, "", Options(ServerKind.TRITON), pairs)
+        if "batching_strategy" in pairs:
+            self._document.state(ServerKind.TRITON, "", "launched", True, pairs["batching_strategy"].line)
+        if any("ensemble" in word.text for word in words):
+            self._document.state(ServerKind.TRITON, "", "frontend_optional", True, words[0].line)
+        return bool(pairs)
+
+    def _read_load(self, words: list[Word], flags: dict[str, Word], copies_at_once: int) -> bool:
+        document, line, text = self._document, words[0].line, " ".join(word.text for word in words)
+        before = len(document.collector.settings(ServerKind.ANY, "").origins)
+        if "curl" not in text:
+            flags = flags | {
+                _SHORT_CLIENT_FLAGS[name]: flags[name] for name in _SHORT_CLIENT_FLAGS.keys() & flags
+            }
+            document.state_options(ServerKind.ANY, "", Options(ServerKind.ANY), flags)
+        if limit := _BODY_LIMIT.search(text):
+            document.state(ServerKind.ANY, "", "output_tokens", count(limit[1]), line)
+        self._background_requests += copies_at_once
+        parallel = re.search(r"\b(?:xargs\b.{0,40}? -P|parallel\b.{0,40}? -j) ?(\d{1,6})", text)
+        if parallel or (copies_at_once and self._background_requests > 1):
+            clients = int(parallel[1]) if parallel else self._background_requests
+            document.state(ServerKind.ANY, "", "clients", clients or None, line)
+        if "num_prompts" in flags and flags.get("request_rate", Word("inf", line)).text == "inf":
+            place = document.collector.origin(flags["num_prompts"].line).place
+            origin = Origin(place, Authority.DEFAULT, "all the prompts are sent at once by")
+            document.collector.state(
+                ServerKind.ANY, "", {"clients": count(flags["num_prompts"].text)}, origin
+            )
+        if endpoint := _triton_model(text, flags):
+            document.state(ServerKind.ANY, "", "uses_frontend", "bls" in endpoint, line)
+        return bool(copies_at_once) or len(document.collector.settings(ServerKind.ANY, "").origins) > before
+
+
+def _find_program(words: list[Word]) -> tuple[Program | None, int]:
+    """The last that is named: a container's image comes before the program that it runs."""
+    texts = [word.text for word in words]
+    found: tuple[Program | None, int] = None, 0
+    for at in range(len(words)):
+        if texts[at].startswith("-") or (
+            found[0] and texts[at - 1].startswith("-") and texts[at - 1] != "-m"
+        ):
+            continue
+        text = " ".join(texts[at : at + 3])
+        found = next(((program, at) for program in PROGRAMS if program.words.match(text)), found)
+    return found
+
+
+def _split_flags(words: list[Word]) -> tuple[dict[str, Word], list[Word]]:
+    """Each flag with its value, which is empty for a switch; and the words that belong to none."""
+    flags: dict[str, Word] = {}
+    loose: list[Word] = []
+    name = None
+    for word in words:
+        if flag := _FLAG.fullmatch(word.text):
+            flags[normal_name(flag[1])] = Word(flag[2] or "", word.line)
+            name = normal_name(flag[1]) if flag[2] is None else None
+        elif name and not re.match(r"\d?[<>]|&>", word.text) and not _HIDDEN_FLAGS.search(word.text):
+            so_far = flags[name].text
+            if so_far and not word.text.isdecimal():
+                name = None
+                loose.append(word)
+            else:  # a list, as of graph sizes, runs on
+                flags[name] = Word(f"{so_far} {word.text}".strip(), flags[name].line)
+        else:
+            name = None
+            loose.append(word)
+    return flags, loose
+
+
+def _docker_environment(words: list[Word]) -> dict[str, Word]:
+    pairs = (
+        (*word.text.removeprefix("--env=").partition("="), word.line)
+        for before, word in itertools.pairwise(words)
+        if before.text in ("-e", "--env") or word.text.startswith("--env=")
+    )
+    return {name: Word(value, line) for name, given, value, line in pairs if given}
+
+
+def _triton_model(text: str, flags: dict[str, Word]) -> str | None:
+    if found := _ENDPOINT.search(text):
+        return found[1]
+    named = next((flags[name].text for name in ("model_name", "m", "model") if name in flags), "")
+    if re.search("bls|ensemble|tensorrt_llm", named):
+        return named
+    return "ensemble" if re.search("end_to_end_grpc_client|inflight_batcher_llm_client", text) else None

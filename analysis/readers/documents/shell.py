@@ -1,0 +1,140 @@
+"""Split pasted shell text into commands, with variables filled in. Nothing is ever run.
+
+`shlex` gives no line numbers, expands nothing, and fails on the first apostrophe in the prose around a paste.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+_TOKEN = re.compile(
+    r"""(?P<space>[ \t\r\xa0]+|[\\^][ \t\r]*\n|[ \t]`[ \t\r]*\n)
+    |(?P<comment>\#[^\n]*)
+    |(?P<array>\w+\+?=\((?!\()[^()]{0,8000}\))
+    |(?P<end>&&|\|\||[;|&\n`])
+    |(?P<word>(?:
+        \$\(\([^\n]{0,200}?\)\)|\$\([^()\n]{0,200}\)|\$\{[^{}\n]{0,200}\}|[<>]&\d?|&>
+        |"(?:\\.|[^"\\]){0,8000}"|(?<![A-Za-z])'[^']{0,8000}'|\\[^\s]|[^\s;|&`\\]
+    )+)
+    |(?P<other>.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_PART = re.compile(r""""((?:\\.|[^"\\])*)"|(?<![A-Za-z])'([^']*)'|((?:[^"']|(?<=[A-Za-z])')+|.)""", re.DOTALL)
+_VARIABLE = re.compile(r"\$(?:\{(\w+)(?:\[[@*]\])?(?::?([-=])([^{}]*))?\}|\((\w+)\)|([A-Za-z_]\w*))")
+_ARITHMETIC = re.compile(r"\$\(\(([\w\s*+/]{1,200})\)\)")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_DECLARING = ("export", "local", "readonly", "declare", "set", "ENV", "ARG")
+_LONGEST_VALUE = 1 << 14  # variables that double each other must not fill the memory
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    line: int
+
+
+@dataclass
+class Command:
+    words: list[Word]
+    environment: dict[str, Word] = field(default_factory=dict)
+    copies_at_once: int = 0  # if it is sent to the background; more than 1 in a loop
+
+
+class Shell:
+    def __init__(self, variables: dict[str, str] | None = None) -> None:
+        self._variables = dict(variables or {})
+        self._exported: dict[str, Word] = {}
+        self._loops: list[int] = []  # how many times each open loop runs
+        self.assignments: dict[str, int] = {}  # the line of each variable that was used
+        self._lines: dict[str, int] = {}
+
+    def commands(self, text: str, first_line: int) -> Iterator[Command]:
+        words: list[Word] = []
+        line = first_line
+        text = text.replace("\u201c", '"').replace("\u201d", '"') + "\n"
+        for token in _TOKEN.finditer(text):
+            if token.lastgroup == "word":
+                words += self._expand(token[0], line)
+            elif token.lastgroup == "array":
+                body = re.sub(r"#[^\n]*", "", token[0]).replace("=(", "=", 1)[:-1]
+                words.append(Word(self.fill(" ".join(re.sub("[\"']", "", body).split())), line))
+            # Pastes often lose the backslash before a line of flags.
+            elif token.lastgroup == "end" and not (token[0] == "\n" and _flag_follows(text, token.end())):
+                if command := self._finish(words, background=token[0] == "&"):
+                    yield command
+                words = []
+            line += token[0].count("\n")
+
+    def _finish(self, words: list[Word], *, background: bool) -> Command | None:
+        while words and words[0].text in ("do", "then", "else", "{", "(", "$", ">"):
+            words = words[1:]
+        texts = [word.text for word in words]
+        if texts[:1] == ["done"]:
+            self._loops = self._loops[:-1]
+        if texts[:1] == ["for"] and texts[2:3] == ["in"]:
+            self._begin_loop(texts[1], texts[3:])
+            return None
+        declared = bool(texts) and texts[0] in _DECLARING
+        own: dict[str, Word] = {}
+        for word in words[declared:]:
+            if (found := _ASSIGNMENT.fullmatch(word.text)) is None:
+                break
+            name, appends, value = found.groups()
+            value = f"{self._variables.get(name, '')} {value}" if appends else value
+            own[name] = Word(value[:_LONGEST_VALUE], word.line)
+        if declared + len(own) < len(words):
+            copies = math.prod(self._loops) if background else 0
+            return Command(words, self._exported | own, copies)
+        self._variables |= {name: word.text for name, word in own.items()}
+        self._lines |= {name: word.line for name, word in own.items()}
+        self._exported |= own if declared else {}
+        return None
+
+    def _begin_loop(self, name: str, items: list[str]) -> None:
+        """The loop's variable takes its largest value: that is the top of a sweep."""
+        numbers = [int(number) for number in re.findall(r"\d{1,9}", " ".join(items), re.ASCII)]
+        is_range = any(".." in item or "seq" in item for item in items)
+        self._loops.append(max(numbers, default=1) if is_range else len(items))
+        if numbers:
+            self._variables[name] = str(max(numbers))
+
+    def _expand(self, raw: str, line: int) -> list[Word]:
+        text, splits = "", "[@]" in raw
+        for quoted, literal, bare in (part.groups() for part in _PART.finditer(raw)):
+            if quoted is not None:
+                text += self.fill(re.sub(r'\\(["\n])', lambda escape: escape[1].strip(), quoted))
+            else:
+                text += literal if literal is not None else self.fill(bare)
+                splits |= bare is not None and "$" in bare and not _ASSIGNMENT.match(raw) and "$(" not in bare
+        return [Word(part, line) for part in (text.split() if splits else [text])]
+
+    def fill(self, text: str) -> str:
+        return _ARITHMETIC.sub(self._calculate, _VARIABLE.sub(self._value, text))[:_LONGEST_VALUE]
+
+    def _value(self, variable: re.Match[str]) -> str:
+        """One that is not known stays as it was written."""
+        name = variable[1] or variable[4] or variable[5]
+        if variable[2] == "=":
+            self._variables.setdefault(name, variable[3])
+        if name in self._lines:
+            self.assignments[name] = self._lines[name]
+        if name in self._variables and (self._variables[name] or not variable[2]):
+            return self._variables[name]
+        return variable[3] if variable[2] else variable[0]
+
+    def _calculate(self, expression: re.Match[str]) -> str:
+        total = 0
+        for term in expression[1].split("+"):
+            product = 1
+            for operator, name in re.findall(r"([*/]?)\s*(\w+)", term):
+                value = self._variables.get(name, name)
+                if not re.fullmatch(r"[1-9]\d{0,11}", value, re.ASCII):
+                    return expression[0]
+                product = product // int(value) if operator == "/" else product * int(value)
+            total += product
+        return str(total)
+
+
+def _flag_follows(text: str, at: int) -> bool:
+    return re.match(r"[ \t]*(?:\"?--[a-z]|-[a-z]{1,4} )", text[at : at + 200]) is not None

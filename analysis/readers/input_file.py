@@ -1,0 +1,148 @@
+"""Read one file, recognising each thing in it by its content."""
+
+import io
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from batchscope.analysis.curve import Series
+from batchscope.analysis.readers.collector import Collector
+from batchscope.analysis.readers.documents.document import Document
+from batchscope.analysis.readers.documents.launch import LaunchReader
+from batchscope.analysis.readers.documents.manifests import read_manifests
+from batchscope.analysis.readers.documents.pbtxt import read_pbtxt
+from batchscope.analysis.readers.documents.table import read_tables
+from batchscope.analysis.readers.logs import triton_bulk
+from batchscope.analysis.readers.logs.batchscope_log import BatchscopeReader
+from batchscope.analysis.readers.logs.llamacpp import LlamacppReader
+from batchscope.analysis.readers.logs.load_tools import LoadToolReader
+from batchscope.analysis.readers.logs.prometheus import PrometheusReader
+from batchscope.analysis.readers.logs.sglang import SglangReader
+from batchscope.analysis.readers.logs.tgi import TgiReader
+from batchscope.analysis.readers.logs.triton import TritonReader
+from batchscope.analysis.readers.logs.trtllm import TrtllmReader, TrtllmStartReader
+from batchscope.analysis.readers.logs.vllm import VllmReader
+from batchscope.analysis.readers.scanner import Scanner
+from batchscope.analysis.readers.text import Decoder, read_blocks, strip_colours
+from batchscope.errors import InputError
+from batchscope.records.server_log import ServerKind, ServerLog
+
+STDIN = Path("-")
+_LONGEST_DOCUMENT = 1 << 17  # commands, configs and tables are looked for this far into a file
+
+
+class InputFile:
+    """Takes a file's blocks in order. Its results can be asked for after any `finish`."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._tables: list[Series] = []
+        self.problems: list[str] = []  # why something that looked readable was not
+        self.lines_read = 0
+        self._num_lines = 0
+        self._collector = collector = Collector(source)
+        self._triton, self.metrics = TritonReader(collector), PrometheusReader(collector)
+        others = (TrtllmStartReader, TrtllmReader, VllmReader, SglangReader, TgiReader, LlamacppReader)
+        self._load_tools = LoadToolReader(collector)
+        self._readers = [self._triton, self.metrics, self._load_tools]
+        self._readers += [reader(collector) for reader in (*others, BatchscopeReader)]
+        self._scanner = Scanner(marker for reader in self._readers for marker in reader.markers())
+        self._rows: deque[triton_bulk.Rows] = deque()
+        self._document: Document | None = None
+        self._last_taken = 0
+
+    @property
+    def lines_skipped(self) -> int:
+        return self._num_lines - self.lines_read
+
+    @property
+    def series(self) -> list[Series]:
+        return self._tables or [series for series in [self._load_tools.series] if series]
+
+    @property
+    def logs(self) -> list[ServerLog]:
+        logs = self._collector.logs()
+        for log in logs:
+            if self._document and log.server is ServerKind.TRITON:
+                log.notes += [note for note in self._document.notes if note not in log.notes]
+        return logs
+
+    def add(self, block: bytes) -> None:
+        if not block:
+            return
+        first, whole_to_line = self._num_lines + 1, 0
+        numbers: Sequence[int]
+        if split := triton_bulk.split_block(block, first):
+            rows, block, numbers, count = split
+            self._rows += rows
+            self.lines_read += count - len(numbers)
+            whole_to_line = max(int(part.lines[-1]) for part in rows)
+        else:
+            count = block.count(b"\n")
+            numbers = range(first, first + count + (not block.endswith(b"\n")))
+        self._num_lines += count
+        block = strip_colours(block)
+        if self._document is None:
+            self._read_document(block, numbers)
+        self._scanner.add(block, numbers)
+        self._scan(whole_to_line)
+
+    def finish(self) -> None:
+        self._scan(None)
+        for reader in self._readers:
+            reader.finish()
+
+    def _scan(self, whole_to_line: int | None) -> None:
+        taken = set(self._scanner.scan(whole_to_line, self._add_rows_before))
+        self._add_rows_before(self._num_lines + 1)
+        counted = self._document.taken if self._document else set()
+        self.lines_read += sum(line > self._last_taken and line not in counted for line in taken)
+        self._last_taken = max(taken, default=self._last_taken)
+
+    def _add_rows_before(self, line: int) -> None:
+        """Bulk rows wait for the start-up lines above them, so that a restart falls where it was logged."""
+        for _ in range(len(self._rows)):
+            rows = self._rows.popleft()
+            count = int(rows.lines.searchsorted(line))
+            if count:
+                triton_bulk.add_rows(self._triton, rows.take(slice(count)))
+            if count < len(rows.lines):
+                self._rows.append(rows.take(slice(count, None)) if count else rows)
+
+    def _read_document(self, block: bytes, numbers: Sequence[int]) -> None:
+        head = block[:_LONGEST_DOCUMENT].decode(errors="replace").replace("\x00", "").split("\n")[:-1]
+        by_number = dict(zip(numbers, head, strict=False))
+        lines = [by_number.get(number, "") for number in range(1, max(by_number, default=0) + 1)]
+        document = self._document = Document(self._collector, lines, problems=self.problems)
+        launches = LaunchReader(document)
+        read_pbtxt(document)
+        read_manifests(document, launches)
+        launches.read_script()
+        self._tables = read_tables(document)
+        document.taken &= by_number.keys()
+        self.lines_read += len(document.taken)
+
+
+def read_input_file(path: Path) -> InputFile:
+    try:
+        if path == STDIN:
+            return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), "stdin")
+        with path.open("rb") as stream:
+            return _read(stream, str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def parse_lines(lines: Iterable[str], source: str) -> InputFile:
+    return _read(io.BufferedReader(io.BytesIO("".join(f"{line}\n" for line in lines).encode())), source)
+
+
+def _read(stream: io.BufferedReader, source: str) -> InputFile:
+    file, decoder = InputFile(source), Decoder()
+    for block in read_blocks(stream, source, decoder):
+        file.add(block)
+    file.finish()
+    if decoder.is_binary:
+        file.problems.append("it is not text")
+    return file

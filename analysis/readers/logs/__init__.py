@@ -1,0 +1,3 @@
+"""Private: what servers print and serve, a module a source."""
+
+__all__: list[str] = []

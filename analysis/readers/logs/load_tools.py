@@ -1,0 +1,65 @@
+"""What vLLM's and SGLang's load tools print: the load that they meant to offer, and each run's results."""
+
+import functools
+from collections.abc import Iterator
+
+from batchscope.analysis.curve import Point, Series
+from batchscope.analysis.readers.collector import Collector
+from batchscope.analysis.readers.fields import NUMBER
+from batchscope.analysis.readers.logs.base import LogReader
+from batchscope.analysis.readers.scanner import Marker, Record, pattern
+from batchscope.records.server_log import ServerKind
+from batchscope.records.server_settings import Authority
+
+_LABELS = {
+    "Maximum request concurrency:": "clients",
+    "Max request concurrency:": "clients",
+    "Max reqeuest concurrency:": "clients",  # as SGLang spelled it for some releases
+    "Output token throughput (tok/s):": "throughput",
+    "Mean TTFT (ms):": "ttft_ms",
+    "Mean TPOT (ms):": "itl_ms",
+    "Mean ITL (ms):": "itl_ms",
+}
+_VALUE = pattern(rf"[^:]*:({NUMBER})")
+_MOST_RUNS = 1000
+
+
+class LoadToolReader(LogReader):
+    server = ServerKind.ANY
+
+    def __init__(self, collector: Collector) -> None:
+        super().__init__(collector)
+        self._runs: list[dict[str, float]] = []
+        self._first_line = 0
+
+    def markers(self) -> Iterator[Marker]:
+        for label, name in _LABELS.items():
+            yield Marker(label, functools.partial(self._read, name), is_weak=True)
+
+    @property
+    def series(self) -> Series | None:
+        points = {
+            int(run["clients"]): Point(
+                int(run["clients"]),
+                run["throughput"],
+                *(run.get(key) and run[key] / 1e3 for key in ("ttft_ms", "itl_ms")),
+            )
+            for run in self._runs
+            if run["clients"] >= 1 and run.get("throughput")
+        }
+        place = self.collector.origin(self._first_line).place
+        return Series([points[clients] for clients in sorted(points)], place=place) if points else None
+
+    def _read(self, name: str, record: Record) -> bool:
+        if (found := record.match(_VALUE)) is None:
+            return False
+        value = float(found[1])
+        if name == "clients" and len(self._runs) < _MOST_RUNS:
+            self._runs.append({})
+            self._first_line = self._first_line or record.line
+            if value > (self.collector.settings(self.server, "").clients or 0):
+                origin = self.collector.origin(record.line, Authority.ASKED)
+                self.collector.state(self.server, "", {name: int(value) or None}, origin)
+        if self._runs:
+            self._runs[-1].setdefault(name, value)
+        return bool(self._runs)

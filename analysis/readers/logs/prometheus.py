@@ -1,0 +1,94 @@
+"""Prometheus text, a scrape or many. It is read as a log is, since pasted scrapes are cut and wrapped too."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from batchscope.analysis.readers.collector import Collector
+from batchscope.analysis.readers.fields import NUMBER
+from batchscope.analysis.readers.logs.base import LogReader
+from batchscope.analysis.readers.logs.metric_names import METRICS
+from batchscope.analysis.readers.logs.scrape import Reading, add_scrape
+from batchscope.analysis.readers.scanner import Marker, Record, pattern
+from batchscope.analysis.readers.squeeze import GAP
+from batchscope.records.server_log import ServerKind
+
+_VALUE = rf"(?:\{{([^{{}}]{{0,4000}})\}})?({NUMBER})(?![\d.])(?:{GAP}(\d{{13}}))?"
+_LABEL = re.compile(r"(\w+)=([^,]*)")
+_CPU = pattern(rf"process_cpu_seconds_total{_VALUE}")
+_ENGINE_LABELS = ("instance", "pod", "model", "model_name", "engine", "dp_rank")
+_RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank")
+
+
+@dataclass
+class _Scrape:
+    series: set[tuple[str, str]] = field(default_factory=set)
+    readings: dict[tuple[ServerKind, str], Reading] = field(default_factory=dict)
+    cpu_s: float | None = None
+    time_s: float | None = None
+
+
+class PrometheusReader(LogReader):
+    def __init__(self, collector: Collector) -> None:
+        super().__init__(collector)
+        self.clock_s: float | None = None  # when the text now being read was fetched
+        self._scrape = _Scrape()
+        self._previous: dict[tuple[ServerKind, str], Reading] = {}
+
+    def markers(self) -> Iterator[Marker]:
+        yield Marker("process_cpu_seconds_total", self._read_cpu)
+        for server, (prefix, table) in METRICS.items():
+            concepts = {name: concept for concept, names in table.items() for name in names.split()}
+            families = sorted({name.partition("/")[0] for name in concepts}, key=len, reverse=True)
+            read = functools.partial(
+                self._read, server, concepts, pattern(f"{prefix}({'|'.join(families)}){_VALUE}")
+            )
+            stem, _, separators = prefix.rstrip("]").partition("[")
+            for separator in separators or [""]:
+                yield Marker(stem + separator, read, is_weak=True)
+
+    def finish(self) -> None:
+        scrape, self._scrape = self._scrape, _Scrape()
+        for reading in scrape.readings.values():
+            reading.time_s, reading.cpu_s = scrape.time_s or self.clock_s, scrape.cpu_s
+        add_scrape(self.collector, scrape.readings, self._previous)
+        self._previous |= scrape.readings
+
+    def _read(
+        self, server: ServerKind, concepts: dict[str, str], line: re.Pattern[str], record: Record
+    ) -> bool:
+        if (found := record.match(line)) is None:
+            return False
+        family, labels = found[1], dict(_LABEL.findall(found[2] or ""))
+        names = (family, *(f"{family}/{value}" for value in labels.values()))
+        concept = next((concepts[name] for name in names if name in concepts), None)
+        self._note(family, found[2] or "", record, found[4])
+        if concept is None:
+            return True
+        engine = " ".join(f"{name}={labels[name]}" for name in _ENGINE_LABELS if name in labels)
+        reading = self._scrape.readings.setdefault((server, engine), Reading(labels=labels))
+        # Series that differ by an outcome or a method add up. Ranks each report the same batch.
+        ranks = tuple(labels.get(name) for name in _RANK_LABELS)
+        if reading.ranks.setdefault(concept, ranks) == ranks:
+            first = reading.families.setdefault(concept, family)  # a version may give both spellings
+            reading.values[concept] = reading.values.get(concept, 0) + (
+                float(found[3]) if first == family else 0
+            )
+            reading.lines.setdefault(concept, record.line)
+            reading.labels |= labels if concept == "cache_config" else {}
+        return True
+
+    def _read_cpu(self, record: Record) -> bool:
+        if found := record.match(_CPU):
+            self._note("process_cpu_seconds_total", found[1] or "", record, found[3])
+            self._scrape.cpu_s = float(found[2])
+        return found is not None
+
+    def _note(self, family: str, labels: str, record: Record, time_ms: str | None) -> None:
+        """A series that comes again starts the next scrape."""
+        if (family, labels) in self._scrape.series:
+            self.finish()
+        self._scrape.series.add((family, labels))
+        if self._scrape.time_s is None:
+            self._scrape.time_s = int(time_ms) / 1e3 if time_ms else record.time_s
