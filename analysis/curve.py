@@ -1,4 +1,4 @@
-"""What the client's side of a sweep shows: how throughput grew at the top of the curve."""
+"""What the client's side shows: how throughput grew with the clients, in a sweep or a user's table."""
 
 import math
 from dataclasses import dataclass
@@ -9,10 +9,12 @@ from batchscope.records.load import Level
 # Throughput that grows as clients ** 0.25 gains 19% when they double.
 _FLAT_EXPONENT = 0.25
 _CLIMBING_EXPONENT = 0.5  # 41%
+_STEEP_EXPONENT = 0.7
 # Across a wider gap, a rise may have ended long before the top.
 _WIDEST_LOCAL_STEP = 4
 # Levels closer than this differ by less than a run's noise.
 _LEAST_STEP = 1.4
+_DIP = 1.15
 
 
 def highest(levels: list[Level]) -> Level:
@@ -20,36 +22,89 @@ def highest(levels: list[Level]) -> Level:
     return max(reversed(levels), key=lambda level: level.concurrency)
 
 
+def is_flat(gain: float, step: float) -> bool:
+    """Whether `step` times the requests gave about no more throughput."""
+    return gain < step**_FLAT_EXPONENT
+
+
 @dataclass(frozen=True)
-class Curve:
-    lower: Level
-    top: Level
+class Point:
+    concurrency: int
+    throughput: float
+    ttft_s: float | None = None
+    itl_s: float | None = None
+    latency_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    points: list[Point]  # never empty, and by rising concurrency
+    unit: str = "tokens/s"
+    place: str | None = None
+    name: str = ""
 
     @classmethod
     def of(cls, levels: list[Level]) -> Self | None:
-        served = sorted((level for level in levels if level.output_tokens_per_s), key=lambda x: x.concurrency)
-        lower = [level for level in served if level.concurrency * _LEAST_STEP <= served[-1].concurrency]
-        return cls(lower[-1], served[-1]) if lower else None
+        points = [
+            Point(x.concurrency, x.output_tokens_per_s, _seconds(x.ttft_ms.mean), _seconds(x.itl_ms.mean))
+            for x in sorted(levels, key=lambda level: level.concurrency)
+            if x.output_tokens_per_s
+        ]
+        return cls(points) if points else None
+
+    @property
+    def top(self) -> Point:
+        return self.points[-1]
+
+    @property
+    def curve(self) -> "Curve | None":
+        lower = [point for point in self.points if point.concurrency * _LEAST_STEP <= self.top.concurrency]
+        if not lower:
+            return None
+        # A rise out of a dip is no rise.
+        best = max(reversed(lower), key=lambda point: point.throughput)
+        return Curve(
+            best if best.throughput > _DIP * lower[-1].throughput else lower[-1],
+            self.top,
+            self.unit,
+            self.place,
+        )
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The top of a series."""
+
+    lower: Point
+    top: Point
+    unit: str
+    place: str | None
 
     @property
     def gain(self) -> float:
-        return self.top.output_tokens_per_s / self.lower.output_tokens_per_s
+        return self.top.throughput / self.lower.throughput
+
+    @property
+    def step(self) -> float:
+        return self.top.concurrency / self.lower.concurrency
 
     @property
     def flat(self) -> bool:
-        return math.log(self.gain, self._step) < _FLAT_EXPONENT
+        return is_flat(self.gain, self.step)
 
     @property
     def still_climbs(self) -> bool:
-        return self._step <= _WIDEST_LOCAL_STEP and math.log(self.gain, self._step) >= _CLIMBING_EXPONENT
-
-    @property
-    def _step(self) -> float:
-        return self.top.concurrency / self.lower.concurrency
+        least = _CLIMBING_EXPONENT if self.step <= _WIDEST_LOCAL_STEP else _STEEP_EXPONENT
+        return math.log(self.gain, self.step) >= least
 
     def describe(self) -> str:
+        form = ",.0f" if self.lower.throughput >= 20 else ".3g"
         return (
             f"from {self.lower.concurrency:,} to {self.top.concurrency:,} clients, throughput went from "
-            f"{self.lower.output_tokens_per_s:,.0f} to {self.top.output_tokens_per_s:,.0f} tokens/s "
-            f"(x{self.gain:.2f})"
+            f"{self.lower.throughput:{form}} to {self.top.throughput:{form}} {self.unit} "
+            f"(x{self.gain:.2f}{f', {self.place}' if self.place else ''})"
         )
+
+
+def _seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1e3

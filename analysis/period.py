@@ -1,83 +1,87 @@
-"""The loaded part of a log, and the facts about it that several rules need."""
+"""The loaded part of a stretch of log, and the facts about it that several rules need."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median_high
 from typing import Self
 
-from batchscope.analysis.curve import Curve, highest
-from batchscope.analysis.servers import DIALECTS, Dialect
+from batchscope.analysis.pool import Pool
+from batchscope.analysis.server import Server
+from batchscope.analysis.servers import Dialect
 from batchscope.records.choices import Policy
 from batchscope.records.load import Level
-from batchscope.records.server_log import Sample, ServerLog, ServerSettings
+from batchscope.records.server_log import Event, EventKind, Sample
+from batchscope.records.server_settings import ServerSettings
 
-MANY_STEPS = 20  # enough to show a pattern
-_FULL_POOL = 0.75
-# A no-evict policy promises each request room for all its output. A pool at least this full of written
-# tokens, or one whose promises would be of an ordinary request's size, is plausibly promised in full.
-_PLAUSIBLY_WRITTEN = 0.25
-_ORDINARY_REQUEST_TOKENS = 2048
-# Any card that serves an LLM has memory for more, so a smaller pool points to a token cap.
-_SURELY_CAPPED_TOKENS = 16_384
-
-
-@dataclass(frozen=True)
-class PoolPeak:
-    """The fullest that the KV pool was seen."""
-
-    used: int
-    total: int
-    scheduled: int
-
-    @property
-    def blocks_per_request(self) -> float:
-        return self.used / self.scheduled
+MANY_SAMPLES = 20  # enough to show a pattern
+_DWINDLED = 0.75
 
 
 @dataclass(frozen=True)
 class Period:
-    log: ServerLog
-    samples: list[Sample]  # never empty, and none is idle
+    server: Server
+    samples: list[Sample] = field(
+        default_factory=list
+    )  # none is idle; there are none if only settings are known
+    events: list[Event] = field(default_factory=list)
+    busy: list[Sample] = field(default_factory=list)  # with the lightly loaded ones too
     level: Level | None = None  # the sweep level that these steps served
-    curve: Curve | None = None
 
     @classmethod
-    def loaded(cls, log: ServerLog, levels: list[Level]) -> Self | None:
-        """A sweep's highest level, or else the steps with at least half the peak load. None if idle."""
-        busy = [sample for sample in log.samples if sample.active > 0]
-        if not busy:
-            return None
-        if levels:
-            top = highest(levels)
-            during = [
-                s for s in busy if s.time_s is not None and top.start_s <= s.time_s <= top.full_load_end_s
-            ]
-            if during:
-                return cls(log, during, top, Curve.of(levels))
+    def loaded(cls, server: Server, samples: list[Sample], events: list[Event]) -> Self:
+        """Of `samples`, those with at least half the peak load."""
+        busy = [sample for sample in samples if sample.active]
         # Not the maximum: a brief spike is not the load.
-        peak = sorted(sample.active for sample in busy)[len(busy) * 99 // 100]
-        return cls(log, [sample for sample in busy if 2 * sample.active >= peak])
+        peak = sorted(sample.active for sample in busy)[len(busy) * 99 // 100] if busy else 0
+        return cls(server, [sample for sample in busy if 2 * sample.active >= peak], events, busy)
 
     @property
     def settings(self) -> ServerSettings:
-        return self.log.settings
+        return self.server.settings
 
     @property
     def dialect(self) -> Dialect:
-        return DIALECTS[self.log.server]
+        return self.server.dialect
 
     @property
     def is_long(self) -> bool:
-        return len(self.samples) >= MANY_STEPS
+        return len(self.samples) >= MANY_SAMPLES
+
+    @cached_property
+    def has_steps(self) -> bool:
+        """Whether each sample is one step, so that its waiting is a step's and not seconds'."""
+        return bool(self.samples) and all(sample.iteration is not None for sample in self.samples)
+
+    @cached_property
+    def counts_waiting(self) -> bool:
+        return any(sample.waiting is not None for sample in self.samples)
+
+    @cached_property
+    def demand(self) -> int | None:
+        """How many requests want to run at once, if that is known."""
+        seen = self.typical.active if self.samples else 0
+        if self.samples and self.server.log.counts_queue and not self.server.log.partial:
+            return seen
+        clients = self.server.intended_clients or self.settings.clients
+        return max(clients, seen) if clients else None
+
+    def may_hide_a_queue(self, sample: Sample) -> bool:
+        if self.server.log.counts_queue and sample.waiting is not None:
+            return False
+        clients = self.server.intended_clients
+        return clients is None or clients > sample.active
 
     def holds_back(self, sample: Sample) -> bool:
-        """Whether a request sat this step out although the batch had room for it."""
-        return 0 < sample.scheduled < min(sample.active, self.settings.max_batch_size or sample.active)
+        """Whether a request sat out although the batch had room for it."""
+        return bool(sample.waiting) and 0 < sample.scheduled < (self.settings.max_batch_size or sample.active)
 
     @cached_property
     def held(self) -> list[Sample]:
         return [sample for sample in self.samples if self.holds_back(sample)]
+
+    @cached_property
+    def typical(self) -> Sample:
+        return typical(self.samples)
 
     @cached_property
     def mean_active(self) -> float:
@@ -85,87 +89,39 @@ class Period:
 
     @cached_property
     def most_scheduled(self) -> int:
-        return max(sample.scheduled for sample in self.samples)
+        return max((sample.scheduled for sample in self.samples), default=0)
 
     @cached_property
-    def most_tokens(self) -> int:
-        return max(sample.tokens or 0 for sample in self.samples)
-
-    @cached_property
-    def longest_prompt_tokens(self) -> float:
-        """A lower bound: a step gives only the mean of its prompts."""
-        prefills = [
-            s.context_tokens / s.context_requests
-            for s in self.samples
-            if s.context_requests and s.context_tokens
-        ]
-        return max(prefills, default=0)
-
-    @cached_property
-    def num_pauses(self) -> int | None:
-        counts = [sample.paused for sample in self.samples if sample.paused is not None]
-        return sum(counts) if counts else None
-
-    @cached_property
-    def pool_peak(self) -> PoolPeak | None:
-        seen = [(s.kv_blocks_used, s.scheduled) for s in self.samples if s.kv_blocks_used and s.scheduled]
-        if not seen or not self.settings.kv_blocks:
+    def num_evictions(self) -> int | None:
+        counts = [sample.paused for sample in self.busy if sample.paused is not None]
+        warned = self.events_of(EventKind.EVICTED)
+        if not counts and not warned:
             return None
-        used, scheduled = max(seen)
-        return PoolPeak(used, self.settings.kv_blocks, scheduled)
+        return max(sum(counts) * self.server.log.thinning, sum(event.count for event in warned))
 
-    def pool_capacity(self, sample: Sample) -> float:
-        """How many requests like this step's the pool could hold; too high if promises are not logged."""
-        peak = self.pool_peak
-        if peak is None:
-            return math.inf
-        written_each = max(peak.blocks_per_request, (sample.kv_blocks_used or 0) / sample.scheduled)
-        claimed = sample.kv_blocks_claimed
-        return peak.total / (claimed / sample.scheduled if claimed else written_each)
-
-    def pool_has_room_beside(self, sample: Sample) -> bool:
-        return self.pool_capacity(sample) >= sample.scheduled + 1
+    def events_of(self, kind: EventKind) -> list[Event]:
+        return [event for event in self.events if event.kind is kind]
 
     @cached_property
-    def pool_is_capped(self) -> bool:
-        """Whether a setting, not memory, sizes the pool. Judged by its size where the log does not say."""
-        blocks, block = self.settings.kv_blocks, self.settings.tokens_per_block
-        if blocks and self.settings.kv_blocks_uncapped:
-            return blocks < self.settings.kv_blocks_uncapped
-        return bool(blocks and block and blocks * block <= _SURELY_CAPPED_TOKENS)
-
-    @cached_property
-    def pool_is_full(self) -> bool:
-        """Written tokens alone leave about no room for one more request."""
-        peak = self.pool_peak
-        return peak is not None and peak.used + peak.blocks_per_request >= _FULL_POOL * peak.total
-
-    @cached_property
-    def pool_is_tight(self) -> bool:
-        """Full, or too small for the active requests and plausibly promised to those that run."""
-        peak = self.pool_peak
-        if peak is None or self.pool_is_full:
-            return self.pool_is_full
-        admissible = min(self.mean_active, self.settings.max_batch_size or self.mean_active)
-        if admissible * peak.blocks_per_request <= peak.total:
-            return False
-        block = self.settings.tokens_per_block
-        ordinary = block is not None and peak.total * block / self.most_scheduled <= _ORDINARY_REQUEST_TOKENS
-        return ordinary or peak.used + peak.blocks_per_request >= _PLAUSIBLY_WRITTEN * peak.total
-
-    @cached_property
-    def mixes_prefill_and_decode(self) -> bool:
-        return any(0 < (sample.context_requests or 0) < sample.scheduled for sample in self.log.samples)
+    def pool(self) -> Pool:
+        return Pool(self.server, self.samples)
 
     @cached_property
     def batches_are_static(self) -> bool:
         if self.settings.policy:
             return self.settings.policy is Policy.STATIC_BATCH
-        if self.num_pauses:
+        if self.num_evictions or not self.has_steps or self.server.mixes_prefill_and_decode:
             return False
         # Equal requests in a full pool also start and end together, but their batch never dwindles.
         refills = any(sample.context_requests for sample in self.samples)
-        dwindled = any(
-            not s.context_requests and s.scheduled <= 0.75 * self.most_scheduled for s in self.held
-        )
-        return self.is_long and refills and dwindled and not self.mixes_prefill_and_decode
+        least = _DWINDLED * self.most_scheduled
+        return refills and any(not s.context_requests and s.scheduled <= least for s in self.held)
+
+
+def typical(samples: list[Sample]) -> Sample:
+    """A middling sample under full load. Advice is sized from it, so it must not come from the drain."""
+    full_load = median_high(sample.active for sample in samples)
+    loaded = sorted(
+        (s for s in samples if s.active >= full_load), key=lambda s: (s.scheduled, s.kv_usage or 0)
+    )
+    return loaded[len(loaded) // 2]

@@ -7,6 +7,7 @@ from batchscope.records.load import Level, Stats
 from batchscope.terminal import printable
 
 _LABEL_WIDTH = 12
+_MOST_SPANS = 4
 
 
 def render_levels(levels: list[Level]) -> str:
@@ -38,13 +39,16 @@ def render_levels(levels: list[Level]) -> str:
 
 def render_finding(finding: Finding, width: int) -> str:
     lines = textwrap.wrap(printable(f"{finding.cause}: {finding.summary}"), width, subsequent_indent="  ")
+    next_limit = finding.next_limit
     for label, items in (
         (finding.confidence.value, [finding.basis]),
         ("at", [finding.at]),
+        ("when", [_describe_spans(finding)]),
         ("evidence", finding.evidence),
         ("not this", finding.ruled_out),
         ("fix", [finding.fix]),
         ("confirm", [finding.confirm]),
+        ("next", [next_limit and f"{next_limit.cause}: {next_limit.summary}"]),
     ):
         for index, item in enumerate(filter(None, items)):
             lines += textwrap.wrap(
@@ -56,6 +60,20 @@ def render_finding(finding: Finding, width: int) -> str:
                 break_on_hyphens=False,
             )
     return "\n".join(lines)
+
+
+def _describe_spans(finding: Finding) -> str | None:
+    if finding.time_share is None:
+        return None
+    spans = [
+        f"{span.start} to {span.end}"
+        if span.start and span.end
+        else f"lines {span.first_line:,} to {span.last_line:,}"
+        for span in finding.spans[:_MOST_SPANS]
+    ]
+    if len(finding.spans) > _MOST_SPANS:
+        spans.append(f"and {len(finding.spans) - _MOST_SPANS:,} more")
+    return f"{finding.time_share:.0%} of the busy time: {'; '.join(spans)}"
 
 
 def _percentiles(stats: Stats, form: str, scale: float = 1.0) -> str:

@@ -10,33 +10,71 @@ from batchscope.records.server_log import Sample
 
 @dataclass(kw_only=True)
 class Verdict:
-    """A rule's part of a finding. Where it was seen, and what is ruled out, are added for it."""
+    """A rule's part of a finding. What is ruled out, and what binds next, are added for it."""
 
     cause: Cause
     confidence: Confidence
     summary: str
     evidence: list[str] = field(default_factory=list)
     knob: str | None = None
+    value: int | None = None
     fix: str
     confirm: str | None = None
+    # What it rests on: the samples in which the cause held, or else a place and its description.
+    samples: list[Sample] | None = None
+    at: str | None = None
+    basis: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ceiling:
+    """How many requests one limit lets run, by arithmetic. Its verdict is what settings alone can say."""
+
+    requests: int | None  # None for a setting that costs speed at any load
+    verdict: Verdict
+    binds: bool  # the load is known to be above it, or it is so low that almost any load is
+    doubtful: bool = False  # it may not apply to these clients
 
 
 class AdmissionRule(Protocol):
     """A module that recognises one limit on admission."""
 
-    def explains(self, period: Period, sample: Sample) -> bool:
-        """Whether this limit kept requests out of this step."""
+    def claim(self, period: Period, samples: list[Sample]) -> list[Sample]:
+        """Those of the `samples`, which no earlier rule took, in which this limit kept requests out."""
 
-    def describe(self, period: Period, sample: Sample) -> Verdict:
-        """`sample` is typical of the steps that it explains."""
+    def describe(self, period: Period, samples: list[Sample]) -> Verdict: ...
 
-    def rule_out(self, period: Period) -> str | None:
-        """Why it is not the limit, if the log shows that."""
+
+def from_setting(
+    period: Period, name: str, cause: Cause, summary: str, knob: str | None, fix: str
+) -> Verdict:
+    origin = period.settings.origins.get(name)
+    return Verdict(
+        cause=cause,
+        confidence=Confidence.POSSIBLE,
+        summary=summary,
+        knob=knob,
+        fix=fix,
+        at=origin.place if origin else None,
+        basis="from settings alone",
+    )
 
 
 def scheduled_of_active(sample: Sample) -> str:
     verb = "was" if sample.scheduled == 1 else "were"
-    return f"{sample.scheduled:,} of {sample.active:,} active requests {verb} scheduled"
+    if sample.waiting is None:
+        return f"{counted(sample.scheduled, 'request')} {verb} scheduled"
+    state = "running" if sample.iteration is None else "scheduled"
+    return f"{sample.scheduled:,} of {sample.active:,} active requests {verb} {state}"
+
+
+def direct(period: Period) -> Confidence:
+    """For a limit that the samples show directly."""
+    return Confidence.CERTAIN if period.is_long else Confidence.LIKELY
+
+
+def inferred(period: Period) -> Confidence:
+    return Confidence.LIKELY if period.is_long else Confidence.POSSIBLE
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,61 +1,167 @@
-"""batch_size_cap: the batch is as large as the server allows, and more requests want in."""
+"""batch_size_cap: the batch is as large as the server allows, and more requests want in.
 
-from batchscope.analysis.period import Period
-from batchscope.analysis.rules import kv_pool
-from batchscope.analysis.rules.base import Verdict, counted, power_of_two_from, scheduled_of_active
+Most logs do not give the limit. It then shows as a plateau: while requests wait and the pool has room, the
+batch keeps returning to one size and never passes it.
+"""
+
+from batchscope.analysis.period import Period, typical
+from batchscope.analysis.rules import rates
+from batchscope.analysis.rules.base import (
+    Ceiling,
+    Verdict,
+    counted,
+    direct,
+    from_setting,
+    inferred,
+    power_of_two_from,
+    scheduled_of_active,
+)
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
+from batchscope.records.server_settings import Authority
+
+_NEAR = 0.9  # a snapshot may be taken after requests have ended and before others take their places
+_PLATEAU_SHARE = 0.4
+_TINY_CAP = 2
+_PROMPT_BOUND_TOKENS = 1500  # steps this large are paced by their prompts, and hold a steady batch too
+_BEYOND_ANY_PROMISE_TOKENS = 32_768
+_LITTLE_USED = 0.5
 
 
-def explains(period: Period, sample: Sample) -> bool:
+def claim(period: Period, samples: list[Sample]) -> list[Sample]:
+    if period.dialect.waits_only_at_cap and any(sample.waiting for sample in samples):
+        return [sample for sample in samples if sample.waiting and sample.scheduled]
     cap = period.settings.max_batch_size
-    if cap is None or sample.scheduled < cap:
-        return False
-    demand = _demand(period, sample)
-    return demand is None or demand > cap
+    if cap is None or period.most_scheduled < _NEAR * cap:
+        cap = _plateau(period)
+    if cap is None:
+        return []
+    return [
+        sample
+        for sample in samples
+        if (sample.waiting or period.may_hide_a_queue(sample)) and _is_at(period, sample, cap)
+    ]
 
 
-def describe(period: Period, sample: Sample) -> Verdict:
-    cap, demand, knob = sample.scheduled, _demand(period, sample), period.dialect.max_batch_size
-    evidence = [f"the batch is at its limit of {cap:,}"]
-    if demand is None:
-        summary = f"the batch is full at {counted(cap, 'request')}"
-        evidence.append("this log does not count the requests that queue beyond the limit")
-        confidence = Confidence.LIKELY if period.is_long else Confidence.POSSIBLE
-        value = f"{power_of_two_from(4 * cap)} or more"
-    else:
-        summary = (
-            scheduled_of_active(sample) if period.log.counts_queue else f"{cap:,} of {demand:,} clients ran"
+def _is_at(period: Period, sample: Sample, cap: int) -> bool:
+    if sample.scheduled >= cap or (period.has_steps and period.counts_waiting):
+        return sample.scheduled >= cap
+    return sample.scheduled >= max(1, int(_NEAR * cap)) and not period.pool.is_full_at(sample)
+
+
+def _plateau(period: Period) -> int | None:
+    server, pool, top = period.server, period.pool, period.most_scheduled
+    cap, authority = period.settings.max_batch_size, period.settings.authority("max_batch_size")
+    # Ranks may divide a limit that was asked for among them.
+    if not top or authority is Authority.LOGGED or (cap and authority is Authority.ASKED and cap % top):
+        return None
+    waiting = [sample for sample in period.samples if sample.waiting]
+    # A step that is full of prompts stopped for want of tokens, however many requests it held.
+    at_top = [
+        s
+        for s in waiting
+        if s.scheduled == top and not (s.context_tokens == server.most_tokens and s.context_tokens % 256 == 0)
+    ]
+    near = [sample for sample in waiting if sample.scheduled >= _NEAR * top]
+    if not at_top or len(near) < _PLATEAU_SHARE * len(waiting):
+        return None
+    if all(pool.is_full_at(sample) for sample in at_top) or 2 * sum(map(pool.is_full_at, near)) > len(near):
+        return None
+    if len(at_top) < min(2, len(waiting)) and not (_is_round(top) and top >= 64):
+        return None
+    tokens = rates.tokens_per_step(near)
+    if (
+        tokens
+        and tokens >= max(_PROMPT_BOUND_TOKENS, 8 * top)
+        and not (_is_round(top) and len(at_top) == len(waiting) > 1)
+    ):
+        return None
+    if server.reserves or pool.peak is None:
+        # Promises would hold a batch at one size too, but at any size, and only in a pool that they can fill.
+        if pool.tokens and pool.peak is None:
+            return (
+                top
+                if _is_round(top) and pool.tokens / top > (period.settings.max_seq_len or 0) * 1.5
+                else None
+            )
+        unfillable = pool.tokens is not None and pool.tokens / top > _BEYOND_ANY_PROMISE_TOKENS and top > 8
+        return (
+            top
+            if (pool.peak_usage < _LITTLE_USED
+            and (_is_round(top) or unfillable))
+            or _refilled(at_top, pool.peak_usage)
+            else None
         )
-        evidence.append(f"{demand:,} - {cap:,} = {demand - cap:,} more wait for a place in it")
-        confidence = Confidence.CERTAIN if period.is_long else Confidence.LIKELY
-        value = str(power_of_two_from(demand))
-    fix = knob.advise(value)
-    if period.pool_peak:
-        capacity = int(period.pool_capacity(sample))
-        evidence.append(f"the KV pool would hold at most {capacity:,} such requests")
-        if capacity < (demand or 2 * cap):
-            fix += f". The pool binds next, so also {kv_pool.advise_larger_pool(period)[1]}"
+    nothing_admitted = all(sample.prompt_tokens_per_s == 0 for sample in at_top)
+    steady = len(at_top) > 1 and len(at_top) >= _PLATEAU_SHARE * len(near)
+    return top if _is_round(top) or nothing_admitted or steady else None
+
+
+def _refilled(at_top: list[Sample], peak_usage: float) -> bool:
+    """Requests of different sizes took the freed places, and the batch still came to the same size."""
+    admissions = {(s.context_requests, s.context_tokens) for s in at_top if s.context_requests}
+    return len(admissions) >= 3 and peak_usage < 0.8
+
+
+def _is_round(count: int) -> bool:
+    """As limits that people set, and servers' defaults, are."""
+    return count.bit_count() == 1 or count % 16 == 0 or count % 10 == 0 or count in (3, 5, 6, 12, 24)
+
+
+def describe(period: Period, samples: list[Sample]) -> Verdict:
+    sample, settings, knob = typical(samples), period.settings, period.dialect.max_batch_size
+    stated = settings.max_batch_size is not None and period.most_scheduled >= _NEAR * settings.max_batch_size
+    cap = (stated and settings.max_batch_size) or period.most_scheduled
+    if stated:
+        evidence = [f"the batch is at its limit of {cap:,}{settings.whence('max_batch_size')}"]
+    elif period.dialect.waits_only_at_cap:
+        evidence = [f"this server makes a request wait only when every slot is busy, and {cap:,} were"]
+    else:
+        evidence = [f"the batch keeps reaching {cap:,} and never passes it, so that is taken as its limit"]
+    demand = sample.active if sample.waiting else period.demand
+    demand = max(demand or 0, period.demand or 0) or None
+    confidence = direct(period) if stated or period.dialect.waits_only_at_cap else inferred(period)
+    if demand is None or demand <= cap:
+        summary, confidence = f"the batch is full at {counted(cap, 'request')}", inferred(period)
+        evidence.append("this source does not count the requests that queue beyond the limit")
+        value = None
+    else:
+        summary = scheduled_of_active(sample) if sample.waiting else f"{cap:,} of {demand:,} clients ran"
+        least = "at least " * period.server.log.partial
+        evidence.append(f"{least}{demand:,} - {cap:,} = {demand - cap:,} more wait for a place in it")
+        value = power_of_two_from(demand)
+    if not stated and not period.is_long and len(samples) > 2 and _is_round(cap):
+        confidence = Confidence.LIKELY
     return Verdict(
         cause=Cause.BATCH_SIZE_CAP,
         confidence=confidence,
         summary=summary,
         evidence=evidence,
         knob=knob.name,
-        fix=fix,
+        value=value,
+        fix=knob.advise(
+            value if value and period.is_long else f"{value or power_of_two_from(4 * cap)} or more"
+        ),
         confirm=f"{period.dialect.scheduled_field} rises above {cap:,}",
+        samples=samples,
     )
 
 
 def rule_out(period: Period) -> str | None:
-    cap = period.settings.max_batch_size
-    if cap is None or period.most_scheduled >= cap:
+    cap, name = period.settings.max_batch_size, period.dialect.max_batch_size.name
+    if cap is None or not period.samples or period.most_scheduled >= _NEAR * cap or period.server.log.partial:
         return None
-    name = period.dialect.max_batch_size.name
     return f"{name}: the limit is {cap:,}, and at most {period.most_scheduled:,} ran"
 
 
-def _demand(period: Period, sample: Sample) -> int | None:
-    if period.log.counts_queue:
-        return sample.active
-    return period.level.concurrency if period.level else None
+def ceiling(period: Period) -> Ceiling | None:
+    cap, demand, knob = period.settings.max_batch_size, period.demand, period.dialect.max_batch_size
+    if cap is None:
+        return None
+    value = power_of_two_from(demand) if demand and demand > cap else None
+    fix = knob.advise(f"{value or power_of_two_from(max(4 * cap, 16))} or more")
+    summary = f"{knob.name} lets {counted(cap, 'request')} run at once"
+    verdict = from_setting(period, "max_batch_size", Cause.BATCH_SIZE_CAP, summary, knob.name, fix)
+    verdict.value, verdict.confirm = value, f"{period.dialect.scheduled_field} rises above {cap:,}"
+    verdict.evidence.append(f"{knob.name} is {cap:,}{period.settings.whence('max_batch_size')}")
+    return Ceiling(requests=cap, verdict=verdict, binds=demand > cap if demand else cap <= _TINY_CAP)

@@ -1,35 +1,92 @@
-"""What can be said of a sweep with no log from the server."""
+"""What can be said of a sweep or a table with nothing from the server."""
 
-from batchscope.analysis.curve import Curve
-from batchscope.analysis.rules import healthy, undetermined
+from batchscope.analysis.curve import Series
+from batchscope.analysis.rules import compute, healthy, undetermined
 from batchscope.analysis.rules.base import Verdict
-from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.records.finding import Confidence
 from batchscope.records.load import Level
 
 _SHARE_KEPT = 0.7
 _LEAST_MEASURABLE_BATCH = 0.25  # below it, replies arrive too nearly at once to show a batch
+_BATCH_GREW_EXPONENT = 0.6
+_SERIAL_GAIN = 1.3
+_FALLEN = 0.8
 _COLLECT = (
-    f"sweep again with the server's iteration log on, then run `diagnose analyze RUN LOG`. {HOW_TO_LOG}"
+    "run `diagnose analyze --follow http://HOST:PORT/metrics` during the highest level, or analyze this again "
+    "beside the server's log and launch command"
 )
+_QUEUES = [
+    "batch_size_cap",
+    "kv_pool_exhausted",
+    "token_budget_cap",
+    "static_batching",
+    "frontend_serialized",
+]
 
 
-def describe(lightest: Level, top: Level, curve: Curve | None) -> Verdict:
+def describe_sweep(lightest: Level, top: Level, series: Series | None) -> Verdict:
     batch = f"on average {top.effective_batch:,.1f} of {top.concurrency:,} clients were generating"
-    if curve is None:
-        return undetermined.verdict(
-            "one level cannot show whether throughput still rises",
-            [batch],
-            f"sweep --concurrency 1,{max(2, top.concurrency)},{2 * max(2, top.concurrency)}",
-        )
+    if series is None or series.curve is None:
+        return _one_level(top.concurrency, [batch])
     # Even a lone client spends part of its time on the first token, so the lightest level is the yardstick.
     expected = lightest.effective_batch / lightest.concurrency * top.concurrency
     if lightest.effective_batch >= _LEAST_MEASURABLE_BATCH and top.effective_batch < _SHARE_KEPT * expected:
-        candidates = (
-            "the KV pool, a batch size cap, the token budget, static batching, a front end, long prefills"
+        return undetermined.verdict(f"requests wait: {batch}", [], _COLLECT, [*_QUEUES, "long prefills"])
+    verdict = describe(series)
+    verdict.evidence.insert(0, batch)
+    return verdict
+
+
+def describe(series: Series) -> Verdict:
+    curve, first = series.curve, series.points[0]
+    if curve is None:
+        return _one_level(series.top.concurrency, [])
+    if curve.still_climbs:
+        return healthy.verdict(Confidence.LIKELY, "throughput still rises", [])
+    lower, top, shape = curve.lower, curve.top, "is flat" if curve.flat else "is levelling off"
+    if curve.gain < _FALLEN:
+        evidence = ["if these are each client's speeds, put 'per user' in the heading"] * (
+            series.place is not None
         )
-        return undetermined.verdict(f"requests wait: {batch}", [f"candidates: {candidates}"], _COLLECT)
-    if curve.flat:
-        candidates = "a full device, the server's or the client's CPU, preemption"
-        return undetermined.verdict("throughput is flat", [batch, f"candidates: {candidates}"], _COLLECT)
-    return healthy.verdict(Confidence.LIKELY, "throughput still rises", [batch])
+        candidates = ["preemption_thrash", "host_bound, past the largest CUDA graph", "client_limited"]
+        return undetermined.verdict("throughput falls as clients are added", evidence, _COLLECT, candidates)
+    if lower.itl_s and top.itl_s:
+        gaps = f"the time between tokens went from {lower.itl_s * 1e3:,.1f} to {top.itl_s * 1e3:,.1f} ms"
+        if top.itl_s / lower.itl_s * curve.gain >= curve.step ** (0.2 + _BATCH_GREW_EXPONENT):
+            evidence = [
+                f"{gaps}, so the new clients run and do not queue",
+                "a server bound by its CPU would look the same",
+            ]
+            return compute.full_device(
+                Confidence.POSSIBLE, f"throughput {shape}: a larger batch mostly makes steps longer", evidence
+            )
+        evidence = [f"{gaps}, so the new clients mostly wait"]
+        if series.unit == "tokens/s":
+            evidence.append(
+                f"about {top.throughput * top.itl_s:,.0f} of {top.concurrency:,} generate at once"
+            )
+        return undetermined.verdict(f"throughput {shape}, and requests queue", evidence, _COLLECT, _QUEUES)
+    if (
+        first.concurrency == 1
+        and max(point.throughput for point in series.points) < _SERIAL_GAIN * first.throughput
+    ):
+        candidates = [
+            "batch_size_cap of 1",
+            "frontend_serialized",
+            "client_limited",
+            "a KV pool that holds one request",
+        ]
+        return undetermined.verdict(
+            "throughput is flat from one client on, as if requests ran in turn", [], _COLLECT, candidates
+        )
+    streams = top.throughput / first.throughput * first.concurrency
+    evidence = [f"the top is worth {streams:,.1f} clients at the first level's speed"]
+    return undetermined.verdict(
+        f"throughput {shape}", evidence, _COLLECT, [*_QUEUES[:2], "compute_saturated", "client_limited"]
+    )
+
+
+def _one_level(concurrency: int, evidence: list[str]) -> Verdict:
+    levels = f"1,{max(2, concurrency)},{2 * max(2, concurrency)}"
+    summary = "one level cannot show whether throughput still rises"
+    return undetermined.verdict(summary, evidence, f"run `diagnose sweep --url URL --concurrency {levels}`")

@@ -1,38 +1,67 @@
-"""kv_over_reserved: the pool is ample, but promised to output that is not being written."""
+"""kv_over_reserved: the pool is ample, but promised to output that is not being written.
 
-from batchscope.analysis.period import Period
+Few logs count the promised room. It is then known by elimination: on a server that reserves, requests wait
+although the batch is below its limit, the steps are not full and little of the pool is written.
+"""
+
+from batchscope.analysis.period import Period, typical
 from batchscope.analysis.rules import kv_pool
-from batchscope.analysis.rules.base import Verdict, scheduled_of_active
+from batchscope.analysis.rules.base import Verdict, direct, inferred, scheduled_of_active
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
-
-def explains(period: Period, sample: Sample) -> bool:
-    """Only where the log counts reserved blocks: without them, other limits look the same."""
-    return (
-        bool(sample.kv_blocks_reserved)
-        and period.holds_back(sample)
-        and not period.pool_has_room_beside(sample)
-    )
+_LEAST_QUEUE_SHARE = 0.1  # of the batch; fewer in a snapshot may just have arrived
+_LONGEST_PROMISE_TOKENS = 1 << 18
 
 
-def describe(period: Period, sample: Sample) -> Verdict:
-    peak, knob = period.pool_peak, period.dialect.evict
-    assert peak
+def claim(period: Period, samples: list[Sample]) -> list[Sample]:
+    pool, settings = period.pool, period.settings
+    if not period.server.reserves or pool.peak is None:
+        return []
+    held = [sample for sample in samples if period.holds_back(sample)]
+    if any(sample.kv_reserved is not None for sample in held):
+        return [sample for sample in held if sample.kv_reserved and not pool.has_room_beside(sample)]
+    if not period.has_steps:
+        held = [
+            sample for sample in held if (sample.waiting or 0) > max(1, _LEAST_QUEUE_SHARE * sample.scheduled)
+        ]
+    # No request can be promised more than the longest sequence.
+    fewest = (pool.tokens or 0) / (settings.max_seq_len or _LONGEST_PROMISE_TOKENS)
+    return [sample for sample in held if sample.scheduled + 1 > fewest]
+
+
+def describe(period: Period, samples: list[Sample]) -> Verdict:
+    sample, pool, settings = typical(samples), period.pool, period.settings
+    evidence = [text for text in (pool.describe(), kv_pool.describe_use(period, sample)) if text]
+    if sample.kv_reserved is None and pool.tokens:
+        evidence.append(
+            f"the pool is all promised if each request claims about {pool.tokens // sample.scheduled:,} tokens, "
+            f"of which {round((sample.kv_usage or 0) * pool.tokens / sample.scheduled):,} are written (inferred)"
+        )
+    if settings.output_tokens:
+        evidence.append(
+            f"clients ask for {settings.output_tokens:,} tokens{settings.whence('output_tokens')}"
+        )
+    if sample.kv_reserved is not None:
+        confidence = direct(period)
+    elif settings.max_batch_size and (
+        settings.output_tokens or (settings.max_num_tokens and settings.chunked_prefill)
+    ):
+        confidence = Confidence.LIKELY
+    else:
+        confidence = Confidence.POSSIBLE if not settings.max_batch_size else inferred(period)
+        other = "a prompt too long for what is left of " + period.dialect.max_num_tokens.name
+        unknown_cap = f"a limit of {period.most_scheduled:,} in {period.dialect.max_batch_size.name}"
+        evidence.append(f"{other if settings.max_batch_size else unknown_cap} would look the same")
+    field, policy = period.dialect.output_field, period.dialect.reserve_less
     return Verdict(
         cause=Cause.KV_OVER_RESERVED,
-        confidence=Confidence.CERTAIN if period.is_long else Confidence.POSSIBLE,
+        confidence=confidence,
         summary=scheduled_of_active(sample),
-        evidence=[
-            kv_pool.describe_pool(period),
-            kv_pool.describe_use(sample, peak.total),
-            f"no more than {peak.used:,} blocks were ever written",
-        ],
-        knob=knob.name,
-        fix=f"have clients send a max_tokens near the length that they need, or {knob.advise()}",
-        confirm=f"{period.dialect.scheduled_field} nears {sample.active:,}",
+        evidence=evidence,
+        knob=field,
+        fix=f"have clients send a {field} near the length that they need"
+        + (f", or {policy.advise()}" if policy else ""),
+        confirm=f"{period.dialect.scheduled_field} passes {period.most_scheduled:,}, and KV usage rises",
+        samples=samples,
     )
-
-
-def rule_out(period: Period) -> str | None:
-    return None  # kv_pool speaks for the pool

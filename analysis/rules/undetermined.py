@@ -1,89 +1,123 @@
 """undetermined: the evidence cannot tell. Each verdict names the candidates, and what to collect."""
 
-from batchscope.analysis.period import Period
+from batchscope.analysis.period import Period, typical
 from batchscope.analysis.rules.base import Verdict, scheduled_of_active
-from batchscope.analysis.servers import Dialect
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.load import Level
-from batchscope.records.server_log import Sample
+from batchscope.records.server_log import Role, Sample
+
+_LONG_QUEUE_SHARE = 0.3  # of a request's time
 
 
-def verdict(summary: str, evidence: list[str], collect: str) -> Verdict:
+def verdict(summary: str, evidence: list[str], collect: str, candidates: list[str] | None = None) -> Verdict:
     return Verdict(
         cause=Cause.UNDETERMINED,
         confidence=Confidence.POSSIBLE,
         summary=summary,
-        evidence=evidence,
+        evidence=evidence + [f"candidate: {candidate}" for candidate in candidates or []],
         fix=collect,
     )
 
 
-def unexplained_wait(period: Period, sample: Sample) -> Verdict:
-    settings, dialect, peak = period.settings, period.dialect, period.pool_peak
-    if not sample.scheduled:
-        candidates = ["a stalled engine", "a request that is larger than the KV pool"]
-    elif peak:
-        candidates = [
-            f"KV blocks reserved for a generous max_tokens (only {peak.used:,} of {peak.total:,} are written)"
-        ]
-    else:
-        candidates = ["the KV pool, whose use the log does not give"]
-    if sample.scheduled and not (settings.max_num_tokens and settings.chunked_prefill):
-        candidates.append(f"a prompt too long for what is left of {dialect.max_num_tokens.name}")
-    if sample.scheduled and settings.policy is None and not period.mixes_prefill_and_decode:
-        candidates.append("static batching")
-    collect = (
-        "compare the requests' max_tokens with the lengths that they really generate, and their prompts' "
-        f"lengths with {dialect.max_num_tokens.name}"
+def _candidates(period: Period) -> list[str]:
+    """The limits on admission that the evidence leaves open."""
+    settings, dialect = period.settings, period.dialect
+    candidates = []
+    if settings.max_batch_size is None or not period.samples:
+        candidates.append(f"batch_size_cap, set by {dialect.max_batch_size.name}")
+    if period.pool.peak is None:
+        candidates.append("kv_pool_exhausted, as the pool's use is not given")
+    elif not period.server.reserves:
+        candidates.append(
+            "kv_pool_exhausted, if the first in the queue has a far longer prompt than the others"
+        )
+    if not (settings.max_num_tokens and settings.chunked_prefill and period.has_steps):
+        candidates.append(f"token_budget_cap, if prompts are long beside {dialect.max_num_tokens.name}")
+    if (
+        dialect.in_flight
+        and settings.policy is None
+        and period.has_steps
+        and not period.server.mixes_prefill_and_decode
+    ):
+        candidates.append("static_batching")
+    return candidates
+
+
+def unexplained_wait(period: Period, samples: list[Sample]) -> Verdict:
+    sample = typical(samples)
+    others = ["a wait for something else: an adapter's slot, a grammar, an encoder or a KV transfer"]
+    candidates = (
+        _candidates(period) + others
+        if sample.scheduled
+        else ["engine_stalled", "a request larger than the KV pool"]
     )
-    return verdict(
-        f"{scheduled_of_active(sample)}, and the log does not show why",
-        [f"candidate: {candidate}" for candidate in candidates],
-        collect if period.is_long and sample.scheduled else f"{dialect.collect}; {collect}",
+    found = verdict(
+        f"{scheduled_of_active(sample)}, and the evidence does not show why",
+        [],
+        period.dialect.collect,
+        candidates,
     )
+    found.samples = samples
+    return found
+
+
+def no_queue_shown(period: Period) -> Verdict:
+    summary = f"{scheduled_of_active(period.typical)}, but this source does not show whether others waited"
+    collect = f"say how many clients there were with --concurrency, or {period.dialect.collect}"
+    return verdict(summary, [], collect, ["healthy, if no more were sent", *_candidates(period)])
+
+
+def long_queue(period: Period) -> Verdict | None:
+    """Requests' own times show a wait, and nothing shows what for."""
+    for stage in period.server.log.stages.values():
+        if stage.role is not Role.ENGINE or not stage.queue_s:
+            continue
+        if stage.queue_s >= (_LONG_QUEUE_SHARE * stage.total_s if stage.total_s else 1):
+            share = (
+                f"{stage.queue_s / stage.total_s:.0%} of their time"
+                if stage.total_s
+                else f"{stage.queue_s:,.0f} s"
+            )
+            found = verdict(
+                f"requests waited {share} in {stage.name}, and nothing shows why",
+                [],
+                period.dialect.collect,
+                _candidates(period),
+            )
+            found.at, found.basis = period.server.place(stage.line), "from requests' times"
+            return found
+    return None
+
+
+def no_load(period: Period) -> Verdict:
+    log, dialect = period.server.log, period.dialect
+    if log.samples and period.server.num_micro_batches > 1 and not period.server.samples:
+        reason = "requests in the other micro-batches cannot be told from waiting ones"
+        return verdict("the lines do not show all of the pipeline's micro-batches", [reason], dialect.collect)
+    if log.samples:
+        return verdict("no request was active", ["an idle server shows no limit"], dialect.collect)
+    seen = "the engine's batch is not shown" if log.is_observed else "settings alone show nothing amiss"
+    return verdict(seen, [], dialect.collect, ["healthy", *_candidates(period)])
 
 
 def upstream(present: float, concurrency: int) -> Verdict:
     return verdict(
         f"on average only {present:,.0f} of {concurrency:,} clients had a request in the engine",
-        [
-            "candidate: the load generator cannot keep up",
-            "candidate: the server's front end, before the engine",
-        ],
+        [],
         "watch the CPU use of the load generator and of the front end during the level; give each a core",
+        ["client_limited, if the load generator cannot keep up", "frontend_serialized"],
     )
 
 
 def flat_without_waiting(step_times: str | None) -> Verdict:
     summary = "throughput is flat although requests do not wait in the engine"
     if step_times:
+        collect = "sweep again with more --requests, on a machine that runs nothing else"
         return verdict(
-            summary,
-            [
-                step_times,
-                "candidate: noise in short levels",
-                "candidate: the client's or the front end's CPU",
-            ],
-            "sweep again with more --requests, on a machine that runs nothing else",
+            summary, [step_times], collect, ["noise in short levels", "the client's or the front end's CPU"]
         )
-    return verdict(
-        summary,
-        ["candidate: the device is full", "candidate: the host's CPU sets the step time"],
-        "add a level of 1 client to the sweep, so that light steps can be compared with loaded ones",
-    )
-
-
-def idle(dialect: Dialect) -> Verdict:
-    return verdict("the log shows no active request", ["an idle server shows no limit"], dialect.collect)
-
-
-def pipelined() -> Verdict:
-    return verdict(
-        "the engine runs several micro-batches, and each line shows only one",
-        ["requests in the other micro-batches cannot be told from waiting ones"],
-        "add up the scheduled requests of consecutive lines, one for each micro-batch, and compare the sum "
-        "with the active count; or log the server without pipeline parallelism",
-    )
+    collect = "log a level of 1 client too, so that light steps can be compared with loaded ones"
+    return verdict(summary, [], collect, ["compute_saturated", "host_bound"])
 
 
 def failing(level: Level) -> Verdict:

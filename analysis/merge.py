@@ -1,0 +1,136 @@
+"""Join what several files say of one server: settings go to the logs that they describe."""
+
+from collections import defaultdict
+
+from msgspec import structs
+
+from batchscope.analysis.readers.defaults import apply_defaults
+from batchscope.records.server_log import ServerKind, ServerLog
+from batchscope.records.server_settings import Authority, ServerSettings
+
+_BOOKKEEPING = ("launched", "engine_built", "version")
+_TRITON_ONLY = ("frontend_limit", "frontend_optional", "launched", "streaming")
+
+
+def merge(logs: list[ServerLog]) -> list[ServerLog]:
+    """A log for each engine that was observed or, if none of its kind was, for each launch."""
+    logs = [structs.replace(log, settings=log.settings.copy(), notes=list(log.notes)) for log in logs]
+    _reassign_shared_runtime(logs)
+    by_server: dict[ServerKind, list[ServerLog]] = defaultdict(list)
+    for log in logs:
+        by_server[log.server].append(log)
+    clients = by_server.pop(ServerKind.ANY, [])
+    merged = [log for same in by_server.values() for log in _merge_one_kind(same)]
+    for log in merged:
+        for asked in clients:
+            _copy_into(log.settings, asked.settings)
+        _drop_contradicted(log)
+    return merged
+
+
+def _reassign_shared_runtime(logs: list[ServerLog]) -> None:
+    """TensorRT-LLM's start-up lines and builds are taken as Triton's, unless only trtllm-serve is in sight."""
+    triton = [log for log in logs if log.server is ServerKind.TRITON]
+    is_triton = any(log.is_observed or log.settings.origins.keys() & _TRITON_ONLY for log in triton)
+    if not is_triton and any(log.server is ServerKind.TRTLLM for log in logs):
+        for log in triton:
+            log.server = ServerKind.TRTLLM
+
+
+def _merge_one_kind(logs: list[ServerLog]) -> list[ServerLog]:
+    server = logs[0].server
+    observed = [log for log in logs if log.is_observed]
+    key = "engine_built" if server is ServerKind.TRITON else "launched"
+    bare = [log for log in logs if not log.is_observed]
+    # Two launches are alternatives, as before and after a change. Anything else adds to each.
+    launches = [log for log in bare if getattr(log.settings, key)]
+    launches = launches if len(launches) > 1 else []
+    additions = [log for log in bare if not any(log is launch for launch in launches)]
+    if not observed:
+        targets = launches or [ServerLog(source=logs[0].source, server=server)]
+        for log in targets:
+            _add(log, additions)
+        return targets
+    for log in observed:
+        # One that has its own start-up lines is not described by those of another start.
+        has_start = _has_start_up(log)
+        _add(
+            log,
+            [other for other in additions if not (has_start and _has_start_up(other))],
+            _last_start(log, observed),
+        )
+        if launches:
+            _add_agreed(log, launches)
+    return observed
+
+
+def _add(log: ServerLog, additions: list[ServerLog], peer: ServerLog | None = None) -> None:
+    own, log.settings = log.settings, ServerSettings()
+    for other in [*additions, *filter(None, [peer])]:
+        _copy_into(log.settings, other.settings)
+        log.notes += [note for note in other.notes if note not in log.notes and other is not peer]
+    for name in own.origins.keys() & log.settings.origins.keys():
+        _note_override(log, name, own)
+    _copy_into(log.settings, own)
+    apply_defaults(log.server, log.settings)
+
+
+def _add_agreed(log: ServerLog, launches: list[ServerLog]) -> None:
+    versions = [launch.settings.copy() for launch in launches]
+    for settings in versions:
+        apply_defaults(log.server, settings)
+    differing = []
+    for name, origin in {n: o for settings in versions for n, o in settings.origins.items()}.items():
+        if len({getattr(settings, name) for settings in versions}) == 1:
+            log.settings.state(name, getattr(versions[0], name), origin)
+        elif name not in _BOOKKEEPING and log.settings.authority(name) is not Authority.LOGGED:
+            differing.append(name)
+    if differing:
+        places = " and ".join(min(s.origins.values(), key=lambda o: o.place).place for s in versions[:3])
+        log.notes.append(
+            f"the launches at {places} differ, so only what they share is used; give one at a time"
+        )
+
+
+def _has_start_up(log: ServerLog) -> bool:
+    names = ("kv_tokens", "max_seq_len", "max_num_tokens")
+    return any(log.settings.authority(name) is Authority.LOGGED for name in names)
+
+
+def _last_start(log: ServerLog, observed: list[ServerLog]) -> ServerLog | None:
+    """Metrics have no start-up lines, and borrow those of a log that came with them."""
+    if _has_start_up(log) or not log.is_scraped:
+        return None
+    return next((other for other in reversed(observed) if not other.is_scraped), None)
+
+
+def _copy_into(settings: ServerSettings, other: ServerSettings) -> None:
+    for name, origin in other.origins.items():
+        if (value := getattr(other, name)) is None:
+            settings.state_unknown(name, origin)
+        settings.state(name, value, origin)
+
+
+def _note_override(log: ServerLog, name: str, own: ServerSettings) -> None:
+    asked, logged = getattr(log.settings, name), getattr(own, name)
+    overridden = (log.settings.authority(name), own.authority(name)) == (Authority.ASKED, Authority.LOGGED)
+    if overridden and asked not in (None, logged) and name in ("max_batch_size", "max_num_tokens", "policy"):
+        log.notes.append(f"{name} is {logged}{own.whence(name)}, not {asked}{log.settings.whence(name)}")
+
+
+def _drop_contradicted(log: ServerLog) -> None:
+    """What the server was seen to do outweighs what it was asked, and what its default is thought to be."""
+    settings = log.settings
+    for name, most in (
+        ("max_batch_size", max((sample.scheduled for sample in log.samples), default=0)),
+        ("max_num_tokens", max((sample.context_tokens or 0 for sample in log.samples), default=0)),
+    ):
+        value, authority = getattr(settings, name), settings.authority(name)
+        # Some servers count a request that is ending beside the one that takes its place.
+        if value and authority is not Authority.LOGGED and most > value + (value > 8) * value // 8:
+            if authority is Authority.ASKED:
+                log.notes.append(f"{name} cannot be {value:,}{settings.whence(name)}: the log shows {most:,}")
+            settings.forget(name)
+    log.notes += [
+        origin.describe() for name, origin in settings.origins.items() if getattr(settings, name) is None
+    ]
