@@ -1,26 +1,97 @@
 """diagnose analyze"""
 
-from pathlib import Path
+import difflib
+import sys
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
-from batchscope.cli.flags import Json
+from batchscope.cli.flags import Json, option
+from batchscope.errors import InputError
+from batchscope.records.finding import Cause, Finding
 from batchscope.terminal import notify
+
+_GATE_FAILED = 1
+_INTERVAL_S = 2.0
+_LONGEST_S = 1e9
 
 
 def analyze(
-    paths: Annotated[list[Path], typer.Argument(help="Logs, folders of logs, or a run folder; - is stdin.")],
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            help="Logs, metrics, configs, scripts, tables, folders, a run folder or a URL; - is stdin."
+        ),
+    ],
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
+    ] = None,
+    fail_on: Annotated[
+        list[str] | None, option("Exit 1 if any finding has one of these causes.", None, "CAUSE,...")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep reading, and report each change.")
+    ] = False,
+    interval: Annotated[float | None, option("With --follow, seconds between readings.", "2", "S")] = None,
+    duration: Annotated[
+        float | None, option("With --follow, stop after this many seconds.", None, "S")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Name the limit that binds, from an iteration log or a run folder.
+    """Name the limit that binds, from whatever you have of a server.
 
-    Example: diagnose analyze triton.log
+    Example: diagnose analyze server.log launch.sh
     """
-    from batchscope.cli.output import print_json, print_text
-    from batchscope.workflows import analyze as workflow
+    gate = _parse_causes(fail_on or [])
+    for name, seconds in (("--interval", interval), ("--duration", duration)):
+        if seconds is not None and not follow:
+            raise InputError(f"{name} needs --follow.")
+        if seconds is not None and not 0 < seconds < _LONGEST_S:
+            raise InputError(f"{name} must be a number of seconds above 0, not {seconds:g}.")
 
-    analysis = workflow.analyze(paths)
-    for file in analysis.files:
-        notify(f"{file.source}: lines read {file.lines_read:,}, skipped {file.lines_skipped:,}")
-    (print_json if as_json else print_text)(analysis)
+    from batchscope.cli.output import print_finding, print_json, print_line_counts, print_text
+
+    ended_by = None
+    if follow:
+        from batchscope.workflows import follow as watcher
+
+        def report(finding: Finding) -> None:
+            print_finding(finding, f"{datetime.now():%H:%M:%S} ", sys.stderr if as_json else sys.stdout)
+
+        outcome = watcher.follow(
+            paths, watcher.Watch(interval or _INTERVAL_S, duration, concurrency, gate), report
+        )
+        analysis, ended_by = outcome.analysis, outcome.ended_by
+    else:
+        from batchscope.workflows import analyze as workflow
+
+        analysis = workflow.analyze(paths, concurrency)
+    print_line_counts(analysis)
+    if as_json:
+        inputs = [
+            {"source": file.source, "lines_read": file.lines_read, "lines_skipped": file.lines_skipped}
+            for file in analysis.files
+        ]
+        print_json(analysis, inputs=inputs)
+    else:
+        print_text(analysis)
+    if ended_by:
+        raise ended_by
+    if tripped := [finding.cause for finding in analysis.findings if finding.cause in gate]:
+        notify(f"--fail-on: found {', '.join(dict.fromkeys(tripped))}")
+        raise typer.Exit(_GATE_FAILED)
+
+
+def _parse_causes(lists: list[str]) -> set[Cause]:
+    names, known = (
+        [name.strip() for text in lists for name in text.split(",")],
+        [cause.value for cause in Cause],
+    )
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else f"The causes are {', '.join(known)}."
+            raise InputError(f"--fail-on: {name!r} is not a cause. {hint}")
+    return set(map(Cause, names))

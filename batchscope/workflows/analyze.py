@@ -1,11 +1,12 @@
-"""Diagnose logs and run folders."""
+"""Diagnose files, folders, run folders and metrics URLs."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from batchscope.analysis.diagnosis import diagnose
-from batchscope.analysis.readers.log_file import STDIN, LogFile, read_log_file
+from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.errors import InputError
 from batchscope.records.finding import Finding
@@ -17,54 +18,85 @@ from batchscope.records.run_folder import RunFolder
 class Analysis:
     findings: list[Finding]
     levels: list[Level] | None  # None without a run folder
-    files: list[LogFile]
+    files: list[InputFile]
 
     @property
     def simulated(self) -> bool:
         return any(finding.simulated for finding in self.findings)
 
 
-def analyze(paths: list[Path]) -> Analysis:
-    runs: list[RunFolder] = []
-    file_paths: list[Path] = []
-    for path in paths:
-        if "{" in str(path) and not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long name
-            raise InputError("That looks like a log line, not a path. Run `diagnose analyze -` and paste it.")
-        _gather(path, runs, file_paths)
-    if len(runs) > 1:
-        raise InputError(f"Give one run folder at a time, not {len(runs)}. The last is {runs[-1].path}.")
-    levels = None
-    for run in runs:
-        run.read_manifest()  # refuses a format that is newer than ours
-        levels = run.read_levels()
-        if run.iterations_path.exists():
-            file_paths.append(run.iterations_path)
+@dataclass
+class Inputs:
+    """What the user named, with folders opened."""
 
-    files = [read_log_file(path) for path in {path.resolve(): path for path in file_paths}.values()]
-    logs = [log for file in files for log in file.logs]
-    if not logs and not levels:
-        if runs:
-            raise InputError(f"{runs[0].path} holds no finished level and no iteration.")
-        skipped = sum(file.lines_skipped for file in files)
-        raise InputError(
-            f"No iteration line in {', '.join(map(str, paths))} ({skipped:,} lines skipped). {HOW_TO_LOG}"
-        )
-    return Analysis(diagnose(logs, levels or []), levels, files)
+    paths: list[Path] = field(default_factory=list)
+    urls: list[str] = field(default_factory=list)
+    run: RunFolder | None = None
+
+    @classmethod
+    def gather(cls, names: Sequence[str | Path]) -> "Inputs":
+        inputs = cls()
+        for name in map(str, names):
+            if name.startswith(("http://", "https://")):
+                inputs.urls.append(name)
+            elif any(sign in name for sign in ("{", ": ", "\n")) and not os.path.exists(name):  # noqa: PTH110 - Path.exists raises on a long name
+                raise InputError(
+                    "That looks like a log line, not a path. Run `diagnose analyze -` and paste it."
+                )
+            else:
+                inputs._add(Path(name))
+        inputs.paths = list({path.resolve(): path for path in inputs.paths}.values())
+        return inputs
+
+    def _add(self, path: Path) -> None:
+        if path == STDIN or not path.is_dir():
+            self.paths.append(path)
+        elif (run := RunFolder(path)).exists():
+            if self.run:
+                raise InputError(f"Give one run folder at a time, not {self.run.path} and {path}.")
+            self.run = run
+            run.read_manifest()  # refuses a format that is newer than ours
+            self.paths += [run.iterations_path] if run.iterations_path.exists() else []
+        else:
+            try:
+                children = sorted(path.iterdir())
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+            for child in children:
+                # A link to a folder may loop, and a pipe or device may never end.
+                if not child.name.startswith(".") and (
+                    child.is_file() or (child.is_dir() and not child.is_symlink())
+                ):
+                    self._add(child.absolute() if child == STDIN else child)
 
 
-def _gather(path: Path, runs: list[RunFolder], files: list[Path]) -> None:
-    if path == STDIN or not path.is_dir():
-        files.append(path)
-    elif (run := RunFolder(path)).exists():
-        runs.append(run)
-    else:
-        try:
-            children = sorted(path.iterdir())
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        for child in children:
-            # A link to a folder may loop, and a pipe or device may never end.
-            if not child.name.startswith(".") and (
-                child.is_file() or (child.is_dir() and not child.is_symlink())
-            ):
-                _gather(child.absolute() if child == STDIN else child, runs, files)
+def analyze(names: Sequence[str | Path], clients: int | None = None) -> Analysis:
+    inputs = Inputs.gather(names)
+    files = [read_input_file(path) for path in inputs.paths]
+    if inputs.urls:
+        from batchscope.workflows.live_sources import MetricsUrl
+
+        for url in map(MetricsUrl, inputs.urls):
+            url.poll()
+            files.append(url.file)
+    return conclude(inputs, files, clients)
+
+
+def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
+    levels = inputs.run.read_levels() if inputs.run else None
+    logs, tables = (
+        [log for file in files for log in file.logs],
+        [table for file in files for table in file.series],
+    )
+    if findings := diagnose(Evidence(logs, levels or [], tables, clients)):
+        return Analysis(findings, levels, files)
+    if inputs.run:
+        raise InputError(f"{inputs.run.path} holds no finished level and no iteration.")
+    names = ", ".join(file.source for file in files[:5]) + (", ..." if len(files) > 5 else "")
+    read, skipped = sum(file.lines_read for file in files), sum(file.lines_skipped for file in files)
+    problems = [f"In {file.source}, {problem}." for file in files for problem in file.problems][:5]
+    message = (
+        f"No server's log line, metric, setting or table of results in {names or 'that folder'} "
+        f"(lines read {read:,}, skipped {skipped:,})."
+    )
+    raise InputError("\n".join([message, *problems, HOW_TO_LOG]))
