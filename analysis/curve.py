@@ -24,7 +24,7 @@ def highest(levels: list[Level]) -> Level:
 
 def is_flat(gain: float, step: float) -> bool:
     """Whether `step` times the requests gave about no more throughput."""
-    return gain < step**_FLAT_EXPONENT
+    return gain < math.pow(step, _FLAT_EXPONENT)
 
 
 @dataclass(frozen=True)

@@ -77,13 +77,12 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 
 def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episode]]:
     logs = merge(evidence.logs)
-    clients = evidence.clients or (series and series.top.concurrency) or None
+    clients = evidence.clients or (series.top.concurrency if series else None)
+    curve = series.curve if series else None
     engines = Counter(
         (source, kind) for source, kind, _ in {(x.source, x.server, x.engine) for x in logs if x.samples}
     )
-    servers = [
-        Server(log, series and series.curve, clients, max(1, engines[log.source, log.server])) for log in logs
-    ]
+    servers = [Server(log, curve, clients, max(1, engines[log.source, log.server])) for log in logs]
     if not evidence.levels:
         return [episodes(server) for server in servers]
     # Logs are appended to, so one often holds the start before a fix beside the start that served the run.
@@ -93,7 +92,8 @@ def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episo
         for server in servers:
             if server.samples:
                 server.log.notes.append(
-                    "no step of this log falls in the run's highest level: it may be of another time or server"
+                    "no step of this log falls in the run's highest level: it may be of another "
+                    "time or server"
                 )
         return [episodes(server) for server in servers]
     if left_out := sum(bool(server.samples) for server in servers) - len(periods):
@@ -114,7 +114,7 @@ def _during(server: Server, level: Level) -> Period | None:
 
 
 def _report(found: list[Episode]) -> _Report:
-    findings = []
+    findings: list[Finding] = []
     for episode in found:
         verdicts = episode.verdicts if episode is found[0] else episode.verdicts[:1]
         ruled_out = rule_out(episode.period, episode.verdicts)
@@ -183,7 +183,7 @@ def _of_curve(verdict: Verdict, series: Series | None, basis: str, simulated: bo
         verdict.evidence.append(series.curve.describe())
     if series and series.name:
         verdict.summary += f" ({series.name})"
-    return structs.replace(_finding(verdict, basis, simulated), at=series and series.place)
+    return structs.replace(_finding(verdict, basis, simulated), at=series.place if series else None)
 
 
 def _finding(verdict: Verdict, basis: str, simulated: bool) -> Finding:

@@ -97,7 +97,7 @@ def rule_out(period: Period, verdicts: list[Verdict]) -> list[str]:
 
 
 def _without_a_limit(period: Period, unexplained: list[Verdict], waiting_share: float) -> list[Verdict]:
-    """Settings speak where the samples are silent or puzzling. Otherwise only one that costs at any load does."""
+    """Settings speak where samples are silent or puzzling. Otherwise only one that costs at any load does."""
     curve, suspects = period.server.curve, ceilings.binding(period)
     queue = (
         None if period.counts_waiting and not period.server.log.partial else undetermined.long_queue(period)
@@ -121,8 +121,8 @@ def _without_a_limit(period: Period, unexplained: list[Verdict], waiting_share: 
         if clients is None or period.most_scheduled < 0.9 * clients:
             return [ceiling.verdict for ceiling in suspects] or [undetermined.no_queue_shown(period)]
     if curve and curve.flat:
-        cost = compute.step_cost(period)
-        return [compute.check_curve(period) or undetermined.flat_without_waiting(cost and cost.describe())]
+        step_times = cost.describe() if (cost := compute.step_cost(period)) else None
+        return [compute.check_curve(period) or undetermined.flat_without_waiting(step_times)]
     return [healthy.describe(period, waiting_share)]
 
 

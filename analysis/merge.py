@@ -29,7 +29,7 @@ def merge(logs: list[ServerLog]) -> list[ServerLog]:
 
 
 def _reassign_shared_runtime(logs: list[ServerLog]) -> None:
-    """TensorRT-LLM's start-up lines and builds are taken as Triton's, unless only trtllm-serve is in sight."""
+    """TensorRT-LLM's start-up lines and builds are Triton's, unless only trtllm-serve is in sight."""
     triton = [log for log in logs if log.server is ServerKind.TRITON]
     is_triton = any(log.is_observed or log.settings.origins.keys() & _TRITON_ONLY for log in triton)
     if not is_triton and any(log.server is ServerKind.TRTLLM for log in logs):

@@ -20,9 +20,7 @@ _DWINDLED = 0.75
 @dataclass(frozen=True)
 class Period:
     server: Server
-    samples: list[Sample] = field(
-        default_factory=list
-    )  # none is idle; there are none if only settings are known
+    samples: list[Sample] = field(default_factory=list)  # none is idle; empty if only settings are known
     events: list[Event] = field(default_factory=list)
     busy: list[Sample] = field(default_factory=list)  # with the lightly loaded ones too
     level: Level | None = None  # the sweep level that these steps served

@@ -41,8 +41,7 @@ def find_stalls(samples: list[Sample]) -> list[Sample]:
             lasts = (
                 seconds is None
                 or seconds >= _LEAST_FINAL_S
-                or (len(run) >= _LEAST_PASSING_SAMPLES
-                and end.tokens is not None)
+                or (len(run) >= _LEAST_PASSING_SAMPLES and end.tokens is not None)
             )
         else:
             lasts = len(run) >= _LEAST_PASSING_SAMPLES if seconds is None else seconds >= _LEAST_PASSING_S

@@ -48,7 +48,7 @@ def render_finding(finding: Finding, width: int) -> str:
         ("not this", finding.ruled_out),
         ("fix", [finding.fix]),
         ("confirm", [finding.confirm]),
-        ("next", [next_limit and f"{next_limit.cause}: {next_limit.summary}"]),
+        ("next", [f"{next_limit.cause}: {next_limit.summary}" if next_limit else None]),
     ):
         for index, item in enumerate(filter(None, items)):
             lines += textwrap.wrap(

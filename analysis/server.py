@@ -138,7 +138,7 @@ def _add_step_times(samples: list[Sample]) -> None:
 
 
 def _add_claimed_usage(samples: list[Sample], settings: ServerSettings) -> None:
-    """Where a server gives only what its batch may come to write, the requests' lengths say how much is real."""
+    """Where a server gives only what its batch may come to write, the lengths say how much is real."""
     pool = settings.kv_tokens or settings.kv_token_cap
     prompt, asked, generated = settings.prompt_tokens, settings.output_tokens, settings.generated_tokens
     written = min(1.0, (prompt + generated) / (prompt + asked)) if prompt and asked and generated else 1.0

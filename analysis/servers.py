@@ -1,4 +1,4 @@
-"""What rules may ask of a server: how it admits requests, and its spelling of the settings that advice names."""
+"""What rules may ask of a server: how it admits requests, and how it spells its settings."""
 
 from dataclasses import dataclass
 
@@ -73,7 +73,8 @@ DIALECTS = {
         ),
         in_flight=Knob(
             "gpt_model_type",
-            f"set gpt_model_type to inflight_fused_batching in {_PBTXT}, on an engine built with a paged KV cache",
+            f"set gpt_model_type to inflight_fused_batching in {_PBTXT}, on an engine built with a "
+            "paged KV cache",
         ),
         reserve_less=Knob(
             "batch_scheduler_policy",
@@ -150,7 +151,8 @@ DIALECTS = {
         overlap_on=Knob("--async-scheduling", "remove --no-async-scheduling"),
         pool_field='"GPU KV cache size" at start-up',
         scheduled_field='"Running"',
-        collect="start vLLM without --disable-log-stats, and analyze its whole log, start-up included, after a "
+        collect="start vLLM without --disable-log-stats, and analyze its whole log, start-up "
+        "included, after a "
         f"minute of load; or run {_SCRAPE}",
     ),
     ServerKind.SGLANG: Dialect(
@@ -183,7 +185,8 @@ DIALECTS = {
         output_field="max_new_tokens",
         pool_field="max_total_num_tokens at start-up",
         scheduled_field="#running-req",
-        collect="start SGLang with --log-level info, and analyze its whole log, start-up included, after a minute "
+        collect="start SGLang with --log-level info, and analyze its whole log, start-up included, "
+        "after a minute "
         "of load",
     ),
     ServerKind.TGI: Dialect(
@@ -194,7 +197,8 @@ DIALECTS = {
         ),
         kv_fraction=Knob(
             "--cuda-memory-fraction",
-            "raise --cuda-memory-fraction if it is below 1, or make room with a lower --max-batch-prefill-tokens, "
+            "raise --cuda-memory-fraction if it is below 1, or make room with a lower "
+            "--max-batch-prefill-tokens, "
             "--kv-cache-dtype fp8_e4m3fn or more --num-shard",
         ),
         max_batch_size=_raised("--max-batch-size"),

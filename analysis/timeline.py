@@ -127,8 +127,7 @@ def _busy_seconds(samples: list[Sample]) -> float:
         and (
             sample.iteration is None
             or before.iteration is None
-            or (sample.iteration - before.iteration == 1
-            and before.active)
+            or (sample.iteration - before.iteration == 1 and before.active)
         )
     ]
     kept = [gap for gap in gaps if gap <= _IDLE_GAP_S]
@@ -140,9 +139,7 @@ def _join(server: Server, parts: list[_Part], total_s: float) -> Episode:
     busy = [sample for part in parts for sample in part.period.busy]
     period = Period.loaded(server, busy, [event for part in parts for event in part.period.events])
     verdicts = judge(period)
-    if (
-        verdicts[0].cause is not parts[0].verdicts[0].cause
-    ):  # the parts' loads differ too much to be one period
+    if verdicts[0].cause is not parts[0].verdicts[0].cause:  # their loads differ too much to be one period
         fullest = max(parts, key=lambda part: part.period.mean_active)
         period, verdicts = fullest.period, fullest.verdicts
     runs = [

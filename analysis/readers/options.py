@@ -158,7 +158,8 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
     ServerKind.ANY: [
         (
             "concurrency max_concurrency max_concurrent_requests num_concurrent_requests num_concurrent "
-            "concurrency_range concurrent_requests concurrent num_clients clients num_users users vus max_vus "
+            "concurrency_range concurrent_requests concurrent num_clients clients num_users users "
+            "vus max_vus "
             "parallel num_threads threads num_workers workers",
             "clients",
             _largest,
@@ -171,7 +172,8 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ),
         (
             "random_output_len random_output output_len osl output_tokens_mean mean_output_tokens "
-            "max_output_length sonnet_output_len output_mean output_tokens max_tokens max_new_tokens n_predict "
+            "max_output_length sonnet_output_len output_mean output_tokens max_tokens "
+            "max_new_tokens n_predict "
             "max_completion_tokens request_output_len",
             "output_tokens",
             count,
@@ -182,7 +184,9 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
 
 class Options:
     def __init__(self, table: ServerKind | str) -> None:
-        self._rows = [(name, *rest) for names, *rest in _ROWS[table] for name in names.split()]
+        self._rows = [
+            (name, setting, parse) for names, setting, parse in _ROWS[table] for name in names.split()
+        ]
         self.names = {row[0] for row in self._rows}
         names = "|".join(sorted(map(re.escape, self.names), key=len, reverse=True))
         # As Python, Rust and JSON print a value.
@@ -193,11 +197,11 @@ class Options:
     def read(self, given: dict[str, str]) -> Iterator[tuple[str, str, object]]:
         """Each option that sets something, with the setting and its value. A later row overrides."""
         for name, setting, parse in self._rows:
-            if name in given and (value := parse(given[name])) is not None:  # type: ignore[operator]
-                yield name, str(setting), value
+            if name in given and (value := parse(given[name])) is not None:
+                yield name, setting, value
 
     def settings_of(self, name: str) -> list[str]:
-        return [str(setting) for spelling, setting, _ in self._rows if spelling == name]
+        return [setting for spelling, setting, _ in self._rows if spelling == name]
 
     def read_dump(self, text: str) -> tuple[dict[str, object], int]:
         """The settings in a squeezed dump of arguments, and the offset at which the last one ends."""
@@ -205,9 +209,8 @@ class Options:
         end = 0
         for found in self._in_dump.finditer(text):
             name, value, after = found.groups()
-            if after not in (",", "}", ")") and not value.endswith(
-                ("]", ">")
-            ):  # cut short, or the line's last
+            is_whole = after in (",", "}", ")") or value.endswith(("]", ">"))
+            if not is_whole:  # cut short, or the line's last
                 value = word[0] if (word := re.match("True|False|true|false", value)) else ""
             if value and name not in given:
                 given[name], end = value, found.end()

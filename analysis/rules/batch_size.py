@@ -87,8 +87,7 @@ def _plateau(period: Period) -> int | None:
         unfillable = pool.tokens is not None and pool.tokens / top > _BEYOND_ANY_PROMISE_TOKENS and top > 8
         return (
             top
-            if (pool.peak_usage < _LITTLE_USED
-            and (_is_round(top) or unfillable))
+            if (pool.peak_usage < _LITTLE_USED and (_is_round(top) or unfillable))
             or _refilled(at_top, pool.peak_usage)
             else None
         )

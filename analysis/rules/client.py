@@ -40,7 +40,8 @@ def check(period: Period) -> Verdict | None:
         confidence=Confidence.LIKELY if most in _USUAL_LIMITS and most > 10 else inferred(period),
         summary=f"at most {most:,} of {clients:,} requests reached the server",
         evidence=evidence,
-        fix=f"change nothing on the server. Raise the client's limit on connections or workers to {clients:,}, and "
+        fix="change nothing on the server. Raise the client's limit on connections or workers to "
+        f"{clients:,}, and "
         "check its CPU; `diagnose sweep --url URL` shows what the server does under the whole load",
         confirm=f"running + waiting requests reach {clients:,}",
     )

@@ -67,7 +67,8 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
     sample, tokens = typical(samples), rates.tokens_per_step(samples) or 0
     prompt_rate = fmean(sample.prompt_tokens_per_s or 0 for sample in samples)
     evidence = [
-        f"it prefills {prompt_rate:,.0f} tokens/s while {sample.waiting:,} requests wait and the pool has room"
+        f"it prefills {prompt_rate:,.0f} tokens/s while {sample.waiting:,} requests wait and the "
+        "pool has room"
     ]
     if tokens < 1e6:
         evidence.append(

@@ -12,7 +12,8 @@ _BATCH_GREW_EXPONENT = 0.6
 _SERIAL_GAIN = 1.3
 _FALLEN = 0.8
 _COLLECT = (
-    "run `diagnose analyze --follow http://HOST:PORT/metrics` during the highest level, or analyze this again "
+    "run `diagnose analyze --follow http://HOST:PORT/metrics` during the highest level, or "
+    "analyze this again "
     "beside the server's log and launch command"
 )
 _QUEUES = [

@@ -28,7 +28,10 @@ def _backlog(period: Period) -> Verdict | None:
     worst = max(fronts, key=lambda stage: stage.queue_s or 0, default=None)
     share = _share_outside_engine(stages)
     if worst and share is not None and share >= _LEAST_SHARE and worst.queue_s:
-        evidence = f"{share:.0%} of a request's time is spent outside the engine, and it queues longest at {worst.name}"
+        evidence = (
+            f"{share:.0%} of a request's time is spent outside the engine, and it queues longest at "
+            f"{worst.name}"
+        )
     else:
         worst = max(fronts, key=lambda stage: stage.pending or 0, default=None)
         in_engine = period.typical.active if period.samples else 0
@@ -62,11 +65,8 @@ def _share_outside_engine(stages: list[Stage]) -> float | None:
 
 
 def _refusals(period: Period) -> Verdict | None:
-    events, knob, limit = (
-        period.events_of(EventKind.FRONTEND_FULL),
-        period.dialect.frontend,
-        period.settings.frontend_limit,
-    )
+    events = period.events_of(EventKind.FRONTEND_FULL)
+    knob, limit = period.dialect.frontend, period.settings.frontend_limit
     refused = sum(event.count for event in events)
     if not knob or not refused or refused < 0.01 * sum(event.finished or 0 for event in events):
         return None
@@ -90,9 +90,7 @@ def _at_limit(period: Period) -> Verdict | None:
     limit, clients, found = period.settings.frontend_limit, period.server.intended_clients, ceiling(period)
     if not found or not limit or not period.samples or (clients is not None and clients <= limit):
         return None
-    if max(sample.active for sample in period.samples) > limit or period.typical.active < max(
-        1, int(0.9 * limit)
-    ):
+    if period.typical.active < max(1, int(0.9 * limit)):
         return None
     verdict = found.verdict
     verdict.confidence = direct(period) if clients else inferred(period)
@@ -103,7 +101,10 @@ def _at_limit(period: Period) -> Verdict | None:
 
 def one_at_a_time(period: Period, clients: int) -> Verdict:
     knob = period.dialect.frontend
-    fix = "look for a lock, a single worker or a blocking call in whatever stands between the clients and the engine"
+    fix = (
+        "look for a lock, a single worker or a blocking call in whatever stands between the clients "
+        "and the engine"
+    )
     return Verdict(
         cause=Cause.FRONTEND_SERIALIZED,
         confidence=inferred(period),
@@ -112,8 +113,8 @@ def one_at_a_time(period: Period, clients: int) -> Verdict:
             "none waited in the engine",
             "a client that awaits each request before the next would look the same",
         ],
-        knob=knob and knob.name,
-        value=knob and power_of_two_from(clients),
+        knob=knob.name if knob else None,
+        value=power_of_two_from(clients) if knob else None,
         fix=f"{knob.advise(power_of_two_from(clients))}. If that is not it, {fix}" if knob else fix,
         confirm=f"{period.dialect.scheduled_field} rises above 1",
     )

@@ -1,6 +1,7 @@
 """host_bound: the CPU sets the step time, for want of a CUDA graph or of overlap, or in a full front end."""
 
 from statistics import median
+from typing import NamedTuple
 
 from batchscope.analysis.period import Period, typical
 from batchscope.analysis.rules import rates
@@ -16,6 +17,14 @@ _BUSY_CORES = 0.9
 _LARGE_BATCH = 256  # above it, launching kernels is a small part of a step
 _LEAST_SHARE = 0.3
 _UNPADDED_SIZES = (*range(33), 64, 128)
+_CONFIRM = "the time between a request's tokens falls"
+
+
+class _Remedy(NamedTuple):
+    setting: str  # that leaves the CPU in the way
+    knob: Knob
+    value: int | None
+    reason: str
 
 
 def check(period: Period) -> Verdict | None:
@@ -66,7 +75,10 @@ def _eager_steps(period: Period) -> Verdict | None:
     # A larger batch takes longer in any case, but far less than in proportion.
     if eager_ms < _EAGER_SLOWDOWN * graph_ms * max(1, smallest / largest) ** 0.5:
         return None
-    evidence = f"a step of {smallest:,} takes {eager_ms:,.1f} ms without a graph, and one of {largest:,} takes {graph_ms:,.1f} ms with"
+    evidence = (
+        f"a step of {smallest:,} takes {eager_ms:,.1f} ms without a graph, and one of {largest:,} "
+        f"takes {graph_ms:,.1f} ms with"
+    )
     return _verdict(period, eager, direct(period), summary, evidence)
 
 
@@ -91,7 +103,8 @@ def _busy_frontend(period: Period) -> Verdict | None:
         confidence=inferred(period),
         summary="the server's front-end process uses a whole core",
         evidence=[
-            f"it took {median(s.frontend_cores or 0 for s in busy):.2f} cores, and one Python process has no more"
+            f"it took {median(s.frontend_cores or 0 for s in busy):.2f} cores, and one Python "
+            "process has no more"
         ],
         fix="run more front-end processes or server replicas, and stream fewer, larger chunks",
         confirm="each front-end process stays below one core",
@@ -112,59 +125,47 @@ def _verdict(
         confidence=confidence,
         summary=summary,
         evidence=[text for text in (evidence, reason) if text],
-        knob=knob and knob.name,
+        knob=knob.name if knob else None,
         value=value if knob else None,
         fix=knob.advise(value) if knob else "give the server's scheduler a faster core of its own",
-        confirm="the time between a request's tokens falls",
+        confirm=_CONFIRM,
         samples=samples,
     )
 
 
-def _remedy(period: Period, batch: int | None) -> tuple[str, Knob, int | None, str] | None:
-    """The setting that leaves the CPU in the way of a batch of this size, its knob and value, and why."""
+def _remedy(period: Period, batch: int | None) -> _Remedy | None:
     settings, dialect, largest = period.settings, period.dialect, period.settings.max_graph_batch_size
-    value = None
+
+    def remedy(setting: str, knob: Knob | None, reason: str, value: int | None = None) -> _Remedy | None:
+        return _Remedy(setting, knob, value, reason + settings.whence(setting)) if knob else None
+
     if settings.cuda_graphs is False:
-        name, knob, reason = "cuda_graphs", dialect.graphs_on, "CUDA graphs are off"
-    elif largest and batch and largest < batch:
-        name, knob, reason = (
-            "max_graph_batch_size",
-            dialect.graph_size,
-            f"CUDA graphs stop at a batch of {largest:,}",
+        return remedy("cuda_graphs", dialect.graphs_on, "CUDA graphs are off")
+    if largest and batch and largest < batch:
+        reason = f"CUDA graphs stop at a batch of {largest:,}"
+        return remedy("max_graph_batch_size", dialect.graph_size, reason, power_of_two_from(batch))
+    # Padding is off by default, which is worth saying only beside steps that show it.
+    by_default = settings.graph_padding is None and bool(period.samples) and not largest
+    if (settings.graph_padding is False or by_default) and batch and batch not in _UNPADDED_SIZES:
+        return remedy(
+            "graph_padding", dialect.graph_padding, f"no CUDA graph fits a batch of {batch:,} unpadded"
         )
-        value = power_of_two_from(batch)
-    elif (
-        (settings.graph_padding is False or (period.samples and not settings.graph_padding and not largest))
-        and batch
-        and batch not in _UNPADDED_SIZES
-    ):
-        name, knob, reason = (
-            "graph_padding",
-            dialect.graph_padding,
-            f"no CUDA graph fits a batch of {batch:,} unpadded",
-        )
-    elif settings.overlap is False:
-        name, knob, reason = "overlap", dialect.overlap_on, "steps do not overlap the CPU's work"
-    else:
-        return None
-    return (name, knob, value, reason + settings.whence(name)) if knob else None
+    if settings.overlap is False:
+        return remedy("overlap", dialect.overlap_on, "steps do not overlap the CPU's work")
+    return None
 
 
 def ceiling(period: Period) -> Ceiling | None:
     settings, largest = period.settings, period.settings.max_graph_batch_size
     batch = period.demand and min(period.demand, settings.max_batch_size or period.demand)
     found = _remedy(period, batch)
-    binds = found is not None and (found[0] != "max_graph_batch_size" or (largest or 0) < _LARGE_BATCH)
+    binds = found is not None and (found.setting != "max_graph_batch_size" or (largest or 0) < _LARGE_BATCH)
     if (found := found or _remedy(period, (largest or 0) + 1)) is None or period.server.log.simulated:
         return None
     name, knob, value, reason = found
     summary = reason.partition(" (")[0] + ", so the CPU may set the step time"
     verdict = from_setting(period, name, Cause.HOST_BOUND, summary, knob.name, knob.advise(value))
-    verdict.evidence, verdict.value, verdict.confirm = (
-        [reason],
-        value,
-        "the time between a request's tokens falls",
-    )
+    verdict.evidence, verdict.value, verdict.confirm = [reason], value, _CONFIRM
     # The log may show graphs running, or the device keeping pace, whatever the settings say.
     measured = any(sample.graph or (sample.device_ms and name == "overlap") for sample in period.samples)
     measured |= name not in settings.origins

@@ -41,7 +41,7 @@ def claim(period: Period, samples: list[Sample]) -> list[Sample]:
 
 
 def _has_dwindled(period: Period, sample: Sample) -> bool:
-    """The pool has been seen to hold many more requests and tokens, and no promises are logged to explain it."""
+    """The pool has held many more requests and tokens, and no logged promises explain why it does not."""
     if sample.kv_reserved is not None or (period.settings.max_num_tokens and period.settings.chunked_prefill):
         return False
     fewer = sample.scheduled < _DWINDLED * period.most_scheduled
@@ -54,7 +54,8 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
     each, bound = 0.0, "about"
     if pool.peak and (not period.server.reserves or sample.kv_usage is None):
         evidence.append(
-            f"KV usage peaks at {pool.describe_share(pool.peak_usage)}, or {pool.peak_each:.1%} for each request"
+            f"KV usage peaks at {pool.describe_share(pool.peak_usage)}, or {pool.peak_each:.1%} for "
+            "each request"
         )
         # Nothing is reserved, so the log shows only how far requests had grown, not how far they will.
         each, bound = max(map(share_each, samples)), "at least"
@@ -88,7 +89,8 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         knob=knob.name,
         value=needed if knob is period.dialect.kv_cap and not settings.kv_block_cap else None,
         fix=fix,
-        confirm=f"{period.dialect.pool_field} rises, and {period.dialect.scheduled_field} passes {sample.scheduled:,}",
+        confirm=f"{period.dialect.pool_field} rises, and {period.dialect.scheduled_field} passes "
+        f"{sample.scheduled:,}",
         samples=samples,
     )
 
@@ -153,11 +155,10 @@ def ceiling(period: Period) -> Ceiling | None:
     if period.server.reserves and generous and not pool.is_small and not pool.peak:
         verdict.cause, verdict.knob, verdict.value = Cause.KV_OVER_RESERVED, period.dialect.output_field, None
         verdict.fix = f"have clients ask for fewer than {output:,} tokens if they need fewer, or {fix}"
-    binds = (
-        requests < demand and (bool(stated) or pool.is_small)
-        if demand
-        else pool.is_small and bool(period.dialect.kv_fraction)
-    )
+    if demand:
+        binds = requests < demand and (bool(stated) or pool.is_small)
+    else:
+        binds = pool.is_small and bool(period.dialect.kv_fraction)
     return Ceiling(requests=requests, verdict=verdict, binds=binds)
 
 
@@ -205,11 +206,8 @@ def _promised_share_each(period: Period, sample: Sample, evidence: list[str]) ->
 
 def _describe_need(period: Period, active: int, each: float, bound: str, evidence: list[str]) -> int | None:
     """Gives the tokens that all the requests would take, if the pool's size is known."""
-    text, blocks, block = (
-        f"to run all {active:,} takes {bound}",
-        period.settings.kv_blocks,
-        period.settings.tokens_per_block,
-    )
+    text = f"to run all {active:,} takes {bound}"
+    blocks, block = period.settings.kv_blocks, period.settings.tokens_per_block
     if blocks and block:
         blocks_each = round(each * blocks, 1)
         needed = math.ceil(active * blocks_each)

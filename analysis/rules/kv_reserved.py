@@ -35,8 +35,10 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
     evidence = [text for text in (pool.describe(), kv_pool.describe_use(period, sample)) if text]
     if sample.kv_reserved is None and pool.tokens:
         evidence.append(
-            f"the pool is all promised if each request claims about {pool.tokens // sample.scheduled:,} tokens, "
-            f"of which {round((sample.kv_usage or 0) * pool.tokens / sample.scheduled):,} are written (inferred)"
+            "the pool is all promised if each request claims about "
+            f"{pool.tokens // sample.scheduled:,} tokens, "
+            f"of which {round((sample.kv_usage or 0) * pool.tokens / sample.scheduled):,} are "
+            "written (inferred)"
         )
     if settings.output_tokens:
         evidence.append(

@@ -35,7 +35,10 @@ def check(period: Period) -> Verdict | None:
         knob, fix = dialect.admit_fewer, f"{fewer}. Or, for more throughput, {fix}"
         value = value if "{value}" in knob.change.partition(",")[0] else None
     elif dialect.no_evict:
-        fix += f". To {dialect.no_evict.advise()} also ends the evictions, but it runs fewer requests at once and can lower throughput"
+        fix += (
+            f". To {dialect.no_evict.advise()} also ends the evictions, but it runs fewer requests at "
+            "once and can lower throughput"
+        )
     samples = swapped or [sample for sample in period.samples if sample.paused]
     return Verdict(
         cause=Cause.PREEMPTION_THRASH,
@@ -60,11 +63,8 @@ def rule_out(period: Period) -> str | None:
 
 def _describe_cost(period: Period, evictions: int) -> str | None:
     """None if the evictions are too few to matter."""
-    warnings, pool, text = (
-        period.events_of(EventKind.EVICTED),
-        period.pool,
-        "each loses its KV and prefills again",
-    )
+    warnings, pool = period.events_of(EventKind.EVICTED), period.pool
+    text = "each loses its KV and prefills again"
     if finished := sum(event.finished or 0 for event in warnings):
         share = evictions / finished
         return (
@@ -73,14 +73,16 @@ def _describe_cost(period: Period, evictions: int) -> str | None:
             else None
         )
     if period.has_steps and pool.tokens and period.is_long:
-        half_block = (
-            period.settings.tokens_per_block or 0
-        ) / 2  # a request's last block is half full on average
+        # A request's last block is half full on average.
+        half_block = (period.settings.tokens_per_block or 0) / 2
         redone = sum((s.paused or 0) * (share_each(s) * pool.tokens - half_block) for s in period.samples)
         computed = sum(sample.tokens or 0 for sample in period.samples)
         if redone < _LEAST_REDONE_SHARE * computed:
             return None
-        return f"{text}: about {redone / max(1, computed):.0%} of the tokens computed, by the batch's mean length"
+        return (
+            f"{text}: about {redone / max(1, computed):.0%} of the tokens computed, by the "
+            "batch's mean length"
+        )
     if len(warnings) == 1 and evictions < _MANY_AT_ONCE:
         return None
     if period.is_long and evictions < _LEAST_BATCH_SHARE * sum(

@@ -15,10 +15,13 @@ from batchscope.records.server_log import Sample
 
 _COLLAPSED = 0.3  # of the pace that requests had
 _STALLED_TOKENS_PER_S = 0.5  # for each request
+_SLOW_TOKENS_PER_S = 5
+_PROMPT_HEAVY_RATIO = 10  # of prompt tokens to output tokens
 _LONG_STEP_MS = 300
 _LONG_STEP_RATIO = 15  # to a step that only decodes
 _LONG_PAUSE_S = 2
 _LEAST_SHARE = 0.3  # of the time that requests spent decoding
+_LEAST_SHARE_OF_PASTE = 0.14  # people paste the bad moment with what is around it
 _LONG_PROMPT_TOKENS = 4096
 _ADVISED_CHUNK_TOKENS = 2048
 
@@ -46,47 +49,40 @@ def check(period: Period) -> Verdict | None:
 
 
 def _collapsed_rates(period: Period) -> tuple[list[Sample], str] | None:
-    snapshots = [
-        s
-        for s in period.busy
-        if s.output_tokens_per_s is not None and s.prompt_tokens_per_s is not None and s.scheduled
+    rated = [
+        s for s in period.busy if s.scheduled and None not in (s.output_tokens_per_s, s.prompt_tokens_per_s)
     ]
-    collapsed: list[Sample] = []
-    baseline = None
-    for before, sample in itertools.pairwise([None, *snapshots]):
-        assert sample
-        output = sample.output_tokens_per_s or 0
-        # Some servers count a prompt only when it is done, but its blocks show at once.
-        filling = before is not None and (sample.kv_usage or 0) > (before.kv_usage or 0)
-        prefilling = (sample.prompt_tokens_per_s or 0) > 10 * output or (
-            filling and not sample.prompt_tokens_per_s and _pace(sample) < 5
-        )
-        fell = baseline is not None and output < _COLLAPSED * (baseline.output_tokens_per_s or 0)
-        fell = fell and baseline is not None and sample.scheduled >= max(2, 0.7 * baseline.scheduled)
-        stopped = (
-            before is not None
-            and min(before.scheduled, sample.scheduled) > 2
-            and _pace(sample) < _STALLED_TOKENS_PER_S
-        )
-        if prefilling and (fell or stopped):
+    if not rated:
+        return None
+    collapsed, baseline = [], rated[0]
+    for before, sample in itertools.pairwise(rated):
+        stopped = min(before.scheduled, sample.scheduled) > 2 and _pace(sample) < _STALLED_TOKENS_PER_S
+        if _is_prefilling(sample, before) and (stopped or _fell_from(baseline, sample)):
             collapsed.append(sample)
         else:
             baseline = sample
-    if (
-        not collapsed
-        or len(collapsed) < min(_LEAST_SHARE, 1 / 7) * len(snapshots)
-        or (period.is_long and len(collapsed) < _LEAST_SHARE * len(snapshots))
-    ):
+    if len(collapsed) < (_LEAST_SHARE if period.is_long else _LEAST_SHARE_OF_PASTE) * len(rated):
         return None
-    sample, best = typical(collapsed), max(s.output_tokens_per_s or 0 for s in snapshots)
-    return collapsed, (
-        f"output fell from {best:,.1f} to {sample.output_tokens_per_s:,.1f} tokens/s while "
-        + (
-            f"{sample.prompt_tokens_per_s:,.0f} prompt tokens/s were computed"
-            if sample.prompt_tokens_per_s
-            else "KV usage rose"
-        )
+    sample, best = typical(collapsed), max(s.output_tokens_per_s or 0 for s in rated)
+    prompts = sample.prompt_tokens_per_s
+    meanwhile = f"{prompts:,.0f} prompt tokens/s were computed" if prompts else "KV usage rose"
+    return (
+        collapsed,
+        f"output fell from {best:,.1f} to {sample.output_tokens_per_s:,.1f} tokens/s while {meanwhile}",
     )
+
+
+def _is_prefilling(sample: Sample, before: Sample) -> bool:
+    if sample.prompt_tokens_per_s:
+        return sample.prompt_tokens_per_s > _PROMPT_HEAVY_RATIO * (sample.output_tokens_per_s or 0)
+    # Some servers count a prompt only when it is done, but its blocks show at once.
+    return (sample.kv_usage or 0) > (before.kv_usage or 0) and _pace(sample) < _SLOW_TOKENS_PER_S
+
+
+def _fell_from(baseline: Sample, sample: Sample) -> bool:
+    """Output dropped although most of the requests are still there."""
+    remain = sample.scheduled >= max(2, 0.7 * baseline.scheduled)
+    return remain and (sample.output_tokens_per_s or 0) < _COLLAPSED * (baseline.output_tokens_per_s or 0)
 
 
 def _pace(sample: Sample) -> float:
@@ -106,9 +102,8 @@ def _long_steps(period: Period) -> tuple[list[Sample], str] | None:
     ):
         return None
     usual = f", against {median(decodes):,.0f} ms for one that only decodes" if decodes else ""
-    return [
-        sample for sample, _ in long
-    ], f"a step that prefills takes {median(ms for _, ms in long):,.0f} ms{usual}"
+    evidence = f"a step that prefills takes {median(ms for _, ms in long):,.0f} ms{usual}"
+    return [sample for sample, _ in long], evidence
 
 
 def _unbroken_prefills(period: Period) -> tuple[list[Sample], str] | None:
@@ -125,7 +120,10 @@ def _unbroken_prefills(period: Period) -> tuple[list[Sample], str] | None:
         return None
     seconds, run = max(runs, key=lambda item: item[0])
     tokens = sum(sample.context_tokens or 0 for sample in run)
-    evidence = f"{len(run):,} prefill steps of {tokens:,} tokens in all ran for {seconds:,.0f} s with no decode step between"
+    evidence = (
+        f"{len(run):,} prefill steps of {tokens:,} tokens in all ran for {seconds:,.0f} s with no "
+        "decode step between"
+    )
     return [sample for _, run in runs for sample in run], evidence
 
 

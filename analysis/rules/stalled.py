@@ -17,7 +17,10 @@ def check(period: Period) -> Verdict | None:
     evidence, summary = [], "the server reports that a step does not end"
     if frozen:
         last = frozen[-1]
-        summary = f"{counted(last.active, 'request')} {'is' if last.active == 1 else 'are'} present and nothing advances"
+        summary = (
+            f"{counted(last.active, 'request')} {'is' if last.active == 1 else 'are'} present and "
+            "nothing advances"
+        )
         if last.scheduled:
             evidence.append(f"{last.scheduled:,} count as running, but no token was computed")
         else:
@@ -33,7 +36,8 @@ def check(period: Period) -> Verdict | None:
         confidence=Confidence.LIKELY if len(frozen) + len(hangs) > 1 and frozen else Confidence.POSSIBLE,
         summary=summary,
         evidence=evidence,
-        fix="no batching setting causes this. Run `py-spy dump --pid PID` on each engine and worker process to see "
+        fix="no batching setting causes this. Run `py-spy dump --pid PID` on each engine and worker "
+        "process to see "
         "where it waits (often a collective, a compilation or a transfer), then restart the server",
         confirm="tokens are generated again",
         samples=frozen or None,

@@ -30,7 +30,7 @@ def claim(period: Period, samples: list[Sample]) -> list[Sample]:
 
 
 def _steps_of_full_batches(period: Period) -> set[int]:
-    """A batch that stopped forming with tokens to spare filled the pool, and it stays full until one leaves."""
+    """A batch that stopped forming with tokens to spare filled the pool, which stays so until one leaves."""
     budget, full, size = period.settings.max_num_tokens, set(), 0
     if budget is None or not period.is_long:
         return set()
@@ -60,7 +60,8 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         evidence=evidence,
         knob=knob.name,
         fix=knob.advise(),
-        confirm=f"prompts join running batches, and {period.dialect.scheduled_field} stays near {sample.active:,}",
+        confirm=f"prompts join running batches, and {period.dialect.scheduled_field} stays near "
+        f"{sample.active:,}",
         samples=samples,
     )
 

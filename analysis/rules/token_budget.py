@@ -205,7 +205,8 @@ def ceiling(period: Period) -> Ceiling | None:
         tokens_each = (prompt + output) / output
         requests = max(1, int(budget / tokens_each))
         evidence.append(
-            f"requests of {prompt:,} prompt and {output:,} output tokens fill it at {budget:,} x {output:,} / "
+            f"requests of {prompt:,} prompt and {output:,} output tokens fill it at {budget:,} x "
+            f"{output:,} / "
             f"{prompt + output:,} = {requests:,}"
         )
     value = power_of_two_from(max(4 * budget, int((demand or 0) * tokens_each)))
@@ -213,11 +214,8 @@ def ceiling(period: Period) -> Ceiling | None:
     verdict = from_setting(
         period, "max_num_tokens", Cause.TOKEN_BUDGET_CAP, summary, knob.name, knob.advise(value)
     )
-    verdict.evidence, verdict.value, verdict.confirm = (
-        evidence,
-        value,
-        "TTFT falls, and more requests run at once",
-    )
+    verdict.evidence, verdict.value = evidence, value
+    verdict.confirm = "TTFT falls, and more requests run at once"
     chosen = settings.authority("max_num_tokens") is not Authority.DEFAULT and budget <= _SMALL_BUDGET
     wanted = min(demand, settings.max_batch_size or demand) if demand else None
     return Ceiling(

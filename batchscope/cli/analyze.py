@@ -85,10 +85,8 @@ def analyze(
 
 
 def _parse_causes(lists: list[str]) -> set[Cause]:
-    names, known = (
-        [name.strip() for text in lists for name in text.split(",")],
-        [cause.value for cause in Cause],
-    )
+    names = [name.strip() for text in lists for name in text.split(",")]
+    known = [cause.value for cause in Cause]
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1)

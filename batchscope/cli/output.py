@@ -40,7 +40,8 @@ def print_line_counts(analysis: Analysis) -> None:
             notify(f"{file.source}: lines read {file.lines_read:,}, skipped {file.lines_skipped:,}{problems}")
     if unread:
         notify(
-            f"{len(unread):,} other files: lines read 0, skipped {sum(file.lines_skipped for file in unread):,}"
+            f"{len(unread):,} other files: lines read 0, skipped "
+            f"{sum(file.lines_skipped for file in unread):,}"
         )
 
 

@@ -84,10 +84,8 @@ def analyze(names: Sequence[str | Path], clients: int | None = None) -> Analysis
 
 def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
     levels = inputs.run.read_levels() if inputs.run else None
-    logs, tables = (
-        [log for file in files for log in file.logs],
-        [table for file in files for table in file.series],
-    )
+    logs = [log for file in files for log in file.logs]
+    tables = [table for file in files for table in file.series]
     if findings := diagnose(Evidence(logs, levels or [], tables, clients)):
         return Analysis(findings, levels, files)
     if inputs.run:

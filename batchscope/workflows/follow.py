@@ -34,7 +34,7 @@ class Outcome:
 
 
 def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], None]) -> Outcome:
-    """Gives the diagnosis of all that was read or, if a cause in `stop_on` ended the watch, of that moment."""
+    """The diagnosis of all that was read or, if a cause in `stop_on` ended the watch, of that moment."""
     inputs = Inputs.gather(names)
     sources: list[LiveSource] = [*map(follow_path, inputs.paths), *map(MetricsUrl, inputs.urls)]
     files = [source.file for source in sources]

@@ -148,7 +148,8 @@ class MetricsUrl:
         except urllib.error.HTTPError as error:
             if error.code in (404, 501):
                 raise InputError(
-                    f"{name} answered {error.code}. llama-server needs --metrics, SGLang --enable-metrics, and "
+                    f"{name} answered {error.code}. llama-server needs --metrics, SGLang "
+                    "--enable-metrics, and "
                     "Triton serves them on port 8002."
                 ) from error
             raise (ServerError if error.code >= 500 else InputError)(

@@ -42,7 +42,8 @@ def find_grids(lines: list[str], is_header: Callable[[list[str]], bool]) -> Iter
 
 
 def _rows_from(lines: list[str], start: int, delimiter: str, header: list[str]) -> tuple[list[Row], int]:
-    rows, end = [], start
+    rows: list[Row] = []
+    end = start
     for index in range(start, len(lines)):
         line = lines[index][:_LONGEST_ROW]
         cells = _split(line, delimiter)

@@ -104,7 +104,8 @@ class _Manifest:
             pairs = [(key.value, value.value, self._line(value)) for key, value in node.value]
         for item in node.value if isinstance(node, yaml.SequenceNode) else []:
             if isinstance(item, yaml.ScalarNode):
-                pairs.append((*item.value.partition("=")[::2], self._line(item)))
+                name, _, value = item.value.partition("=")
+                pairs.append((name, value, self._line(item)))
             elif {"name", "value"} <= (entries := _entries(item)).keys():
                 pairs.append((entries["name"].value, entries["value"].value, self._line(entries["value"])))
         return {

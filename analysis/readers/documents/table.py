@@ -128,7 +128,8 @@ class _Table:
         best = max(map(_preference, rates), default=None)
         rates = [column for column in rates if _preference(column) == best]
         found = []
-        for rate in rates or [None]:
+        sources: list[_Column | None] = [*rates] or [None]  # with no rate, latencies give it
+        for rate in sources:
             by_level: dict[int, list[Point]] = defaultdict(list)
             for row in rows:
                 if point := self._point(row, clients, rate, times if len(rates) < 2 else {}):
@@ -184,7 +185,8 @@ class _Table:
         except numbers.AmbiguousNumberError:
             line = next(row.line for row in self._grid.rows if cell in row.cells)
             raise InputError(
-                f"{self._document.collector.origin(line).place}: {cell} may have a decimal mark or a thousands "
+                f"{self._document.collector.origin(line).place}: {cell} may have a decimal mark or "
+                "a thousands "
                 "separator, and no other cell tells. Write the table without thousands separators, and with "
                 "two decimals."
             ) from None

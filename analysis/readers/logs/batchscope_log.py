@@ -31,10 +31,8 @@ class BatchscopeReader(LogReader):
         refuse_newer_format(
             origin.place, fields.count("batchscope_iteration_log") or 0, ITERATION_LOG_VERSION
         )
-        self._on_gpu, largest_graph = (
-            fields.text("device") == Device.CUDA,
-            fields.count("max_graph_batch_size"),
-        )
+        self._on_gpu = fields.text("device") == Device.CUDA
+        largest_graph = fields.count("max_graph_batch_size")
         values = {
             "kv_blocks_uncapped": fields.count("kv_blocks_uncapped"),
             "max_seq_len": fields.count("max_seq_len"),

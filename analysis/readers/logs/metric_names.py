@@ -81,7 +81,8 @@ METRICS: dict[ServerKind, tuple[str, dict[str, str]]] = {
             "trt_llm_v1_metrics/total_context_tokens",
             "paused": "trt_llm_inflight_batcher_metrics/paused_requests "
             "trt_llm_inflight_batcher_metrics/terminated_requests",
-            "lockstep": "trt_llm_v1_metrics/empty_generation_slots trt_llm_v1_metrics/total_generation_tokens",
+            "lockstep": "trt_llm_v1_metrics/empty_generation_slots "
+            "trt_llm_v1_metrics/total_generation_tokens",
             "steps": "trt_llm_general_metrics/iteration_counter",
             # These say nothing of the engine's batch, but show a backlog at the Python models around it.
             "stage_total_us": "inference_request_duration_us",

@@ -83,7 +83,8 @@ class TrtllmReader(LogReader):
         whole = Fields(record, most=_LONGEST_OBJECT)
         in_flight, static = (_section(record, name) for name in ("inflight", "static"))
         batch = in_flight or static  # the PyTorch backend gives both, and fills only the first
-        active, scheduled = whole.count("numActiveRequests"), batch and batch.count("numScheduledRequests")
+        active = whole.count("numActiveRequests")
+        scheduled = batch.count("numScheduledRequests") if batch else None
         if batch is None or active is None or scheduled is None:
             return False
         pool = _object_after(record, r"(?<!cross)kvCacheStats:\{([^{}]*\}?)") or batch
@@ -103,10 +104,9 @@ class TrtllmReader(LogReader):
             step_ms=whole.number("iterLatencyMS") or None,
             micro_batch=batch.count("microBatchId"),
         )
+        cap = whole.count("maxNumActiveRequests") or whole.count("maxBatchSizeStatic")
         stated = {
-            "max_batch_size": whole.count("maxNumActiveRequests")
-            or whole.count("maxBatchSizeStatic")
-            or None,
+            "max_batch_size": cap or None,
             "max_num_tokens": whole.count("maxNumTokensStatic") or None,
             "kv_blocks": blocks or None,
             "tokens_per_block": pool.count("tokensPerBlock") or None,

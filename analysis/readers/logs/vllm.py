@@ -81,7 +81,8 @@ class VllmReader(LogReader):
         track = self.collector.add(self.server, record.host, _engine(record), sample)
         if deferred and not track.log.notes:
             track.log.notes.append(
-                f"{self.collector.source}:{record.line} counts {deferred:,} of the waiting requests as deferred: "
+                f"{self.collector.source}:{record.line} counts {deferred:,} of the waiting requests "
+                "as deferred: "
                 "those wait for an adapter, a grammar or a KV transfer, not for room"
             )
         return True

@@ -1,0 +1,79 @@
+"""Closed-loop load on the simulated engine, on a virtual clock, and its steps as log lines."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+import msgspec
+
+from batchscope.engine.build import build_core
+from batchscope.engine.core import Step
+from batchscope.engine.request import Request
+from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
+from batchscope.records.settings import EngineSettings
+
+Lengths = Callable[[], tuple[int, int]]  # of a prompt and of its reply
+_VLLM_INTERVAL_S = 10
+
+
+class VirtualClock:
+    time_s = 1_700_000_000.0
+
+    def now_s(self) -> float:
+        return self.time_s
+
+    def sleep_until(self, deadline_s: float) -> None:
+        self.time_s = max(self.time_s, deadline_s)
+
+
+class ClosedLoop:
+    def __init__(self, settings: EngineSettings, lengths: Lengths, unused_max_tokens: int = 0) -> None:
+        self.clock = VirtualClock()
+        self.core, _ = build_core(settings, self.clock, lambda _: None)
+        self._lengths, self._unused_max_tokens, self._ids = lengths, unused_max_tokens, itertools.count()
+
+    def steps(self, clients: int, requests: int | None) -> Iterator[Step]:
+        """Without a count of requests, it goes on for ever."""
+        scheduler, sent = self.core.scheduler, 0
+        while sent != requests or scheduler.num_requests:
+            while sent != requests and scheduler.num_requests < clients:
+                prompt, output = self._lengths()
+                # The simulator counts up from the prompt's last token, so token `output` ends the reply.
+                max_tokens = output + self._unused_max_tokens
+                scheduler.add(
+                    Request(next(self._ids), [0] * prompt, max_tokens, stop_token_ids=frozenset({output}))
+                )
+                sent += 1
+            yield self.core.step()
+
+
+def own_lines(info: EngineInfo, steps: list[Iteration], hidden: tuple[str, ...] = ()) -> list[str]:
+    header = IterationLogHeader(batchscope_iteration_log=ITERATION_LOG_VERSION, engine=info)
+    shown = (
+        {key: value for key, value in msgspec.structs.asdict(step).items() if key not in hidden}
+        for step in steps
+    )
+    return [msgspec.json.encode(record).decode() for record in (header, *shown)]
+
+
+def vllm_lines(steps: list[Iteration]) -> list[str]:
+    """One line in 10 s, with the interval's mean rates and the last step's gauges."""
+    lines, since_s, interval = [], steps[0].start_s, []
+    for step in steps:
+        interval.append(step)
+        end_s = step.start_s + step.step_ms / 1e3
+        if (seconds := end_s - since_s) < _VLLM_INTERVAL_S:
+            continue
+        evictions = sum(each.paused_requests for each in interval)
+        prompts = sum(each.context_tokens for each in interval)
+        output = sum(each.generation_requests for each in interval)
+        lines.append(
+            f"INFO {datetime.fromtimestamp(end_s, UTC):%m-%d %H:%M:%S} [loggers.py:1] Engine 000: "
+            f"Avg prompt throughput: {prompts / seconds:.1f} tokens/s, "
+            f"Avg generation throughput: {output / seconds:.1f} tokens/s, "
+            f"Running: {step.scheduled_requests} reqs, Waiting: {step.waiting_requests} reqs, "
+            + (f"Preemptions: {evictions}, " if evictions else "")
+            + f"GPU KV cache usage: {step.kv_blocks_used / (step.kv_blocks_used + step.kv_blocks_free):.1%}"
+        )
+        since_s, interval = end_s, []
+    return lines
