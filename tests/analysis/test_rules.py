@@ -7,12 +7,12 @@ from collections import Counter
 import msgspec
 import pytest
 
-from batchscope.analysis.diagnosis import diagnose
-from batchscope.analysis.readers.log_file import parse_log
+from batchscope.analysis.diagnosis import Evidence, diagnose
 from batchscope.analysis.render import render_finding
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from batchscope.records.load import Failure
+from tests.support.reading import findings_of, read, top
 from tests.support.records import level, triton_line
 from tests.support.simulation import Simulation
 
@@ -20,14 +20,6 @@ from tests.support.simulation import Simulation
 def varied(prompt=128):
     rng = random.Random(0)
     return lambda: (rng.randint(prompt // 2, prompt), rng.randint(16, 128))
-
-
-def findings_of(*lines):
-    return diagnose(parse_log(lines, "triton.log").logs, [])
-
-
-def top(*lines):
-    return findings_of(*lines)[0]
 
 
 FAULTS = {
@@ -262,7 +254,7 @@ def test_the_rendered_finding():
     ],
 )
 def test_a_sweep_with_no_log(levels, cause, words):
-    (finding,) = diagnose([], levels)
+    (finding,) = diagnose(Evidence(levels=levels))
     assert (finding.cause, words in finding.summary) == (cause, True)
 
 
@@ -272,21 +264,23 @@ def window_of(run):
 
 def test_a_light_engine_under_a_flat_curve_is_neither_healthy_nor_full():
     run = Simulation(10, (128, 64))
-    logs, top_level = parse_log(run.lines("jsonl"), "log").logs, level(10, 1400, **window_of(run))
-    assert diagnose(logs, [top_level])[0].cause == "healthy"
-    assert diagnose(logs, [level(5, 1400), top_level])[0].cause == "undetermined"
-    assert "only 10 of 100 clients" in diagnose(logs, [level(100, 1400, **window_of(run))])[0].summary
+    logs, top_level = read(*run.lines("jsonl")).logs, level(10, 1400, **window_of(run))
+    assert diagnose(Evidence(logs, [top_level]))[0].cause == "healthy"
+    assert diagnose(Evidence(logs, [level(5, 1400), top_level]))[0].cause == "undetermined"
+    assert (
+        "only 10 of 100 clients" in diagnose(Evidence(logs, [level(100, 1400, **window_of(run))]))[0].summary
+    )
 
 
 def test_only_the_start_that_served_the_run_is_judged():
     before, after = Simulation(16, (128, 32), max_batch_size=4), Simulation(16, (128, 32))
     for step in before.iterations:
         step.start_s -= 3600
-    logs = parse_log(before.lines("jsonl") + after.lines("jsonl"), "log").logs
+    logs = read(*before.lines("jsonl"), *after.lines("jsonl")).logs
     levels = [level(16, 1600, **window_of(after))]
-    (finding,) = diagnose(logs, levels)
+    (finding,) = diagnose(Evidence(logs, levels))
     assert (finding.cause, finding.evidence[-1]) == (
         "healthy",
         "left out: 1 server start not logged during the run",
     )
-    assert "another time or server" in diagnose(logs[:1], levels)[0].evidence[-1]
+    assert "another time or server" in diagnose(Evidence(logs[:1], levels))[0].evidence[-1]
