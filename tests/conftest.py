@@ -26,10 +26,20 @@ def smol():
         pytest.skip(f"{SMALL_MODEL} cannot be downloaded")
 
 
+def outside_folder(name):
+    folder = Path(__file__).parents[2] / "shared" / name
+    if not folder.is_dir():
+        pytest.skip(f"the {name}, which are kept outside the repository, are not here")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def cases():
-    """Incidents from public reports, which are kept outside the repository."""
-    folder = Path(__file__).parents[2] / "shared" / "cases"
-    if not folder.is_dir():
-        pytest.skip("the incident files are not here")
-    return folder
+    """Incidents from public reports."""
+    return outside_folder("cases")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """What real servers wrote."""
+    return outside_folder("samples")
