@@ -11,7 +11,7 @@ _LEAST_PASSING_SAMPLES = 3
 
 
 def advances(sample: Sample, before: Sample | None) -> bool:
-    if sample.tokens is not None:
+    if sample.tokens is not None and sample.output_tokens_per_s is None:
         return sample.scheduled > 0 and not (
             sample.context_tokens == 0 and (sample.step_ms or 0) > 1e3 * _LEAST_PASSING_S
         )

@@ -12,12 +12,15 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from batchscope.analysis.diagnosis import Evidence, diagnose
 from batchscope.analysis.readers.input_file import parse_lines
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Device, Policy
 from batchscope.records.finding import Cause
 from batchscope.records.iteration import EngineInfo, Iteration, Limit
+from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings
 from benchmarks.closed_loop import ClosedLoop, own_lines, vllm_lines
 
@@ -30,7 +33,8 @@ AGREEING = {
     Limit.TOKEN_BUDGET: (Cause.TOKEN_BUDGET_CAP,),
     Limit.STATIC_BATCH: (Cause.STATIC_BATCHING,),
 }
-OWN, TRITON, VLLM, VLLM_LAUNCH = "Our log", "Triton's line", "vLLM's line", "vLLM's line and command"
+OWN, TRITON, VLLM = "Our log", "Triton's line", "vLLM's line"
+THINNED = "vLLM's fields, and our launch command"
 
 
 @dataclass(frozen=True)
@@ -84,28 +88,30 @@ def simulate(seed: int, seconds: float = RUN_S) -> Run:
     return Run(settings, loop.core.info, light + loaded, record)
 
 
-def views(run: Run) -> dict[str, list[str]]:
-    settings, thinned = run.settings, vllm_lines(run.steps)
+def views(run: Run) -> dict[str, list[ServerLog]]:
+    settings, thinned = run.settings, _read(vllm_lines(run.steps))
     launch = (
-        f"vllm serve model --max-num-seqs {settings.max_batch_size} --max-num-batched-tokens "
-        f"{settings.max_num_tokens} --{'' if settings.chunked_prefill else 'no-'}enable-chunked-prefill"
-    )
+        f"diagnose serve --policy {settings.policy} --max-batch-size {settings.max_batch_size} "
+        f"--max-num-tokens {settings.max_num_tokens} --tokens-per-block {settings.tokens_per_block}"
+    ) + " --no-chunked-prefill" * (not settings.chunked_prefill)
     return {
-        OWN: own_lines(run.info, run.steps, hidden=("stopped_by", "kv_blocks_reserved")),
-        TRITON: [triton_line(step) for step in run.steps],
+        OWN: _read(own_lines(run.info, run.steps, hidden=("stopped_by", "kv_blocks_reserved"))),
+        TRITON: _read([triton_line(step) for step in run.steps]),
         VLLM: thinned,
-        VLLM_LAUNCH: [launch, *thinned],
+        # vLLM never reserves and has no static batches, so its name misleads the rules for those policies.
+        THINNED: _read([launch]) + [structs.replace(log, server=ServerKind.BATCHSCOPE) for log in thinned],
     }
 
 
-def top_cause(lines: list[str]) -> Cause:
-    return diagnose(Evidence(parse_lines(lines, "log").logs))[0].cause
+def _read(lines: list[str]) -> list[ServerLog]:
+    return parse_lines(lines, "log").logs
 
 
-def score(seed: int) -> Result:
-    run = simulate(seed)
+def score(seed: int, seconds: float = RUN_S) -> Result:
+    run = simulate(seed, seconds)
+    causes = {name: diagnose(Evidence(logs))[0].cause for name, logs in views(run).items()}
     is_like_vllm = run.settings.policy is Policy.MAX_UTILIZATION and run.settings.chunked_prefill
-    return Result(run.record, {name: top_cause(lines) for name, lines in views(run).items()}, is_like_vllm)
+    return Result(run.record, causes, is_like_vllm)
 
 
 def summary_row(title: str, results: list[Result], view: str) -> list[str]:
@@ -141,8 +147,8 @@ def main() -> None:
         results = list(pool.map(score, range(arguments.first_seed, arguments.first_seed + arguments.runs)))
     like_vllm = [result for result in results if result.is_like_vllm]
     rows = [["The rules see", "Agrees", "`undetermined`", "Alarms on unconstrained runs"]]
-    rows += [summary_row(view, results, view) for view in (OWN, TRITON, VLLM, VLLM_LAUNCH)]
-    rows += [summary_row(f"{view}, with vLLM's policy", like_vllm, view) for view in (VLLM, VLLM_LAUNCH)]
+    rows += [summary_row(view, results, view) for view in (OWN, TRITON, THINNED, VLLM)]
+    rows += [summary_row(f"{VLLM}, in the runs that schedule as vLLM does", like_vllm, VLLM)]
     print_table("All runs are simulated.", rows)
     for view in (OWN, VLLM):
         print_table(f"{view}, against the scheduler's record:", confusion(results, view))

@@ -11,6 +11,7 @@ from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.launch import LaunchReader
 from batchscope.analysis.readers.documents.manifests import read_manifests
+from batchscope.analysis.readers.documents.neighbours import read_neighbours
 from batchscope.analysis.readers.documents.pbtxt import read_pbtxt
 from batchscope.analysis.readers.documents.table import read_tables
 from batchscope.analysis.readers.logs import triton_bulk
@@ -119,28 +120,34 @@ class InputFile:
         read_pbtxt(document)
         read_manifests(document, launches)
         launches.read_script()
+        read_neighbours(document)
         self._tables = read_tables(document)
         document.taken &= by_number.keys()
         self.lines_read += len(document.taken)
 
 
-def read_input_file(path: Path) -> InputFile:
+def read_input_file(path: Path, before: InputFile | None = None) -> InputFile:
+    """`before` is the file that was named before it, which may hold an earlier scrape of its server."""
+    file = InputFile("stdin" if path == STDIN else str(path))
+    if before:
+        file.metrics.follow(before.metrics)
     try:
         if path == STDIN:
-            return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), "stdin")
+            return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), file)
         with path.open("rb") as stream:
-            return _read(stream, str(path))
+            return _read(stream, file)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def parse_lines(lines: Iterable[str], source: str) -> InputFile:
-    return _read(io.BufferedReader(io.BytesIO("".join(f"{line}\n" for line in lines).encode())), source)
+    data = "".join(f"{line}\n" for line in lines).encode()
+    return _read(io.BufferedReader(io.BytesIO(data)), InputFile(source))
 
 
-def _read(stream: io.BufferedReader, source: str) -> InputFile:
-    file, decoder = InputFile(source), Decoder()
-    for block in read_blocks(stream, source, decoder):
+def _read(stream: io.BufferedReader, file: InputFile) -> InputFile:
+    decoder = Decoder()
+    for block in read_blocks(stream, file.source, decoder):
         file.add(block)
     file.finish()
     if decoder.is_binary:

@@ -26,6 +26,8 @@ _TINY_CAP = 2
 _PROMPT_BOUND_TOKENS = 1500  # steps this large are paced by their prompts, and hold a steady batch too
 _BEYOND_ANY_PROMISE_TOKENS = 32_768
 _LITTLE_USED = 0.5
+_LARGE_ROUND_CAP = 64  # a batch seldom comes to such a size by chance
+_FULL_STEP = 0.85  # of the token budget
 
 
 def claim(period: Period, samples: list[Sample]) -> list[Sample]:
@@ -56,44 +58,42 @@ def _plateau(period: Period) -> int | None:
     if not top or authority is Authority.LOGGED or (cap and authority is Authority.ASKED and cap % top):
         return None
     waiting = [sample for sample in period.samples if sample.waiting]
-    # A step that is full of prompts stopped for want of tokens, however many requests it held.
-    at_top = [
-        s
-        for s in waiting
-        if s.scheduled == top and not (s.context_tokens == server.most_tokens and s.context_tokens % 256 == 0)
-    ]
+    at_top = [s for s in waiting if s.scheduled == top and not _is_full_of_prompts(period, s)]
     near = [sample for sample in waiting if sample.scheduled >= _NEAR * top]
-    if not at_top or len(near) < _PLATEAU_SHARE * len(waiting):
+    recurs = len(at_top) >= min(2, len(waiting)) or (_is_round(top) and top >= _LARGE_ROUND_CAP)
+    if not at_top or not recurs or len(near) < _PLATEAU_SHARE * len(waiting):
         return None
-    if all(pool.is_full_at(sample) for sample in at_top) or 2 * sum(map(pool.is_full_at, near)) > len(near):
+    if all(map(pool.is_full_at, at_top)) or 2 * sum(map(pool.is_full_at, near)) > len(near):
         return None
-    if len(at_top) < min(2, len(waiting)) and not (_is_round(top) and top >= 64):
+    tokens, budget = rates.tokens_per_step(near) or 0, period.settings.max_num_tokens
+    if budget and tokens >= _FULL_STEP * budget:
         return None
-    tokens = rates.tokens_per_step(near)
-    if (
-        tokens
-        and tokens >= max(_PROMPT_BOUND_TOKENS, 8 * top)
-        and not (_is_round(top) and len(at_top) == len(waiting) > 1)
-    ):
+    never_leaves = _is_round(top) and len(at_top) == len(waiting) > 1
+    if tokens >= max(_PROMPT_BOUND_TOKENS, 8 * top) and not never_leaves:
         return None
     if server.reserves or pool.peak is None:
-        # Promises would hold a batch at one size too, but at any size, and only in a pool that they can fill.
-        if pool.tokens and pool.peak is None:
-            return (
-                top
-                if _is_round(top) and pool.tokens / top > (period.settings.max_seq_len or 0) * 1.5
-                else None
-            )
-        unfillable = pool.tokens is not None and pool.tokens / top > _BEYOND_ANY_PROMISE_TOKENS and top > 8
-        return (
-            top
-            if (pool.peak_usage < _LITTLE_USED and (_is_round(top) or unfillable))
-            or _refilled(at_top, pool.peak_usage)
-            else None
-        )
+        return top if _promises_cannot_explain(period, at_top) else None
     nothing_admitted = all(sample.prompt_tokens_per_s == 0 for sample in at_top)
     steady = len(at_top) > 1 and len(at_top) >= _PLATEAU_SHARE * len(near)
     return top if _is_round(top) or nothing_admitted or steady else None
+
+
+def _is_full_of_prompts(period: Period, step: Sample) -> bool:
+    """Such a step stopped for want of tokens, however many requests it held."""
+    tokens = step.context_tokens
+    return tokens is not None and tokens == period.server.most_tokens and tokens % 256 == 0
+
+
+def _promises_cannot_explain(period: Period, at_top: list[Sample]) -> bool:
+    """They would hold a batch at one size too, but at any size, and only in a pool that they can fill."""
+    pool, top = period.pool, period.most_scheduled
+    tokens_each = (pool.tokens or 0) / top
+    if pool.tokens and pool.peak is None:
+        return _is_round(top) and tokens_each > 1.5 * (period.settings.max_seq_len or 0)
+    unfillable = tokens_each > _BEYOND_ANY_PROMISE_TOKENS and top > 8
+    if pool.peak_usage < _LITTLE_USED and (_is_round(top) or unfillable):
+        return True
+    return _refilled(at_top, pool.peak_usage)
 
 
 def _refilled(at_top: list[Sample], peak_usage: float) -> bool:

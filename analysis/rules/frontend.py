@@ -10,6 +10,7 @@ from batchscope.analysis.rules.base import (
     inferred,
     power_of_two_from,
 )
+from batchscope.analysis.servers import Knob
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind, Role, Stage
 
@@ -128,8 +129,10 @@ def rule_out(period: Period) -> str | None:
 
 
 def ceiling(period: Period) -> Ceiling | None:
-    settings, demand, knob = period.settings, period.demand, period.dialect.frontend
-    limit = settings.frontend_limit
+    settings, knob, limit = period.settings, period.dialect.frontend, period.settings.frontend_limit
+    demand = period.demand
+    if name := settings.frontend_knob:
+        knob = Knob(name, f"raise {name} to {{value}}")
     if limit is None or knob is None or settings.uses_frontend is False:
         return None
     if any(sample.active > limit for sample in period.samples):  # so the clients bypass it

@@ -6,7 +6,7 @@ although the batch is below its limit, the steps are not full and little of the 
 
 from batchscope.analysis.period import Period, typical
 from batchscope.analysis.rules import kv_pool
-from batchscope.analysis.rules.base import Verdict, direct, inferred, scheduled_of_active
+from batchscope.analysis.rules.base import Verdict, direct, inferred, power_of_two_from, scheduled_of_active
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
@@ -18,6 +18,8 @@ def claim(period: Period, samples: list[Sample]) -> list[Sample]:
     pool, settings = period.pool, period.settings
     if not period.server.reserves or pool.peak is None:
         return []
+    if not period.counts_waiting:
+        return _at_longest_promises(period, samples)
     held = [sample for sample in samples if period.holds_back(sample)]
     if any(sample.kv_reserved is not None for sample in held):
         return [sample for sample in held if sample.kv_reserved and not pool.has_room_beside(sample)]
@@ -27,7 +29,23 @@ def claim(period: Period, samples: list[Sample]) -> list[Sample]:
         ]
     # No request can be promised more than the longest sequence.
     fewest = (pool.tokens or 0) / (settings.max_seq_len or _LONGEST_PROMISE_TOKENS)
-    return [sample for sample in held if sample.scheduled + 1 > fewest]
+    return [s for s in held if s.scheduled + 1 > fewest and not _may_lack_tokens(period, s)]
+
+
+def _at_longest_promises(period: Period, samples: list[Sample]) -> list[Sample]:
+    """The batch is just as large as the pool allows if each request claims the longest sequence."""
+    pool, longest = period.pool, period.settings.max_seq_len
+    if not pool.tokens or not longest or pool.is_full or not 1 < period.most_scheduled == pool.tokens // longest:
+        return []
+    return [s for s in samples if s.scheduled == period.most_scheduled and period.may_hide_a_queue(s)]
+
+
+def _may_lack_tokens(period: Period, sample: Sample) -> bool:
+    """A whole prompt would take the step past a round size that no step has passed."""
+    server = period.server
+    if period.settings.max_num_tokens or not server.longest_prompt_tokens:
+        return False
+    return sample.generating + server.longest_prompt_tokens > power_of_two_from(server.most_tokens)
 
 
 def describe(period: Period, samples: list[Sample]) -> Verdict:
@@ -46,6 +64,9 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         )
     if sample.kv_reserved is not None:
         confidence = direct(period)
+    elif sample.waiting is None:
+        confidence = Confidence.POSSIBLE
+        evidence.append("this source does not count waiting requests")
     elif settings.max_batch_size and (
         settings.output_tokens or (settings.max_num_tokens and settings.chunked_prefill)
     ):

@@ -29,6 +29,8 @@ def check(period: Period) -> Verdict | None:
             )
         if last.kv_usage is not None:
             evidence.append(f"KV usage stays at {last.kv_usage:.1%}, so no prompt is being written either")
+        if server.log.is_scraped and last.time_s is None:
+            evidence.append("the scrapes have no times, so one that was given twice would look the same")
     if hangs:
         evidence.append(f"the server warns of a hang at {server.place(hangs[0].line)}")
     return Verdict(

@@ -46,11 +46,11 @@ def _fills(period: Period, step: Sample, budget: int) -> bool:
     settings, held, pool = period.settings, period.holds_back(step), period.pool
     spare = budget - (step.tokens or 0)
     # Chunks are cut at block boundaries, so this is as full as a step gets.
-    if settings.chunked_prefill is not False and spare < (
-        settings.tokens_per_block or min(_USUAL_BLOCK, budget // 8)
-    ):
+    block = settings.tokens_per_block or min(_USUAL_BLOCK, budget // 8)
+    if settings.chunked_prefill is not False and spare < block:
         if step.context_tokens:
-            return step.waiting != 0 or budget <= _SMALL_BUDGET
+            is_cut = not spare or step.context_tokens % block == 0  # else whole prompts just happened to fit
+            return step.waiting != 0 or (is_cut and budget <= _SMALL_BUDGET)
         return held and pool.has_room_beside(step)
     # Without chunking, a prompt enters whole or not at all.
     too_long = not settings.chunked_prefill and spare < max(1, period.server.longest_prompt_tokens)

@@ -27,7 +27,9 @@ def _candidates(period: Period) -> list[str]:
         candidates.append(f"batch_size_cap, set by {dialect.max_batch_size.name}")
     if period.pool.peak is None:
         candidates.append("kv_pool_exhausted, as the pool's use is not given")
-    elif not period.server.reserves:
+    elif period.server.reserves:
+        candidates.append(f"kv_over_reserved, if clients send a generous {dialect.output_field} or none")
+    else:
         candidates.append(
             "kv_pool_exhausted, if the first in the queue has a far longer prompt than the others"
         )

@@ -52,6 +52,7 @@ class ServerSettings(Struct, kw_only=True):
     draft_tokens: int | None = None  # that a generating request adds to each step
     streaming: bool | None = None
     frontend_limit: int | None = None  # requests that the front end lets through at once
+    frontend_knob: str | None = None  # its name, where a proxy sets it and not the server
     frontend_optional: bool | None = None  # clients may bypass it
     # What the clients ask for.
     clients: int | None = None

@@ -72,7 +72,9 @@ class Inputs:
 
 def analyze(names: Sequence[str | Path], clients: int | None = None) -> Analysis:
     inputs = Inputs.gather(names)
-    files = [read_input_file(path) for path in inputs.paths]
+    files: list[InputFile] = []
+    for path in inputs.paths:
+        files.append(read_input_file(path, files[-1] if files else None))
     if inputs.urls:
         from batchscope.workflows.live_sources import MetricsUrl
 

@@ -80,6 +80,8 @@ def _level_in(heading: str) -> str | None:
 
 
 def _is_header(cells: list[str]) -> bool:
+    if any("{" in cell for cell in cells):  # JSON, or code
+        return False
     if sum(_level_in(cell) is not None for cell in cells) > 1:
         return True
     return any(_is_clients(cell) or re.search(_WEAK_CLIENTS, _words(cell)) for cell in cells)

@@ -9,7 +9,7 @@ from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.fields import NUMBER
 from batchscope.analysis.readers.logs.base import LogReader
 from batchscope.analysis.readers.logs.metric_names import METRICS
-from batchscope.analysis.readers.logs.scrape import Reading, add_scrape
+from batchscope.analysis.readers.logs.scrape import Reading, Readings, add_scrape
 from batchscope.analysis.readers.scanner import Marker, Record, pattern
 from batchscope.analysis.readers.squeeze import GAP
 from batchscope.records.server_log import ServerKind
@@ -24,7 +24,7 @@ _RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank")
 @dataclass
 class _Scrape:
     series: set[tuple[str, str]] = field(default_factory=set)
-    readings: dict[tuple[ServerKind, str], Reading] = field(default_factory=dict)
+    readings: Readings = field(default_factory=dict)
     cpu_s: float | None = None
     time_s: float | None = None
 
@@ -34,7 +34,11 @@ class PrometheusReader(LogReader):
         super().__init__(collector)
         self.clock_s: float | None = None  # when the text now being read was fetched
         self._scrape = _Scrape()
-        self._previous: dict[tuple[ServerKind, str], Reading] = {}
+        self._previous: Readings = {}
+        self._in_other_files: Readings = {}
+
+    def follow(self, other: "PrometheusReader") -> None:
+        self._in_other_files = other._in_other_files | other._previous
 
     def markers(self) -> Iterator[Marker]:
         yield Marker("process_cpu_seconds_total", self._read_cpu)
@@ -50,8 +54,11 @@ class PrometheusReader(LogReader):
 
     def finish(self) -> None:
         scrape, self._scrape = self._scrape, _Scrape()
-        for reading in scrape.readings.values():
+        for key, reading in scrape.readings.items():
             reading.time_s, reading.cpu_s = scrape.time_s or self.clock_s, scrape.cpu_s
+            # Another file may be of another start, unless its counters stand just where these do.
+            if (other := self._in_other_files.get(key)) and reading.stands_where(other):
+                self._previous.setdefault(key, other)
         add_scrape(self.collector, scrape.readings, self._previous)
         self._previous |= scrape.readings
 

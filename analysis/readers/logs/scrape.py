@@ -34,6 +34,10 @@ class Reading:
     def count(self, concept: str) -> int | None:
         return None if concept not in self.values else round(self.values[concept])
 
+    def stands_where(self, other: "Reading") -> bool:
+        names = [name for name in _PROGRESS if name in self.values]
+        return bool(names) and all(self.values[name] == other.values.get(name) for name in names)
+
 
 Readings = dict[tuple[ServerKind, str], Reading]
 
@@ -120,6 +124,8 @@ def _add_rates(sample: Sample, reading: Reading, before: Reading) -> None:
     progress = [_growth(reading, before, name) for name in (*_PROGRESS, "prompt_tokens")]
     if progress[:2] != [None, None] and not any(progress):
         sample.prompt_tokens_per_s = sample.output_tokens_per_s = 0.0
+        if reading.count("active") == 0:  # an idle server's gauges keep the last step's batch
+            sample.scheduled = 0
     if reading.time_s is None or before.time_s is None or reading.time_s <= before.time_s:
         return
     elapsed_s = reading.time_s - before.time_s

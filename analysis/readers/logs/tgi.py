@@ -7,11 +7,13 @@ from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.fields import NUMBER
 from batchscope.analysis.readers.logs.base import LogReader
 from batchscope.analysis.readers.scanner import Marker, Record, pattern
+from batchscope.analysis.readers.squeeze import GAP
 from batchscope.records.server_log import EventKind, Role, Sample, ServerKind, Stage
 from batchscope.records.server_settings import Authority
 
 _UNITS_S = {"s": 1, "ms": 1e-3, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "us": 1e-6, "ns": 1e-9}
 _TIME = pattern(rf"(validation|queue|inference)_time[=:]({NUMBER})({'|'.join(_UNITS_S)})")
+_LONGEST_TIME = 80
 _NEARBY = 600  # the span's other fields are this close, in any order
 _MOST_OVERLAPPING = 4096
 _BRIEF_WAIT = 0.1  # of its inference time: a request waits about a step on any server
@@ -43,12 +45,12 @@ class TgiReader(LogReader):
         yield self.warning("no permits available", EventKind.FRONTEND_FULL)
 
     def _read_request(self, record: Record) -> bool:
-        if record.match(_TIME) is None:
+        if _TIME.match(record.text[:_LONGEST_TIME].replace(GAP, "")) is None:
             return False
         times_s: dict[str, float] = {}
         own_line = record.before[-len(record.own_prefix) :] if record.own_prefix else ""
-        for text in (record.text[:80], own_line, record.before[-60:], record.text[:_NEARBY]):
-            for name, value, unit in _TIME.findall(text):
+        for text in (record.text[:_LONGEST_TIME], own_line, record.before[-60:], record.text[:_NEARBY]):
+            for name, value, unit in _TIME.findall(text.replace(GAP, "")):
                 times_s.setdefault(name, float(value) * _UNITS_S[unit])
         queue_s, inference_s = times_s["queue"], times_s.get("inference")
         stages = self.collector.track(self.server, record.host).log.stages

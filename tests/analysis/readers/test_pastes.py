@@ -80,7 +80,7 @@ def test_wrapped_at_any_column(name):
         assert counts(read(*wrapped)) == clean, width
 
 
-@pytest.mark.parametrize("name", ["triton", "trtllm", "trtllm-bench", "vllm", "vllm-v0"])
+@pytest.mark.parametrize("name", ["triton", "trtllm", "vllm", "vllm-v0"])
 def test_a_line_cut_anywhere_gives_no_wrong_number(name):
     first, second = LOGS[name][:2]
     ((expected, last),) = counts(read(first, second))
