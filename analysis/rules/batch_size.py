@@ -26,6 +26,7 @@ _TINY_CAP = 2
 _PROMPT_BOUND_TOKENS = 1500  # steps this large are paced by their prompts, and hold a steady batch too
 _BEYOND_ANY_PROMISE_TOKENS = 32_768
 _LITTLE_USED = 0.5
+_MOST_RANKS = 16
 _LARGE_ROUND_CAP = 64  # a batch seldom comes to such a size by chance
 _FULL_STEP = 0.85  # of the token budget
 
@@ -54,8 +55,10 @@ def _is_at(period: Period, sample: Sample, cap: int) -> bool:
 def _plateau(period: Period) -> int | None:
     server, pool, top = period.server, period.pool, period.most_scheduled
     cap, authority = period.settings.max_batch_size, period.settings.authority("max_batch_size")
+    if not top or authority is Authority.LOGGED:
+        return None
     # Ranks may divide a limit that was asked for among them.
-    if not top or authority is Authority.LOGGED or (cap and authority is Authority.ASKED and cap % top):
+    if cap and authority is Authority.ASKED and (cap % top or cap > _MOST_RANKS * top or top <= _TINY_CAP):
         return None
     waiting = [sample for sample in period.samples if sample.waiting]
     at_top = [s for s in waiting if s.scheduled == top and not _is_full_of_prompts(period, s)]
@@ -88,6 +91,8 @@ def _promises_cannot_explain(period: Period, at_top: list[Sample]) -> bool:
     """They would hold a batch at one size too, but at any size, and only in a pool that they can fill."""
     pool, top = period.pool, period.most_scheduled
     tokens_each = (pool.tokens or 0) / top
+    if any(sample.kv_reserved is not None for sample in at_top):
+        return all(map(pool.has_room_beside, at_top))
     if pool.tokens and pool.peak is None:
         return _is_round(top) and tokens_each > 1.5 * (period.settings.max_seq_len or 0)
     unfillable = tokens_each > _BEYOND_ANY_PROMISE_TOKENS and top > 8

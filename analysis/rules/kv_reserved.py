@@ -35,7 +35,12 @@ def claim(period: Period, samples: list[Sample]) -> list[Sample]:
 def _at_longest_promises(period: Period, samples: list[Sample]) -> list[Sample]:
     """The batch is just as large as the pool allows if each request claims the longest sequence."""
     pool, longest = period.pool, period.settings.max_seq_len
-    if not pool.tokens or not longest or pool.is_full or not 1 < period.most_scheduled == pool.tokens // longest:
+    if (
+        not pool.tokens
+        or not longest
+        or pool.is_full
+        or not 1 < period.most_scheduled == pool.tokens // longest
+    ):
         return []
     return [s for s in samples if s.scheduled == period.most_scheduled and period.may_hide_a_queue(s)]
 

@@ -13,6 +13,8 @@ from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
+_ENOUGH_SNAPSHOTS = 4  # to show whether requests wait
+
 
 def claim(period: Period, samples: list[Sample]) -> list[Sample]:
     if not period.batches_are_static or period.dialect.in_flight is None:
@@ -69,8 +71,11 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
 def check_stated(period: Period) -> Verdict | None:
     """A few lines, or a log with a line for each whole batch, cannot show the draining. The setting does."""
     shows_steps = period.is_long and any(sample.generating for sample in period.samples)
-    found = ceiling(period)
-    if found is None or shows_steps or not period.samples or period.settings.max_batch_size == 1:
+    log, found = period.server.log, ceiling(period)
+    shows_queue = log.counts_queue and not log.partial and len(period.samples) >= _ENOUGH_SNAPSHOTS
+    if found is None or shows_steps or (shows_queue and not period.has_steps):
+        return None
+    if not period.samples or period.settings.max_batch_size == 1:
         return None
     if period.pool.is_full and period.held:
         return None

@@ -12,6 +12,7 @@ from batchscope.analysis.render import render_finding
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from batchscope.records.load import Failure
+from benchmarks import diagnosis_accuracy as accuracy
 from tests.support.reading import findings_of, read, top
 from tests.support.records import level, triton_line
 from tests.support.simulation import Simulation
@@ -114,7 +115,7 @@ def test_an_ample_pool_that_is_all_promised():
     )
     # Triton's line does not count reserved blocks.
     finding = run.findings("triton")[0]
-    assert (finding.cause, "generous max_tokens" in finding.evidence[0]) == ("undetermined", True)
+    assert (finding.cause, "would look the same" in finding.evidence[-1]) == ("kv_over_reserved", True)
 
 
 def test_tritons_line_with_long_prompts():
@@ -133,7 +134,7 @@ def test_a_batch_cap_is_sized_for_the_full_load_and_names_a_pool_that_binds_next
         == "raise --max-batch-size to 128"
     )
     finding = Simulation(50, (128, 128), max_batch_size=10, max_kv_tokens=2560).findings()[0]
-    assert "also remove --max-kv-tokens" in finding.fix
+    assert "also remove --max-kv-tokens" in finding.next_limit.summary
 
 
 def test_under_eviction_the_needed_pool_is_a_lower_bound_above_the_present_one():
@@ -178,7 +179,7 @@ def test_idle_and_light_periods_do_not_dilute_the_loaded_one():
     ("fields", "cause", "confidence"),
     [
         ({"active": 80, "scheduled": 3, "used": 16, "blocks": 40}, "kv_pool_exhausted", "likely"),
-        ({"active": 80, "scheduled": 3, "used": 16, "blocks": 6000}, "undetermined", "possible"),
+        ({"active": 80, "scheduled": 3, "used": 16, "blocks": 6000}, "kv_over_reserved", "possible"),
         ({"active": 80, "scheduled": 3, "used": 3, "blocks": 250}, "kv_pool_exhausted", "possible"),
         ({"active": 3, "scheduled": 3, "used": 39, "blocks": 40}, "healthy", "possible"),
         ({"active": 0, "scheduled": 1, "used": 0}, "healthy", "possible"),
@@ -187,9 +188,9 @@ def test_idle_and_light_periods_do_not_dilute_the_loaded_one():
         ({"paused": 1, "used": 64}, "kv_pool_exhausted", "likely"),
         ({"paused": 4, "used": 64}, "preemption_thrash", "likely"),
         ({"blocks": 6000, "Empty Generation Slots": 2}, "static_batching", "likely"),
-        ({"active": 0, "scheduled": 0, "used": 0}, "undetermined", "possible"),
-        ({"active": 5, "scheduled": 0, "used": 0}, "undetermined", "possible"),
-        ({"micro_batch": 1}, "undetermined", "possible"),
+        ({"active": 0, "scheduled": 0, "used": 0, "blocks": 6000}, "undetermined", "possible"),
+        ({"active": 5, "scheduled": 0, "used": 0}, "engine_stalled", "possible"),
+        ({"micro_batch": 1, "blocks": 6000}, "undetermined", "possible"),
     ],
 )
 def test_one_line(fields, cause, confidence):
@@ -214,20 +215,21 @@ def test_the_rendered_finding():
     assert render_finding(finding, 100).splitlines() == [
         "kv_pool_exhausted: 3 of 80 active requests were scheduled",
         "  likely    one iteration seen",
-        "  at        triton.log:1, iteration 910",
-        "  evidence  the KV pool is 40 blocks x 64 tokens = 2,560 tokens",
-        "            16 blocks (40%) are in use, but a no-evict policy also holds room for output not yet",
-        "              written, and logs it as free",
+        "  at        log:1, iteration 910",
+        "  evidence  the KV pool is 40 blocks x 64 tokens = 2,560 tokens (logged at log:1)",
+        "            KV usage is 16 blocks (40%), but the server also holds room for output not yet written,",
+        "              and logs it as free",
         "            3 fit and 4 do not if each request claims 11 to 13 blocks for its prompt + max_tokens",
         "              (inferred, for equal requests)",
         "            to run all 80 takes about 80 x 13 = 1,040 blocks (66,560 tokens)",
         "  not this  max_batch_size: the limit is 2,048, and at most 3 ran",
         "            max_num_tokens: this step held 3 tokens",
-        "            preemption: no request was paused",
+        "            preemption: no request was evicted",
         "            the client and the front end: 80 requests reached the engine",
         "  fix       remove max_tokens_in_paged_kv_cache from tensorrt_llm/config.pbtxt; if it is not set,",
         "              raise kv_cache_free_gpu_mem_fraction",
-        '  confirm   "Max KV cache blocks" rises above 40 blocks, and "Scheduled Requests" above 3',
+        '  confirm   "Max KV cache blocks" rises, and "Scheduled Requests" passes 3',
+        "  next      batch_size_cap: max_batch_size lets 2,048 requests run at once",
     ]
     assert "\x1b" not in render_finding(msgspec.structs.replace(finding, at="\x1b[2Jlog"), 100)
 
@@ -284,3 +286,10 @@ def test_only_the_start_that_served_the_run_is_judged():
         "left out: 1 server start not logged during the run",
     )
     assert "another time or server" in diagnose(Evidence(logs[:1], levels))[0].evidence[-1]
+
+
+def test_random_runs_agree_with_the_schedulers_record():
+    results = [accuracy.score(seed, seconds=15) for seed in range(100, 140)]
+    agreed = [result.causes[accuracy.OWN] in accuracy.AGREEING[result.record] for result in results]
+    assert {result.record for result in results} == set(Limit)
+    assert sum(agreed) >= 38

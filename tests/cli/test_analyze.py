@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from batchscope.records.run_folder import RunFolder
+from tests.support.lines import vllm_metrics
 from tests.support.processes import diagnose, diagnose_json
 from tests.support.records import triton_line
 
@@ -95,3 +96,40 @@ def test_help_loads_nothing_heavy():
     assert all(
         "Example: diagnose" in diagnose(command, "--help").stdout for command in ("sweep", "analyze", "serve")
     )
+
+
+@pytest.mark.parametrize(
+    ("causes", "status", "words"),
+    [
+        ("host_bound,kv_pool_exhausted", 1, "found kv_pool_exhausted"),
+        ("host_bound", 0, "lines read 1"),
+        ("kv_pool_exausted", 2, "Did you mean kv_pool_exhausted?"),
+    ],
+)
+def test_fail_on(causes, status, words):
+    done = diagnose("analyze", "-", "--fail-on", causes, input=triton_line())
+    assert (done.returncode, words in done.stderr) == (status, True)
+
+
+def test_a_model_repository(tmp_path):
+    cap = 'parameters: { key: "max_tokens_in_paged_kv_cache" value: { string_value: "2560" } }'
+    for name, text in (("tensorrt_llm", cap), ("preprocessing", "instance_group [ { count: 1 } ]")):
+        (tmp_path / name / "1").mkdir(parents=True)
+        (tmp_path / name / "config.pbtxt").write_text(f'name: "{name}"\n{text}\n')
+    (tmp_path / "tensorrt_llm/1/config.json").write_text('{"build_config": {"max_batch_size": 64}}')
+    (tmp_path / "tensorrt_llm/1/rank0.engine").write_bytes(bytes(range(256)) * 99)
+    (finding,) = diagnose_json("analyze", tmp_path)["findings"]
+    assert (finding["cause"], finding["at"]) == (
+        "kv_pool_exhausted",
+        f"{tmp_path}/tensorrt_llm/config.pbtxt:2",
+    )
+    assert (finding["next_limit"]["cause"], finding["next_limit"]["requests"]) == ("batch_size_cap", 64)
+
+
+@pytest.mark.parametrize(
+    ("later_tokens", "cause"), [(500, "engine_stalled"), (900, "healthy"), (20, "healthy")]
+)
+def test_scrapes_in_two_files(tmp_path, later_tokens, cause):
+    (tmp_path / "a").write_text(vllm_metrics(9, 0, 0.3, tokens=500))
+    (tmp_path / "b").write_text(vllm_metrics(9, 0, 0.3, tokens=later_tokens))
+    assert diagnose_json("analyze", tmp_path)["findings"][0]["cause"] == cause

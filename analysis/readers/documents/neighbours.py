@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.records.server_log import ServerKind
 
-_CLIENT_LIBRARY = re.compile(r"\b(?:import|from) (?:openai|aiohttp|httpx|requests|urllib3|tritonclient)\b|PoolManager\(")
+_CLIENT_LIBRARY = re.compile(
+    r"\b(?:import|from) (?:openai|aiohttp|httpx|requests|urllib3|tritonclient)\b|PoolManager\("
+)
 _SERVER_CODE = re.compile(r"\b(?:FastAPI|Flask|TritonPythonModel)\b")
 _CLIENT_SETTINGS = {
     "clients": re.compile(
