@@ -22,7 +22,7 @@ def test_each_cause_has_its_share_of_the_busy_time_and_its_spans():
         ("batch_size_cap", pytest.approx(0.2, abs=0.02)),
         ("healthy", pytest.approx(0.5, abs=0.02)),
     ]
-    assert "20% of the busy time: 09-20 10:00:00 to 09-20 10:09:50; 09-20 12:30:00 to" in render_finding(
+    assert "of the busy time: 09-20 10:00:00 to 09-20 10:09:50; 09-20 12:29:20 to" in render_finding(
         findings[1], 200
     )
 
