@@ -8,7 +8,7 @@ from batchscope.analysis.readers.track import Track
 from batchscope.records.server_log import Event, EventKind, Sample, ServerKind, ServerLog
 from batchscope.records.server_settings import Authority, Origin, ServerSettings
 
-MOST_SAMPLES = 24_000  # in all of a file's logs
+MOST_SAMPLES = 16_000  # in all of a file's logs
 _MOST_TRACKS = 100
 _LIMITS = ("max_batch_size", "max_num_tokens", "kv_blocks", "tokens_per_block")
 Values = Mapping[str, object]

@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batchscope.analysis.curve import Series
 from batchscope.analysis.readers.collector import Collector
@@ -14,7 +15,6 @@ from batchscope.analysis.readers.documents.manifests import read_manifests
 from batchscope.analysis.readers.documents.neighbours import read_neighbours
 from batchscope.analysis.readers.documents.pbtxt import read_pbtxt
 from batchscope.analysis.readers.documents.table import read_tables
-from batchscope.analysis.readers.logs import triton_bulk
 from batchscope.analysis.readers.logs.batchscope_log import BatchscopeReader
 from batchscope.analysis.readers.logs.llamacpp import LlamacppReader
 from batchscope.analysis.readers.logs.load_tools import LoadToolReader
@@ -29,6 +29,10 @@ from batchscope.analysis.readers.text import Decoder, read_blocks, strip_colours
 from batchscope.errors import InputError
 from batchscope.records.server_log import ServerKind, ServerLog
 
+if TYPE_CHECKING:
+    from batchscope.analysis.readers.logs.triton_bulk import Rows
+
+_LEAST_BULK_BYTES = 1 << 15  # a paste is read before numpy would have loaded
 STDIN = Path("-")
 _LONGEST_DOCUMENT = 1 << 17  # commands, configs and tables are looked for this far into a file
 
@@ -49,7 +53,7 @@ class InputFile:
         self._readers = [self._triton, self.metrics, self._load_tools]
         self._readers += [reader(collector) for reader in (*others, BatchscopeReader)]
         self._scanner = Scanner(marker for reader in self._readers for marker in reader.markers())
-        self._rows: deque[triton_bulk.Rows] = deque()
+        self._rows: deque[Rows] = deque()
         self._document: Document | None = None
         self._last_taken = 0
 
@@ -74,7 +78,12 @@ class InputFile:
             return
         first, whole_to_line = self._num_lines + 1, 0
         numbers: Sequence[int]
-        if split := triton_bulk.split_block(block, first):
+        split = None
+        if len(block) >= _LEAST_BULK_BYTES:
+            from batchscope.analysis.readers.logs import triton_bulk
+
+            split = triton_bulk.split_block(block, first)
+        if split:
             rows, block, numbers, count = split
             self._rows += rows
             self.lines_read += count - len(numbers)
@@ -107,7 +116,7 @@ class InputFile:
             rows = self._rows.popleft()
             count = int(rows.lines.searchsorted(line))
             if count:
-                triton_bulk.add_rows(self._triton, rows.take(slice(count)))
+                rows.take(slice(count)).add_to(self._triton)
             if count < len(rows.lines):
                 self._rows.append(rows.take(slice(count, None)) if count else rows)
 

@@ -7,6 +7,7 @@ from batchscope.records.server_log import Event, Sample, ServerLog
 
 _BURST = 64  # consecutive samples are kept together, since rules compare neighbours
 _MOST_RECENT = 512
+_LEAST_RECENT = 16
 _MOST_EVENTS = 1000
 _SAME_MOMENT_S = 2.0  # ranks log one step within this
 
@@ -52,7 +53,7 @@ class Track:
         done = 0
         while done < count:
             end = min(count, done + _BURST - self._seen % _BURST)
-            if self._keeps(self._seen) or end > count - _BURST:
+            if self._keeps(self._seen) or end > count - _LEAST_RECENT:
                 for sample in build(done, end):
                     self.add(sample)
             else:

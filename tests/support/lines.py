@@ -70,10 +70,11 @@ def sglang_retraction(count, at=0):
 
 def trtllm(iteration, scheduled, host_ms=12.3, device_ms=11.8, rank=0):
     return (
-        f"[06/06/2026-10:00:01] [TRT-LLM] [I] [_torch][RANK {rank}] iter = {iteration}, global_rank = {rank}, "
-        f"rank = {rank}, num_scheduled_requests = {scheduled}, kv_cache_util = 0.412, currank_total_requests "
-        f"= 0/90, host_step_time = {host_ms}ms, prev_device_step_time = {device_ms}ms, timestamp = 2026-06-06 "
-        "10:00:01, states = {'num_ctx_requests': 0, 'num_ctx_tokens': 0, 'num_generation_tokens': 64}"
+        f"[06/06/2026-10:00:01] [TRT-LLM] [I] [_torch][RANK {rank}] iter = {iteration}, "
+        f"global_rank = {rank}, rank = {rank}, num_scheduled_requests = {scheduled}, kv_cache_util = 0.412, "
+        f"currank_total_requests = 0/90, host_step_time = {host_ms}ms, "
+        f"prev_device_step_time = {device_ms}ms, timestamp = 2026-06-06 10:00:01, "
+        "states = {'num_ctx_requests': 0, 'num_ctx_tokens': 0, 'num_generation_tokens': 64}"
     )
 
 

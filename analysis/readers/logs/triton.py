@@ -92,10 +92,8 @@ def build_sample(counts: Counts, line: int, time_s: float | None) -> Sample | No
     if active is None or scheduled is None:
         return None
     context, context_tokens = counts.get(triton.CONTEXT), counts.get(triton.CONTEXT_TOKENS)
-    used, total, free = (
-        counts.get(key) for key in (triton.USED_BLOCKS, triton.MAX_BLOCKS, triton.FREE_BLOCKS)
-    )
-    if used is None and total and free is not None:
+    used, total = counts.get(triton.USED_BLOCKS), counts.get(triton.MAX_BLOCKS)
+    if used is None and total and (free := counts.get(triton.FREE_BLOCKS)) is not None:
         used = total - free
     return Sample(
         line=line,

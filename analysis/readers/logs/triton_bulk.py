@@ -57,6 +57,18 @@ class Rows:
         rows = zip(self.counts(start, end), lines, times, strict=True)
         return [sample for row in rows if (sample := build_sample(*row))]
 
+    def add_to(self, reader: TritonReader) -> None:
+        for run in _runs(self):
+            (first,), (counts,) = run.samples(0, 1), run.counts(0, 1)
+            track = reader.add(run.host, first, counts, simulated=run.simulated)
+            if track.last is first:
+                rest = run.take(slice(1, None))
+                track.add_many(len(rest.lines), rest.samples)
+            else:  # another rank gave it, so it may have given the next ones too
+                for sample in run.samples(1, len(run.lines)):
+                    reader.add(run.host, sample, counts, simulated=run.simulated)
+            reader.collector.bound()
+
     def _times_s(self, start: int, end: int) -> list[float | None]:
         if self.stamps is None:
             return [None] * (end - start)
@@ -75,7 +87,7 @@ class Rows:
 
 def split_block(block: bytes, first_line: int) -> tuple[list[Rows], bytes, list[int], int] | None:
     """The rows, the other lines with their numbers, and the count of lines. None if there is no gain."""
-    if len(block) < _LEAST_LINES * len(_MARKER) or not block.endswith(b"\n") or _MARKER not in block:
+    if not block.endswith(b"\n") or _MARKER not in block:
         return None
     data = np.frombuffer(block + bytes(_PAD), np.uint8)
     ends = np.flatnonzero(data == ord("\n"))
@@ -106,19 +118,6 @@ def split_block(block: bytes, first_line: int) -> tuple[list[Rows], bytes, list[
         block[a : b + 1] for a, b in zip(starts[others].tolist(), ends[others].tolist(), strict=True)
     )
     return [_merge(group) for group in groups.values()], rest, (others + first_line).tolist(), len(ends)
-
-
-def add_rows(reader: TritonReader, rows: Rows) -> None:
-    for run in _runs(rows):
-        (first,), (counts,) = run.samples(0, 1), run.counts(0, 1)
-        track = reader.add(run.host, first, counts, simulated=run.simulated)
-        if track.last is first:
-            rest = run.take(slice(1, None))
-            track.add_many(len(rest.lines), rest.samples)
-        else:  # another rank gave it, so it may have given the next ones too
-            for sample in run.samples(1, len(run.lines)):
-                reader.add(run.host, sample, counts, simulated=run.simulated)
-        reader.collector.bound()
 
 
 def _runs(rows: Rows) -> Iterator[Rows]:
@@ -166,7 +165,8 @@ def _read_like(
         if key is None or name not in (*KEYS, triton.TIMESTAMP):
             continue
         at = colons[first + position]
-        matches &= _same_bytes(words, np.maximum(at - len(key[0]), 0), key[0])
+        # No two keys have the same length and the same first letters.
+        matches &= _same_bytes(words, np.maximum(at - len(key[0]), 0), key[0][:_WORD])
         if name != triton.TIMESTAMP:
             columns[name], valid = _parse_counts(data, at + 1 + (line[colon.end()] == ord(" ")))
             matches &= valid

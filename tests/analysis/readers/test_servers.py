@@ -102,8 +102,8 @@ def test_a_line_gives_its_sample(name):
             },
         ),
         (  # the first pool is built for profiling
-            "[TensorRT-LLM][INFO] [MemUsageChange] Allocated 0.50 GiB for max tokens in paged KV cache (4096).\n"
-            "[TensorRT-LLM][INFO] [MemUsageChange] Allocated 50 GiB for max tokens in paged KV cache (409600).",
+            "[MemUsageChange] Allocated 0.50 GiB for max tokens in paged KV cache (4096).\n"
+            "[MemUsageChange] Allocated 50 GiB for max tokens in paged KV cache (409600).",
             {"kv_tokens": 409_600},
         ),
         (
@@ -134,7 +134,7 @@ def test_a_line_gives_its_sample(name):
             {"kv_tokens": 10_000, "max_num_tokens": 8192, "max_batch_size": 48},
         ),
         (
-            "2025-01-20T10:00:00.1Z  INFO text_generation_launcher: Default `max_batch_prefill_tokens` to 4096\n"
+            "2025-01-20T10:00:00Z INFO text_generation_launcher: Default `max_batch_prefill_tokens` to 4096\n"
             "2025-01-20T10:00:09.1Z  INFO text_generation_router_v3: Setting max batch total tokens to 52000",
             {"max_num_tokens": 4096, "kv_tokens": 52_000},
         ),
