@@ -2,6 +2,7 @@
 
 import io
 import sys
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -121,7 +122,9 @@ class InputFile:
                 self._rows.append(rows.take(slice(count, None)) if count else rows)
 
     def _read_document(self, block: bytes, numbers: Sequence[int]) -> None:
-        head = block[:_LONGEST_DOCUMENT].decode(errors="replace").replace("\x00", "").split("\n")[:-1]
+        # Web pages and input methods give no-break spaces and full-width digits.
+        text = unicodedata.normalize("NFKC", block[:_LONGEST_DOCUMENT].decode(errors="replace"))
+        head = text.replace("\x00", "").split("\n")[:-1]
         by_number = dict(zip(numbers, head, strict=False))
         lines = [by_number.get(number, "") for number in range(1, max(by_number, default=0) + 1)]
         document = self._document = Document(self._collector, lines, problems=self.problems)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -136,6 +137,11 @@ class _Table:
             for row in rows:
                 if point := self._point(row, clients, rate, times if len(rates) < 2 else {}):
                     by_level[point.concurrency].append(point)
+                elif any(cells := [column.cells[row] for column in (clients, rate) if column]):
+                    self._document.problems.append(
+                        f"the table at line {self._grid.rows[0].line} has a level with no figure, which is "
+                        f"left out: {' | '.join(cells)[:80]}"
+                    )
             points = [
                 Point(
                     level, fmean(p.throughput for p in same), same[0].ttft_s, same[0].itl_s, same[0].latency_s
@@ -159,7 +165,9 @@ class _Table:
             return None
         if rate is None:
             throughput = level / latency_s if latency_s else None  # each client has one request in flight
-        elif (throughput := self._number(rate.cells[row])) and re.search(_EACH, rate.words):
+        elif (throughput := self._number(rate.cells[row], beside=rate.cells)) and re.search(
+            _EACH, rate.words
+        ):
             throughput *= level
         return Point(int(level), throughput, ttft_s, itl_s, latency_s) if throughput else None
 
@@ -172,16 +180,14 @@ class _Table:
         # With no unit, the field's habit: token times in ms, whole requests in s.
         return value * _SECONDS.get(unit, 1.0 if column.measure == "latency" else 1e-3)
 
-    def _number(self, cell: str, *, whole: bool = False) -> float | None:
-        if (
-            whole
-            and re.fullmatch(r"\d{1,3}([.,])\d{3}", cell)
-            and self._mark is None
-            and not cell.endswith(".000")
-        ):
+    def _number(self, cell: str, *, whole: bool = False, beside: Sequence[str] = ()) -> float | None:
+        may_be_grouped = self._mark is None and re.fullmatch(r"\d{1,3}[.,]\d{3}", cell)
+        if whole and may_be_grouped and not cell.endswith(".000"):
             return float(re.sub("[.,]", "", cell))
         # Semicolons and tabs are what spreadsheets with decimal commas save, so only those leave it open.
         is_open = self._grid.delimiter == ";" or (self._grid.delimiter == "\t" and "," in cell)
+        # Whatever prints three decimals prints them in every row.
+        is_open |= bool(may_be_grouped) and "." in cell and any(map(str.isdecimal, beside))
         try:
             return numbers.parse(cell, self._mark or (None if is_open else "."))
         except numbers.AmbiguousNumberError:

@@ -64,7 +64,7 @@ class LlamacppReader(LogReader):
         yield self.setting("context: n_ctx =", "<kv_tokens>")
         yield self.setting("with_model: n_ctx =", "<kv_tokens>")
         yield self.setting("context: n_batch =", "<max_num_tokens>")
-        yield self.setting("total_slots:", "<max_batch_size>[,}]", any_time=True)
+        yield self.setting("total_slots:", r"<max_batch_size>(?:\.0)?[,}]", any_time=True)
         for key in ("is_processing:", ",state:"):
             yield Marker(key, self._read_listed_slot, in_object=True, is_weak=key == ",state:")
 

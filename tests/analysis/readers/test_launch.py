@@ -108,7 +108,11 @@ def pbtxt(**parameters):
     ],
 )
 def test_settings_are_read(text, expected):
-    for paste in (text, f"Here's how I start it:\n```\n{text}\n```\nWhat's wrong?"):
+    for paste in (
+        text,
+        text.replace(" ", "\xa0"),
+        f"Here's how I start it:\n```\n{text}\n```\nWhat's wrong?",
+    ):
         settings = settings_of(paste)
         assert {name: getattr(settings, name) for name in expected} == expected
 

@@ -25,6 +25,7 @@ def points(series):
         "metric,1 client,50 clients,100 clients\nthroughput,73.5,1193.25,1194",
         "Parallel requests   Speed\n1   73.5 tok/s\n50   1193.25 tok/s\n100   1194 tok/s",
         "conc,req/s,input tok/s,output tok/s\n1,1,9,73.5\n50,9,99,1193.25\n100,9,99,1194",
+        "clients,tok/s\n\uff11,\uff17\uff13.5\n50,1193.25\n100,1194",
         "users,tok/s per user\n1,73.5\n50,23.865\n100,11.94",
         "I measured this:\n```\nthreads tps\n1 73.5\n50 1193.25\n100 1194\n```\nWhy, with 2 GPUs?",
     ],
@@ -55,6 +56,7 @@ def test_a_load_tools_printed_results():
     ("text", "words"),
     [
         ("clients;tok/s\n1;73\n50;1.193", "log:3: 1.193 may have a decimal mark or a thousands separator"),
+        ("clients\ttok/s\n1\t73\n50\t1.193", "log:3: 1.193 may have a decimal mark"),
         ("clients,tok/s\n1,73\n50,1,193", "log:3 has 3 cells under 2 headings"),
     ],
 )
@@ -65,3 +67,8 @@ def test_an_ambiguous_table_is_refused_with_the_cause(text, words):
 
 def test_a_table_of_something_else_is_named():
     assert "no throughput or latency heading" in read("clients,watts\n1,70\n8,300").problems[0]
+
+
+def test_a_level_with_no_figure_is_named():
+    file = read("clients,tok/s\n1,70\n8,#DIV/0!\n16,300")
+    assert (points(file.series[0]), "left out: 8" in file.problems[0]) == ([(1, 70), (16, 300)], True)
