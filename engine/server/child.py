@@ -3,13 +3,19 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from batchscope.errors import InputError
 
 _GRACE_S = 10.0
+_TIES: dict[str, Any] = {
+    "stdin": subprocess.PIPE,  # see exit_with_parent
+    "start_new_session": True,  # Ctrl-C reaches the parent alone, which then stops things in order
+}
 
 
 def require_posix() -> None:
@@ -17,17 +23,22 @@ def require_posix() -> None:
         raise InputError("The built-in engine needs Linux or macOS. On Windows, use WSL.")
 
 
+@contextlib.contextmanager
+def run_child(module: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
+    """For a parent with no asyncio loop. The child's stdout is a pipe."""
+    with subprocess.Popen(_command(module, arguments), stdout=subprocess.PIPE, **_TIES) as child:
+        try:
+            yield child
+        finally:
+            child.terminate()
+            try:
+                child.wait(_GRACE_S)
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+
 async def start_child(module: str, *arguments: str, **options: Any) -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(
-        sys.executable,
-        "-P",  # a user's own random.py must not shadow the standard library
-        "-m",
-        module,
-        *arguments,
-        stdin=asyncio.subprocess.PIPE,
-        start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops things in order
-        **options,
-    )
+    return await asyncio.create_subprocess_exec(*_command(module, arguments), **_TIES, **options)
 
 
 async def stop_child(child: asyncio.subprocess.Process) -> None:
@@ -52,3 +63,8 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _command(module: str, arguments: tuple[str, ...]) -> list[str]:
+    # -P: a user's own random.py must not shadow the standard library.
+    return [sys.executable, "-P", "-m", module, *arguments]

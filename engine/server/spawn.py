@@ -1,14 +1,13 @@
 """Run the server in a child process, so that it never shares an event loop with the load on it."""
 
-import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from batchscope.engine.server.child import exit_with_parent, require_posix, start_child, stop_child
+from batchscope.engine.server.child import exit_with_parent, require_posix, run_child
 from batchscope.errors import BatchscopeError, InputError, ServerError
 from batchscope.records.choices import LogFormat
 from batchscope.records.settings import EngineSettings
@@ -16,32 +15,35 @@ from batchscope.runtime import run_network_loop
 from batchscope.terminal import notify
 
 
+class Addresses(msgspec.Struct, frozen=True):
+    url: str
+    grpc_url: str | None = None
+
+
 class _Report(msgspec.Struct):
     """The one line that the child prints."""
 
-    url: str | None = None
+    addresses: Addresses | None = None
     error: str = ""
     bad_input: bool = False
 
 
-@contextlib.asynccontextmanager
-async def spawn_server(settings: EngineSettings, log_path: Path) -> AsyncIterator[str]:
-    """Gives the URL of a ready server on a free port."""
+@contextlib.contextmanager
+def spawn_server(settings: EngineSettings, log_path: Path) -> Iterator[Addresses]:
+    """Gives the addresses of a ready server on free ports.
+
+    It blocks while the model loads. Enter it outside an asyncio loop, which would hold Ctrl-C back till then.
+    """
     require_posix()
-    child = await start_child(
-        __name__, msgspec.json.encode(settings).decode(), str(log_path), stdout=asyncio.subprocess.PIPE
-    )
-    try:
+    with run_child(__name__, msgspec.json.encode(settings).decode(), str(log_path)) as child:
         assert child.stdout
-        line = await child.stdout.readline()
+        line = child.stdout.readline()
         if not line:
-            raise ServerError(f"The engine exited with status {await child.wait()} before it was ready.")
+            raise ServerError(f"The engine exited with status {child.wait()} before it was ready.")
         report = msgspec.json.decode(line, type=_Report)
-        if report.url is None:
+        if report.addresses is None:
             raise (InputError if report.bad_input else ServerError)(report.error)
-        yield report.url
-    finally:
-        await stop_child(child)
+        yield report.addresses
 
 
 def _main(settings_json: str, log_path: str) -> None:
@@ -61,7 +63,9 @@ def _main(settings_json: str, log_path: str) -> None:
     settings = msgspec.json.decode(settings_json, type=EngineSettings)
     try:
         run_network_loop(
-            serve(settings, 0, Path(log_path), LogFormat.JSONL, lambda url, _: report(_Report(url)))
+            serve(
+                settings, 0, Path(log_path), LogFormat.JSONL, lambda url, _: report(_Report(Addresses(url)))
+            )
         )
     except BatchscopeError as error:
         report(_Report(error=str(error), bad_input=isinstance(error, InputError)))
