@@ -92,8 +92,8 @@ def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episo
         for server in servers:
             if server.samples:
                 server.log.notes.append(
-                    "no step of this log falls in the run's highest level: it may be of another "
-                    "time or server"
+                    "no step of this log falls in the run's highest level: it may be of another time or "
+                    "server, or keep another clock. `diagnose sweep --server-log FILE` lines any log up"
                 )
         return [episodes(server) for server in servers]
     if left_out := sum(bool(server.samples) for server in servers) - len(periods):

@@ -98,6 +98,8 @@ def rule_out(period: Period, verdicts: list[Verdict]) -> list[str]:
 
 def _without_a_limit(period: Period, unexplained: list[Verdict], waiting_share: float) -> list[Verdict]:
     """Settings speak where samples are silent or puzzling. Otherwise only one that costs at any load does."""
+    if not unexplained and (crash := undetermined.crashed(period)):
+        return [crash]
     curve, suspects = period.server.curve, ceilings.binding(period)
     queue = (
         None if period.counts_waiting and not period.server.log.partial else undetermined.long_queue(period)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import structs
 
 from batchscope.analysis.readers.defaults import apply_defaults
+from batchscope.analysis.servers import DIALECTS
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.server_settings import Authority, ServerSettings
 
@@ -51,7 +52,11 @@ def _merge_one_kind(logs: list[ServerLog]) -> list[ServerLog]:
         for log in targets:
             _add(log, additions)
         return targets
+    latest = {(log.source, log.engine): log for log in observed if log.samples}
     for log in observed:
+        last = latest.get((log.source, log.engine), log)
+        if log.samples and last.samples and log.samples[-1].line < last.samples[0].line:
+            log.notes.append(f"this is an earlier start: the latest runs from line {last.samples[0].line:,}")
         # One that has its own start-up lines is not described by those of another start.
         has_start = _has_start_up(log)
         _add(
@@ -115,7 +120,14 @@ def _note_override(log: ServerLog, name: str, own: ServerSettings) -> None:
     asked, logged = getattr(log.settings, name), getattr(own, name)
     overridden = (log.settings.authority(name), own.authority(name)) == (Authority.ASKED, Authority.LOGGED)
     if overridden and asked not in (None, logged) and name in ("max_batch_size", "max_num_tokens", "policy"):
-        log.notes.append(f"{name} is {logged}{own.whence(name)}, not {asked}{log.settings.whence(name)}")
+        log.notes.append(
+            f"{_spelled(log, name)} is {logged}{own.whence(name)}, not {asked}{log.settings.whence(name)}"
+        )
+
+
+def _spelled(log: ServerLog, name: str) -> str:
+    knob = getattr(DIALECTS[log.server], name, None)
+    return knob.name if knob else name
 
 
 def _drop_contradicted(log: ServerLog) -> None:
@@ -129,7 +141,8 @@ def _drop_contradicted(log: ServerLog) -> None:
         # Some servers count a request that is ending beside the one that takes its place.
         if value and authority is not Authority.LOGGED and most > value + (value > 8) * value // 8:
             if authority is Authority.ASKED:
-                log.notes.append(f"{name} cannot be {value:,}{settings.whence(name)}: the log shows {most:,}")
+                asked = f"{value:,}{settings.whence(name)}"
+                log.notes.append(f"{_spelled(log, name)} cannot be {asked}: the log shows {most:,}")
             settings.forget(name)
     log.notes += [
         origin.describe() for name, origin in settings.origins.items() if getattr(settings, name) is None

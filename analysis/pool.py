@@ -106,7 +106,7 @@ class Pool:
             return None
         name = "kv_blocks" if blocks else "kv_tokens" if settings.kv_tokens else "kv_token_cap"
         text, knob = f"the KV pool is {size}", self.server.dialect.kv_cap.name
-        if self.is_capped and settings.kv_token_cap:
+        if self.is_capped and settings.kv_token_cap and _FULL * (tokens or 0) <= settings.kv_token_cap:
             return f"{text}, the value of {knob}{settings.whence('kv_token_cap')}"
         if self.is_capped and block and settings.kv_blocks_uncapped:
             return f"{text}, set by {knob}; memory has room for {settings.kv_blocks_uncapped * block:,}"

@@ -132,7 +132,9 @@ def _add_step_times(samples: list[Sample]) -> None:
             continue
         follows = before.iteration is not None and sample.iteration == before.iteration + 1
         gap_s = sample.time_s - before.time_s
-        carried_over = sample.context_requests is not None and (sample.generating or before.waiting)
+        carried_over = (
+            sample.context_requests is not None and before.active and (sample.generating or before.waiting)
+        )
         if follows and carried_over and (gap_s > 0 if precise else gap_s >= _LEAST_COARSE_STEP_S):
             sample.step_ms = gap_s * 1e3
 

@@ -25,6 +25,7 @@ class Dialect:
     waits_only_at_cap: bool = False
     kv_cap: Knob
     kv_fraction: Knob | None  # None where the cap alone sizes the pool
+    make_room: str = ""  # for the pool, other than by its fraction
     max_batch_size: Knob
     max_num_tokens: Knob
     chunking: Knob  # bounds how long a prompt can stall decoding
@@ -54,10 +55,9 @@ DIALECTS = {
         reserves=True,
         kv_cap=Knob("max_tokens_in_paged_kv_cache", f"remove max_tokens_in_paged_kv_cache from {_PBTXT}"),
         kv_fraction=Knob(
-            "kv_cache_free_gpu_mem_fraction",
-            f"raise kv_cache_free_gpu_mem_fraction in {_PBTXT}, or free memory by rebuilding the engine "
-            "with a lower --max_num_tokens",
+            "kv_cache_free_gpu_mem_fraction", f"raise kv_cache_free_gpu_mem_fraction in {_PBTXT}"
         ),
+        make_room="free memory by rebuilding the engine with a lower --max_num_tokens",
         max_batch_size=Knob(
             "max_batch_size",
             "rebuild the engine with trtllm-build --max_batch_size {value} (max_batch_size in config.pbtxt "
@@ -99,9 +99,9 @@ DIALECTS = {
         kv_cap=Knob("kv_cache_config.max_tokens", f"remove kv_cache_config.max_tokens from {_YAML}"),
         kv_fraction=Knob(
             "kv_cache_config.free_gpu_memory_fraction",
-            f"raise kv_cache_config.free_gpu_memory_fraction in {_YAML}, or free memory with a lower "
-            "max_num_tokens or kv_cache_config.dtype: fp8",
+            f"raise kv_cache_config.free_gpu_memory_fraction in {_YAML}",
         ),
+        make_room="free memory with a lower max_num_tokens or kv_cache_config.dtype: fp8",
         max_batch_size=_raised("max_batch_size"),
         max_num_tokens=_raised("max_num_tokens"),
         chunking=Knob(
@@ -134,11 +134,8 @@ DIALECTS = {
         title="vLLM",
         reserves=False,
         kv_cap=Knob("--num-gpu-blocks-override", "remove --num-gpu-blocks-override"),
-        kv_fraction=Knob(
-            "--gpu-memory-utilization",
-            "raise --gpu-memory-utilization; once it is near 0.95, make room with --kv-cache-dtype fp8, "
-            "quantized weights or a larger --tensor-parallel-size",
-        ),
+        kv_fraction=Knob("--gpu-memory-utilization", "raise --gpu-memory-utilization"),
+        make_room="make room with an fp8 KV cache (--kv-cache-dtype), quantized weights or more GPUs",
         max_batch_size=_raised("--max-num-seqs"),
         max_num_tokens=_raised("--max-num-batched-tokens"),
         chunking=Knob(
@@ -159,10 +156,8 @@ DIALECTS = {
         title="SGLang",
         reserves=True,
         kv_cap=Knob("--max-total-tokens", "remove --max-total-tokens"),
-        kv_fraction=Knob(
-            "--mem-fraction-static",
-            "raise --mem-fraction-static, or make room with --kv-cache-dtype fp8_e4m3 or a larger --tp-size",
-        ),
+        kv_fraction=Knob("--mem-fraction-static", "raise --mem-fraction-static"),
+        make_room="make room with an fp8 KV cache (--kv-cache-dtype), quantized weights or more GPUs",
         max_batch_size=_raised(
             "--max-running-requests",
             " (speculative decoding lowers its default, data-parallel ranks divide it, and a Mamba model's "
@@ -195,12 +190,8 @@ DIALECTS = {
         kv_cap=Knob(
             "--max-batch-total-tokens", "remove --max-batch-total-tokens, so that memory sizes the pool"
         ),
-        kv_fraction=Knob(
-            "--cuda-memory-fraction",
-            "raise --cuda-memory-fraction if it is below 1, or make room with a lower "
-            "--max-batch-prefill-tokens, "
-            "--kv-cache-dtype fp8_e4m3fn or more --num-shard",
-        ),
+        kv_fraction=Knob("--cuda-memory-fraction", "raise --cuda-memory-fraction if it is below 1"),
+        make_room="make room with a lower --max-batch-prefill-tokens, an fp8 KV cache or more GPUs",
         max_batch_size=_raised("--max-batch-size"),
         max_num_tokens=_raised("--max-batch-prefill-tokens"),
         chunking=Knob("--max-batch-prefill-tokens", "on TGI 3, lower --max-batch-prefill-tokens to {value}"),
@@ -233,13 +224,15 @@ DIALECTS = {
         title="the built-in engine",
         reserves=True,
         kv_cap=Knob("--max-kv-tokens", "remove --max-kv-tokens (0 lifts a scenario's cap)"),
-        kv_fraction=Knob("--kv-fraction", "raise --kv-fraction, or free memory by lowering --max-num-tokens"),
+        kv_fraction=Knob("--kv-fraction", "raise --kv-fraction"),
+        make_room="free memory by lowering --max-num-tokens",
         max_batch_size=_raised("--max-batch-size"),
         max_num_tokens=_raised("--max-num-tokens"),
         chunking=Knob("--max-num-tokens", "lower --max-num-tokens to {value}, with chunked prefill on"),
         in_flight=Knob("--policy", "use --policy guaranteed_no_evict"),
         reserve_less=Knob("--policy", "use --policy max_utilization"),
         no_evict=Knob("--policy", "use --policy guaranteed_no_evict"),
+        frontend=Knob("--frontend-limit", "raise --frontend-limit to {value}, or remove it"),
         graphs_on=Knob("--no-cuda-graphs", "remove --no-cuda-graphs"),
         pool_field="the KV pool in the start-up memory budget",
         scheduled_field="scheduled_requests",

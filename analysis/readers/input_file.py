@@ -1,6 +1,7 @@
 """Read one file, recognising each thing in it by its content."""
 
 import io
+import re
 import sys
 import unicodedata
 from collections import deque
@@ -26,7 +27,7 @@ from batchscope.analysis.readers.logs.triton import TritonReader
 from batchscope.analysis.readers.logs.trtllm import TrtllmReader, TrtllmStartReader
 from batchscope.analysis.readers.logs.vllm import VllmReader
 from batchscope.analysis.readers.scanner import Scanner
-from batchscope.analysis.readers.text import Decoder, read_blocks, strip_colours
+from batchscope.analysis.readers.text import Decoder, read_blocks, strip_decoration
 from batchscope.errors import InputError
 from batchscope.records.server_log import ServerKind, ServerLog
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _LEAST_BULK_BYTES = 1 << 15  # a paste is read before numpy would have loaded
 STDIN = Path("-")
+_LOGGED_PROMPT = re.compile("Received request|Receive: obj=")  # a user may ask about any command
 _LONGEST_DOCUMENT = 1 << 17  # commands, configs and tables are looked for this far into a file
 
 
@@ -93,7 +95,7 @@ class InputFile:
             count = block.count(b"\n")
             numbers = range(first, first + count + (not block.endswith(b"\n")))
         self._num_lines += count
-        block = strip_colours(block)
+        block = strip_decoration(block)
         if self._document is None:
             self._read_document(block, numbers)
         self._scanner.add(block, numbers)
@@ -127,6 +129,7 @@ class InputFile:
         head = text.replace("\x00", "").split("\n")[:-1]
         by_number = dict(zip(numbers, head, strict=False))
         lines = [by_number.get(number, "") for number in range(1, max(by_number, default=0) + 1)]
+        lines = ["" if _LOGGED_PROMPT.search(line) else line for line in lines]
         document = self._document = Document(self._collector, lines, problems=self.problems)
         launches = LaunchReader(document)
         read_pbtxt(document)

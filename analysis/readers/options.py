@@ -107,7 +107,7 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ("cuda_graphs", "cuda_graphs", _when(("0", "[0]"), False)),
     ],
     ServerKind.LLAMACPP: [
-        ("parallel np n_parallel", "max_batch_size", count),
+        ("parallel np n_parallel", "max_batch_size", lambda text: 4 if text == "-1" else count(text)),  # auto
         ("ctx_size c n_ctx", "kv_token_cap", count),
         ("batch_size b batch", "max_num_tokens", count),
         ("no_cont_batching nocb", "policy", _when(_TRUE, Policy.STATIC_BATCH)),

@@ -26,6 +26,7 @@ _HOSTS = [
     for text in (
         r"\[pod/([^\]]{1,200})\]",  # kubectl --prefix
         r"^([A-Za-z][\w.-]{0,80})\|",  # compose
+        r"^([a-z][a-z\d]{0,60}(?:-[a-z\d]{1,60}){2,9})(?=INFO|WARNING|[(\[]|I\d{4})",  # stern
         rf"(?:{'|'.join(_MONTHS)})[\d{GAP}]{{3,6}}:\d\d:\d\d([\w.-]{{1,80}})\[\d+\]:",  # journald
         r"^\[(\d{4,5})\]\d+\.\d\d\.",  # the port of a model that llama.cpp's router started
     )

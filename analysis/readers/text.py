@@ -14,6 +14,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 # As a terminal gets it, as JSON and `cat -v` and journald spell it, and as a browser shows it.
 _ESCAPES = (b"\x1b", b"\\u001b", b"\\u001B", b"^[", b"#033", "\ufffd".encode(), "\u241b".encode())
 _COLOUR = re.compile(b"(?:" + b"|".join(map(re.escape, _ESCAPES)) + rb")\[[0-9;?]{0,32}[A-HJKhlm]")
+_QUOTE_MARKS = re.compile(rb"^(?:> ?)+", re.MULTILINE)
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _BINARY_SHARE = 0.03  # random bytes have 9%
 _PROBE_BYTES = 1 << 14
@@ -49,7 +50,10 @@ class Decoder:
         return data + b"\n" if final and data and not data.endswith(b"\n") else data
 
 
-def strip_colours(data: bytes) -> bytes:
+def strip_decoration(data: bytes) -> bytes:
+    """Colours, and the marks of a quotation."""
+    if b"\n>" in data or data.startswith(b">"):
+        data = _QUOTE_MARKS.sub(b"", data)
     return _COLOUR.sub(b"", data) if any(escape in data for escape in _ESCAPES) else data
 
 

@@ -27,6 +27,7 @@ _PROMPT_BOUND_TOKENS = 1500  # steps this large are paced by their prompts, and 
 _BEYOND_ANY_PROMISE_TOKENS = 32_768
 _LITTLE_USED = 0.5
 _MOST_RANKS = 16
+_USUAL_SEQUENCE_TOKENS = 4096
 _LARGE_ROUND_CAP = 64  # a batch seldom comes to such a size by chance
 _FULL_STEP = 0.85  # of the token budget
 
@@ -66,12 +67,15 @@ def _plateau(period: Period) -> int | None:
     recurs = len(at_top) >= min(2, len(waiting)) or (_is_round(top) and top >= _LARGE_ROUND_CAP)
     if not at_top or not recurs or len(near) < _PLATEAU_SHARE * len(waiting):
         return None
+    never_leaves = _is_round(top) and len(at_top) == len(waiting) > 1
+    # A pool that evicts lets its batch wander.
+    if never_leaves and top >= _LARGE_ROUND_CAP and len(at_top) > 3 and not server.reserves:
+        return top
     if all(map(pool.is_full_at, at_top)) or 2 * sum(map(pool.is_full_at, near)) > len(near):
         return None
     tokens, budget = rates.tokens_per_step(near) or 0, period.settings.max_num_tokens
     if budget and tokens >= _FULL_STEP * budget:
         return None
-    never_leaves = _is_round(top) and len(at_top) == len(waiting) > 1
     if tokens >= max(_PROMPT_BOUND_TOKENS, 8 * top) and not never_leaves:
         return None
     if server.reserves or pool.peak is None:
@@ -94,7 +98,7 @@ def _promises_cannot_explain(period: Period, at_top: list[Sample]) -> bool:
     if any(sample.kv_reserved is not None for sample in at_top):
         return all(map(pool.has_room_beside, at_top))
     if pool.tokens and pool.peak is None:
-        return _is_round(top) and tokens_each > 1.5 * (period.settings.max_seq_len or 0)
+        return _is_round(top) and tokens_each > 1.5 * (period.settings.max_seq_len or _USUAL_SEQUENCE_TOKENS)
     unfillable = tokens_each > _BEYOND_ANY_PROMISE_TOKENS and top > 8
     if pool.peak_usage < _LITTLE_USED and (_is_round(top) or unfillable):
         return True

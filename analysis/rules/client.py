@@ -2,7 +2,7 @@
 
 from batchscope.analysis.period import Period
 from batchscope.analysis.rules import frontend, undetermined
-from batchscope.analysis.rules.base import Verdict, inferred
+from batchscope.analysis.rules.base import Verdict
 from batchscope.records.finding import Cause, Confidence
 
 _MOST_CLIENTS = 0.7
@@ -34,10 +34,12 @@ def check(period: Period) -> Verdict | None:
         return frontend.one_at_a_time(period, clients)
     origin = period.settings.whence("clients") if not server.clients else ""
     evidence = [f"the load means to keep {clients:,} in flight{origin}, and none waits in the server"]
-    evidence.append(_USUAL_LIMITS.get(most, "a proxy or a front end before the engine would look the same"))
+    is_pinned = most in _USUAL_LIMITS and period.typical.active >= 0.95 * most
+    alike = "clients that pause between requests, or a proxy before the engine, would look the same"
+    evidence.append(_USUAL_LIMITS[most] if is_pinned else alike)
     return Verdict(
         cause=Cause.CLIENT_LIMITED,
-        confidence=Confidence.LIKELY if most in _USUAL_LIMITS and most > 10 else inferred(period),
+        confidence=Confidence.LIKELY if is_pinned and most > 10 else Confidence.POSSIBLE,
         summary=f"at most {most:,} of {clients:,} requests reached the server",
         evidence=evidence,
         fix="change nothing on the server. Raise the client's limit on connections or workers to "

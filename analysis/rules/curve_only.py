@@ -45,12 +45,10 @@ def describe(series: Series) -> Verdict:
     if curve.still_climbs:
         return healthy.verdict(Confidence.LIKELY, "throughput still rises", [])
     lower, top, shape = curve.lower, curve.top, "is flat" if curve.flat else "is levelling off"
+    per_user = ["if these are each client's speeds, put 'per user' in the heading"] if series.place else []
     if curve.gain < _FALLEN:
-        evidence = ["if these are each client's speeds, put 'per user' in the heading"] * (
-            series.place is not None
-        )
         candidates = ["preemption_thrash", "host_bound, past the largest CUDA graph", "client_limited"]
-        return undetermined.verdict("throughput falls as clients are added", evidence, _COLLECT, candidates)
+        return undetermined.verdict("throughput falls as clients are added", per_user, _COLLECT, candidates)
     if lower.itl_s and top.itl_s:
         gaps = f"the time between tokens went from {lower.itl_s * 1e3:,.1f} to {top.itl_s * 1e3:,.1f} ms"
         if top.itl_s / lower.itl_s * curve.gain >= curve.step ** (0.2 + _BATCH_GREW_EXPONENT):
@@ -78,7 +76,10 @@ def describe(series: Series) -> Verdict:
             "a KV pool that holds one request",
         ]
         return undetermined.verdict(
-            "throughput is flat from one client on, as if requests ran in turn", [], _COLLECT, candidates
+            "throughput is flat from one client on, as if requests ran in turn",
+            per_user,
+            _COLLECT,
+            candidates,
         )
     streams = top.throughput / first.throughput * first.concurrency
     evidence = [f"the top is worth {streams:,.1f} clients at the first level's speed"]

@@ -16,6 +16,7 @@ from batchscope.records.server_log import EventKind, Sample
 
 _DWINDLED = 0.8
 _BRIMMING = 0.95
+_HIGHEST_FRACTION = 0.95
 _REFILLING = 0.6  # usage dips to this between evictions, or as a large request leaves
 _SHORT_REQUEST_TOKENS = 512
 _HUGE_BUDGET = 32_768
@@ -29,7 +30,8 @@ def claim(period: Period, samples: list[Sample]) -> list[Sample]:
         return [s for s in samples if (s.kv_usage or 0) >= _BRIMMING and period.may_hide_a_queue(s)]
     held = [sample for sample in samples if period.holds_back(sample)]
     if pool.peak is None:
-        return held if period.num_evictions or period.events_of(EventKind.POOL_FULL) else []
+        ran_out = period.num_evictions or period.events_of(EventKind.POOL_FULL)
+        return held if ran_out or (period.server.reserves and pool.is_small) else []
     if period.server.reserves:
         if pool.is_full:
             return held
@@ -168,7 +170,11 @@ def advise_larger_pool(period: Period) -> tuple[Knob, str]:
         return cap, cap.advise()
     share = period.settings.kv_fraction
     now = f" (it is {share:g}, {period.settings.origins['kv_fraction'].describe()})" if share else ""
-    larger = fraction.advise().replace(fraction.name, fraction.name + now, 1)
+    larger = (
+        f"{fraction.advise().replace(fraction.name, fraction.name + now, 1)}, or {period.dialect.make_room}"
+    )
+    if share and share >= _HIGHEST_FRACTION:
+        larger = f"{period.dialect.make_room}; {fraction.name}{now} can hardly go higher"
     # A server that evicts is seldom given a cap: a small pool there is what its weights left over.
     if pool.is_capped is False or not period.dialect.reserves:
         return fraction, larger

@@ -81,7 +81,8 @@ def _is_prefilling(sample: Sample, before: Sample) -> bool:
 
 def _fell_from(baseline: Sample, sample: Sample) -> bool:
     """Output dropped although most of the requests are still there."""
-    remain = sample.scheduled >= max(2, 0.7 * baseline.scheduled)
+    # With two, the mean rate also falls when they have only just come.
+    remain = baseline.scheduled > 1 and sample.scheduled >= max(3, 0.7 * baseline.scheduled)
     return remain and (sample.output_tokens_per_s or 0) < _COLLAPSED * (baseline.output_tokens_per_s or 0)
 
 

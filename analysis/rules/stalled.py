@@ -14,7 +14,7 @@ def check(period: Period) -> Verdict | None:
     hangs = [event for event in period.events_of(EventKind.HANG) if event.line > last_progress]
     if not frozen and not (hangs and (period.busy or not server.samples)):
         return None
-    evidence, summary = [], "the server reports that a step does not end"
+    evidence, summary, is_stale = [], "the server reports that a step does not end", False
     if frozen:
         last = frozen[-1]
         summary = (
@@ -31,11 +31,15 @@ def check(period: Period) -> Verdict | None:
             evidence.append(f"KV usage stays at {last.kv_usage:.1%}, so no prompt is being written either")
         if server.log.is_scraped and last.time_s is None:
             evidence.append("the scrapes have no times, so one that was given twice would look the same")
+        if is_stale := server.log.is_scraped and not server.log.counts_queue:
+            evidence.append("these gauges keep the last step's values, so an idle server may look the same")
     if hangs:
         evidence.append(f"the server warns of a hang at {server.place(hangs[0].line)}")
     return Verdict(
         cause=Cause.ENGINE_STALLED,
-        confidence=Confidence.LIKELY if len(frozen) + len(hangs) > 1 and frozen else Confidence.POSSIBLE,
+        confidence=Confidence.LIKELY
+        if frozen and (hangs or (len(frozen) > 1 and not is_stale))
+        else Confidence.POSSIBLE,
         summary=summary,
         evidence=evidence,
         fix="no batching setting causes this. Run `py-spy dump --pid PID` on each engine and worker "

@@ -4,7 +4,7 @@ from batchscope.analysis.period import Period, typical
 from batchscope.analysis.rules.base import Verdict, scheduled_of_active
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.load import Level
-from batchscope.records.server_log import Role, Sample
+from batchscope.records.server_log import EventKind, Role, Sample
 
 _LONG_QUEUE_SHARE = 0.3  # of a request's time
 
@@ -91,13 +91,26 @@ def long_queue(period: Period) -> Verdict | None:
     return None
 
 
+def crashed(period: Period) -> Verdict | None:
+    if not (crashes := period.events_of(EventKind.CRASH)):
+        return None
+    found = verdict(
+        "the engine crashed, and no limit on batching showed before that",
+        [],
+        "read the first error above that line; if memory ran out, give the KV pool a smaller share of it",
+    )
+    found.at, found.basis = period.server.place(crashes[0].line), "the server reports a fatal error"
+    return found
+
+
 def no_load(period: Period) -> Verdict:
     log, dialect = period.server.log, period.dialect
     if log.samples and period.server.num_micro_batches > 1 and not period.server.samples:
         reason = "requests in the other micro-batches cannot be told from waiting ones"
         return verdict("the lines do not show all of the pipeline's micro-batches", [reason], dialect.collect)
     if log.samples:
-        return verdict("no request was active", ["an idle server shows no limit"], dialect.collect)
+        collect = "collect the same again while the server is under load"
+        return verdict("no request was active", ["an idle server shows no limit"], collect)
     seen = "the engine's batch is not shown" if log.is_observed else "settings alone show nothing amiss"
     return verdict(seen, [], dialect.collect, ["healthy", *_candidates(period)])
 

@@ -1,6 +1,6 @@
 """What is known of one server, in common terms. What a source lacks is None, never 0."""
 
-from enum import Enum, StrEnum, auto
+from enum import StrEnum, auto
 
 from msgspec import Struct, field
 
@@ -56,12 +56,13 @@ class Sample(Struct, kw_only=True, gc=False):
         return max(0, self.scheduled - (self.context_requests or 0))
 
 
-class EventKind(Enum):
+class EventKind(StrEnum):
     EVICTED = auto()
     POOL_FULL = auto()
     BUDGET_FULL = auto()
     FRONTEND_FULL = auto()
     HANG = auto()
+    CRASH = auto()
 
 
 class Event(Struct, kw_only=True, gc=False):
@@ -73,7 +74,7 @@ class Event(Struct, kw_only=True, gc=False):
     finished: int | None = None  # requests that ended over the same time
 
 
-class Role(Enum):
+class Role(StrEnum):
     FRONTEND = auto()
     ENGINE = auto()
     WHOLE = auto()  # spans the front end and the engine

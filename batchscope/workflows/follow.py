@@ -51,7 +51,10 @@ def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], No
             if findings and (findings[0].cause, findings[0].knob) != shown:
                 shown = findings[0].cause, findings[0].knob
                 on_change(findings[0])
-            tripped = tripped + 1 if any(finding.cause in watch.stop_on for finding in findings) else 0
+            # Settings alone may suggest a cause, but the watch is for what the load shows.
+            is_loaded = any(sample.active for log in logs for sample in log.samples)
+            holds = is_loaded and any(finding.cause in watch.stop_on for finding in findings)
+            tripped = tripped + 1 if holds else 0
             if tripped >= _POLLS_TO_TRIP:
                 return Outcome(Analysis(findings, None, files))
             left_s = (watch.duration_s or float("inf")) - (time.monotonic() - start_s)

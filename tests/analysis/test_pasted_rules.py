@@ -7,6 +7,7 @@ from tests.support.lines import (
     sglang_decode,
     sglang_prefill,
     sglang_retraction,
+    tgi_request,
     trtllm,
     vllm_metrics,
     vllm_run,
@@ -58,6 +59,15 @@ def triton_times(queue_us):
         (vllm_run((32, 90, 11), (32, 88, 12), (31, 91, 12)), "batch_size_cap", "--max-num-seqs"),
         (vllm_run((32, 0, 11), (32, 0, 12), (32, 0, 12)), "healthy", None),
         (vllm_run((9, 55, 3), (64, 0, 12), (64, 0, 14)), "healthy", None),  # an opening burst
+        (vllm_run(*[(256, 40, 93)] * 6), "batch_size_cap", "--max-num-seqs"),
+        ([*vllm_run((30, 0, 9)), "vllm.v1.engine.exceptions.EngineDeadError"], "undetermined", None),
+        (["vllm bench serve --request-rate 0.5 --max-concurrency 64", *vllm_run((6, 0, 9))], "healthy", None),
+        (vllm_run((1, 0, 6, {"output": 41}), (2, 0, 12, {"prompt": 3200, "output": 9})), "healthy", None),
+        (
+            ["Setting max batch total tokens to 9000", *(tgi_request(at, 20, 4) for at in range(60))],
+            "kv_pool_exhausted",
+            "--max-batch-total-tokens",
+        ),
         ([llamacpp_metrics(2, 6)], "batch_size_cap", "--parallel"),
         ([llamacpp_metrics(2, 0)], "healthy", None),
         (
@@ -90,7 +100,7 @@ def triton_times(queue_us):
         (
             vllm_run((30, 0, 20), (31, 0, 35, PREFILLING), (31, 0, 50, PREFILLING), (31, 0, 50)),
             "prefill_interference",
-            "--enable-chunked-prefill",
+            "--max-num-batched-tokens",
         ),
         (vllm_run((30, 0, 20), (1, 0, 15, PREFILLING), (1, 0, 30, PREFILLING)), "healthy", None),
         (
@@ -195,3 +205,15 @@ def test_a_table_gives_the_load_that_a_line_hides():
         "clients,tok/s\n1,73\n50,193\n100,194", "", triton_line(active=8, scheduled=8, cap=8, blocks=6000)
     )
     assert (finding.summary, finding.value) == ("8 of 100 clients ran", 128)
+
+
+def test_a_fraction_that_is_high_already_is_not_to_be_raised():
+    lines = vllm_run((14, 50, 98), (13, 51, 99))
+    assert top("vllm serve m --gpu-memory-utilization 0.5", *lines).fix.startswith("raise --gpu-memory")
+    assert top("vllm serve m --gpu-memory-utilization 0.98", *lines).fix.startswith("make room")
+
+
+def test_a_fault_of_an_earlier_start_says_so():
+    start = "GPU KV cache size: 90,000 tokens"
+    finding = top(start, *vllm_run(*[(8, 50, 5)] * 3), start, *vllm_run((58, 0, 30), start=99))
+    assert "this is an earlier start: the latest runs from line 6" in finding.evidence

@@ -107,6 +107,9 @@ class LaunchReader:
     def _read_load(self, words: list[Word], flags: dict[str, Word], copies_at_once: int) -> bool:
         document, line, text = self._document, words[0].line, " ".join(word.text for word in words)
         before = len(document.collector.settings(ServerKind.ANY, "").origins)
+        is_paced = flags.get("request_rate", Word("inf", line)).text != "inf"
+        if is_paced:  # its concurrency is then only a cap
+            flags = {name: word for name, word in flags.items() if "concurren" not in name}
         if "curl" not in text:
             flags = flags | {
                 _SHORT_CLIENT_FLAGS[name]: flags[name] for name in _SHORT_CLIENT_FLAGS.keys() & flags
@@ -119,7 +122,7 @@ class LaunchReader:
         if parallel or (copies_at_once and self._background_requests > 1):
             clients = int(parallel[1]) if parallel else self._background_requests
             document.state(ServerKind.ANY, "", "clients", clients or None, line)
-        if "num_prompts" in flags and flags.get("request_rate", Word("inf", line)).text == "inf":
+        if "num_prompts" in flags and not is_paced:
             place = document.collector.origin(flags["num_prompts"].line).place
             origin = Origin(place, Authority.DEFAULT, "all the prompts are sent at once by")
             document.collector.state(

@@ -10,7 +10,7 @@ from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.launch import LaunchReader
 from batchscope.analysis.readers.documents.programs import TELLTALES
 from batchscope.analysis.readers.documents.shell import Command, Shell, Word
-from batchscope.analysis.readers.options import Options, normal_name
+from batchscope.analysis.readers.options import Options, count, normal_name
 from batchscope.records.server_log import ServerKind
 
 _KEY = re.compile(r"\s*(?:- )?[\"']?[\w./-]+[\"']?:(?:\s|$)")
@@ -68,6 +68,8 @@ class _Manifest:
                 items = node.value if isinstance(node, yaml.SequenceNode) else [node]
                 text = " ".join(item.value or "null" for item in items if isinstance(item, yaml.ScalarNode))
                 options.setdefault(name, Word(text or "{}", self._line(node)))
+        if launched and (replicas := options.get("replicas")) and (count(replicas.text) or 0) > 1:
+            self._document.state(ServerKind.ANY, "", "replicas", count(replicas.text), replicas.line)
         return launched or self._read_options(options)
 
     def _read_options(self, options: dict[str, Word]) -> bool:

@@ -48,10 +48,12 @@ class Shell:
         self._loops: list[int] = []  # how many times each open loop runs
         self.assignments: dict[str, int] = {}  # the line of each variable that was used
         self._lines: dict[str, int] = {}
+        self._open_branches = 0
+        self._undecided: set[str] = set()  # branches give them different values
 
     def commands(self, text: str, first_line: int) -> Iterator[Command]:
         words: list[Word] = []
-        line = first_line
+        line, joint = first_line, ""
         text = text.replace("\u201c", '"').replace("\u201d", '"') + "\n"
         for token in _TOKEN.finditer(text):
             if token.lastgroup == "word":
@@ -61,12 +63,13 @@ class Shell:
                 words.append(Word(self.fill(" ".join(re.sub("[\"']", "", body).split())), line))
             # Pastes often lose the backslash before a line of flags.
             elif token.lastgroup == "end" and not (token[0] == "\n" and _flag_follows(text, token.end())):
-                if command := self._finish(words, background=token[0] == "&"):
+                if command := self._finish(words, background=token[0] == "&", guarded=joint in ("&&", "||")):
                     yield command
-                words = []
+                words, joint = [], token[0]
             line += token[0].count("\n")
 
-    def _finish(self, words: list[Word], *, background: bool) -> Command | None:
+    def _finish(self, words: list[Word], *, background: bool, guarded: bool) -> Command | None:
+        self._open_branches += sum({"then": 1, "fi": -1, "elif": -1}.get(word.text, 0) for word in words[:1])
         while words and words[0].text in ("do", "then", "else", "{", "(", "$", ">"):
             words = words[1:]
         texts = [word.text for word in words]
@@ -78,7 +81,7 @@ class Shell:
         declared = bool(texts) and texts[0] in _DECLARING
         own: dict[str, Word] = {}
         for word in words[declared:]:
-            if (found := _ASSIGNMENT.fullmatch(word.text)) is None:
+            if (found := _ASSIGNMENT.fullmatch(word.text.removeprefix("Environment="))) is None:
                 break
             name, appends, value = found.groups()
             value = f"{self._variables.get(name, '')} {value}" if appends else value
@@ -86,7 +89,12 @@ class Shell:
         if declared + len(own) < len(words):
             copies = math.prod(self._loops) if background else 0
             return Command(words, self._exported | own, copies)
-        self._variables |= {name: word.text for name, word in own.items()}
+        for name, word in own.items():
+            if not guarded and self._open_branches <= 0:
+                self._undecided.discard(name)
+            elif self._variables.get(name, word.text) != word.text:
+                self._undecided.add(name)
+            self._variables[name] = f"${name}" if name in self._undecided else word.text
         self._lines |= {name: word.line for name, word in own.items()}
         self._exported |= own if declared else {}
         return None

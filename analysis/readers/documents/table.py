@@ -109,6 +109,8 @@ class _Table:
             context = ""
         if not any(column.measure for column in columns):  # the headings name what is compared
             about = _Column(f"{context} {self._grid.title}", [])
+            if about.measure != "rate" and self._grid.delimiter == " ":  # any sentence splits so
+                return []
             if about.measure != "rate":
                 self._document.problems.append(
                     f"the table at line {header.line} has no throughput or latency heading"

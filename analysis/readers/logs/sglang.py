@@ -45,6 +45,7 @@ class SglangReader(LogReader):
         yield Marker("Capture cuda graph", self._read_graph_sizes)
         yield Marker("decode CUDA graph begin", self._read_graph_sizes)
         yield self.warning("atchdog timeout (", EventKind.HANG)
+        yield self.warning("Scheduler hit an exception", EventKind.CRASH)
         for stage in ("Decode", "Prefill"):
             yield self.warning(f"{stage} out of memory. Try to", EventKind.POOL_FULL)
 

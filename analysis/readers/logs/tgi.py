@@ -41,6 +41,7 @@ class TgiReader(LogReader):
         yield self.setting("Cuda Graphs are disabled", cuda_graphs=False)
         yield self.warning("Over budget: not enough free blocks", EventKind.POOL_FULL)
         yield self.warning("Over budget: prefill_tokens=", EventKind.BUDGET_FULL)
+        yield self.warning("Shard complete standard error output", EventKind.CRASH)
         yield self.warning("Model is overloaded", EventKind.FRONTEND_FULL)
         yield self.warning("no permits available", EventKind.FRONTEND_FULL)
 

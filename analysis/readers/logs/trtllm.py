@@ -50,6 +50,7 @@ class TrtllmReader(LogReader):
             "<max_seq_len>, max_num_requests=<max_batch_size>, max_num_tokens=<max_num_tokens>",
         )
         yield self.warning("Hang detected after", EventKind.HANG)
+        yield self.warning("Error in event loop:", EventKind.CRASH)
 
     def _read_line(self, record: Record) -> bool:
         if (found := record.match(_ITERATION)) is None:

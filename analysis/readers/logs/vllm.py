@@ -8,7 +8,7 @@ from batchscope.analysis.readers.fields import NUMBER, Fields, share
 from batchscope.analysis.readers.logs.base import VERSION, LogReader
 from batchscope.analysis.readers.scanner import Marker, Record, pattern
 from batchscope.records.server_log import Event, EventKind, Sample, ServerKind
-from batchscope.records.server_settings import Authority
+from batchscope.records.server_settings import Authority, Origin
 
 _ENGINE = pattern(r"(?:Engine (\d{3})|(\d+) Engines Aggregated):$")
 _KV_USAGE = pattern(rf"KV cache usage:({NUMBER})%")  # the first is the device's, whatever its name
@@ -39,6 +39,8 @@ class VllmReader(LogReader):
             "RPC call to sample_tokens timed out",
         ):
             yield self.warning(hang, EventKind.HANG)
+        for crash in ("EngineDeadError", "EngineCore encountered a fatal error"):
+            yield self.warning(crash, EventKind.CRASH)
         yield self.warning("Aborted due to the lack of CPU swap space", EventKind.POOL_FULL)
         for device in ("GPU", "cuda", "CUDA", "rocm", "npu", "hpu", "xpu", "cpu"):
             yield self.setting(f"# {device} blocks:", "<kv_blocks>,")
@@ -79,6 +81,10 @@ class VllmReader(LogReader):
             output_tokens_per_s=fields.number("Avg generation throughput", "tokens/s"),
         )
         track = self.collector.add(self.server, record.host, _engine(record), sample)
+        if swapped is None and track.log.settings.chunked_prefill is None:
+            remark = "the default of vLLM's V1 engine, whose line is at"
+            origin = Origin(self.collector.origin(record.line).place, Authority.DEFAULT, remark)
+            track.log.settings.state("chunked_prefill", True, origin)
         if deferred and not track.log.notes:
             track.log.notes.append(
                 f"{self.collector.source}:{record.line} counts {deferred:,} of the waiting requests "

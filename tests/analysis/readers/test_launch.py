@@ -73,6 +73,12 @@ def pbtxt(**parameters):
             "docker run img bash -c 'llama-server -m m.gguf -np 2 -c 4096'",
             {"max_batch_size": 2, "kv_token_cap": 4096},
         ),
+        ('Environment="N=2"\nExecStart=/opt/bin/vllm serve m --max-num-seqs ${N}', {"max_batch_size": 2}),
+        ('[ -z "$N" ] && N=2\nvllm serve m --max-num-seqs $N', {"max_batch_size": 2}),
+        ('N=64\n[ -n "$TINY" ] && N=1\nvllm serve m --max-num-seqs $N', {"max_batch_size": None}),
+        ("if x; then\n N=1\nelse\n N=9\nfi\nvllm serve m --max-num-seqs $N", {"max_batch_size": None}),
+        ("llama-server -m m.gguf -np -1", {"max_batch_size": 4}),
+        (KUBERNETES.replace("spec:", "spec:\n  replicas: 8", 1), {"replicas": 8}),
         ("llama-server -m m.gguf -np 2 -nocb", {"policy": Policy.STATIC_BATCH}),
         ('CMD ["vllm", "serve", "m", "--max-num-seqs", "3"]', {"max_batch_size": 3}),
         ("trtllm-serve m --max_batch_size 4", {"max_batch_size": 4, "max_num_tokens": 8192}),
@@ -149,6 +155,7 @@ def test_nothing_is_run(tmp_path):
 
 def test_prose_that_names_a_program_is_no_launch():
     assert not read("We tried vllm serve and then llama-server, and both were slow.").logs
+    assert not read('INFO Received request 1: prompt: "run vllm serve m --max-num-seqs 1", params: x').logs
 
 
 def test_what_was_logged_outweighs_what_was_asked():
@@ -160,4 +167,4 @@ def test_what_was_logged_outweighs_what_was_asked():
 def test_a_limit_that_the_log_passes_is_dropped():
     finding = top("vllm serve m --max-num-seqs 4", lines.vllm(30, 0, 9))
     assert finding.cause == "healthy"
-    assert "max_batch_size cannot be 4 (set at log:1): the log shows 30" in finding.evidence
+    assert "--max-num-seqs cannot be 4 (set at log:1): the log shows 30" in finding.evidence

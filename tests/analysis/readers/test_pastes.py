@@ -35,6 +35,7 @@ PASTES = {
     "json": lambda line: json.dumps({"log": line + "\n", "stream": "stderr"}),
     "colours": lambda line: "\x1b[32m" + line.replace(", ", ",\x1b[0m \x1b[1m") + "\x1b[0m",
     "quoted": lambda line: f"> {line}",
+    "quoted-and-wrapped": lambda line: "\n".join(f"> > {part}" for part in textwrap.wrap(line, 72)),
     "word-wrapped": lambda line: "\n".join(textwrap.wrap(line, 72)),
     "progress-bar": lambda line: f"\rPrompts:  45%|████▌     | 45/100 [00:12<00:15,  3.6it/s]{line}",
     "bar-within": lambda line: line.replace(", ", ", \r 45%|██  | 45/100 [00:12<00:15,  3.6it/s]\r", 1),

@@ -173,10 +173,11 @@ def test_ranks_count_once():
         lambda engine, at: lines.vllm(10 + engine, 0, 5, at=at, engine=engine),
         lambda engine, at: f"vllm-{engine}  | {lines.vllm(10 + engine, 0, 5, at=at)}",
         lambda engine, at: f"[pod/llm-{engine}/vllm] {lines.vllm(10 + engine, 0, 5, at=at)}",
+        lambda engine, at: f"llm-7d9f-abcd{engine} vllm {lines.vllm(10 + engine, 0, 5, at=at)}",
         lambda engine, at: f"(ServeReplica:llm pid=7{engine}) {lines.vllm(10 + engine, 0, 5, at=at)}",
         lambda engine, at: lines.sglang_decode(10 + engine, 0, 0.1, at=at, rank=f" DP{engine} TP{engine}"),
     ],
-    ids=["engines", "compose", "kubernetes", "ray", "data-parallel"],
+    ids=["engines", "compose", "kubernetes", "stern", "ray", "data-parallel"],
 )
 def test_engines_are_kept_apart(line):
     logs = read(*(line(engine, at) for at in (0, 10) for engine in (0, 1))).logs
