@@ -7,7 +7,7 @@ are queued for their first token.
 import itertools
 from statistics import median
 
-from batchscope.analysis.period import Period, typical
+from batchscope.analysis.period import MANY_SAMPLES, Period, typical
 from batchscope.analysis.rules.base import Ceiling, Verdict, counted, from_setting, inferred
 from batchscope.analysis.servers import Knob
 from batchscope.records.finding import Cause, Confidence
@@ -61,7 +61,8 @@ def _collapsed_rates(period: Period) -> tuple[list[Sample], str] | None:
             collapsed.append(sample)
         else:
             baseline = sample
-    if len(collapsed) < (_LEAST_SHARE if period.is_long else _LEAST_SHARE_OF_PASTE) * len(rated):
+    is_paste = len(period.server.samples) < MANY_SAMPLES
+    if len(collapsed) < (_LEAST_SHARE_OF_PASTE if is_paste else _LEAST_SHARE) * len(rated):
         return None
     sample, best = typical(collapsed), max(s.output_tokens_per_s or 0 for s in rated)
     prompts = sample.prompt_tokens_per_s
