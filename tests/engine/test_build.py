@@ -12,8 +12,8 @@ from batchscope.engine.step_time import StepTimeModel, load_profile
 from batchscope.errors import InputError
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
+from benchmarks.closed_loop import VirtualClock
 from tests.support.models import save_random_llama
-from tests.support.simulation import VirtualClock
 
 
 def start(**settings):
