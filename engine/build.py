@@ -55,8 +55,10 @@ def build_core(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[
         chunked_prefill=settings.chunked_prefill,
         max_graph_batch_size=executor.max_graph_batch_size,
         memory=executor.memory,
+        frontend_limit=settings.frontend_limit,
     )
-    return EngineCore(info, executor, clock), checkpoint
+    core = EngineCore(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
+    return core, checkpoint
 
 
 def _choose_device(settings: EngineSettings, notify: Notify) -> Device:

@@ -33,6 +33,9 @@ _ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "policy": (Policy, option("How requests are admitted.", "guaranteed_no_evict")),
     "chunked_prefill": (bool, option("Split long prompts over steps.", "on")),
     "cuda_graphs": (bool, option("Replay decode steps from CUDA graphs.", "on")),
+    "frontend_limit": (int, option("Fault: let only this many requests into the engine at once.", "0, off")),
+    "host_ms": (float, option("Fault: add this much host time to each step.", "0, off")),
+    "stall_after": (int, option("Fault: hang after this many steps.", "0, off")),
 }
 
 

@@ -15,6 +15,9 @@ from batchscope.terminal import notify
 def serve(
     *,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")] = 8000,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also serve Triton's gRPC API; 0 takes a free port.")
+    ] = None,
     iteration_log: Annotated[
         Path | None, typer.Option(help="Append a line for each step to this file.")
     ] = None,
@@ -36,8 +39,9 @@ def serve(
     if iteration_log is None and iteration_log_format is not LogFormat.JSONL:
         raise InputError("--iteration-log-format needs --iteration-log FILE.")
 
-    def on_ready(url: str, info: EngineInfo) -> None:
-        notify(f"Serving {info.model} on {info.device_name} at {url}")
+    def on_ready(url: str, grpc_url: str | None, info: EngineInfo) -> None:
+        also = f" and {grpc_url}" if grpc_url else ""
+        notify(f"Serving {info.model} on {info.device_name} at {url}{also}")
 
     settings = with_flags(EngineSettings(), engine_flags)
-    run_network_loop(app.serve(settings, port, iteration_log, iteration_log_format, on_ready))
+    run_network_loop(app.serve(settings, port, grpc_port, iteration_log, iteration_log_format, on_ready))

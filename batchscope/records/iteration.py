@@ -47,6 +47,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool
     max_graph_batch_size: int  # 0 without CUDA graphs
     memory: MemoryBudget
+    frontend_limit: int = 0  # 0 is no limit
 
 
 class IterationLogHeader(Struct, frozen=True, kw_only=True):
@@ -60,6 +61,7 @@ class Iteration(Struct, kw_only=True, gc=False):
     iteration: int
     start_s: float
     step_ms: float
+    device_ms: float | None = None  # from launch to the tokens; the rest of step_ms is the host's
     active_requests: int
     scheduled_requests: int
     waiting_requests: int

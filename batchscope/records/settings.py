@@ -24,6 +24,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     policy: Policy = Policy.GUARANTEED_NO_EVICT
     chunked_prefill: bool = True
     cuda_graphs: bool = True
+    # Faults to reproduce. Each is off at 0.
+    frontend_limit: Count = 0
+    host_ms: Annotated[float, Meta(ge=0, le=60_000)] = 0.0
+    stall_after: Count = 0
 
 
 class LoadSettings(Struct, frozen=True, kw_only=True):

@@ -1,11 +1,12 @@
-"""The HTTP server: its routes, its errors, and its life from binding a port to shutting down."""
+"""The server: its routes, its errors, and its life from binding its ports to shutting down."""
 
 import asyncio
 import contextlib
 import gc
 import os
 import signal
-from collections.abc import Callable
+import socket
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from aiohttp import web
@@ -17,9 +18,9 @@ from batchscope.engine.limits import RequestRefused
 from batchscope.engine.server import openai_routes, triton_routes
 from batchscope.engine.server.child import require_posix
 from batchscope.engine.server.core_link import CoreLink
-from batchscope.engine.server.http import STATE, State, json_response, service_of
-from batchscope.engine.server.messages import Idle, Stepped
-from batchscope.engine.server.service import Service
+from batchscope.engine.server.http import STATE, json_response, service_of
+from batchscope.engine.server.messages import Progress, Stepped
+from batchscope.engine.server.service import Service, State
 from batchscope.errors import InputError, ServerError
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import EngineInfo
@@ -33,11 +34,15 @@ _BACKLOG = 4096  # a level's clients all connect at once
 async def serve(
     settings: EngineSettings,
     port: int,
+    grpc_port: int | None,
     log_path: Path | None,
     log_format: LogFormat,
-    on_ready: Callable[[str, EngineInfo], None],
+    on_ready: Callable[[str, str | None, EngineInfo], None],
 ) -> None:
-    """Serve until SIGTERM or cancellation. Raises if the core fails. Port 0 takes a free one."""
+    """Serve until SIGTERM or cancellation. Raises if the core fails. Port 0 takes a free one.
+
+    `on_ready` gets the HTTP URL and, with a `grpc_port`, the gRPC one.
+    """
     require_posix()
     state = State()
     # With handler_cancellation a disconnect is noticed even while a request waits and writes nothing.
@@ -55,13 +60,14 @@ async def serve(
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             url = await _listen(runner, port)
+            grpc_url = await stack.enter_async_context(_listen_grpc(state, grpc_port))
             log = stack.enter_context(IterationLog.open(log_path, log_format)) if log_path else None
             link = await stack.enter_async_context(CoreLink.start(settings))
             service = Service(link, await link.wait_ready())
             if log:
                 log.begin(service.info)
 
-            def observe(event: Stepped | Idle) -> None:
+            def observe(event: Progress) -> None:
                 service.metrics.observe(event)
                 if log and isinstance(event, Stepped):
                     log.write(event.step.iteration)
@@ -69,7 +75,7 @@ async def serve(
             gc.collect()
             gc.freeze()
             state.service = service
-            on_ready(url, service.info)
+            on_ready(url, grpc_url, service.info)
             await link.deliver(observe)
     except asyncio.CancelledError:
         if not terminated.is_set():
@@ -80,9 +86,35 @@ async def _listen(runner: web.AppRunner, port: int) -> str:
     try:
         await web.TCPSite(runner, HOST, port, backlog=_BACKLOG).start()
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise InputError(f"Cannot listen on {HOST}:{port}: {reason}. Choose another --port.") from error
+        raise _cannot_listen(port, "--port", error) from error
     return f"http://{HOST}:{runner.addresses[0][1]}"
+
+
+@contextlib.asynccontextmanager
+async def _listen_grpc(state: State, port: int | None) -> AsyncIterator[str | None]:
+    if port is None:
+        yield None
+        return
+    # The core is started by fork and exec, which gRPC's fork handlers would only disturb.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        from batchscope.engine.server import triton_grpc
+    except (ImportError, RuntimeError) as error:  # tritonclient raises the second without its grpc extra
+        raise InputError(
+            f"Serving gRPC needs the triton extra ({error}). Run: pip install 'batchscope[triton]'"
+        ) from error
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            socket.create_server((HOST, port)).close()  # gRPC's own error does not say why a bind failed
+            bound = await stack.enter_async_context(triton_grpc.listen(state, HOST, port, _MAX_BODY_BYTES))
+        except OSError as error:
+            raise _cannot_listen(port, "--grpc-port", error) from error
+        yield f"grpc://{HOST}:{bound}"
+
+
+def _cannot_listen(port: int, flag: str, error: OSError) -> InputError:
+    reason = os.strerror(error.errno) if error.errno else error
+    return InputError(f"Cannot listen on {HOST}:{port}: {reason}. Choose another {flag}.")
 
 
 def _make_app(state: State) -> web.Application:

@@ -38,7 +38,8 @@ def run_child(module: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]
 
 
 async def start_child(module: str, *arguments: str, **options: Any) -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(*_command(module, arguments), **_TIES, **options)
+    program, *rest = _command(module, arguments)
+    return await asyncio.create_subprocess_exec(program, *rest, **_TIES, **options)
 
 
 async def stop_child(child: asyncio.subprocess.Process) -> None:

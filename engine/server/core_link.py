@@ -11,7 +11,7 @@ import msgspec
 from batchscope.engine.request import Request
 from batchscope.engine.scheduler import Output
 from batchscope.engine.server.child import start_child, stop_child
-from batchscope.engine.server.messages import LENGTH, Commands, Event, Failed, Idle, Ready, Stepped, frame
+from batchscope.engine.server.messages import LENGTH, Commands, Event, Failed, Progress, Ready, Stepped, frame
 from batchscope.errors import InputError, ServerError
 from batchscope.records.settings import EngineSettings
 
@@ -57,11 +57,11 @@ class CoreLink:
         assert isinstance(event, Ready)
         return event
 
-    async def deliver(self, observe: Callable[[Stepped | Idle], None]) -> None:
+    async def deliver(self, observe: Callable[[Progress], None]) -> None:
         """Route each step's tokens to their requests. Raises when the core dies."""
         while True:
             event = await self._receive()
-            assert isinstance(event, Stepped | Idle)
+            assert isinstance(event, Progress)
             observe(event)  # first, so that a step is in the log before any client has its tokens
             if isinstance(event, Stepped):
                 for output in event.step.outputs:

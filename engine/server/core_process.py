@@ -8,6 +8,7 @@ import gc
 import socket
 import sys
 import traceback
+from typing import NoReturn
 
 import msgspec
 
@@ -15,8 +16,9 @@ from batchscope.engine.build import build_core
 from batchscope.engine.clock import WallClock
 from batchscope.engine.core import EngineCore
 from batchscope.engine.memory import describe_memory
+from batchscope.engine.scheduler import Scheduler
 from batchscope.engine.server.child import exit_with_parent
-from batchscope.engine.server.messages import LENGTH, Commands, Failed, Idle, Ready, Stepped, frame
+from batchscope.engine.server.messages import LENGTH, Commands, Failed, Idle, Ready, Stalled, Stepped, frame
 from batchscope.errors import InputError
 from batchscope.records.settings import EngineSettings
 from batchscope.terminal import notify
@@ -56,9 +58,28 @@ def _serve(core: EngineCore, link: socket.socket) -> None:
             for request_id in commands.abort:
                 scheduler.abort(request_id)
         if scheduler.num_requests:
+            if core.stalled:
+                _hang(scheduler, inbox, link)
             link.sendall(frame(Stepped(core.step())))
         if not scheduler.num_requests:
             link.sendall(frame(Idle(scheduler.pool.num_free)))
+
+
+def _hang(scheduler: Scheduler, inbox: _Inbox, link: socket.socket) -> NoReturn:
+    """Schedule a step and never finish it. Arrivals pile up behind it, and aborts free nothing."""
+    plan, active = scheduler.schedule(), scheduler.num_requests
+    while True:
+        gauges = Stalled(
+            active_requests=active,
+            scheduled_requests=len(plan.chunks),
+            waiting_requests=active - len(plan.chunks),
+            context_requests=len(plan.context),
+            generation_requests=len(plan.generation),
+            kv_blocks_free=scheduler.pool.num_free,
+            kv_blocks_reserved=plan.kv_blocks_reserved,
+        )
+        link.sendall(frame(gauges))
+        active += sum(len(commands.submit) for commands in inbox.take(wait=True))
 
 
 def main(descriptor: str, settings_json: str) -> None:

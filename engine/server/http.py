@@ -2,34 +2,23 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from batchscope.engine.limits import RequestRefused
-from batchscope.engine.server.service import Service
+from batchscope.engine.server.service import Service, State
 from batchscope.errors import ServerError
 
 T = TypeVar("T")
-
-
-@dataclass
-class State:
-    service: Service | None = None  # None while the model loads
 
 
 STATE = web.AppKey("state", State)
 
 
 def service_of(request: web.Request) -> Service:
-    service = request.app[STATE].service
-    if service is None:
-        raise ServerError("The engine is still loading.")
-    if service.link.failure:
-        raise ServerError(str(service.link.failure))
-    return service
+    return request.app[STATE].ready_service()
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:

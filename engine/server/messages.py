@@ -37,7 +37,20 @@ class Idle(msgspec.Struct, tag=True):
     kv_blocks_free: int
 
 
-Event = Ready | Failed | Stepped | Idle
+class Stalled(msgspec.Struct, tag=True, kw_only=True):
+    """The gauges of a step that never ends, under the names that Iteration gives them."""
+
+    active_requests: int
+    scheduled_requests: int
+    waiting_requests: int
+    context_requests: int
+    generation_requests: int
+    kv_blocks_free: int
+    kv_blocks_reserved: int
+
+
+Progress = Stepped | Idle | Stalled
+Event = Ready | Failed | Progress
 
 
 def frame(message: msgspec.Struct) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from batchscope.engine.server.messages import Idle, Stepped
+from batchscope.engine.server.messages import Idle, Progress, Stalled
 from batchscope.records.iteration import EngineInfo, Iteration, Limit
 
 _LAST_STEP_GAUGES = {
@@ -29,16 +29,20 @@ class Metrics(Collector):
     """Keeps plain numbers and builds the families only when scraped: a step must stay cheap."""
 
     def __init__(self, info: EngineInfo) -> None:
+        self.frontend_queued_requests = 0
         self._info = info
-        self._last: Iteration | None = None  # None while idle, so that gauges never go stale
+        self._last: Iteration | Stalled | None = None  # None while idle, so that gauges never go stale
         self._kv_blocks_free = info.memory.kv_blocks
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
         self._steps = Counter(dict.fromkeys(map(str, Limit), 0))
         self._requests = Counter(stop=0, length=0, abort=0)
 
-    def observe(self, event: Stepped | Idle) -> None:
+    def observe(self, event: Progress) -> None:
         if isinstance(event, Idle):
             self._last, self._kv_blocks_free = None, event.kv_blocks_free
+            return
+        if isinstance(event, Stalled):
+            self._last, self._kv_blocks_free = event, event.kv_blocks_free
             return
         iteration = self._last = event.step.iteration
         self._kv_blocks_free = iteration.kv_blocks_free
@@ -58,6 +62,7 @@ class Metrics(Collector):
 
         gauges = [(name, text, getattr(self._last, name, 0)) for name, text in _LAST_STEP_GAUGES.items()]
         gauges += [
+            ("frontend_queued_requests", "Requests held before the engine.", self.frontend_queued_requests),
             ("kv_blocks_used", "Blocks that requests hold.", total - self._kv_blocks_free),
             ("kv_blocks_free", "Blocks that no request holds, reserved ones included.", self._kv_blocks_free),
             ("kv_blocks_max", "Blocks in the pool.", total),

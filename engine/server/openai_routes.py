@@ -149,7 +149,7 @@ async def _answer(
         "model": service.info.model,
         **service.marks,
     }
-    with service.generate(job) as generation:
+    async with service.generate(job) as generation:
         if body.stream:
             return await stream_events(request, _events(generation, job, body, envelope), error_body)
         text = await generation.whole_text()

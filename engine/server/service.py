@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterator
+import sys
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -91,6 +92,7 @@ class Service:
         self.marks: dict[str, object] = {"simulated": True} if ready.info.simulated else {}
         self.link = link
         self._request_ids = itertools.count()
+        self._slots = asyncio.Semaphore(ready.info.frontend_limit or sys.maxsize)
 
     async def tokenize(self, prompt: str | list[Message]) -> list[int]:
         def encode() -> list[int]:
@@ -109,22 +111,57 @@ class Service:
             )
         return encode() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
 
-    @contextlib.contextmanager
-    def generate(self, job: Job) -> Iterator[Generation]:
+    @contextlib.asynccontextmanager
+    async def generate(self, job: Job) -> AsyncIterator[Generation]:
         """Leaving early, as a disconnect or a stop string does, frees the request's blocks."""
         self.limits.check(len(job.prompt), job.max_tokens)
         for token in (min(job.prompt), max(job.prompt)):
             if not 0 <= token < self.info.vocab_size:
                 raise RequestRefused(f"Token id {token} is outside the vocabulary of {self.info.vocab_size}.")
-        request = Request(
-            next(self._request_ids), job.prompt, job.max_tokens, job.sampling, job.stop_token_ids
-        )
-        generation = Generation(job, self.link.submit(request), self.tokenizer)
+        async with self._slot():
+            request = Request(
+                next(self._request_ids), job.prompt, job.max_tokens, job.sampling, job.stop_token_ids
+            )
+            generation = Generation(job, self.link.submit(request), self.tokenizer)
+            try:
+                yield generation
+            finally:
+                self.link.abort(request.id)
+                self.metrics.count_request(generation.finish_reason or "abort")
+
+    @contextlib.asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        """Wait, in arrival order, until frontend_limit lets another request into the engine."""
+        self.metrics.frontend_queued_requests += 1
         try:
-            yield generation
+            await self._slots.acquire()
+        except asyncio.CancelledError:
+            self.metrics.count_request("abort")
+            raise
         finally:
-            self.link.abort(request.id)
-            self.metrics.count_request(generation.finish_reason or "abort")
+            self.metrics.frontend_queued_requests -= 1
+        try:
+            yield
+        finally:
+            self._slots.release()
+
+
+@dataclass
+class State:
+    """The ports open before the model has loaded, so that one in use is reported at once."""
+
+    service: Service | None = None  # None while the model loads
+
+    @property
+    def is_ready(self) -> bool:
+        return self.service is not None and not self.service.link.failure
+
+    def ready_service(self) -> Service:
+        if self.service is None:
+            raise ServerError("The engine is still loading.")
+        if self.service.link.failure:
+            raise ServerError(str(self.service.link.failure))
+        return self.service
 
 
 def make_sampling(temperature: float, top_p: float | None, top_k: int | None, seed: int | None) -> Sampling:

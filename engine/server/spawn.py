@@ -10,9 +10,12 @@ import msgspec
 from batchscope.engine.server.child import exit_with_parent, require_posix, run_child
 from batchscope.errors import BatchscopeError, InputError, ServerError
 from batchscope.records.choices import LogFormat
+from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings
 from batchscope.runtime import run_network_loop
 from batchscope.terminal import notify
+
+_GRPC = "grpc"
 
 
 class Addresses(msgspec.Struct, frozen=True):
@@ -29,13 +32,14 @@ class _Report(msgspec.Struct):
 
 
 @contextlib.contextmanager
-def spawn_server(settings: EngineSettings, log_path: Path) -> Iterator[Addresses]:
+def spawn_server(settings: EngineSettings, log_path: Path, *, grpc: bool = False) -> Iterator[Addresses]:
     """Gives the addresses of a ready server on free ports.
 
     It blocks while the model loads. Enter it outside an asyncio loop, which would hold Ctrl-C back till then.
     """
     require_posix()
-    with run_child(__name__, msgspec.json.encode(settings).decode(), str(log_path)) as child:
+    arguments = [msgspec.json.encode(settings).decode(), str(log_path), *([_GRPC] if grpc else [])]
+    with run_child(__name__, *arguments) as child:
         assert child.stdout
         line = child.stdout.readline()
         if not line:
@@ -46,7 +50,7 @@ def spawn_server(settings: EngineSettings, log_path: Path) -> Iterator[Addresses
         yield report.addresses
 
 
-def _main(settings_json: str, log_path: str) -> None:
+def _main(settings_json: str, log_path: str, *options: str) -> None:
     from batchscope.engine.server.app import serve
 
     exit_with_parent()
@@ -60,13 +64,13 @@ def _main(settings_json: str, log_path: str) -> None:
             print(msgspec.json.encode(line).decode(), flush=True)
         reported = True
 
+    def on_ready(url: str, grpc_url: str | None, _: EngineInfo) -> None:
+        report(_Report(Addresses(url, grpc_url)))
+
     settings = msgspec.json.decode(settings_json, type=EngineSettings)
+    grpc_port = 0 if _GRPC in options else None
     try:
-        run_network_loop(
-            serve(
-                settings, 0, Path(log_path), LogFormat.JSONL, lambda url, _: report(_Report(Addresses(url)))
-            )
-        )
+        run_network_loop(serve(settings, 0, grpc_port, Path(log_path), LogFormat.JSONL, on_ready))
     except BatchscopeError as error:
         report(_Report(error=str(error), bad_input=isinstance(error, InputError)))
 

@@ -3,16 +3,14 @@
 import json
 import re
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
+from tests.engine.clients import CHAT, COMPLETIONS, TRITON, post_and_hold
 from tests.support.processes import diagnose, diagnose_json, has_ended, serve, wait_until
-
-COMPLETIONS, CHAT, TRITON = "/v1/completions", "/v1/chat/completions", "/v2/models/ensemble/generate"
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +24,6 @@ def sim():
 def real(smol):
     with serve("--device", "cpu") as server:
         yield server
-
-
-def post_and_hold(server, body):
-    address, data = urlsplit(server.url), json.dumps(body).encode()
-    connection = socket.create_connection((address.hostname, address.port))
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
-    )
-    return connection
 
 
 def test_start_up_prints_the_memory_budget(sim):

@@ -40,6 +40,7 @@ class Server:
     process: subprocess.Popen
     url: str
     startup: str
+    grpc_url: str | None = None
 
     def open(self, path, body=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
@@ -76,11 +77,11 @@ def serve(*flags):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             startup = ""
-            while not (ready := re.search(r"Serving .* at (http://\S+)", startup)):
+            while not (ready := re.search(r"Serving .* at (http://\S+)(?: and (grpc://\S+))?", startup)):
                 line = process.stderr.readline()
                 assert line, startup
                 startup += line
-            yield Server(process, ready[1], startup)
+            yield Server(process, ready[1], startup, ready[2])
         finally:
             process.terminate()
 
