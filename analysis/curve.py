@@ -15,6 +15,7 @@ _WIDEST_LOCAL_STEP = 4
 # Levels closer than this differ by less than a run's noise.
 _LEAST_STEP = 1.4
 _DIP = 1.15
+_FALLEN = 0.8
 
 
 def highest(levels: list[Level]) -> Level:
@@ -91,6 +92,10 @@ class Curve:
     @property
     def flat(self) -> bool:
         return is_flat(self.gain, self.step)
+
+    @property
+    def has_fallen(self) -> bool:
+        return self.gain < _FALLEN
 
     @property
     def still_climbs(self) -> bool:

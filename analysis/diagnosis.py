@@ -1,26 +1,28 @@
 """Diagnose all the evidence: each server's logs and settings, a sweep's levels, and users' tables."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
 from batchscope.analysis import ceilings
 from batchscope.analysis.curve import Series, highest
-from batchscope.analysis.judge import judge, rule_out
+from batchscope.analysis.judge import rule_out
 from batchscope.analysis.merge import merge
 from batchscope.analysis.period import Period, typical
-from batchscope.analysis.rules import curve_only, undetermined
-from batchscope.analysis.rules.base import Verdict, counted
+from batchscope.analysis.rules import client, curve_only, timelines, undetermined
+from batchscope.analysis.rules.base import Verdict
+from batchscope.analysis.run_periods import judge_level
 from batchscope.analysis.server import Server
 from batchscope.analysis.timeline import Episode, episodes
-from batchscope.records.finding import Cause, Finding
+from batchscope.records.finding import Cause, Confidence, Finding
 from batchscope.records.load import Level
-from batchscope.records.server_log import ServerLog
+from batchscope.records.server_log import ServerKind, ServerLog
 
 _FAILING_SHARE = 0.1
 _RANK = {Cause.ENGINE_STALLED: -1, Cause.COMPUTE_SATURATED: 2, Cause.UNDETERMINED: 3, Cause.HEALTHY: 4}
 _MOST_PLACES = 4
+_FAIL_REQUESTS = (Cause.ENGINE_STALLED, Cause.FRONTEND_SERIALIZED)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Evidence:
     levels: list[Level] = field(default_factory=list)
     tables: list[Series] = field(default_factory=list)
     clients: int | None = None  # as the user says
+    server: ServerKind | None = None  # that a sweep found
 
 
 @dataclass
@@ -46,6 +49,11 @@ class _Report:
 
 def diagnose(evidence: Evidence) -> list[Finding]:
     """Findings, the most important first. Empty only if the evidence describes no server and no curve."""
+    if invalid := [level for level in evidence.levels if not level.valid]:
+        valid = [level for level in evidence.levels if level.valid]
+        undelivered = _finding(client.undelivered(invalid), "the generator's own audit", invalid[0].simulated)
+        others = diagnose(replace(evidence, levels=valid)) if valid else []
+        return [undelivered, *(f for f in others if f.cause not in (Cause.HEALTHY, Cause.UNDETERMINED))]
     levels, tables = evidence.levels, evidence.tables
     series = Series.of(levels) if levels else tables[0] if len(tables) == 1 else None
     reports = [_report(found) for found in _judge_servers(evidence, series)]
@@ -56,14 +64,9 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     says_little = not any(r.is_loaded or r.findings[0].cause is not Cause.UNDETERMINED for r in reports)
 
     if levels:
-        top, basis = highest(levels), "the clients' timings alone"
-        if top.failed > _FAILING_SHARE * (top.failed + top.completed):
-            failing = _finding(undetermined.failing(top), basis, top.simulated)
-            return [failing, *(finding for finding in findings if finding.cause is not Cause.HEALTHY)]
-        if says_little:
-            verdict = curve_only.describe_sweep(min(levels, key=lambda level: level.concurrency), top, series)
-            return [_of_curve(verdict, series, basis, top.simulated)]
-    elif tables and (says_little or series is None):
+        is_observed = any(report.is_loaded for report in reports)
+        return _with_timings(evidence, series, [] if says_little else findings, is_observed)
+    if tables and (says_little or series is None):
         curves = [_of_curve(curve_only.describe(table), table, "a table alone", False) for table in tables]
         curves.sort(key=lambda finding: _RANK.get(finding.cause, 0))
         if not says_little:
@@ -75,6 +78,26 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     return findings
 
 
+def _with_timings(
+    evidence: Evidence, series: Series | None, findings: list[Finding], is_observed: bool
+) -> list[Finding]:
+    """Add what a sweep's clients saw to what the server showed."""
+    top, basis = highest(evidence.levels), "the clients' timings alone"
+    if top.failed > _FAILING_SHARE * (top.failed + top.completed):
+        failing = _finding(undetermined.failing(top), basis, top.simulated)
+        faults = [failing, *(finding for finding in findings if finding.cause is not Cause.HEALTHY)]
+        return sorted(faults, key=lambda finding: finding.cause not in _FAIL_REQUESTS)
+    lightest = min(evidence.levels, key=lambda level: level.concurrency)
+    verdict = timelines.describe(lightest, top, series, evidence.server)
+    if not findings or (not is_observed and verdict.cause in (Cause.HEALTHY, Cause.COMPUTE_SATURATED)):
+        return [_of_curve(verdict, series, basis, top.simulated), *findings]
+    first = structs.replace(findings[0], evidence=[*findings[0].evidence, timelines.describe_batch(top)])
+    if not is_observed and verdict.cause is Cause.BATCH_SIZE_CAP:
+        both = "from settings, and a queue in the clients' timings"
+        first = structs.replace(first, confidence=Confidence.LIKELY, basis=both)
+    return [first, *findings[1:]]
+
+
 def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episode]]:
     logs = merge(evidence.logs)
     clients = evidence.clients or (series.top.concurrency if series else None)
@@ -83,34 +106,9 @@ def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episo
         (source, kind) for source, kind, _ in {(x.source, x.server, x.engine) for x in logs if x.samples}
     )
     servers = [Server(log, curve, clients, max(1, engines[log.source, log.server])) for log in logs]
-    if not evidence.levels:
-        return [episodes(server) for server in servers]
-    # Logs are appended to, so one often holds the start before a fix beside the start that served the run.
-    top = highest(evidence.levels)
-    periods = [period for server in servers if (period := _during(server, top))]
-    if not periods:
-        for server in servers:
-            if server.samples:
-                server.log.notes.append(
-                    "no step of this log falls in the run's highest level: it may be of another time or "
-                    "server, or keep another clock. `diagnose sweep --server-log FILE` lines any log up"
-                )
-        return [episodes(server) for server in servers]
-    if left_out := sum(bool(server.samples) for server in servers) - len(periods):
-        periods[0].server.log.notes.append(
-            f"left out: {counted(left_out, 'server start')} not logged during the run"
-        )
-    return [[Episode(period, judge(period))] for period in periods]
-
-
-def _during(server: Server, level: Level) -> Period | None:
-    samples = [
-        s for s in server.samples if s.active and level.start_s <= (s.time_s or -1) <= level.full_load_end_s
-    ]
-    if not samples:
-        return None
-    events = [event for event in server.log.events if samples[0].line <= event.line <= samples[-1].line]
-    return Period(server, samples, events, samples, level)
+    if evidence.levels:
+        return judge_level(servers, highest(evidence.levels))
+    return [episodes(server) for server in servers]
 
 
 def _report(found: list[Episode]) -> _Report:

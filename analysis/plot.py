@@ -11,6 +11,7 @@ from batchscope.records.load import Level
 from batchscope.terminal import printable
 
 _LINE_COLOUR = "#0072b2"
+_INVALID_COLOUR = "#d55e00"
 _MOST_LABELLED_POINTS = 8
 
 
@@ -33,13 +34,22 @@ def plot_sweep(levels: list[Level], finding: Finding, caption: str, path: Path) 
         right = clients[-1] * 1.1
         axes.plot([0, right], [0, ideal_slope * right], "--", color="grey", label=ideal_label)
         axes.plot(clients, values, "o-", color=_LINE_COLOUR, label=label)
+        if invalid := [(x.concurrency, y) for x, y in zip(levels, values, strict=True) if not x.valid]:
+            axes.plot(
+                *zip(*invalid, strict=True), "X", color=_INVALID_COLOUR, markersize=11, label="not delivered"
+            )
         if len(levels) <= _MOST_LABELLED_POINTS:
             for x, y in zip(clients, values, strict=True):
                 # The lines rise to the right, so the space below a point is clear, except on the axis.
                 offset = (18, 0) if y < 0.1 * max(values) else (0, -16)
                 axes.annotate(f"{y:,.0f}", (x, y), xytext=offset, textcoords="offset points")
         # The ideal line may leave the frame: a plateau must stay readable.
-        axes.set(title=title, xlabel="Clients", xlim=(0, right), ylim=(0, 1.4 * max(*values, 1)))
+        axes.set(
+            title=title,
+            xlabel="Requests in flight" if levels[0].rate or levels[0].speedup else "Clients",
+            xlim=(0, right),
+            ylim=(0, 1.4 * max(*values, 1)),
+        )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.spines[["top", "right"]].set_visible(False)

@@ -11,30 +11,45 @@ _MOST_SPANS = 4
 
 
 def render_levels(levels: list[Level]) -> str:
-    """Fits 80 columns, so that it survives a paste into a bug report."""
+    """Without an SLO it fits 80 columns, so that it survives a paste into a bug report."""
+    first = levels[0]
+    load = "speedup" if first.speedup else "req/s" if first.rate else "clients"
     rows = [
-        ["", "", "output", "effective", "TTFT ms", "ITL ms", "latency s"],
-        ["clients", "ok/failed", "tokens/s", "batch", "p50/p99", "p50/p99", "p50/p99"],
+        ["", "", "output", "95%", "effective", "TTFT ms", "ITL ms", "latency s", "met", "good"],
+        [load, "ok/failed", "tokens/s", "+-", "batch", "p50/p99", "p50/p99", "p50/p99", "SLO", "req/s"],
+        *map(_level_row, levels),
     ]
-    rows += [
-        [
-            f"{level.concurrency:,}",
-            f"{level.completed}/{level.failed}",
-            f"{'~' if level.output_tokens_estimated else ''}{level.output_tokens_per_s:,.1f}",
-            f"{level.effective_batch:,.1f}",
-            _percentiles(level.ttft_ms, ".0f"),
-            _percentiles(level.itl_ms, ".1f"),
-            _percentiles(level.latency_ms, ".2f", scale=1e-3),
-        ]
-        for level in levels
-    ]
+    rows = [row if first.goodput else row[:-2] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
-    if any(level.output_tokens_estimated for level in levels):
-        lines.append("~ estimated: the server gave no token counts, so streamed events were counted.")
-    if any(level.simulated for level in levels):
-        lines.append("These figures are simulated.")
+    for holds, note in (
+        (lambda x: not x.valid, "! invalid: the generator did not deliver this load."),
+        (lambda x: x.output_tokens_estimated, "~ tokens/s are estimated: the server gave no token counts."),
+        (lambda x: x.effective_batch_estimated, "~ the batch is estimated from latencies."),
+        (
+            lambda x: x.audit and not x.steady,
+            "* too short for a steady state: ramp-up and drain are included.",
+        ),
+        (lambda x: x.simulated, "These figures are simulated."),
+    ):
+        lines += [note] * any(map(holds, levels))
     return "\n".join(lines)
+
+
+def _level_row(level: Level) -> list[str]:
+    ci95, goodput, rate = level.output_tokens_per_s_ci95, level.goodput, level.rate or level.speedup
+    return [
+        "!" * (not level.valid) + (f"{rate:,g}" if rate else f"{level.concurrency:,}"),
+        f"{level.completed}/{level.failed}",
+        f"{'~' * level.output_tokens_estimated}{level.output_tokens_per_s:,.1f}",
+        "*" if level.audit and not level.steady else "-" if ci95 is None else f"{ci95:,.0f}",
+        f"{'~' * level.effective_batch_estimated}{level.effective_batch:,.1f}",
+        _percentiles(level.ttft_ms, ".0f"),
+        _percentiles(level.itl_ms, ".1f"),
+        _percentiles(level.latency_ms, ".2f", scale=1e-3),
+        f"{goodput.share:.0%}" if goodput else "",
+        f"{goodput.requests_per_s:,.2f}" if goodput else "",
+    ]
 
 
 def render_finding(finding: Finding, width: int) -> str:

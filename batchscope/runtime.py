@@ -18,17 +18,26 @@ def now_s() -> float:
     return _EPOCH_OFFSET_S + time.perf_counter()
 
 
-def run_network_loop(main: Coroutine[Any, Any, T]) -> T:
-    """Run `main` on the fastest loop there is, with room for one socket a client."""
+def raise_open_files_limit() -> int | None:
+    """Make room for one socket a client. Gives the limit, if there is one."""
     if sys.platform == "win32":
-        return asyncio.run(main)
+        return None
     import resource
-
-    import uvloop
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    return soft if soft >= 0 else None
+
+
+def run_network_loop(main: Coroutine[Any, Any, T]) -> T:
+    """Run `main` on the fastest loop there is."""
+    raise_open_files_limit()
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
     return uvloop.run(main)

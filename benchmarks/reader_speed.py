@@ -5,13 +5,8 @@ Each figure is of a whole process, start-up included, and is the least of severa
 
 import argparse
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
@@ -20,6 +15,7 @@ from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from benchmarks.closed_loop import ClosedLoop
+from benchmarks.cost import Cost, run_python
 
 _SIMULATED_STEPS = 50_000  # repeated, with the counter and the clock going on
 # A real server's line has these too.
@@ -34,14 +30,6 @@ import json, sys
 for line in open(sys.argv[1]):
     json.loads(line.partition("] ")[2])
 """
-
-
-@dataclass(frozen=True)
-class Cost:
-    cpu_s: float
-    wall_s: float
-    peak_mb: float
-    output: bytes
 
 
 def write_log(path: Path, num_lines: int, *, escaped: bool) -> None:
@@ -67,23 +55,7 @@ def write_log(path: Path, num_lines: int, *, escaped: bool) -> None:
 
 
 def measure(arguments: list[str], repeats: int) -> Cost:
-    costs = []
-    for _ in range(repeats):
-        start_s = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as child:
-            assert child.stdout
-            output = child.stdout.read()
-            _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            raise SystemExit(f"{arguments} failed")
-        costs.append(
-            Cost(
-                usage.ru_utime + usage.ru_stime, time.perf_counter() - start_s, usage.ru_maxrss / 1e3, output
-            )
-        )
-    return min(costs, key=lambda cost: cost.cpu_s)
+    return min((run_python(arguments) for _ in range(repeats)), key=lambda cost: cost.cpu_s)
 
 
 def main() -> None:

@@ -1,110 +1,134 @@
 """Find out what a URL serves, and how to speak to it."""
 
 import re
-from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote
 
-import aiohttp
 import msgspec
 
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.protocols.base import Wire, error_text
-from batchscope.loadgen.protocols.openai import OpenAiWire
-from batchscope.loadgen.protocols.triton import TritonWire
+from batchscope.loadgen.address import Address, parse_url
+from batchscope.loadgen.protocols.base import error_text
 from batchscope.records.choices import WireProtocol
 from batchscope.records.iteration import EngineInfo
+from batchscope.records.server_log import ServerKind
+from batchscope.records.settings import LoadSettings
 
-_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=15)
 _DOWN_STATUSES = (502, 503, 504)
-_TRITON_MODEL = "ensemble"
-_ENDPOINT = re.compile(
-    r"(?P<chat>/v1/chat/completions)$|(?P<completions>/v1/completions)$|/v1$"
-    r"|/v2/models/(?P<triton_model>[^/]+)(/generate|/generate_stream)?$"
-)
+_TRITON_MODELS = ["ensemble", "tensorrt_llm_bls"]
+_OWNERS = {
+    "batchscope": ServerKind.BATCHSCOPE,
+    "llamacpp": ServerKind.LLAMACPP,
+    "sglang": ServerKind.SGLANG,
+    "tensorrt_llm": ServerKind.TRTLLM,
+    "vllm": ServerKind.VLLM,
+}
+_ENDPOINTS = {
+    r"/v1/chat/completions": WireProtocol.OPENAI_CHAT,
+    r"/v1/completions": WireProtocol.OPENAI_COMPLETIONS,
+    r"/v2/models/(?P<model>[^/]+)(/versions/\d+)?(/generate|/generate_stream)?": WireProtocol.TRITON_GENERATE,
+    r"/generate(_stream)?": WireProtocol.TGI,
+    r"/v1(/models)?": None,
+}
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(msgspec.Struct, frozen=True, kw_only=True):
     base_url: str
     protocol: WireProtocol
     model: str
+    server: ServerKind | None = None
+    simulated: bool = False
     engine_info: EngineInfo | None = None  # when the server is a batchscope engine
+    datatypes: dict[str, str] = {}  # of the model's inputs, over gRPC
 
     @property
-    def wire(self) -> Wire:
-        if self.protocol is WireProtocol.TRITON_GENERATE:
-            return TritonWire(self.model)
-        # Past EOS a model writes special tokens, whose arrival could not be timed if they were hidden.
-        extras: dict[str, object] = {"skip_special_tokens": False} if self.engine_info else {}
-        return OpenAiWire(self.model, chat=self.protocol is WireProtocol.OPENAI_CHAT, extras=extras)
-
-    @property
-    def prompt_vocab_size(self) -> int | None:
-        """Set where prompts can go as token ids, which makes their length exact."""
-        takes_ids = self.protocol is WireProtocol.OPENAI_COMPLETIONS
-        return self.engine_info.vocab_size if self.engine_info and takes_ids else None
+    def takes_token_ids(self) -> bool:
+        return self.protocol is WireProtocol.OPENAI_COMPLETIONS
 
 
 def split_url(url: str) -> tuple[str, WireProtocol | None, str | None]:
     """The server's base URL, and the protocol and model that the path names, if it does."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise InputError("--url must be an http or https address, such as http://127.0.0.1:8000.")
-    if parts.username or parts.password or parts.query:
-        raise InputError("--url must not hold credentials or a query: it is stored in the run folder.")
-    base = f"{parts.scheme}://{parts.netloc}"
-    path = parts.path.rstrip("/")
-    endpoint = _ENDPOINT.search(path)
-    if not endpoint:
-        return base + path, None, None
-    base += path[: endpoint.start()]
-    if model := endpoint["triton_model"]:
-        return base, WireProtocol.TRITON_GENERATE, unquote(model)
-    if endpoint["chat"]:
-        return base, WireProtocol.OPENAI_CHAT, None
-    return base, WireProtocol.OPENAI_COMPLETIONS if endpoint["completions"] else None, None
+    parts = parse_url(url)
+    if parts.scheme.startswith("grpc"):
+        return parts._replace(path="").geturl(), WireProtocol.TRITON_GRPC, unquote(parts.path[1:]) or None
+    for pattern, protocol in _ENDPOINTS.items():
+        if found := re.search(pattern + "$", parts.path):
+            model = found.groupdict().get("model")
+            return (
+                parts._replace(path=parts.path[: found.start()]).geturl(),
+                protocol,
+                model and unquote(model),
+            )
+    return parts.geturl(), None, None
 
 
-async def discover(
-    session: aiohttp.ClientSession, url: str, protocol: WireProtocol | None, model: str | None
-) -> Target:
+def discover(url: str, load: LoadSettings) -> Target:
     base, path_protocol, path_model = split_url(url)
-    protocol, model = protocol or path_protocol, model or path_model
-    status, body = await _get(session, f"{base}/v1/models")
-    answer = f"{base}/v1/models answered {status} ({error_text(body)})"
+    protocol, model = load.protocol or path_protocol, load.model or path_model
+    address = Address.of(base, load)
+    if protocol is WireProtocol.TRITON_GRPC:
+        return _over_grpc(address, model)
+    if path_protocol is WireProtocol.TRITON_GRPC:
+        raise InputError(f"{base} is a gRPC address, and --protocol {protocol} needs an HTTP one.")
+    status, body = address.get("/v1/models")
+    answer = f"{base}/v1/models answered {status} ({address.redact(error_text(body))})"
     if status in _DOWN_STATUSES:
         raise ServerError(f"The server is not ready: {answer}.")
-    listed = _first_model(body) if status == 200 else {}
+    if status in (401, 403) and not (protocol and model):
+        raise InputError(f"{answer}. Put the key in BATCHSCOPE_API_KEY, or give --api-key-env or --header.")
+    listed = _listed_model(_object(status, body), model)
+    server = _OWNERS.get(str(listed.get("owned_by")))
+    if server is None and "max_concurrent_requests" in (tgi := _object(*address.get("/info"))):
+        server, protocol, model = ServerKind.TGI, protocol or WireProtocol.TGI, model or tgi.get("model_id")
+    if server is None and not listed and address.get("/v2/health/ready")[0] == 200:
+        server, protocol = ServerKind.TRITON, protocol or WireProtocol.TRITON_GENERATE
     if protocol is None and not listed:
-        if (await _get(session, f"{base}/v2/health/ready"))[0] != 200:
-            raise InputError(f"Cannot tell what this server is: {answer}. Give --protocol and --model.")
-        protocol = WireProtocol.TRITON_GENERATE
-    protocol = protocol or WireProtocol.OPENAI_COMPLETIONS
-    model = model or (_TRITON_MODEL if protocol is WireProtocol.TRITON_GENERATE else listed.get("id"))
+        raise InputError(f"Cannot tell what this server is: {answer}. Give --protocol and --model.")
+    if protocol is WireProtocol.TRITON_GENERATE and model is None:
+        there = (name for name in _TRITON_MODELS if address.get(f"/v2/models/{quote(name)}")[0] == 200)
+        model = next(there, _TRITON_MODELS[0])
+    model = model or listed.get("id") or ("tgi" if protocol is WireProtocol.TGI else None)
     if not isinstance(model, str):
-        raise InputError(f"{base}/v1/models answered {status} and named no model. Give --model.")
+        raise InputError(f"{answer} and named no model. Give --model.")
     try:
         info = msgspec.convert(listed.get("batchscope_engine"), EngineInfo | None)
     except msgspec.ValidationError as error:
         raise InputError(f"{base} is a batchscope engine that this version cannot read: {error}.") from error
-    return Target(base, protocol, model, info)
+    return Target(
+        base_url=base,
+        protocol=protocol or WireProtocol.OPENAI_COMPLETIONS,
+        model=model,
+        server=server,
+        simulated=bool(info and info.simulated),
+        engine_info=info,
+    )
 
 
-async def _get(session: aiohttp.ClientSession, url: str) -> tuple[int, bytes]:
+def _over_grpc(address: Address, model: str | None) -> Target:
+    if not (find_spec("tritonclient") and find_spec("grpc")):
+        raise InputError("triton-grpc needs the triton extra: pip install 'batchscope[triton]'")
+    from batchscope.loadgen.grpc_channel import describe_model
+
+    model, datatypes, simulated = describe_model(address, [model] if model else _TRITON_MODELS)
+    return Target(
+        base_url=address.url,
+        protocol=WireProtocol.TRITON_GRPC,
+        model=model,
+        server=ServerKind.BATCHSCOPE if simulated else ServerKind.TRITON,
+        simulated=simulated,
+        datatypes=datatypes,
+    )
+
+
+def _object(status: int, body: bytes) -> dict[str, Any]:
     try:
-        async with session.get(url, timeout=_PROBE_TIMEOUT, allow_redirects=False) as response:
-            return response.status, await response.read()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ServerError(f"Cannot reach {url}: {str(error) or 'no answer in time'}.") from error
-
-
-def _first_model(body: bytes) -> dict[str, Any]:
-    try:
-        return dict(msgspec.json.decode(body)["data"][0])
-    except (msgspec.DecodeError, ValueError, LookupError, TypeError):
+        return msgspec.json.decode(body, type=dict[str, Any]) if status == 200 else {}
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return {}
+
+
+def _listed_model(listing: dict[str, Any], name: str | None) -> dict[str, Any]:
+    data = listing.get("data")
+    models = [model for model in data if isinstance(model, dict)] if isinstance(data, list) else []
+    return next((model for model in models if model.get("id") == name), models[0] if models else {})

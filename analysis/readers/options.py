@@ -152,6 +152,7 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ("max_kv_tokens", "kv_token_cap", count),
         ("kv_fraction", "kv_fraction", _fraction),
         ("policy", "policy", _policy),
+        ("frontend_limit", "frontend_limit", count),
         ("no_chunked_prefill", "chunked_prefill", _off),
         ("no_cuda_graphs", "cuda_graphs", _off),
     ],

@@ -38,7 +38,7 @@ class Decoder:
             data = data.removeprefix(codecs.BOM_UTF8)
         if self._utf16:
             data = self._utf16.decode(data, final).encode()
-        self.is_binary = _looks_binary(data[:_PROBE_BYTES])
+        self.is_binary |= _looks_binary(data[:_PROBE_BYTES])
         data = self._rest + data
         if b"\r" in data:
             # Beside LF, a lone CR is a progress bar redrawing itself, and editors count no line for it.

@@ -1,11 +1,16 @@
 """client_limited: fewer requests reach the server than the client means to keep in flight."""
 
+import math
+
+from batchscope.analysis.curve import highest
 from batchscope.analysis.period import Period
 from batchscope.analysis.rules import frontend, undetermined
-from batchscope.analysis.rules.base import Verdict
+from batchscope.analysis.rules.base import Verdict, counted
 from batchscope.records.finding import Cause, Confidence
+from batchscope.records.load import Audit, Level
 
 _MOST_CLIENTS = 0.7
+_OTHER_FILES = 100
 _USUAL_LIMITS = {
     100: "100 is the default limit on connections in aiohttp (TCPConnector) and httpx (Limits)",
     32: "32 is the most threads that Python's default ThreadPoolExecutor starts",
@@ -24,9 +29,11 @@ def check(period: Period) -> Verdict | None:
         present = _mean_present(period)
         if present >= _MOST_CLIENTS * clients:
             return None
-        return (
-            frontend.one_at_a_time(period, clients) if most == 1 else undetermined.upstream(present, clients)
-        )
+        if most == 1:
+            return frontend.one_at_a_time(period, clients)
+        if period.level.audit and most < _MOST_CLIENTS * clients and len(period.samples) > 2:
+            return frontend.held_before_engine(period, most, clients)
+        return undetermined.upstream(present, clients)
     # Where the curve goes on rising, the log is of a lower level of it.
     if most >= _MOST_CLIENTS * clients or (server.curve and server.curve.still_climbs):
         return None
@@ -46,6 +53,39 @@ def check(period: Period) -> Verdict | None:
         f"{clients:,}, and "
         "check its CPU; `diagnose sweep --url URL` shows what the server does under the whole load",
         confirm=f"running + waiting requests reach {clients:,}",
+    )
+
+
+def undelivered(invalid: list[Level]) -> Verdict:
+    top = highest(invalid)
+    audit = top.audit or Audit()
+    knob: str | None
+    knob, fix = (
+        "--processes",
+        "spread the load with --driver locust --processes N, on cores that the server does not use",
+    )
+    if audit.lost_workers:
+        knob, fix = None, "find why the worker ended, in its own log, and sweep again"
+    elif audit.connection_limit:
+        by_files = (audit.open_files_limit or math.inf) < 2 * audit.connection_limit + _OTHER_FILES
+        knob = "ulimit -n" if by_files else "--max-connections"
+        fix = f"raise {knob} above {top.concurrency + by_files * _OTHER_FILES:,}"
+    load = (
+        f"{top.rate:g} requests/s"
+        if top.rate
+        else "the trace"
+        if top.speedup
+        else f"{top.concurrency:,} clients"
+    )
+    more = f", nor {counted(len(invalid) - 1, 'other level')}" * (len(invalid) > 1)
+    return Verdict(
+        cause=Cause.CLIENT_LIMITED,
+        confidence=Confidence.CERTAIN,
+        summary=f"the generator did not deliver {load}{more}",
+        evidence=[*audit.problems, "an invalid level's figures say nothing of the server's limits"],
+        knob=knob,
+        fix=fix,
+        confirm="no level is marked invalid",
     )
 
 

@@ -1,16 +1,12 @@
-"""What can be said of a sweep or a table with nothing from the server."""
+"""What can be said of a curve with nothing from the server."""
 
 from batchscope.analysis.curve import Series
 from batchscope.analysis.rules import compute, healthy, undetermined
 from batchscope.analysis.rules.base import Verdict
 from batchscope.records.finding import Confidence
-from batchscope.records.load import Level
 
-_SHARE_KEPT = 0.7
-_LEAST_MEASURABLE_BATCH = 0.25  # below it, replies arrive too nearly at once to show a batch
 _BATCH_GREW_EXPONENT = 0.6
 _SERIAL_GAIN = 1.3
-_FALLEN = 0.8
 _COLLECT = (
     "run `diagnose analyze --follow http://HOST:PORT/metrics` during the highest level, or "
     "analyze this again "
@@ -25,28 +21,15 @@ _QUEUES = [
 ]
 
 
-def describe_sweep(lightest: Level, top: Level, series: Series | None) -> Verdict:
-    batch = f"on average {top.effective_batch:,.1f} of {top.concurrency:,} clients were generating"
-    if series is None or series.curve is None:
-        return _one_level(top.concurrency, [batch])
-    # Even a lone client spends part of its time on the first token, so the lightest level is the yardstick.
-    expected = lightest.effective_batch / lightest.concurrency * top.concurrency
-    if lightest.effective_batch >= _LEAST_MEASURABLE_BATCH and top.effective_batch < _SHARE_KEPT * expected:
-        return undetermined.verdict(f"requests wait: {batch}", [], _COLLECT, [*_QUEUES, "long prefills"])
-    verdict = describe(series)
-    verdict.evidence.insert(0, batch)
-    return verdict
-
-
 def describe(series: Series) -> Verdict:
     curve, first = series.curve, series.points[0]
     if curve is None:
-        return _one_level(series.top.concurrency, [])
+        return one_level(series.top.concurrency)
     if curve.still_climbs:
         return healthy.verdict(Confidence.LIKELY, "throughput still rises", [])
     lower, top, shape = curve.lower, curve.top, "is flat" if curve.flat else "is levelling off"
     per_user = ["if these are each client's speeds, put 'per user' in the heading"] if series.place else []
-    if curve.gain < _FALLEN:
+    if curve.has_fallen:
         candidates = ["preemption_thrash", "host_bound, past the largest CUDA graph", "client_limited"]
         return undetermined.verdict("throughput falls as clients are added", per_user, _COLLECT, candidates)
     if lower.itl_s and top.itl_s:
@@ -88,7 +71,7 @@ def describe(series: Series) -> Verdict:
     )
 
 
-def _one_level(concurrency: int, evidence: list[str]) -> Verdict:
+def one_level(concurrency: int) -> Verdict:
     levels = f"1,{max(2, concurrency)},{2 * max(2, concurrency)}"
     summary = "one level cannot show whether throughput still rises"
-    return undetermined.verdict(summary, evidence, f"run `diagnose sweep --url URL --concurrency {levels}`")
+    return undetermined.verdict(summary, [], f"run `diagnose sweep --url URL --concurrency {levels}`")

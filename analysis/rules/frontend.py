@@ -121,6 +121,22 @@ def one_at_a_time(period: Period, clients: int) -> Verdict:
     )
 
 
+def held_before_engine(period: Period, most: int, clients: int) -> Verdict:
+    """For a sweep's own load, which is known to have been sent."""
+    knob, value = period.dialect.frontend, power_of_two_from(clients)
+    look = "look for a limit on requests or workers in whatever stands between the clients and the engine"
+    return Verdict(
+        cause=Cause.FRONTEND_SERIALIZED,
+        confidence=inferred(period),
+        summary=f"at most {most:,} of {clients:,} requests reached the engine at once",
+        evidence=["the generator kept them all in flight, and none waited in the engine"],
+        knob=knob.name if knob else None,
+        value=value if knob else None,
+        fix=f"{knob.advise(value)}. If that is not it, {look}" if knob else look,
+        confirm=f"{period.dialect.scheduled_field} rises above {most:,}",
+    )
+
+
 def rule_out(period: Period) -> str | None:
     share = _share_outside_engine(list(period.server.log.stages.values()))
     if share is None or share >= _LEAST_SHARE:

@@ -20,7 +20,7 @@ def option(text: str, default: str | None, metavar: str | None = None) -> Any:
 
 
 # Each name is a field of EngineSettings.
-_ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
+ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "device": (Device, option("Where steps run; sim is the simulator.", "auto")),
     "model": (str, option("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
     "profile": (str, option("The simulator's step times: a name or a file.", "h100")),
@@ -39,25 +39,27 @@ _ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
 }
 
 
-def given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+Command = Callable[..., None]
 
 
-def takes_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the engine's flags to a command, whose `engine_flags` parameter receives those that were given."""
+def takes_flags(parameter: str, table: dict[str, tuple[Any, Any]]) -> Callable[[Command], Command]:
+    """Add a table's flags to a command, whose `parameter` receives those that were given."""
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        engine_flags = given(**{name: arguments.pop(name) for name in _ENGINE_FLAGS})
-        command(**arguments, engine_flags=engine_flags)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            given = {name: value for name in table if (value := arguments.pop(name)) is not None}
+            command(**arguments, **{parameter: given})
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "engine_flags"]
-    added = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
-        )
-        for name, (kind, flag) in _ENGINE_FLAGS.items()
-    ]
-    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-    return wrapper
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [
+            inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind | None, flag])
+            for name, (kind, flag) in table.items()
+        ]
+        own = inspect.signature(command).parameters.values()
+        every = [each for old in own for each in (added if old.name == parameter else [old])]
+        wrapper.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in every}
+        return wrapper
+
+    return decorate

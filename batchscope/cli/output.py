@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 from typing import TextIO
 
 import msgspec
 
 from batchscope.analysis.render import render_finding, render_levels
 from batchscope.records.finding import Finding
-from batchscope.terminal import notify
+from batchscope.terminal import notify, printable
 from batchscope.workflows.analyze import Analysis
 
 _WIDEST = 110
@@ -17,13 +18,21 @@ _MOST_UNREAD_NAMED = 5
 
 def print_json(analysis: Analysis, **extra: object) -> None:
     levels = {} if analysis.levels is None else {"levels": analysis.levels}
+    extra |= {"search": analysis.found} if analysis.found else {}
     result = {**levels, "findings": analysis.findings, "simulated": analysis.simulated, **extra}
     print(json.dumps(msgspec.to_builtins(result), indent=2))
 
 
 def print_text(analysis: Analysis) -> None:
     parts = [render_levels(analysis.levels)] if analysis.levels else []
+    parts += [analysis.found.summary] if analysis.found else []
     print("\n\n".join(parts + [render_finding(finding, _width()) for finding in analysis.findings]))
+
+
+def print_sweep(caption: str, analysis: Analysis, folder: Path) -> None:
+    print(printable(f"\n{caption}\n"))
+    print_text(analysis)
+    print(printable(f"\nRun folder: {folder}"), flush=True)
 
 
 def print_finding(finding: Finding, lead: str, stream: TextIO) -> None:

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import takes_engine_flags
+from batchscope.cli.flags import ENGINE_FLAGS, takes_flags
 from batchscope.errors import InputError
 from batchscope.records.choices import LogFormat
 from batchscope.terminal import notify
 
 
-@takes_engine_flags
+@takes_flags("engine_flags", ENGINE_FLAGS)
 def serve(
     *,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")] = 8000,

@@ -27,6 +27,24 @@ class WireProtocol(StrEnum):
     OPENAI_CHAT = "openai-chat"
     OPENAI_COMPLETIONS = "openai-completions"
     TRITON_GENERATE = "triton-generate"
+    TRITON_GRPC = "triton-grpc"
+    TGI = "tgi"
+
+
+class Arrivals(StrEnum):
+    POISSON = "poisson"
+    CONSTANT = "constant"
+    BURSTY = "bursty"
+
+
+class Search(StrEnum):
+    KNEE = "knee"
+    SLO = "slo"
+
+
+class DriverKind(StrEnum):
+    ASYNCIO = "asyncio"
+    LOCUST = "locust"
 
 
 class LogFormat(StrEnum):

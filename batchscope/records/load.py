@@ -1,4 +1,4 @@
-"""What the load generator measured: each request, and each level in sum."""
+"""What the load generator was to send, and what it measured: each request, and each level in sum."""
 
 from enum import StrEnum
 
@@ -11,19 +11,45 @@ class Failure(StrEnum):
     REFUSED = "refused"  # a 4xx that the request earned: sending it again cannot help
     HTTP_ERROR = "http_error"
     STREAM_ERROR = "stream_error"
+    CUT_STREAM = "cut_stream"
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """One level's load. It has clients, a rate, or the speed of a trace."""
+
+    level: int
+    concurrency: int | None = None
+    rate: float | None = None
+    speedup: float | None = None
+    requests: int | None = None
+    duration_s: float | None = None
+    stagger_s: float = 0.0
+    is_warmup: bool = False
+    added_tokens: int = 0  # what the server adds to a prompt, such as a chat template
+    # Of the workers that share the load, this is for one.
+    part: int = 0
+    parts: int = 1
+
+    def share_of(self, total: int) -> int:
+        return len(range(self.part, total, self.parts))
 
 
 class RequestRecord(Struct, kw_only=True, gc=False):
     level: int  # position in the sweep: a concurrency may be listed twice
     client: int
-    start_s: float
+    start_s: float  # when it was meant to leave
     end_s: float
-    chunks_ms: list[float]  # when each chunk with text arrived, from start_s
+    chunks_ms: list[float]  # when each chunk with text arrived, from start_s; none if it was not streamed
     input_tokens: int | None
     output_tokens: int
-    output_tokens_estimated: bool = False  # the server gave no count, so events were counted
+    output_tokens_estimated: bool = False  # the server gave no count
     failure: Failure | None = None
     error: str | None = None
+    send_delay_ms: float = 0.0
+    input_tokens_estimated: bool = False
+    asked_input_tokens: int | None = None
+    asked_output_tokens: int | None = None
+    resent: bool = False  # the server had closed the connection that it was first written to
 
 
 class Stats(Struct, frozen=True):
@@ -31,22 +57,63 @@ class Stats(Struct, frozen=True):
     p50: float | None = None
     p90: float | None = None
     p99: float | None = None
+    ci95: float | None = None  # half the width of the mean's 95% interval
+
+
+class Audit(Struct, frozen=True, kw_only=True):
+    """How the generator fared. Of several workers, the worst."""
+
+    cpu_cores: float = 0.0
+    mean_lag_ms: float = 0.0  # that an event waited for the loop
+    max_lag_ms: float = 0.0
+    open_files_limit: int | None = None
+    connection_limit: int | None = None  # where it was below what the load needed
+    workers: int = 1
+    lost_workers: int = 0
+    delivered_concurrency: float | None = None
+    late_share: float | None = None  # of an open loop's requests
+    resent: int = 0
+    problems: list[str] = []  # why the level is invalid
+
+
+class Goodput(Struct, frozen=True, kw_only=True):
+    share: float  # of the requests, failed ones included
+    requests_per_s: float
+    output_tokens_per_s: float
+    meets_slo: bool
 
 
 class Level(Struct, frozen=True, kw_only=True):
+    """docs/sweep.md defines each figure."""
+
     concurrency: int
+    rate: float | None = None
+    speedup: float | None = None
+    valid: bool = True
     completed: int
     failed: int
     failures: dict[Failure, int]
     mean_input_tokens: float | None
+    input_tokens_estimated: bool = False
     output_tokens: int
     output_tokens_estimated: bool
     output_tokens_per_s: float
+    output_tokens_per_s_ci95: float | None = None
+    overall_output_tokens_per_s: float | None = None
+    requests_per_s: float | None = None
     effective_batch: float
+    effective_batch_estimated: bool = False
+    running: float | None = None
+    peak_batch: int | None = None
     ttft_ms: Stats
     itl_ms: Stats
     latency_ms: Stats
+    least_ttft_ms: float | None = None
+    goodput: Goodput | None = None
+    steady: bool = False
     start_s: float
+    full_load_start_s: float | None = None
     full_load_end_s: float  # when the first client ran out of requests
     end_s: float
+    audit: Audit | None = None
     simulated: bool

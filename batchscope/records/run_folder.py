@@ -1,7 +1,7 @@
 """The folder that a sweep leaves behind. docs/formats.md describes the format."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Self, TypeVar
@@ -12,6 +12,7 @@ from batchscope.errors import InputError, refuse_newer_format
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.load import Level, RequestRecord
+from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings, LoadSettings
 
 FORMAT_VERSION = 1
@@ -30,6 +31,9 @@ class Manifest(_Versioned, frozen=True, kw_only=True):
     engine: EngineSettings | None  # as asked for; None when the server was the user's
     engine_info: EngineInfo | None
     environment: dict[str, str]
+    server: ServerKind | None = None
+    prompt_seed: int | None = None
+    caption: str = ""
 
 
 class RunFolder:
@@ -42,6 +46,7 @@ class RunFolder:
         self._requests_path = path / "requests.jsonl"
         self._levels_path = path / "levels.jsonl"
         self._findings_path = path / "findings.json"
+        self._server_path = path / "server.json"
 
     @classmethod
     def create(cls, path: Path | None) -> Self:
@@ -64,8 +69,8 @@ class RunFolder:
 
     def discard_if_unused(self) -> None:
         """A sweep that measured nothing must not block the same --out on the next try."""
-        if all(record.failure for record in self.read_requests()):
-            for path in (self._manifest_path, self.iterations_path, self._requests_path):
+        if all(record.failure for record in self.iter_requests()):
+            for path in (self._manifest_path, self.iterations_path, self._requests_path, self._server_path):
                 path.unlink(missing_ok=True)
             if self._made_by_us and not any(self.path.iterdir()):
                 self.path.rmdir()
@@ -82,6 +87,16 @@ class RunFolder:
     def write_findings(self, findings: Iterable[Finding]) -> None:
         _write_json(self._findings_path, list(findings))
 
+    def write_server_logs(self, logs: list[ServerLog]) -> None:
+        """Replaced whole, so that a kill leaves the one before."""
+        draft = self._server_path.with_suffix(".part")
+        draft.write_bytes(msgspec.json.encode(logs))
+        draft.replace(self._server_path)
+
+    def read_server_logs(self) -> list[ServerLog]:
+        path = self._server_path
+        return _decode(path.read_bytes(), list[ServerLog], str(path)) if path.exists() else []
+
     def read_manifest(self) -> Manifest:
         text = self._manifest_path.read_bytes()
         version = _decode(text, _Versioned, str(self._manifest_path)).format_version
@@ -89,10 +104,14 @@ class RunFolder:
         return _decode(text, Manifest, str(self._manifest_path))
 
     def read_levels(self) -> list[Level]:
-        return _read_lines(self._levels_path, Level)
+        return list(_read_lines(self._levels_path, Level))
 
-    def read_requests(self) -> list[RequestRecord]:
-        return _read_lines(self._requests_path, RequestRecord)
+    @property
+    def requests_bytes(self) -> int:
+        return self._requests_path.stat().st_size if self._requests_path.exists() else 0
+
+    def iter_requests(self, from_byte: int = 0) -> Iterator[RequestRecord]:
+        return _read_lines(self._requests_path, RequestRecord, from_byte)
 
 
 def _write_json(path: Path, value: object) -> None:
@@ -104,18 +123,17 @@ def _append_line(path: Path, value: object) -> None:
         stream.write(msgspec.json.encode(value) + b"\n")
 
 
-def _read_lines(path: Path, kind: type[T]) -> list[T]:
+def _read_lines(path: Path, kind: type[T], from_byte: int = 0) -> Iterator[T]:
     if not path.exists():
-        return []
-    records = []
+        return
     with path.open("rb") as stream:
+        stream.seek(from_byte)
         for number, line in enumerate(stream, 1):
             try:
-                records.append(_decode(line, kind, f"{path}:{number}"))
+                yield _decode(line, kind, f"{path}:{number}")
             except InputError:
                 if line.strip() and line.endswith(b"\n"):  # a killed sweep may leave half a last line
                     raise
-    return records
 
 
 def _decode(text: bytes, kind: type[T], place: str) -> T:

@@ -18,7 +18,7 @@ class ServerKind(StrEnum):
     ANY = "any"  # for what clients ask, which holds whatever the server is
 
 
-class Sample(Struct, kw_only=True, gc=False):
+class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     """One step, or a snapshot of gauges with the rates since the one before.
 
     It has no field for why admission stopped: that is the key that the rules are tested by.

@@ -26,7 +26,7 @@ class Origin(Struct, frozen=True):
         return f"{self.remark or usual} {self.place}"
 
 
-class ServerSettings(Struct, kw_only=True):
+class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     version: tuple[int, ...] | None = None
     launched: bool | None = None  # all the options were seen, so one that is missing has its default
     engine_built: bool | None = None  # the same for a TensorRT engine's build

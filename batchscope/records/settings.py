@@ -1,14 +1,18 @@
 """What a user can set. A field's name is its key in a scenario and, with dashes, its flag."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from batchscope.records.choices import Device, Dtype, Policy, WireProtocol
+from batchscope.records.choices import Arrivals, Device, DriverKind, Dtype, Policy, Search, WireProtocol
 
 Positive = Annotated[int, Meta(ge=1, le=2**40)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+MOST_CLIENTS = 50_000
+Clients = Annotated[int, Meta(ge=1, le=MOST_CLIENTS)]
+Factor = Annotated[float, Meta(gt=0, le=1e6)]
+Length = Annotated[int, Meta(ge=1, le=10_000_000)]
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -33,21 +37,42 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 class LoadSettings(Struct, frozen=True, kw_only=True):
     """None means "choose for the server and the level"."""
 
-    concurrency: Annotated[tuple[Annotated[int, Meta(ge=1, le=50_000)], ...], Meta(min_length=1)] = (
-        1,
-        50,
-        100,
-    )
-    url: str | None = None
-    protocol: WireProtocol | None = None
-    model: str | None = None
-    isl: Annotated[int, Meta(ge=1, le=10_000_000)] | None = None
-    osl: Positive | None = None
+    # The levels: at most one of these three.
+    concurrency: Annotated[tuple[Clients, ...], Meta(min_length=1)] | None = None
+    rate: Annotated[tuple[Factor, ...], Meta(min_length=1)] | None = None
+    speedup: Annotated[tuple[Factor, ...], Meta(min_length=1)] | None = None
+    arrivals: Arrivals = Arrivals.POISSON
+    burst_size: Annotated[float, Meta(ge=1, le=1e6)] = 8
+    search: Search | None = None
+    slo: str | None = None
     requests: Positive | None = None
     warmup: Count | None = None
     duration_s: Seconds | None = field(default=None, name="duration")
+    stagger_s: Annotated[float, Meta(ge=0, le=1e9)] | None = field(default=None, name="stagger")
+    # The target.
+    url: str | None = None
+    protocol: WireProtocol | None = None
+    model: str | None = None
+    stream: bool = True
     timeout_s: Seconds = field(default=600.0, name="timeout")
-    seed: Count = 0
+    api_key_env: str | None = None
+    header: tuple[str, ...] = ()
+    extra_body: dict[str, Any] = {}
+    ca_file: str | None = None
+    metrics_url: str | None = None
+    server_log: str | None = None
+    # The requests. A length is a count, or a distribution in words.
+    isl: Length | str | None = None
+    osl: Length | str | None = None
+    prefix_tokens: Annotated[int, Meta(ge=0, le=10_000_000)] = 0
+    prefixes: Positive = 1
+    dataset: str | None = None
+    tokenizer: str | None = None
+    seed: Count | None = None
+    # The generator.
+    max_connections: Positive | None = None
+    driver: DriverKind = DriverKind.ASYNCIO
+    processes: Annotated[int, Meta(ge=1, le=1024)] | None = None
 
 
 class Scenario(Struct, frozen=True, kw_only=True):

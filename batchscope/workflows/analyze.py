@@ -12,6 +12,7 @@ from batchscope.errors import InputError
 from batchscope.records.finding import Finding
 from batchscope.records.load import Level
 from batchscope.records.run_folder import RunFolder
+from batchscope.workflows import search
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Analysis:
     findings: list[Finding]
     levels: list[Level] | None  # None without a run folder
     files: list[InputFile]
+    found: search.Found | None = None
 
     @property
     def simulated(self) -> bool:
@@ -88,8 +90,11 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
     levels = inputs.run.read_levels() if inputs.run else None
     logs = [log for file in files for log in file.logs]
     tables = [table for file in files for table in file.series]
-    if findings := diagnose(Evidence(logs, levels or [], tables, clients)):
-        return Analysis(findings, levels, files)
+    manifest = inputs.run.read_manifest() if inputs.run else None
+    logs += inputs.run.read_server_logs() if inputs.run else []
+    server, kind = (manifest.server, manifest.load.search) if manifest else (None, None)
+    if findings := diagnose(Evidence(logs, levels or [], tables, clients, server)):
+        return Analysis(findings, levels, files, search.conclude(kind, levels) if kind and levels else None)
     if inputs.run:
         raise InputError(f"{inputs.run.path} holds no finished level and no iteration.")
     names = ", ".join(file.source for file in files[:5]) + (", ..." if len(files) > 5 else "")

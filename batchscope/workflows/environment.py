@@ -7,7 +7,7 @@ from importlib import metadata
 
 from batchscope import __version__
 
-_PACKAGES = ("aiohttp", "uvloop", "torch", "flashinfer-python")
+_PACKAGES = ("httptools", "uvloop", "locust", "torch", "flashinfer-python")
 
 
 def describe_environment() -> dict[str, str]:

@@ -54,39 +54,57 @@ class Archive:
         pass
 
 
+class Tail:
+    """A file's new bytes, through rotation and truncation."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InputError(f"Cannot follow {path}: it is not a file.")
+            self._stream: IO[bytes] = path.open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def read(self) -> bytes:
+        """At most a block; nothing once it has caught up."""
+        if data := self._stream.read(BLOCK_BYTES):
+            return data
+        try:
+            status = self._path.stat()
+            if (
+                status.st_ino != os.fstat(self._stream.fileno()).st_ino
+                or status.st_size < self._stream.tell()
+            ):
+                stream = self._path.open("rb")
+                self.close()
+                self._stream = stream
+        except FileNotFoundError:
+            pass  # between a rotation's two steps
+        return self._stream.read(BLOCK_BYTES)
+
+    def close(self) -> None:
+        self._stream.close()
+
+
 class GrowingFile:
     has_ended = False
 
     def __init__(self, path: Path) -> None:
         self.file = InputFile(str(path))
-        self._path, self._decoder = path, Decoder()
-        self._stream: IO[bytes] = path.open("rb")
+        self._tail, self._decoder, self._is_new = Tail(path), Decoder(), True
 
     def poll(self) -> None:
-        # A last line with no newline is taken at once from a script, and from a log when it stops growing.
-        is_first = self._stream.tell() == 0
-        self._drain(whole=is_first)
-        try:
-            status = self._path.stat()
-            rotated = status.st_ino != os.fstat(self._stream.fileno()).st_ino
-            if rotated or status.st_size < self._stream.tell():
-                stream = self._path.open("rb")
-                self._stream.close()
-                self._stream, self._decoder = stream, Decoder()
-                self._drain(whole=False)
-        except FileNotFoundError:
-            pass  # between a rotation's two steps
-        self.file.finish()
-
-    def _drain(self, *, whole: bool) -> None:
-        data = self._stream.read(BLOCK_BYTES)
-        whole |= not data
-        while not self._decoder.is_binary:
-            following = self._stream.read(BLOCK_BYTES) if len(data) == BLOCK_BYTES else b""
-            block = self._decoder.decode(data, final=whole and not following)
+        grew = False
+        while not self._decoder.is_binary and (data := self._tail.read()):
+            block, grew = self._decoder.decode(data), True
+            is_whole = self._is_new and len(data) < BLOCK_BYTES  # a script's last line may have no newline
+            block += self._decoder.decode(b"", final=True) if is_whole else b""
             self.file.add(b"" if self._decoder.is_binary else block)
-            if not (data := following):
-                break
+        if not grew:  # a log's last line is taken when it stops growing
+            self.file.add(self._decoder.decode(b"", final=True))
+        self._is_new = False
+        self.file.finish()
 
 
 class Pipe:

@@ -7,17 +7,26 @@ from typing import Any, TypeVar
 import msgspec
 
 from batchscope.errors import InputError
+from batchscope.loadgen.workloads.lengths import Lengths
+from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
 from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
+from batchscope.records.slo import Slo
 from batchscope.records.validation import read_yaml, validated
 from batchscope.terminal import notify
 
 S = TypeVar("S", EngineSettings, LoadSettings)
 Flags = dict[str, Any]  # by scenario key; only those that the user gave
+_LEVEL_KEYS = ("concurrency", "rate", "speedup")
 
 
 def settle(path: Path | None, load_flags: Flags, engine_flags: Flags) -> Scenario:
     scenario = read_yaml(path, Scenario, _accept_shorthand) if path else Scenario()
-    load = with_flags(scenario.load, _split_concurrency(load_flags))
+    # Levels given as flags replace the file's, of whatever kind.
+    cleared = dict.fromkeys(_LEVEL_KEYS) if load_flags.keys() & _LEVEL_KEYS else {}
+    if "header" in load_flags:
+        load_flags = load_flags | {"header": [*scenario.load.header, *load_flags["header"]]}
+    load = with_flags(scenario.load, cleared | _expand(load_flags))
+    _check_together(load)
     if load.url is None:
         if load.model:
             raise InputError("load.model names a model at --url. For the built-in engine, set engine.model.")
@@ -48,15 +57,63 @@ def _accept_shorthand(data: Any) -> Any:
         return data
     # A section whose lines are all commented out reads as None.
     data = {key: value for key, value in data.items() if value is not None}
-    return data | {"load": _split_concurrency(data["load"])} if isinstance(data.get("load"), dict) else data
+    return data | {"load": _expand(data["load"])} if isinstance(data.get("load"), dict) else data
 
 
-def _split_concurrency(load: Flags) -> Flags:
-    """Take `1,50,100` and `8` as well as a list."""
-    levels = load.get("concurrency")
-    if not isinstance(levels, str | int):
-        return load
+def _expand(load: Flags) -> Flags:
+    """Take the forms that people type: `1,50,100`, a body in JSON, and headers or an SLO as a mapping."""
+    load = load | {
+        key: _split(key, load[key]) for key in _LEVEL_KEYS if isinstance(load.get(key), str | int | float)
+    }
+    for key in ("isl", "osl"):
+        if isinstance(text := load.get(key), str) and re.fullmatch(r"-?[0-9]{1,18}", text):
+            load[key] = int(text)
+    if isinstance(body := load.get("extra_body"), str):
+        try:
+            load["extra_body"] = msgspec.json.decode(body, type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            raise InputError(f"--extra-body must be a JSON object: {error}.") from error
+    if isinstance(headers := load.get("header"), dict | str):
+        load["header"] = [headers] if isinstance(headers, str) else [f"{k}: {v}" for k, v in headers.items()]
+    if isinstance(slo := load.get("slo"), dict):
+        load["slo"] = ",".join(f"{name}={bound}" for name, bound in slo.items())
+    return load
+
+
+def _split(key: str, levels: object) -> list[float]:
     parts = str(levels).replace(",", " ").split()
-    if not parts or not all(re.fullmatch(r"0|[1-9]\d{0,9}", part) for part in parts):
-        raise InputError(f"Bad concurrency {levels!r}: give whole numbers of clients, as in 1,50,100.")
-    return load | {"concurrency": [int(part) for part in parts]}
+    is_whole = key == "concurrency"
+    number = r"0|[1-9][0-9]{0,9}" if is_whole else r"(?:0|[1-9][0-9]{0,9})(?:\.[0-9]+)?|\.[0-9]+"
+    if not parts or not all(re.fullmatch(number, part) for part in parts):
+        example = "whole numbers of clients, as in 1,50,100" if is_whole else "numbers, as in 0.5,2,8"
+        raise InputError(f"Bad {key} {levels!r}: give {example}.")
+    return [int(part) if is_whole else float(part) for part in parts]
+
+
+def _check_together(load: LoadSettings) -> None:
+    """All that can be refused before a server starts."""
+    for flag, lengths in (("--isl", load.isl), ("--osl", load.osl)):
+        Lengths.parse(lengths or 1, flag)
+    slo = Slo.parse(load.slo) if load.slo else None
+    kinds = [_flag(key) for key in _LEVEL_KEYS if getattr(load, key)]
+    for is_wrong, message in (
+        (len(kinds) > 1, f"Give only one of {' and '.join(kinds)}. --max-connections bounds an open loop."),
+        (load.arrivals is not Arrivals.POISSON and not load.rate, "--arrivals needs --rate."),
+        (load.search is Search.SLO and not slo, "--search slo needs --slo, as in --slo ttft=500ms,itl=50ms."),
+        (slo and (slo.ttft_ms or slo.itl_ms) and not load.stream, "An SLO on ttft or itl needs streaming."),
+        (
+            load.dataset and (load.isl or load.prefix_tokens),
+            "--dataset gives the prompts: leave out --isl and --prefix-tokens.",
+        ),
+        (load.processes and load.driver is not DriverKind.LOCUST, "--processes needs --driver locust."),
+        (
+            not load.url and (load.metrics_url or load.server_log),
+            "--metrics-url and --server-log need --url.",
+        ),
+        (
+            not load.url and load.protocol is WireProtocol.TGI,
+            "The built-in engine does not speak tgi. Give --url.",
+        ),
+    ):
+        if is_wrong:
+            raise InputError(message)

@@ -1,31 +1,98 @@
 """What every wire format provides."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from batchscope.loadgen.protocols.sse import Read, data_lines
+from batchscope.records.load import Failure
+
 Prompt = str | list[int]
-Read = tuple[float, bytes]  # when a read returned, and what it held
+E = TypeVar("E", bound="Event")
 
 _LONGEST_ERROR = 500
 
 
 @dataclass(slots=True)
+class Job:
+    prompt: Prompt
+    max_tokens: int
+    input_tokens: int  # as far as the client can tell
+
+
+@dataclass(slots=True)
 class Reply:
     chunk_times_s: list[float] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
     input_tokens: int | None = None
     output_tokens: int | None = None  # None when the server gave no count
+    finished: bool = False
+    failure: Failure | None = None
     error: str | None = None
+    resent: bool = False
+
+    def add_chunk(self, time_s: float, text: str) -> None:
+        self.chunk_times_s.append(time_s)
+        self.texts.append(text)
 
 
-class Wire(Protocol):
+def failed(failure: Failure, error: str) -> Reply:
+    return Reply(failure=failure, error=error)
+
+
+class Event(msgspec.Struct, gc=False):
+    error: Any = None
+
+
+class JsonWire(Generic[E]):
+    """A greedy request for exactly `max_tokens`, answered with one JSON object or a stream of them."""
+
     path: str
 
-    def body(self, prompt: Prompt, max_tokens: int) -> bytes:
-        """A streamed, greedy request for exactly `max_tokens`."""
+    def __init__(self, event_type: type[E], *, stream: bool, extra_body: dict[str, Any]) -> None:
+        self._stream, self._extra_body = stream, extra_body
+        self._decode = msgspec.json.Decoder(event_type).decode
 
-    def decode(self, reads: list[Read]) -> Reply: ...
+    def body(self, job: Job) -> bytes:
+        return msgspec.json.encode(merged(self._fields(job), self._extra_body))
+
+    def decode(self, reads: list[Read]) -> Reply:
+        reply, events = Reply(), data_lines(reads) if self._stream else []
+        if not events and reads:  # an error, or a whole reply, may also come where a stream was asked for
+            whole = b"".join([data for _, data in reads])
+            events = [(reads[-1][0], whole)] if not self._stream or whole.lstrip().startswith(b"{") else []
+        for time_s, data in events:
+            if data == b"[DONE]":
+                continue
+            try:
+                event = self._decode(data)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                return failed(Failure.STREAM_ERROR, f"malformed event: {error_text(data)}")
+            if event.error:
+                return failed(Failure.STREAM_ERROR, error_text(data))
+            self._read(event, time_s, reply)
+        if reply.failure is None and not reply.finished:
+            return failed(Failure.CUT_STREAM, "the reply ended before its last token")
+        return reply
+
+    def _fields(self, job: Job) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _read(self, event: E, time_s: float, reply: Reply) -> None:
+        raise NotImplementedError
+
+
+def merged(fields: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """A null in `extra` removes a field, and an object adds to one."""
+    for key, value in extra.items():
+        if value is None:
+            fields.pop(key, None)
+        elif isinstance(value, dict) and isinstance(fields.get(key), dict):
+            fields[key] = merged(fields[key], value)
+        else:
+            fields[key] = value
+    return fields
 
 
 def error_text(body: bytes) -> str:

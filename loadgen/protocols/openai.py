@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import Prompt, Read, Reply, error_text
-from batchscope.loadgen.protocols.sse import data_lines
+from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply
+from batchscope.records.load import Failure
 
 
-class _Delta(msgspec.Struct, gc=False):
+class _Message(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -16,13 +16,9 @@ class _Delta(msgspec.Struct, gc=False):
 
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
     finish_reason: str | None = None
-
-    @property
-    def has_text(self) -> bool:
-        delta = self.delta
-        return bool(self.text or (delta and (delta.content or delta.reasoning_content or delta.reasoning)))
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -30,50 +26,48 @@ class _Usage(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
 
 
-class _Chunk(msgspec.Struct, gc=False):
+class _Chunk(Event, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    error: Any = None
+    # Until late 2024, llama.cpp answered in its own format.
+    content: str | None = None
+    stop: bool = False
+    tokens_evaluated: int | None = None
+    tokens_predicted: int | None = None
 
 
-_CHUNK = msgspec.json.Decoder(_Chunk)
-
-
-class OpenAiWire:
-    def __init__(self, model: str, *, chat: bool, extras: dict[str, object] | None = None) -> None:
+class OpenAiWire(JsonWire[_Chunk]):
+    def __init__(self, model: str, *, chat: bool, stream: bool, extra_body: dict[str, Any]) -> None:
+        super().__init__(_Chunk, stream=stream, extra_body=extra_body)
         self.path = "/v1/chat/completions" if chat else "/v1/completions"
-        self._chat = chat
-        self._fixed = {
-            "model": model,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **(extras or {}),
-        }
+        self._model, self._chat = model, chat
 
-    def body(self, prompt: Prompt, max_tokens: int) -> bytes:
-        content = {"messages": [{"role": "user", "content": prompt}]} if self._chat else {"prompt": prompt}
-        return msgspec.json.encode({**self._fixed, **content, "max_tokens": max_tokens})
+    def _fields(self, job: Job) -> dict[str, Any]:
+        fields: dict[str, Any] = {"model": self._model, "max_tokens": job.max_tokens, "stream": self._stream}
+        fields |= {"temperature": 0, "ignore_eos": True}
+        if self._stream:
+            fields["stream_options"] = {"include_usage": True}
+        if self._chat:
+            return fields | {"messages": [{"role": "user", "content": job.prompt}]}
+        return fields | {"prompt": job.prompt}
 
-    def decode(self, reads: list[Read]) -> Reply:
-        reply, finish_reason = Reply(), None
-        for time_s, data in data_lines(reads):
-            if data in (b"[DONE]", b""):
-                continue
-            try:
-                chunk = _CHUNK.decode(data)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                return Reply(error=f"malformed event: {error_text(data)}")
-            if chunk.error:
-                return Reply(error=error_text(data))
-            if chunk.usage:  # cumulative where it is continuous, so the last one counts
-                reply.input_tokens = chunk.usage.prompt_tokens
-                reply.output_tokens = chunk.usage.completion_tokens
-            if chunk.choices:
-                finish_reason = chunk.choices[0].finish_reason or finish_reason
-                if chunk.choices[0].has_text:
-                    reply.chunk_times_s.append(time_s)
-        if finish_reason is None:
-            return Reply(error="the stream ended without a finish_reason")
-        return Reply(error="the server aborted the request") if finish_reason == "abort" else reply
+    def _read(self, event: _Chunk, time_s: float, reply: Reply) -> None:
+        if event.usage:  # cumulative where it is continuous, so the last one counts
+            reply.input_tokens, reply.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
+        if not event.choices:
+            if event.content:
+                reply.add_chunk(time_s, event.content)
+            if event.stop:
+                reply.finished = True
+                reply.input_tokens, reply.output_tokens = event.tokens_evaluated, event.tokens_predicted
+            return
+        choice = event.choices[0]
+        text = choice.text
+        if part := choice.delta or choice.message:
+            text = (part.reasoning_content or part.reasoning or "") + (part.content or "")
+        if text:
+            reply.add_chunk(time_s, text)
+        if choice.finish_reason:
+            reply.finished = True
+            if choice.finish_reason in ("abort", "error"):
+                reply.failure, reply.error = Failure.STREAM_ERROR, "the server aborted the request"

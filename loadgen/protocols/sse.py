@@ -1,19 +1,22 @@
 """Server-sent events."""
 
-from collections.abc import Iterator
-
-from batchscope.loadgen.protocols.base import Read
+Read = tuple[float, bytes]  # when a read returned, and what it held
 
 
-def data_lines(reads: list[Read]) -> Iterator[tuple[float, bytes]]:
+def data_lines(reads: list[Read]) -> list[Read]:
     """Each `data:` line's payload, timed at the read that completed it. LLM servers send one an event."""
+    events: list[Read] = []
     partial: list[bytes] = []
-    for time_s, data in reads:
-        partial.append(data)
+    for time_s, data in [*reads, (reads[-1][0], b"\n")] if reads else []:
         if b"\n" not in data:
+            partial.append(data)
             continue
-        *lines, rest = b"".join(partial).split(b"\n")
-        partial = [rest]
+        lines = (b"".join([*partial, data]) if partial else data).split(b"\n")
+        partial = [rest] if (rest := lines.pop()) else []
         for line in lines:
             if line.startswith(b"data:"):
-                yield time_s, line[5:].strip()
+                if payload := line[5:].strip():
+                    events.append((time_s, payload))
+            elif line.startswith(b"error:"):  # llama.cpp, until mid-2025
+                events.append((time_s, b'{"error":%b}' % line[6:]))
+    return events

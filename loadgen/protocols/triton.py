@@ -1,45 +1,48 @@
-"""Triton's generate_stream, for the TensorRT-LLM backend's text models."""
+"""Triton's generate and generate_stream, for the TensorRT-LLM backend's text models."""
 
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
-
-from batchscope.loadgen.protocols.base import Prompt, Read, Reply, error_text
-from batchscope.loadgen.protocols.sse import data_lines
+from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply
 
 
-class _Event(msgspec.Struct, gc=False):
+class Output(Event, gc=False):
+    text_output: str | list[str] | None = None
     num_input_tokens: int | None = None
     num_output_tokens: int | None = None
-    error: Any = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
+def inputs(job: Job, *, stream: bool) -> dict[str, Any]:
+    """Under every version's names: a model has only some of them."""
+    return {
+        "text_input": job.prompt,
+        "max_tokens": job.max_tokens,
+        "stream": stream,
+        "end_id": -1,
+        "exclude_input_in_output": True,
+        "return_num_input_tokens": True,
+        "return_num_output_tokens": True,
+    }
 
 
-class TritonWire:
-    def __init__(self, model: str) -> None:
-        self.path = f"/v2/models/{quote(model, safe='')}/generate_stream"
+def read_output(output: Output, time_s: float, reply: Reply) -> None:
+    if (text := output.text_output) is None:
+        return
+    reply.finished = True  # Triton gives no finish reason
+    reply.add_chunk(time_s, "".join(text))  # an event is a step, even when its text is empty
+    reply.input_tokens = output.num_input_tokens or reply.input_tokens
+    if output.num_output_tokens is not None:
+        reply.output_tokens = (reply.output_tokens or 0) + output.num_output_tokens
 
-    def body(self, prompt: Prompt, max_tokens: int) -> bytes:
-        # Triton ignores scalar inputs that a model lacks, so the counts can be asked of any version.
-        counts = {"return_num_input_tokens": True, "return_num_output_tokens": True}
-        return msgspec.json.encode(
-            {"text_input": prompt, "max_tokens": max_tokens, "stream": True, "end_id": -1, **counts}
-        )
 
-    def decode(self, reads: list[Read]) -> Reply:
-        reply = Reply()
-        for time_s, data in data_lines(reads):
-            try:
-                event = _EVENT.decode(data)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                return Reply(error=f"malformed event: {error_text(data)}")
-            if event.error:
-                return Reply(error=error_text(data))
-            reply.chunk_times_s.append(time_s)  # an event is a step, even when its text is empty
-            reply.input_tokens = event.num_input_tokens or reply.input_tokens
-            if event.num_output_tokens is not None:
-                reply.output_tokens = (reply.output_tokens or 0) + event.num_output_tokens
-        return reply if reply.chunk_times_s else Reply(error="the stream held no event")
+class TritonWire(JsonWire[Output]):
+    def __init__(self, model: str, *, stream: bool, extra_body: dict[str, Any]) -> None:
+        super().__init__(Output, stream=stream, extra_body=extra_body)
+        self.path = f"/v2/models/{quote(model, safe='')}/generate{'_stream' * stream}"
+
+    def _fields(self, job: Job) -> dict[str, Any]:
+        # Over HTTP, Triton ignores scalar inputs that a model lacks.
+        return inputs(job, stream=self._stream)
+
+    def _read(self, event: Output, time_s: float, reply: Reply) -> None:
+        read_output(event, time_s, reply)

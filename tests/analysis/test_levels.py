@@ -1,20 +1,16 @@
+"""A level's figures, its audit, and what its timings alone say of the server."""
+
 import pytest
 
-from batchscope.analysis.levels import summarize_level
-from batchscope.records.load import Failure, RequestRecord, Stats
-
-
-def record(client, start_s, chunks_ms, tokens=None, **more):
-    return RequestRecord(
-        level=0,
-        client=client,
-        start_s=start_s,
-        end_s=start_s + chunks_ms[-1] / 1e3,
-        chunks_ms=chunks_ms,
-        input_tokens=10,
-        output_tokens=tokens or len(chunks_ms),
-        **more,
-    )
+from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.render import render_levels
+from batchscope.errors import InputError
+from batchscope.records.choices import Search
+from batchscope.records.load import Audit, Failure, Stats
+from batchscope.records.server_log import ServerKind
+from batchscope.records.slo import Slo
+from batchscope.workflows import search
+from tests.support.levels import closed_loop, record, summarize
 
 
 def test_the_figures_of_a_level_worked_by_hand():
@@ -23,19 +19,153 @@ def test_the_figures_of_a_level_worked_by_hand():
         record(0, 101, [200, 600, 1000]),
         record(1, 100, [1500, 2500, 4000]),
     ]
-    level = summarize_level(records, 2, simulated=False)
-    assert (level.completed, level.output_tokens, level.output_tokens_per_s) == (3, 9, 2.25)
-    # Both clients have work for 2 s; one generates for 0.8 + 0.8 s of them, and the other for 0.5.
-    assert level.effective_batch == pytest.approx(2.1 / 2)
-    assert (level.ttft_ms.p50, level.itl_ms.p50, level.latency_ms.mean) == (200, 400, 2000)
+    level = summarize(records, concurrency=2)
+    assert (level.completed, level.output_tokens, level.overall_output_tokens_per_s) == (3, 9, 2.25)
+    # Both clients have work for 2 s. In that time 7 tokens come, and they generate for 0.8 + 0.8 + 0.5 s.
+    assert (level.full_load_start_s, level.full_load_end_s) == (100, 102)
+    assert (level.output_tokens_per_s, level.effective_batch) == (3.5, pytest.approx(2.1 / 2))
+    assert (level.ttft_ms.p50, level.itl_ms.p50, level.latency_ms.mean) == (200, 400, 1000)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("rounds", [2, 20])
+def test_ramp_up_and_drain_do_not_skew_the_steady_figures(stream, rounds):
+    level = closed_loop(30, slots=6, rounds=rounds, stream=stream)  # each takes 0.54 s, after 4 others
+    assert level.steady
+    assert level.output_tokens_per_s == pytest.approx(6 * 50 / 0.54, rel=0.01)
+    assert level.latency_ms.mean == pytest.approx(5 * 540, rel=0.01)
+    assert level.running == pytest.approx(6, rel=0.02)
+
+
+def test_one_round_has_no_steady_state_and_says_so():
+    level = closed_loop(30, slots=6, rounds=1)
+    assert (level.steady, level.output_tokens_per_s_ci95) == (False, None)
+    assert level.output_tokens_per_s == pytest.approx(level.overall_output_tokens_per_s)
+    assert "too short for a steady state" in render_levels([level])
+
+
+def test_an_interval_is_as_wide_as_the_figures_wander():
+    records = [record(0, n, [100 + 10 * (n // 2), 1000]) for n in range(16)]
+    level = summarize(records, concurrency=1)
+    assert (level.ttft_ms.mean, level.ttft_ms.ci95) == (135, pytest.approx(2.365 * 24.495 / 8**0.5, rel=1e-3))
+    assert level.latency_ms.ci95 == 0
 
 
 def test_a_chunk_of_several_tokens_gives_the_time_per_token():
-    assert summarize_level([record(0, 0, [50, 90, 130], tokens=9)], 1, simulated=False).itl_ms.mean == 10
+    assert summarize([record(0, 0, [50, 90, 130], tokens=9)], concurrency=1).itl_ms.mean == 10
 
 
-def test_failures_stay_out_of_the_figures():
+def test_failures_stay_out_of_the_figures_and_count_against_the_slo():
     records = [record(0, 0, [100]), record(1, 0, [5, 1000], failure=Failure.STREAM_ERROR)]
-    level = summarize_level(records, 2, simulated=False)
+    level = summarize(records, concurrency=2, slo="ttft=1s")
     assert (level.failed, level.failures, level.output_tokens) == (1, {"stream_error": 1}, 1)
-    assert (level.ttft_ms.mean, level.itl_ms) == (100, Stats())
+    assert (level.ttft_ms.mean, level.itl_ms, level.goodput.share) == (100, Stats(), 0.5)
+
+
+def test_goodput_counts_the_requests_that_keep_every_bound():
+    chunks = [[100, 110, 1000], [600, 610, 1000], [100, 110, 120], [100, 500, 1000]]
+    records = [record(0, sum(c[-1] for c in chunks[:n]) / 1e3, chunks[n]) for n in range(4)]
+    goodput = summarize(records, concurrency=1, slo="ttft=500ms,itl=100,share=25%").goodput
+    assert (goodput.share, goodput.meets_slo) == (0.25, True)
+    assert (goodput.requests_per_s, goodput.output_tokens_per_s) == pytest.approx(
+        (1 / 3.12, 3 / 3.12), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["", "ttft", "fast=1", "ttft=5%", "share=90%", "ttft=1,ttft=2", "ttft=1,share=99"]
+)
+def test_a_bad_slo_shows_an_example(text):
+    with pytest.raises(InputError, match="ttft=500ms"):
+        Slo.parse(text)
+
+
+def steady_records(delay_ms=0):
+    return [
+        record(client, n, [delay_ms + 10, 1000], send_delay_ms=delay_ms)
+        for n in range(9)
+        for client in range(10)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("delay_ms", "audit", "plan", "knob"),
+    [
+        (0, Audit(cpu_cores=0.6, mean_lag_ms=9), {"concurrency": 10}, "valid"),
+        (0, Audit(cpu_cores=1, mean_lag_ms=9), {"concurrency": 10}, "--processes"),
+        (0, Audit(mean_lag_ms=300), {"concurrency": 10}, "--processes"),
+        (600, Audit(connection_limit=4, open_files_limit=65536), {"concurrency": 10}, "--max-connections"),
+        (600, Audit(connection_limit=4, open_files_limit=52), {"concurrency": 10}, "ulimit -n"),
+        (0, Audit(workers=2, lost_workers=1), {"concurrency": 10}, None),
+        (0, Audit(), {"rate": 10}, "valid"),
+        (600, Audit(), {"rate": 10}, "--processes"),
+    ],
+)
+def test_a_level_that_was_not_delivered_is_invalid_and_comes_first(delay_ms, audit, plan, knob):
+    level = summarize(steady_records(delay_ms), audit, **plan)
+    assert level.valid == (knob == "valid")
+    if not level.valid:
+        finding = diagnose(Evidence(levels=[closed_loop(32, slots=8), level]))[0]
+        assert (finding.cause, finding.knob) == ("client_limited", knob)
+        assert "! invalid" in render_levels([level])
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    ("levels", "cause", "words"),
+    [
+        ([(32, {"slots": 8})], "batch_size_cap", "runs 8 of 32"),
+        ([(1, {}), (2, {"slots": 1})], "batch_size_cap", "runs 1 of 2"),
+        ([(1, {}), (50, {}), (100, {"slots": 64})], "batch_size_cap", "runs 64 of 100"),
+        ([(32, {})], "healthy", "run at once"),
+        ([(1, {}), (32, {})], "healthy", "still rises"),
+        ([(1, {"ttft_ms": 400}), (32, {"ttft_ms": 400})], "healthy", "still rises"),
+        ([(32, {"itl_ms": 40}), (64, {"itl_ms": 80})], "compute_saturated", "do not queue"),
+        ([(1, {})], "undetermined", "one level"),
+    ],
+)
+def test_timings_alone_tell_a_queue_from_a_full_device(stream, levels, cause, words):
+    (finding,) = diagnose(Evidence(levels=[closed_loop(n, stream=stream, **server) for n, server in levels]))
+    assert (finding.cause, words in finding.summary) == (cause, True), finding.summary
+
+
+def test_a_queue_behind_unbroken_prefills_is_a_full_device():
+    levels = [
+        closed_loop(1, ttft_ms=200, tokens=20),
+        closed_loop(32, slots=8, ttft_ms=200, tokens=20, itl_ms=80),
+    ]
+    assert diagnose(Evidence(levels=levels))[0].cause == "compute_saturated"
+
+
+def test_a_known_server_gets_its_own_knob():
+    assert (
+        diagnose(Evidence(levels=[closed_loop(8, slots=2)], server=ServerKind.LLAMACPP))[0].knob
+        == "--parallel"
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "most", "least_found", "most_found", "is_bounded"),
+    [
+        (Search.KNEE, 1, 4096, 18, 20, True),
+        (Search.KNEE, 200, 4096, 18, 20, True),
+        (Search.KNEE, 1, 12, 12, 12, False),
+        (Search.SLO, 1, 4096, 19, 20, True),
+        (Search.SLO, 200, 4096, 19, 20, True),
+        (Search.SLO, 1, 12, 12, 12, False),
+    ],
+)
+def test_a_search_finds_a_server_of_twenty_slots(kind, first, most, least_found, most_found, is_bounded):
+    levels, clients = [], first
+    while clients:
+        levels.append(closed_loop(int(clients), slots=20, slo="ttft=200ms,share=100%", tokens=40))
+        clients = search.next_load(kind, levels, most)
+    found = search.conclude(kind, levels)
+    assert (least_found <= found.concurrency <= most_found, found.is_bounded) == (True, is_bounded), found
+    assert len({level.concurrency for level in levels}) == len(levels) < 14
+
+
+def test_an_slo_that_nothing_meets():
+    levels = [closed_loop(1, slo="ttft=1ms")]
+    assert search.next_load(Search.SLO, levels, 100) is None
+    assert search.conclude(Search.SLO, levels).summary == "No level met the SLO."

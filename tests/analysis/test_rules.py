@@ -238,7 +238,7 @@ def test_the_rendered_finding():
     ("levels", "cause", "words"),
     [
         ([level(1, 100), level(50, 4000), level(100, 7000)], "healthy", "still rises"),
-        ([level(50, 193, 3), level(100, 194, 3)], "undetermined", "3.0 of 100 clients"),
+        ([level(50, 193, 3), level(100, 194, 3)], "batch_size_cap", "of 100 requests"),
         (
             [level(1, 123, 0.6), level(16, 1940, 9.7)],
             "healthy",

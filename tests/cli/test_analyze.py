@@ -63,7 +63,7 @@ def test_a_stored_run_of_format_1_opens_whole():
     assert [(level["concurrency"], level["completed"]) for level in result["levels"]] == [(1, 6), (6, 6)]
     assert (result["findings"][0]["cause"], result["simulated"]) == ("kv_pool_exhausted", True)
     assert run.read_manifest().engine.max_kv_tokens == 64
-    assert [record.output_tokens for record in run.read_requests()] == [4] * 12
+    assert [record.output_tokens for record in run.iter_requests()] == [4] * 12
 
 
 def test_half_a_last_line_is_dropped_and_other_damage_is_named(tmp_path):

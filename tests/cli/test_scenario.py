@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
-from batchscope.cli.flags import _ENGINE_FLAGS
+from batchscope.cli.flags import ENGINE_FLAGS
+from batchscope.cli.load_flags import LOAD_FLAGS
 from batchscope.errors import InputError
-from batchscope.records.settings import EngineSettings
+from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.workflows.scenario import settle
 
 
@@ -53,5 +56,19 @@ def test_a_bad_scenario_names_the_file_and_the_cause(tmp_path, text, message):
         read(tmp_path, text)
 
 
-def test_every_engine_setting_has_a_flag():
-    assert tuple(_ENGINE_FLAGS) == EngineSettings.__struct_fields__
+def test_every_setting_has_a_flag():
+    assert tuple(ENGINE_FLAGS) == EngineSettings.__struct_fields__
+    assert {*LOAD_FLAGS, "model"} == set(LoadSettings.__struct_encode_fields__)
+
+
+def test_levels_given_as_flags_replace_the_files_of_any_kind(tmp_path):
+    load = read(
+        tmp_path, "load: {concurrency: 8, header: {A: b}}", {"rate": "0.5,2", "header": ["C: d"]}
+    ).load
+    assert (load.concurrency, load.rate, load.header) == (None, (0.5, 2), ("A: b", "C: d"))
+
+
+def test_the_shipped_scenarios_are_valid():
+    paths = list((Path(__file__).parents[2] / "scenarios").rglob("*.yaml"))
+    assert len(paths) > 15
+    assert all(settle(path, {}, {}).description for path in paths)

@@ -13,7 +13,7 @@ from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended,
 
 SCENARIO = Path(__file__).parents[2] / "scenarios" / "kv-cap.yaml"
 TINY = ["--device", "sim", "--isl", "8", "--osl", "4"]
-STATS = {"mean", "p50", "p90", "p99"}
+STATS = {"mean", "p50", "p90", "p99", "ci95"}
 
 
 def test_a_sweep_gives_the_fixed_keys_and_a_whole_run_folder(tmp_path):
@@ -87,6 +87,11 @@ def test_fewer_requests_than_clients_are_raised_with_a_notice(tmp_path):
         (["--concurrency", "0"], "Bad value for --concurrency"),
         (["--kv-fraction", "90"], "Bad value for --kv-fraction"),
         (["--max-batch-size", "1" + "0" * 20], "Bad value for --max-batch-size"),
+        (["--rate", "5", "--concurrency", "5"], "Give only one of --concurrency and --rate"),
+        (["--search", "slo"], "--search slo needs --slo"),
+        (["--isl", "long"], "Bad value for --isl"),
+        (["--extra-body", "{"], "must be a JSON object"),
+        (["--device", "sim", "--dataset", "missing"], "Cannot read missing"),
         (["--duration", "nan"], "Bad value for --duration"),
         (["--scenario", "missing.yaml"], "Cannot read missing.yaml"),
         (

@@ -1,54 +1,54 @@
-"""The driver against a scripted server on loopback."""
+"""The asyncio driver against scripted servers."""
 
 import asyncio
+import socket
+import ssl
+import threading
 
 import pytest
+import trustme
 from aiohttp import web
-from aiohttp.test_utils import TestServer as LoopbackServer
 
-from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.driver import ClosedLoop, open_session
-from batchscope.loadgen.prompts import Prompts
-from batchscope.loadgen.target import discover
-
-DONE = b'data: {"choices":[{"text":"a","finish_reason":"length"}]}\n\n'
-
-
-def against(routes, use, timeout_s=30):
-    async def main():
-        app = web.Application()
-        app.add_routes(routes)
-        async with LoopbackServer(app, host="127.0.0.1") as server, open_session(timeout_s) as session:
-            return await use(session, str(server.make_url("")))
-
-    return asyncio.run(main())
+from batchscope.errors import InputError
+from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
+from batchscope.loadgen.drivers.requester import Requester, Setup
+from batchscope.loadgen.target import Target, discover
+from batchscope.records.choices import Arrivals, WireProtocol
+from batchscope.records.load import Plan
+from batchscope.records.settings import LoadSettings
+from tests.support.servers import DONE, Completions, answering, serving
 
 
-def load(handler, timeout_s=30, **shape):
-    async def use(session, url):
-        target = await discover(session, url + "/v1/completions", None, "m")
-        loop = ClosedLoop(session, target, Prompts(4, 0))
-        return await loop.run(level=0, max_tokens=1, on_record=lambda _: None, **shape)
+def load_url(url, plan, **settings):
+    target = Target(base_url=url, protocol=WireProtocol.OPENAI_COMPLETIONS, model="m")
+    requester, records = Requester(Setup(LoadSettings(url=url, isl=4, osl=2, **settings), target, 0)), []
+    audit = AsyncioDriver(requester).run(Plan(level=0, **plan), records.append)
+    return records, audit
 
-    return against([web.post("/v1/completions", handler)], use, timeout_s)
+
+def load(handler, plan=None, **settings):
+    with serving(web.post("/v1/completions", handler)) as url:
+        return load_url(url, plan or {"concurrency": 1, "requests": 1}, **settings)[0]
 
 
 def test_exactly_the_asked_number_of_clients_is_in_flight():
-    in_flight, most, all_in = 0, 0, asyncio.Event()
+    in_flight, most, all_in, ports = 0, 0, asyncio.Event(), set()
 
     async def handler(request):
         nonlocal in_flight, most
         in_flight += 1
         most = max(most, in_flight)
-        if in_flight == 150:  # above aiohttp's default limit of 100 connections
+        ports.add(request.transport.get_extra_info("peername")[1])
+        if in_flight == 150:
             all_in.set()
         await all_in.wait()
         in_flight -= 1
         return web.Response(body=DONE)
 
-    records = load(handler, concurrency=150, requests=400)
+    records = load(handler, {"concurrency": 150, "requests": 400})
     assert (most, len(records), {record.failure for record in records}) == (150, 400, {None})
-    assert all(record.output_tokens_estimated for record in records)
+    assert len(ports) < 400  # connections are kept
+    assert all(record.output_tokens_estimated and record.input_tokens_estimated for record in records)
 
 
 async def cut(request):
@@ -59,12 +59,10 @@ async def cut(request):
     return response
 
 
-def answering(status, body=b'{"error":"why"}', delay_s=0, **more):
-    async def handler(request):
-        await asyncio.sleep(delay_s)
-        return web.Response(status=status, body=body, **more)
-
-    return handler
+async def hang_up(request):
+    await asyncio.sleep(1)
+    request.transport.close()
+    return web.Response()
 
 
 @pytest.mark.parametrize(
@@ -74,48 +72,118 @@ def answering(status, body=b'{"error":"why"}', delay_s=0, **more):
         (answering(307, headers={"Location": "/elsewhere"}), "refused", "HTTP 307"),
         (answering(429), "http_error", "HTTP 429: why"),
         (answering(500), "http_error", "HTTP 500: why"),
-        (answering(200), "stream_error", "without a finish_reason"),
-        (answering(200, DONE, delay_s=3), "timeout", "in 1 s"),
-        (cut, "connection", "closed in mid-stream"),
+        (answering(200), "stream_error", "why"),
+        (answering(200, b"data: [DONE]\n\n"), "cut_stream", "before its last token"),
+        (answering(200, DONE, delay_s=9), "timeout", "in 2 s"),
+        (cut, "cut_stream", "closed in mid-reply"),
+        (hang_up, "connection", "without an answer"),
     ],
 )
-def test_failures_are_counted_by_kind(handler, failure, words):
-    (record,) = load(handler, timeout_s=1, concurrency=1, requests=1)
-    assert (record.failure, words in record.error) == (failure, True)
+def test_failures_are_counted_by_kind_and_not_retried(handler, failure, words):
+    calls = []
+
+    async def counted(request):
+        calls.append(request)
+        return await handler(request)
+
+    (record,) = load(counted, timeout_s=2)
+    assert (record.failure, words in record.error, len(calls)) == (failure, True, 1)
+
+
+def raw_server(reply):
+    """Answers one request a connection with these bytes, and closes it."""
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def serve():
+        while True:
+            try:
+                connection, _ = listener.accept()
+            except OSError:
+                return
+            with connection:
+                if connection.recv(65536):
+                    connection.sendall(reply)
+
+    threading.Thread(target=serve, daemon=True).start()
+    return listener
+
+
+@pytest.mark.parametrize(
+    ("reply", "failure"),
+    [
+        (b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(DONE), DONE), None),  # as llama.cpp closes
+        (b"HTTP/1.0 200 OK\r\n\r\n" + DONE, None),
+        (b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + DONE, None),
+        (b"SSH-2.0-OpenSSH\r\n", "stream_error"),
+    ],
+)
+def test_servers_that_close_each_connection(reply, failure):
+    with raw_server(reply) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        records, _ = load_url(url, {"concurrency": 1, "requests": 6})
+    # Only the first reuse can meet a closing connection.
+    assert [record.failure for record in records][2:] == [failure] * 4
+    assert sum(record.resent for record in records) <= 1
 
 
 def test_a_duration_bounds_an_unlimited_level():
-    records = load(answering(200, DONE, delay_s=0.01), concurrency=2, duration_s=0.1)
+    records = load(answering(200, DONE, delay_s=0.01), {"concurrency": 2, "duration_s": 0.1})
     assert {record.client for record in records} == {0, 1}
     assert len(records) <= 24
 
 
-def test_a_level_that_only_fails_gives_up():
-    assert len(load(answering(404), concurrency=2, requests=1000)) < 10
+@pytest.mark.parametrize("plan", [{"concurrency": 2}, {"rate": 200}])
+def test_a_level_that_only_fails_gives_up(plan):
+    assert len(load(answering(404), plan | {"requests": 10_000})) < 1000
 
 
-@pytest.mark.parametrize(
-    ("path", "body", "expected"),
-    [
-        ("/v1/models", b'{"data":[{"id":"llama"}]}', ("openai-completions", "llama")),
-        ("/v2/health/ready", b"", ("triton-generate", "ensemble")),
-    ],
-)
-def test_the_protocol_and_model_are_detected(path, body, expected):
-    target = against(
-        [web.get(path, answering(200, body))], lambda session, url: discover(session, url, None, None)
+def test_clients_start_in_turn():
+    records = load(
+        answering(200, DONE, 0.01), {"concurrency": 3, "requests": 3, "stagger_s": 0.6}, stagger_s=0.6
     )
-    assert (target.protocol, target.model) == expected
+    starts = sorted(record.start_s for record in records)
+    assert starts[2] - starts[0] > 0.3
 
 
-def test_an_unknown_server_asks_for_the_protocol():
-    with pytest.raises(InputError, match="Give --protocol"):
-        against([], lambda session, url: discover(session, url, None, None))
-
-
-def test_a_gateway_whose_server_is_down_counts_as_unreachable():
-    with pytest.raises(ServerError, match="answered 502"):
-        against(
-            [web.get("/v1/models", answering(502))],
-            lambda session, url: discover(session, url + "/v1/completions", None, "m"),
+def test_an_open_loop_counts_from_when_a_request_was_due():
+    with serving(web.post("/v1/completions", answering(200, DONE, 0.1))) as url:
+        records, audit = load_url(
+            url, {"rate": 100, "requests": 5}, arrivals=Arrivals.CONSTANT, max_connections=1
         )
+    assert [record.start_s - records[0].start_s for record in records] == pytest.approx(
+        [0, 0.01, 0.02, 0.03, 0.04], abs=0.003
+    )
+    assert records[-1].send_delay_ms > 300
+    assert records[-1].chunks_ms[0] > records[-1].send_delay_ms
+    assert audit.connection_limit == 1
+
+
+def test_keys_headers_and_fields_are_sent_and_a_key_is_not_repeated(monkeypatch):
+    monkeypatch.setenv("BATCHSCOPE_API_KEY", "sk-hush-hush")
+    monkeypatch.setenv("TEAM", "blue")
+    server = Completions()
+    load(server.complete, header=("X-Team: ${TEAM}",), extra_body={"ignore_eos": None, "top_k": 3})
+    assert (server.headers[0]["Authorization"], server.headers[0]["X-Team"]) == (
+        "Bearer sk-hush-hush",
+        "blue",
+    )
+    assert ("ignore_eos" in server.bodies[0], server.bodies[0]["top_k"]) == (False, 3)
+    assert load(answering(401, b"bad key sk-hush-hush"))[0].error == "HTTP 401: bad key (hidden)"
+
+
+@pytest.mark.parametrize("header", ["no colon", "X: a\r\nY: b", "X: ${NOT_SET_ANYWHERE}"])
+def test_a_bad_header_is_refused(header):
+    with pytest.raises(InputError, match=r"Header 1|NOT_SET_ANYWHERE"):
+        load(answering(), header=(header,))
+
+
+def test_tls_with_ones_own_authority(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(ca_file := str(tmp_path / "ca.pem"))
+    with serving(*Completions().routes, tls=context) as url:
+        with pytest.raises(InputError, match=r"not trusted.*--ca-file"):
+            discover(url, LoadSettings())
+        assert discover(url, LoadSettings(ca_file=ca_file)).model == "m"
+        assert load_url(url, {"concurrency": 1, "requests": 1}, ca_file=ca_file)[0][0].output_tokens == 2
+        assert load_url(url, {"concurrency": 1, "requests": 1})[0][0].failure == "connection"

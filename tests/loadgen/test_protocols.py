@@ -1,13 +1,14 @@
+import json
+
 import pytest
 
-from batchscope.errors import InputError
-from batchscope.loadgen.prompts import WORDS, Prompts
-from batchscope.loadgen.protocols.base import error_text
+from batchscope.loadgen.protocols.base import Job, error_text
 from batchscope.loadgen.protocols.openai import OpenAiWire
+from batchscope.loadgen.protocols.tgi import TgiWire
 from batchscope.loadgen.protocols.triton import TritonWire
-from batchscope.loadgen.target import split_url
 
-CHAT = OpenAiWire("m", chat=True)
+STREAMED, WHOLE = {"stream": True, "extra_body": {}}, {"stream": False, "extra_body": {}}
+CHAT, TRITON, TGI = OpenAiWire("m", chat=True, **STREAMED), TritonWire("m", **STREAMED), TgiWire(**STREAMED)
 STREAM = [
     b'data: {"choices":[{"delta":{"role":"assistant","content":null}}]}\n\n',
     b": keep-alive\r\n\r\n"
@@ -15,38 +16,84 @@ STREAM = [
     'data: {"choices":[{"delta":{"content":"é"},"finish_reason":"length"}]} \n\n'.encode(),
     b'data: {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":3}}\n\ndata: [DONE]\n\n',
 ]
-
-
-def test_only_chunks_with_text_are_timed_and_usage_gives_the_counts():
-    reply = CHAT.decode(list(enumerate(STREAM)))
-    assert (reply.chunk_times_s, reply.input_tokens, reply.output_tokens, reply.error) == ([1, 2], 9, 3, None)
-
-
-def test_an_event_split_across_reads_is_timed_when_it_is_complete():
-    reads = [(index, bytes([byte])) for index, event in enumerate(STREAM) for byte in event]
-    assert CHAT.decode(reads) == CHAT.decode(list(enumerate(STREAM)))
+TGI_TOKEN = b'data:{"index":1,"token":{"id":3,"text":" a"},"generated_text":null,"details":null}\n\n'
+TGI_LAST = b'data:{"token":{"text":"."},"generated_text":" a.","details":{"generated_tokens":2,"input_length":9}}\n\n'
 
 
 @pytest.mark.parametrize(
-    ("wire", "data", "error"),
+    ("wire", "reads", "expected"),
     [
-        (CHAT, STREAM[1] + b"data: [DONE]\n\n", "the stream ended without a finish_reason"),
-        (CHAT, b'data: {"error":{"message":"queue is full"}}\n\n', "queue is full"),
-        (CHAT, b'data: {"choices":[{"finish_reason":"abort"}]}\n\n', "the server aborted the request"),
-        (CHAT, b"data: {oops\n\n", "malformed event: {oops"),
-        (TritonWire("m"), b'data: {"text_output":"a"}\n\ndata: {"error":"lost"}\n\n', "lost"),
-        (TritonWire("m"), b"", "the stream held no event"),
+        (CHAT, STREAM, ([1, 2], 9, 3)),
+        (TGI, [TGI_TOKEN, TGI_LAST], ([0, 1], 9, 2)),
+        (TRITON, [b'data: {"text_output":""}\n\n', b'data: {"text_output":"a"}'], ([0, 1], None, None)),
+        (
+            TRITON,
+            [b'data: {"text_output":"a","num_input_tokens":9,"num_output_tokens":2}\n\n'] * 2,
+            ([0, 1], 9, 4),
+        ),
+        (  # llama.cpp in 2024
+            OpenAiWire("m", chat=False, **STREAMED),
+            [
+                b'data: {"content":"a","stop":false}\n\n',
+                b'data: {"stop":true,"tokens_evaluated":9,"tokens_predicted":1}\n\n',
+            ],
+            ([0], 9, 1),
+        ),
+        (
+            OpenAiWire("m", chat=True, **WHOLE),
+            [
+                b'{"choices":[{"message":{"content":"a"},"finish_reason":"stop"}],\n',
+                b'"usage":{"completion_tokens":5}}',
+            ],
+            ([1], None, 5),
+        ),
+        (TgiWire(**WHOLE), [b'{"generated_text":"a","details":{"generated_tokens":5}}'], ([0], None, 5)),
+        (TritonWire("m", **WHOLE), [b'{"text_output":"a"}'], ([0], None, None)),
     ],
 )
-def test_a_200_can_still_fail(wire, data, error):
-    assert wire.decode([(0, data)]).error == error
+def test_chunks_with_text_are_timed_when_they_are_whole_and_the_server_gives_the_counts(
+    wire, reads, expected
+):
+    reply = wire.decode(list(enumerate(reads)))
+    assert (reply.chunk_times_s, reply.input_tokens, reply.output_tokens, reply.error) == (*expected, None)
+    assert wire.decode([(index, bytes([byte])) for index, data in enumerate(reads) for byte in data]) == reply
 
 
-def test_an_old_triton_gives_no_counts():
-    reply = TritonWire("m").decode(
-        [(1, b'data: {"text_output":""}\n\n'), (2, b'data: {"text_output":"a"}\n\n')]
-    )
-    assert (reply.chunk_times_s, reply.output_tokens) == ([1, 2], None)
+@pytest.mark.parametrize(
+    ("wire", "data", "failure", "error"),
+    [
+        (CHAT, STREAM[1] + b"data: [DONE]\n\n", "cut_stream", "before its last token"),
+        (CHAT, b'data: {"error":{"message":"queue is full"}}\n\n', "stream_error", "queue is full"),
+        (CHAT, b'error: {"code":500,"message":"no room"}\n\n', "stream_error", "no room"),
+        (CHAT, b'data: {"choices":[{"finish_reason":"abort"}]}\n\n', "stream_error", "aborted"),
+        (CHAT, b"data: {oops\n\n", "stream_error", "malformed event: {oops"),
+        (TRITON, b'data: {"text_output":"a"}\n\ndata: {"error":"lost"}\n\n', "stream_error", "lost"),
+        (TRITON, b"", "cut_stream", "before its last token"),
+        (TritonWire("m", **WHOLE), b'{"error":"generate expects 1"}', "stream_error", "generate expects 1"),
+        (
+            TGI,
+            b'data:{"error":"Model is overloaded","error_type":"overloaded"}\n\n',
+            "stream_error",
+            "overloaded",
+        ),
+        (TGI, TGI_TOKEN, "cut_stream", "before its last token"),
+    ],
+)
+def test_a_200_can_still_fail(wire, data, failure, error):
+    reply = wire.decode([(0, data)])
+    assert (reply.failure, error in reply.error) == (failure, True)
+
+
+def test_a_request_that_is_not_streamed_has_no_stream_options():
+    assert "stream_options" not in json.loads(OpenAiWire("m", chat=False, **WHOLE).body(Job("a", 5, 1)))
+
+
+def test_extra_fields_add_to_nested_ones():
+    wire = TgiWire(stream=True, extra_body={"parameters": {"top_k": 3, "details": None}})
+    assert json.loads(wire.body(Job("a", 5, 1))) == {
+        "inputs": "a",
+        "parameters": {"max_new_tokens": 5, "top_k": 3},
+    }
 
 
 @pytest.mark.parametrize(
@@ -54,46 +101,3 @@ def test_an_old_triton_gives_no_counts():
 )
 def test_each_servers_error_body(body):
     assert error_text(body) == "no"
-
-
-@pytest.mark.parametrize("vocab_size", [None, 512, 128_256])
-def test_prompts_are_exact_distinct_from_their_start_and_seeded(vocab_size):
-    def draw(seed):
-        prompts = Prompts(9, seed, vocab_size)
-        return [tuple(p.split() if isinstance(p := prompts.next(), str) else p) for _ in range(5000)]
-
-    prompts = draw(1)
-    assert {len(prompt) for prompt in prompts} == {9}
-    assert len({prompt[:3] for prompt in prompts}) == 5000
-    assert prompts == draw(1)
-    assert not set(prompts) & set(draw(2))
-
-
-def test_each_word_is_one_token(smol):
-    from batchscope.engine.text.tokenizer import CheckpointTokenizer
-
-    encode = CheckpointTokenizer(smol.folder).encode
-    assert len(set(WORDS)) == len(WORDS)
-    assert [word for word in WORDS if len(encode(f"{word} {word}")) != 2] == []
-
-
-@pytest.mark.parametrize(
-    ("url", "expected"),
-    [
-        ("localhost:8000", ("http://localhost:8000", None, None)),
-        ("https://localhost/llm/v1/", ("https://localhost/llm", None, None)),
-        ("http://localhost/v1/chat/completions", ("http://localhost", "openai-chat", None)),
-        ("http://localhost/v2/models/bls/generate_stream", ("http://localhost", "triton-generate", "bls")),
-    ],
-)
-def test_a_url_may_name_the_endpoint(url, expected):
-    assert split_url(url) == expected
-
-
-@pytest.mark.parametrize(
-    "url", ["ftp://localhost", "http://", "http://localhost:port", "http://me:secret@localhost"]
-)
-def test_a_bad_url_is_refused_without_repeating_it(url):
-    with pytest.raises(InputError, match="--url") as error:
-        split_url(url)
-    assert "secret" not in str(error.value)

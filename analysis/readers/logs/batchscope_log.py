@@ -35,6 +35,7 @@ class BatchscopeReader(LogReader):
         largest_graph = fields.count("max_graph_batch_size")
         values = {
             "kv_blocks_uncapped": fields.count("kv_blocks_uncapped"),
+            "frontend_limit": fields.count("frontend_limit") or None,
             "max_seq_len": fields.count("max_seq_len"),
             "policy": next((policy for policy in Policy if policy == fields.text("policy")), None),
             "chunked_prefill": fields.flag("chunked_prefill"),
@@ -65,6 +66,7 @@ class BatchscopeReader(LogReader):
             context_requests=context,
             context_tokens=context_tokens,
             step_ms=fields.number("step_ms"),
+            device_ms=fields.number("device_ms"),
         )
         stated = {
             name: fields.count(name) or None

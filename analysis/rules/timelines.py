@@ -1,0 +1,97 @@
+"""What a sweep's own timings show with nothing from the server: a queue, or a full device."""
+
+from batchscope.analysis.curve import Series
+from batchscope.analysis.rules import compute, curve_only, healthy, undetermined
+from batchscope.analysis.rules.base import Verdict, counted, power_of_two_from
+from batchscope.analysis.servers import DIALECTS
+from batchscope.records.finding import Cause, Confidence
+from batchscope.records.load import Level
+from batchscope.records.server_log import ServerKind
+
+_QUEUED_SHARE = 0.2  # of the clients
+_LEAST_MEASURABLE_BATCH = 0.25  # below it, replies arrive too nearly at once to show a batch
+_LEVEL_SHARE = 0.8  # a batch whose mean is this near its peak sits at a limit
+_PREFILL_SHARE = 0.6  # of the time
+_SLOWED = 2
+_COLLECT = "sweep again with --metrics-url URL or --server-log FILE"
+
+
+def describe(lightest: Level, top: Level, series: Series | None, server: ServerKind | None) -> Verdict:
+    running, peak = _running(top, lightest), top.peak_batch or 0
+    measurable = lightest.effective_batch >= _LEAST_MEASURABLE_BATCH
+    if measurable and max(running, peak) <= min((1 - _QUEUED_SHARE) * top.concurrency, top.concurrency - 0.9):
+        verdict = _queue(lightest, top, running, server)
+    else:
+        verdict = _no_queue(top, series, measurable)
+    verdict.evidence.insert(0, describe_batch(top))
+    return verdict
+
+
+def describe_batch(level: Level) -> str:
+    text = f"on average {level.effective_batch:,.1f} of {level.concurrency:,} clients were generating"
+    return text + " (estimated from the quickest reply)" * level.effective_batch_estimated
+
+
+def _running(top: Level, lightest: Level) -> float:
+    if top.running is not None:
+        return top.running
+    # Even a lone client spends part of its time on the first token.
+    return top.effective_batch * lightest.concurrency / max(lightest.effective_batch, 1e-6)
+
+
+def _queue(lightest: Level, top: Level, running: float, server: ServerKind | None) -> Verdict:
+    evidence = []
+    if top.least_ttft_ms is not None and top.ttft_ms.mean:
+        evidence.append(
+            f"TTFT averages {top.ttft_ms.mean:,.0f} ms, and the quickest took {top.least_ttft_ms:,.0f}"
+        )
+    slowed = (top.itl_ms.mean or 0) >= _SLOWED * (lightest.itl_ms.mean or float("inf"))
+    if slowed and (top.requests_per_s or 0) * (lightest.least_ttft_ms or 0) / 1e3 >= _PREFILL_SHARE:
+        evidence.append("prefills follow each other with hardly a break, and slow the running requests")
+        return compute.full_device(Confidence.POSSIBLE, "requests wait for their turn to prefill", evidence)
+    peak = top.peak_batch or 0
+    if running < _LEVEL_SHARE * peak:
+        summary = f"requests queue, and the number that run wanders below {peak:,}"
+        candidates = ["kv_pool_exhausted", "static_batching", "token_budget_cap"]
+        return undetermined.verdict(summary, evidence, _COLLECT, candidates)
+    cap = max(
+        1, peak if peak >= _LEVEL_SHARE * running and top.steady and peak > running + 0.5 else round(running)
+    )
+    evidence.append(
+        f"a KV pool or a front end that holds {counted(cap, 'request')} would look the same; a pool holds more "
+        "of them when --isl and --osl are smaller"
+    )
+    knob, value = DIALECTS[server].max_batch_size if server else None, power_of_two_from(top.concurrency)
+    advice = knob.advise(value) if knob else f"raise the server's limit on running requests to {value}"
+    return Verdict(
+        cause=Cause.BATCH_SIZE_CAP,
+        confidence=Confidence.POSSIBLE,
+        summary=f"the server runs {cap:,} of {top.concurrency:,} requests at once, and the others queue",
+        evidence=evidence,
+        knob=knob.name if knob else None,
+        value=value,
+        fix=f"{advice}. To be sure of the limit first, {_COLLECT}",
+        confirm=f"the effective batch rises above {cap:,}",
+    )
+
+
+def _no_queue(top: Level, series: Series | None, measurable: bool) -> Verdict:
+    curve = series.curve if series else None
+    if series is None or (curve is None and (top.concurrency == 1 or not measurable)):
+        return curve_only.one_level(top.concurrency)
+    if curve is None:
+        return healthy.verdict(
+            Confidence.POSSIBLE,
+            "the requests run at once",
+            ["one level cannot show whether throughput still rises"],
+        )
+    if not measurable or curve.still_climbs or curve.has_fallen:
+        return curve_only.describe(series)
+    if not curve.flat:
+        return healthy.verdict(
+            Confidence.POSSIBLE, "the requests run at once, and throughput still rises a little", []
+        )
+    summary = "throughput is flat: the added clients run and do not queue, but each runs slower"
+    return compute.full_device(
+        Confidence.POSSIBLE, summary, ["a server bound by its CPU would look the same"]
+    )

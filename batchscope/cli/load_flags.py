@@ -1,0 +1,48 @@
+"""The flags that shape a load. Each name is a key of a scenario's load section."""
+
+from typing import Any
+
+from batchscope.cli.flags import option
+from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
+
+_BY_DEVICE = "128; 32 on a CPU engine"
+
+LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
+    "url": (str, option("Your server. --model then names its model.", "the built-in engine")),
+    "concurrency": (str, option("Clients at each level: a closed loop.", "1,50,100", "N,N,...")),
+    "rate": (str, option("Requests a second at each level: an open loop.", None, "R,R,...")),
+    "arrivals": (Arrivals, option("How an open loop's requests are spaced.", "poisson")),
+    "burst_size": (float, option("With bursty arrivals, the mean requests in a burst.", "8")),
+    "speedup": (str, option("Replay a trace this many times faster at each level.", "1", "X,X,...")),
+    "slo": (str, option("Bounds for goodput, as in ttft=500ms,itl=50ms.", None)),
+    "search": (Search, option("Find the knee, or the highest load that meets --slo.", None)),
+    "requests": (int, option("Measured requests a level.", "3 a client, or 20 s of a rate")),
+    "duration": (float, option("Start requests for this many seconds a level.", None)),
+    "warmup": (int, option("Short requests before each level; 0 for none.", "1 a client")),
+    "stagger": (float, option("Seconds over which a level's clients start.", "5% of the level")),
+    "isl": (str, option("Tokens in each prompt: 128, 64-256, lognormal:512,400...", _BY_DEVICE, "LENGTH")),
+    "osl": (str, option("Tokens in each reply, likewise.", _BY_DEVICE, "LENGTH")),
+    "prefix_tokens": (int, option("How much of each prompt is a shared prefix.", "0")),
+    "prefixes": (int, option("How many different prefixes there are.", "1")),
+    "dataset": (
+        str,
+        option("Prompts (JSONL, ShareGPT, trtllm-bench) or a trace (Azure, Mooncake).", None, "FILE"),
+    ),
+    "tokenizer": (str, option("A hub id, folder or file, to count what the server does not.", None)),
+    "seed": (int, option("Chooses the prompts, lengths and arrivals.", "new prompts, the same lengths")),
+    "protocol": (WireProtocol, option("The wire format.", "detected")),
+    "stream": (bool, option("Stream the replies.", "on")),
+    "timeout": (float, option("Seconds until a request counts as failed.", "600")),
+    "api_key_env": (str, option("The variable with the key.", "BATCHSCOPE_API_KEY, OPENAI_API_KEY", "NAME")),
+    "header": (
+        list[str],
+        option("Send this too; ${NAME} is read from the environment.", None, "'NAME: VALUE'"),
+    ),
+    "extra_body": (str, option("Fields to add to each request; null removes one.", None, "JSON")),
+    "ca_file": (str, option("Trust this authority's certificate.", None, "FILE")),
+    "metrics_url": (str, option("The server's metrics.", "/metrics at --url")),
+    "server_log": (str, option("The server's log, to follow during the load.", None, "FILE")),
+    "max_connections": (int, option("Hold no more connections; other requests wait.", None)),
+    "driver": (DriverKind, option("What sends the load; locust uses several cores.", "asyncio")),
+    "processes": (int, option("Locust's workers.", "one a core")),
+}

@@ -1,0 +1,188 @@
+"""What `locust -f scenarios/llm.py` runs: its options, and a sweep's session around each test."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gevent
+import gevent.socket
+import msgspec
+from locust import events
+from locust.runners import MasterRunner, WorkerRunner
+
+from batchscope.cli.flags import ENGINE_FLAGS
+from batchscope.cli.load_flags import LOAD_FLAGS
+from batchscope.cli.output import print_sweep
+from batchscope.errors import BatchscopeError, InputError
+from batchscope.loadgen.drivers.locust_master import LocustDriver, Workers
+from batchscope.loadgen.drivers.locust_worker import LlmUser, Worker
+from batchscope.records.choices import WireProtocol
+from batchscope.records.settings import Scenario
+from batchscope.terminal import printable
+from batchscope.workflows.locust_users import UserLevels
+from batchscope.workflows.scenario import settle
+from batchscope.workflows.session import Session, conclude, open_session
+from batchscope.workflows.sweep import Levels
+
+__all__ = ["LlmUser"]
+
+_LOCUSTS_OWN = ("url", "driver", "processes", "profile")
+_LOAD = [name for name in LOAD_FLAGS if name not in _LOCUSTS_OWN]
+_ENGINE = [name for name in ENGINE_FLAGS if name not in _LOCUSTS_OWN]
+_IN_WEB_UI = ("protocol", "model", "isl", "osl", "concurrency", "rate", "requests", "duration", "slo")
+_log = logging.getLogger("batchscope")
+
+
+class _Test:
+    """From Locust's start of a test to its stop. The web UI may run many."""
+
+    def __init__(self, environment: Any) -> None:
+        self._environment, self._options = environment, environment.parsed_options
+        self._workers = Workers(environment.runner)
+        self._stack = contextlib.ExitStack()
+        self._session: Session | None = None
+        self._users: UserLevels | None = None
+        self._greenlet: Any = None
+
+    def open(self) -> bool:
+        with self._reporting():
+            if self._session is None:
+                out = Path(self._options.out) if self._options.out else None
+                scenario = self._scenario()
+                if (
+                    scenario.load.protocol is WireProtocol.TRITON_GRPC
+                    or "grpc" in (scenario.load.url or "")[:4]
+                ):
+                    _let_grpc_yield()
+                self._session = self._stack.enter_context(open_session(scenario, out))
+            return True
+        return False
+
+    @property
+    def is_stepped(self) -> bool:
+        assert self._session
+        load = self._session.load
+        return bool(self._options.for_sweep or load.concurrency or load.rate or load.speedup or load.search)
+
+    def start(self, **_: object) -> None:
+        self._workers.reset()
+        self._greenlet = gevent.spawn(self._run, self.open())
+
+    def stop(self, **_: object) -> None:
+        greenlet, self._greenlet = self._greenlet, None
+        if greenlet is not None and greenlet is not gevent.getcurrent():
+            greenlet.kill()
+        session, users, self._session, self._users = self._session, self._users, None, None
+        with self._reporting():
+            if users:
+                users.finish()
+        self._stack.close()
+        if session is None or self._options.for_sweep:
+            return
+        if session.run.read_levels():
+            result = conclude(session.run)
+            print_sweep(result.caption, result.analysis, result.folder)
+        else:
+            session.run.discard_if_unused()
+            _log.warning("No level was finished, so there is nothing to diagnose.")
+
+    def _run(self, is_open: bool) -> None:
+        with self._reporting():
+            if is_open and self._session and self.is_stepped:
+                Levels(self._session, LocustDriver(self._workers, self._session.setup)).run()
+            elif is_open and self._session:
+                self._users = UserLevels(self._session, self._workers)
+                self._users.run()
+        self.stop()
+        runner = self._environment.runner
+        (runner.quit if self._options.headless else runner.stop)()
+
+    def _scenario(self) -> Scenario:
+        options = self._options
+        if options.for_sweep:
+            return msgspec.json.decode(Path(options.for_sweep).read_bytes(), type=Scenario)
+        load, engine = (
+            {n: v for n in names if (v := getattr(options, n)) not in ("", None)}
+            for names in (_LOAD, _ENGINE)
+        )
+        if host := self._environment.host:
+            load["url"] = host
+        return settle(Path(options.scenario) if options.scenario else None, load, engine)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (BatchscopeError, OSError) as error:
+            self._environment.process_exit_code = getattr(error, "exit_status", InputError.exit_status)
+            if self._options.for_sweep:
+                Path(self._options.for_sweep).with_name("error").write_text(printable(str(error)))
+            else:
+                _log.error(printable(str(error)))
+
+
+def _let_grpc_yield() -> None:
+    with contextlib.suppress(ImportError):  # the missing extra is named later
+        from grpc.experimental.gevent import init_gevent
+
+        init_gevent()
+
+
+def _add_options(parser: Any) -> None:
+    parser.add_argument("--scenario", default="", help="A YAML file of settings.")
+    parser.add_argument("--out", default="", help="The run folder to make.")
+    parser.add_argument("--for-sweep", default="", help=argparse.SUPPRESS, include_in_web_ui=False)
+    for name in (*_LOAD, *_ENGINE):
+        kind, flag = (LOAD_FLAGS | ENGINE_FLAGS)[name]
+        options = {
+            "dest": name,
+            "help": flag.help.replace("%", "%%"),
+            "include_in_web_ui": name in _IN_WEB_UI,
+        }
+        dashed = name.replace("_", "-")
+        if kind is bool:
+            parser.add_argument(f"--no-{dashed}", action="store_false", default=None, **options)
+        elif name == "header":
+            parser.add_argument("--header", action="append", **options)
+        else:
+            parser.add_argument(f"--{dashed}", default="", **options)
+
+
+def _exit_with_parent() -> None:
+    """`diagnose sweep` holds our stdin open, and the system closes it however that process ends."""
+    gevent.socket.wait_read(0)
+    os._exit(1)
+
+
+def _begin(environment: Any, **_: object) -> None:
+    options = environment.parsed_options
+    # Users are only counted in a stepped run, so their rate of spawning does not matter.
+    logging.getLogger("locust.runners").addFilter(
+        lambda entry: "spawn rate is very high" not in entry.getMessage()
+    )
+    if options.for_sweep:
+        gevent.spawn(_exit_with_parent)
+    if not isinstance(environment.runner, MasterRunner):
+        LlmUser.worker = Worker(environment)
+    if isinstance(environment.runner, WorkerRunner):
+        return
+    test = _Test(environment)
+    environment.events.test_start.add_listener(test.start)
+    environment.events.test_stopping.add_listener(test.stop)
+    environment.events.quitting.add_listener(test.stop)
+    if not options.headless:
+        return
+    if not test.open():  # here, so that --run-time does not count a model's loading
+        environment.runner.quit()
+        sys.exit(environment.process_exit_code)
+    if test.is_stepped:
+        options.num_users = 1
+
+
+events.init_command_line_parser.add_listener(_add_options)  # type: ignore[no-untyped-call]
+events.init.add_listener(_begin)  # type: ignore[no-untyped-call]

@@ -1,0 +1,99 @@
+"""Choose each level from those before: double the load until it is too much, then halve the gap."""
+
+from msgspec import Struct
+
+from batchscope.analysis.curve import is_flat
+from batchscope.records.choices import Search
+from batchscope.records.load import Level
+
+_KNEE_SHARE = 0.9  # of the best throughput
+_CLOSE_ENOUGH = 1.1
+_FAILING_SHARE = 0.1
+_MOST_LEVELS = 32
+_LEAST_RATE = 0.05
+
+
+class Found(Struct, frozen=True, kw_only=True):
+    search: Search
+    level: int | None  # its position in the levels
+    concurrency: int | None
+    rate: float | None
+    is_bounded: bool  # else the load could not be raised far enough
+    summary: str
+
+
+def load_of(level: Level) -> float:
+    return level.rate or level.speedup or level.concurrency
+
+
+def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
+    """None when the search is over."""
+    if len(levels) >= _MOST_LEVELS:
+        return None
+    is_whole = not (levels[0].rate or levels[0].speedup)
+    low, high, is_bounded = _bracket(kind, levels)
+    if not is_bounded:
+        top = max(levels, key=load_of)
+        return min(most, 2 * load_of(top)) if load_of(top) < most and top.valid else None
+    if high is None:
+        return None
+    if low is None:  # even the first level was past it
+        half = load_of(high) // 2 if is_whole else load_of(high) / 2
+        return half if half >= _LEAST_RATE else None
+    middle = (load_of(low) + load_of(high)) / 2
+    is_close = load_of(high) <= _CLOSE_ENOUGH * load_of(low) or (
+        is_whole and load_of(high) - load_of(low) < 2
+    )
+    return None if is_close else int(middle) if is_whole else round(middle, 4)
+
+
+def conclude(kind: Search, levels: list[Level]) -> Found:
+    low, high, is_bounded = _bracket(kind, levels)
+    level = high if kind is Search.KNEE and is_bounded else low
+    if level is None:
+        summary = "No level met the SLO." if kind is Search.SLO else "No level could be used."
+    else:
+        at = f"{describe_load(level.concurrency, level.rate, level.speedup)} ({level.output_tokens_per_s:,.0f} tokens/s)"
+        summary = {
+            (Search.KNEE, True): f"The knee is at {at}: more load adds little.",
+            (Search.KNEE, False): f"There is no knee up to {at}.",
+            (Search.SLO, True): f"The highest load that meets the SLO is {at}.",
+            (Search.SLO, False): f"The SLO still holds at {at}, the most that was delivered.",
+        }[kind, is_bounded]
+    return Found(
+        search=kind,
+        level=None if level is None else levels.index(level),
+        concurrency=level.concurrency if level else None,
+        rate=level.rate if level else None,
+        is_bounded=is_bounded,
+        summary=summary + " (Simulated.)" * levels[0].simulated,
+    )
+
+
+def describe_load(concurrency: int | None, rate: float | None, speedup: float | None) -> str:
+    if speedup:
+        return f"the trace at {speedup:g}x"
+    return f"{rate:g} requests/s" if rate else f"concurrency {concurrency:,}"
+
+
+def _bracket(kind: Search, levels: list[Level]) -> tuple[Level | None, Level | None, bool]:
+    """The levels on either side of the answer, and whether the load has been raised past it."""
+    usable = sorted((level for level in levels if level.valid), key=load_of)
+    if kind is Search.SLO:
+        past = [level for level in usable if not (level.goodput and level.goodput.meets_slo)]
+        is_bounded = bool(past)
+    else:
+        best = max((level.output_tokens_per_s for level in usable), default=0)
+        past = [level for level in usable if level.output_tokens_per_s >= _KNEE_SHARE * best]
+        is_bounded = len(usable) > 1 and _has_stopped_rising(usable)
+    if not is_bounded:
+        return usable[-1] if usable else None, None, False
+    below = usable[: usable.index(past[0])]
+    return below[-1] if below else None, past[0], True
+
+
+def _has_stopped_rising(levels: list[Level]) -> bool:
+    top = levels[-1]
+    lower = next((level for level in reversed(levels) if 1.5 * load_of(level) <= load_of(top)), levels[-2])
+    gain = top.output_tokens_per_s / max(lower.output_tokens_per_s, 1e-9)
+    return is_flat(gain, load_of(top) / load_of(lower)) or top.failed > _FAILING_SHARE * top.completed

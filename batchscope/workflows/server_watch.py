@@ -1,0 +1,198 @@
+"""Collect a server's metrics, log and settings during a sweep, on the sweep's own clock.
+
+While load runs, bytes are only put aside: parsing them would delay the clients' timestamps.
+"""
+
+import contextlib
+import tempfile
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from batchscope.analysis.readers.input_file import InputFile
+from batchscope.analysis.readers.text import Decoder
+from batchscope.errors import BatchscopeError, InputError
+from batchscope.loadgen.address import Address, parse_url
+from batchscope.loadgen.target import Target
+from batchscope.records.choices import WireProtocol
+from batchscope.records.server_log import Sample, ServerKind, ServerLog
+from batchscope.records.settings import LoadSettings
+from batchscope.runtime import now_s
+from batchscope.terminal import notify
+from batchscope.workflows.live_sources import Tail
+
+_INTERVAL_S = 0.4
+_LONG_RUN_S, _LONG_INTERVAL_S = 120, 2.0
+_SCRAPE_TIMEOUT_S = 5
+_SETTINGS_PATHS = {
+    ServerKind.LLAMACPP: ["/props"],
+    ServerKind.SGLANG: ["/server_info", "/get_server_info"],
+    ServerKind.TGI: ["/info"],
+    ServerKind.TRITON: ["/v2/models/tensorrt_llm/config"],
+}
+
+
+class _Feed:
+    """One source's bytes, each with the time at which it came."""
+
+    def __init__(self, name: str, stack: contextlib.ExitStack, *, in_replies: bool) -> None:
+        self.file, self._in_replies, self._decoder = InputFile(name), in_replies, Decoder()
+        self._spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._pieces: list[tuple[float, int]] = []
+        self._lock = threading.Lock()
+        self._last_lines: list[int] = []
+        self._times_s: list[float] = []
+        self._old_lines = 0
+
+    def put(self, data: bytes, time_s: float) -> None:
+        with self._lock:
+            self._spool.write(data)
+            self._pieces.append((time_s, len(data)))
+
+    def read_old(self, tail: Tail) -> None:
+        """Of what a log held before the sweep, only the settings count."""
+        while data := tail.read():
+            self.file.add(self._decoder.decode(data))
+        self.file.finish()
+        self._old_lines = self.file.lines_read + self.file.lines_skipped
+
+    def logs(self) -> list[ServerLog]:
+        with self._lock:
+            self._spool.seek(0)
+            for time_s, size in self._pieces:
+                self._parse(self._spool.read(size), time_s)
+            self._pieces.clear()
+            self._spool.seek(0)
+            self._spool.truncate()
+        self.file.finish()
+        logs = self.file.logs
+        # An earlier start in the same file is not the server that was loaded.
+        return [self._aligned(log) for log in logs if log is logs[-1] or not self._is_old(log)]
+
+    def _parse(self, data: bytes, time_s: float) -> None:
+        file = self.file
+        file.metrics.clock_s = time_s
+        file.add(self._decoder.decode(data, final=self._in_replies))
+        if self._in_replies:
+            file.finish()
+        self._last_lines.append(file.lines_read + file.lines_skipped)
+        self._times_s.append(time_s)
+
+    def _is_old(self, log: ServerLog) -> bool:
+        return bool(log.recent) and log.recent[-1].line <= self._old_lines
+
+    def _aligned(self, log: ServerLog) -> ServerLog:
+        """A line is read after it is written, so the least delay is the clocks' offset, time zone included."""
+
+        def seen_s(sample: Sample) -> float:
+            return self._times_s[min(bisect_left(self._last_lines, sample.line), len(self._times_s) - 1)]
+
+        def moved(samples: list[Sample]) -> list[Sample]:
+            new = (sample for sample in samples if sample.line > self._old_lines)
+            return [
+                structs.replace(s, time_s=seen_s(s) if s.time_s is None else s.time_s + offset_s) for s in new
+            ]
+
+        timed = [(s, s.time_s) for s in log.samples if s.line > self._old_lines and s.time_s is not None]
+        offset_s = min((seen_s(sample) - time_s for sample, time_s in timed), default=0.0)
+        if not any(time_s % 1 for _, time_s in timed):  # whole seconds must not come to look precise
+            offset_s = round(offset_s)
+        events = [event for event in log.events if event.line > self._old_lines]
+        return structs.replace(log, samples=moved(log.samples), recent=moved(log.recent[-64:]), events=events)
+
+
+class ServerWatch:
+    def __init__(
+        self, stack: contextlib.ExitStack, load: LoadSettings, target: Target, address: Address
+    ) -> None:
+        self._stack, self._address, self._target = stack, address, target
+        self._feeds: list[_Feed] = []
+        self._stopped = threading.Event()
+        self._is_http = target.protocol is not WireProtocol.TRITON_GRPC
+        self._tail: tuple[Tail, _Feed] | None = None
+        self._metrics = self._find_metrics(load.metrics_url)
+        self._metrics_feed = self._feed(self._metrics.url, in_replies=True) if self._metrics else None
+        if load.server_log:
+            path = Path(load.server_log)
+            tail, feed = Tail(path), self._feed(path.name, in_replies=False)
+            stack.callback(tail.close)
+            feed.read_old(tail)
+            self._tail = tail, feed
+        self._tail_lock = threading.Lock()
+        for work in (self._scrape, self._follow, self._fetch_settings):
+            threading.Thread(target=self._quietly, args=(work,), daemon=True).start()
+        stack.callback(self._stopped.set)
+
+    def logs(self) -> list[ServerLog]:
+        self._read_tail()
+        return [log for feed in list(self._feeds) for log in feed.logs()]
+
+    def warn_of_silence(self, load: LoadSettings) -> None:
+        """A source that the user named, and that gave nothing, is most likely the wrong one."""
+        for name, feed in (
+            (load.metrics_url, self._metrics_feed),
+            (load.server_log, self._tail and self._tail[1]),
+        ):
+            if name and feed and not any(log.samples for log in feed.logs()):
+                notify(f"warning: {name} showed nothing of the server's batch during the sweep.")
+
+    def _find_metrics(self, url: str | None) -> Address | None:
+        own = self._address
+        if url is None:
+            return (
+                replace(own, parts=own.parts._replace(path=own.parts.path + "/metrics"))
+                if self._is_http
+                else None
+            )
+        parts = parse_url(url, "--metrics-url")
+        # The key was meant for the server's own address.
+        headers = own.headers if parts[:2] == own.parts[:2] else {}
+        metrics = Address(parts._replace(path=parts.path or "/metrics"), headers, own.ca_file)
+        if (status := metrics.get()[0]) != 200:
+            raise InputError(f"--metrics-url: {metrics.url} answered {status}.")
+        return metrics
+
+    def _feed(self, name: str, *, in_replies: bool) -> _Feed:
+        self._feeds.append(_Feed(name, self._stack, in_replies=in_replies))
+        return self._feeds[-1]
+
+    def _quietly(self, work: Callable[[], None]) -> None:
+        with contextlib.suppress(BatchscopeError, ValueError):  # the spool closes when the sweep ends
+            work()
+
+    def _ticks(self) -> Iterator[None]:
+        start_s = now_s()
+        while not self._stopped.wait(_INTERVAL_S if now_s() - start_s < _LONG_RUN_S else _LONG_INTERVAL_S):
+            yield
+
+    def _scrape(self) -> None:
+        if self._metrics is None or self._metrics_feed is None:
+            return
+        for _ in self._ticks():
+            with contextlib.suppress(BatchscopeError):  # a busy server may miss a scrape
+                status, body = self._metrics.get(timeout_s=_SCRAPE_TIMEOUT_S)
+                if status == 200:
+                    self._metrics_feed.put(body, now_s())
+                elif status < 500 or status == 501:
+                    return
+
+    def _follow(self) -> None:
+        for _ in self._ticks() if self._tail else ():
+            self._read_tail()
+
+    def _read_tail(self) -> None:
+        with self._tail_lock:
+            while self._tail and (data := self._tail[0].read()):
+                self._tail[1].put(data, now_s())
+
+    def _fetch_settings(self) -> None:
+        server = self._target.server
+        for path in _SETTINGS_PATHS.get(server, []) if server and self._is_http else []:
+            status, body = self._address.get(path)
+            if status == 200:
+                self._feed(self._address.url + path, in_replies=True).put(body, now_s())
+                return

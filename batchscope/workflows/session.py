@@ -1,0 +1,191 @@
+"""A sweep's surroundings, whatever drives its load: the run folder, the server, and what is seen of it."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from batchscope.analysis.levels import summarize_level
+from batchscope.analysis.tally import Tally
+from batchscope.engine.limits import Limits, RequestRefused
+from batchscope.engine.server.spawn import spawn_server
+from batchscope.errors import InputError, ServerError
+from batchscope.loadgen.address import hide_headers, key_variable
+from batchscope.loadgen.drivers.requester import Requester, Setup
+from batchscope.loadgen.target import discover
+from batchscope.records.choices import WireProtocol
+from batchscope.records.load import Audit, Failure, Level, Plan
+from batchscope.records.run_folder import FORMAT_VERSION, Manifest, RunFolder
+from batchscope.records.settings import Scenario
+from batchscope.records.slo import Slo
+from batchscope.terminal import notify
+from batchscope.workflows.analyze import Analysis, analyze
+from batchscope.workflows.environment import describe_environment
+from batchscope.workflows.search import describe_load
+from batchscope.workflows.server_watch import ServerWatch
+
+_OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "temperature")
+_SAME_LENGTH = 0.01
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    caption: str
+    analysis: Analysis
+
+
+@contextlib.contextmanager
+def open_session(scenario: Scenario, out: Path | None) -> Iterator["Session"]:
+    run = RunFolder.create(out)
+    try:
+        with contextlib.ExitStack() as stack:
+            session = Session(stack, scenario, run)
+            yield session
+            session.watch.warn_of_silence(scenario.load)
+    except BaseException:
+        run.discard_if_unused()
+        if run.exists():
+            notify(f"The requests so far are in {run.path}. Levels finished: {len(run.read_levels())}.")
+        raise
+
+
+def conclude(run: RunFolder) -> Sweep:
+    # matplotlib is slow to load, so it must not come before the first request.
+    from batchscope.analysis.plot import plot_sweep
+
+    analysis, caption = analyze([run.path]), run.read_manifest().caption
+    run.write_findings(analysis.findings)
+    plot_sweep(analysis.levels or [], analysis.findings[0], caption, run.plot_path)
+    return Sweep(run.path, caption, analysis)
+
+
+class Session:
+    def __init__(self, stack: contextlib.ExitStack, scenario: Scenario, run: RunFolder) -> None:
+        self.run, self.load = run, scenario.load
+        load, self._slo = self.load, Slo.parse(self.load.slo) if self.load.slo else None
+        if load.url:
+            self._url = load.url
+            if variable := key_variable(load):
+                notify(f"Sending the API key in {variable if variable.isupper() else 'that variable'}.")
+        else:
+            engine = stack.enter_context(
+                spawn_server(
+                    scenario.engine, run.iterations_path, grpc=load.protocol is WireProtocol.TRITON_GRPC
+                )
+            )
+            self._url = engine.grpc_url or engine.url
+        target = discover(self._url, load)
+        # A second sweep must not find the first one's prompts in a cache, unless the user asks for the same.
+        self.setup = Setup(load, target, secrets.randbits(48) if load.seed is None else load.seed)
+        self.requester = Requester(self.setup)
+        self._check_lengths()
+        self.watch = ServerWatch(stack, load, target, self.requester.address)
+        self._write_manifest(scenario)
+
+    def label(self, plan: Plan) -> str:
+        return (
+            describe_load(plan.concurrency, plan.rate, plan.speedup)
+            + " (simulated)" * self.setup.target.simulated
+        )
+
+    def check_server(self, tally: Tally) -> None:
+        if (failed := tally.first_failed) is None:
+            return
+        if not tally.completed:
+            kind = InputError if failed.failure is Failure.REFUSED else ServerError
+            raise kind(f"Every request failed. The first: {failed.error}{self._hint(failed.error or '')}")
+        target = self.setup.target
+        try:
+            discover(self._url, structs.replace(self.load, protocol=target.protocol, model=target.model))
+        except ServerError as error:
+            raise ServerError(f"The server went away in mid-level: {failed.error}") from error
+
+    def finish_level(self, plan: Plan, tally: Tally, audit: Audit, from_byte: int) -> Level:
+        """`from_byte` is where the level's records begin in the run folder."""
+        records = (record for record in self.run.iter_requests(from_byte) if record.level == plan.level)
+        level = summarize_level(plan, tally, records, audit, self._slo, simulated=self.setup.target.simulated)
+        self.run.append_level(level)
+        if logs := self.watch.logs():
+            self.run.write_server_logs(logs)
+        self._report(level, tally, self.label(plan))
+        return level
+
+    def _check_lengths(self) -> None:
+        """The warm-up's refusal would give its own lengths, not the user's."""
+        info, workload = self.setup.target.engine_info, self.requester.workload
+        if workload.empty_rows:
+            notify(
+                f"{self.load.dataset}: left out {workload.empty_rows:,} entries with no prompt or no output."
+            )
+        if self.load.speedup and not workload.is_trace:
+            raise InputError("--speedup needs a --dataset in which every request has a time.")
+        if info and not workload.rows:
+            isl, osl = (lengths.most or round(lengths.mean) for lengths in (workload.isl, workload.osl))
+            try:
+                Limits.of(info).check(isl, osl)
+            except RequestRefused as error:
+                raise InputError(f"The engine cannot serve --isl {isl} --osl {osl}. {error}") from error
+
+    def _write_manifest(self, scenario: Scenario) -> None:
+        load, target, workload = self.load, self.setup.target, self.requester.workload
+        load = structs.replace(
+            load, protocol=target.protocol, model=target.model, header=hide_headers(load.header)
+        )
+        if load.dataset:
+            requests = f"the {len(workload.rows):,} requests of {Path(load.dataset).name}"
+        else:
+            load = structs.replace(load, isl=load.isl or workload.isl.most, osl=load.osl or workload.osl.most)
+            requests = f"{load.isl} tokens in and {load.osl} out"
+        place = f"on {target.engine_info.device_name}" if target.engine_info else f"at {target.base_url}"
+        caption = f"{target.model} {place}, {requests}, {target.protocol}" + ", not streamed" * (
+            not load.stream
+        )
+        self.run.write_manifest(
+            Manifest(
+                format_version=FORMAT_VERSION,
+                created=datetime.now(UTC).isoformat(timespec="seconds"),
+                description=scenario.description,
+                simulated=target.simulated,
+                load=load,
+                engine=None if load.url else scenario.engine,
+                engine_info=target.engine_info,
+                environment=describe_environment(),
+                server=target.server,
+                prompt_seed=self.setup.prompt_seed,
+                caption=caption,
+            )
+        )
+        notify(f"Sweeping {caption}.")
+
+    def _hint(self, error: str) -> str:
+        if name := next((name for name in _OPTIONAL_FIELDS if name in error), None):
+            return f"""\nTo leave that field out, add --extra-body '{{"{name}": null}}'."""
+        if error.startswith(("HTTP 401", "HTTP 403")):
+            return "\nPut the key in BATCHSCOPE_API_KEY, or give --api-key-env or --header."
+        if error.startswith("HTTP 404") and self.setup.target.protocol is WireProtocol.OPENAI_COMPLETIONS:
+            return "\nCheck --model. A server that only chats needs --protocol openai-chat."
+        return "\nThat model needs --no-stream." if "decoupled" in error else ""
+
+    def _report(self, level: Level, tally: Tally, label: str) -> None:
+        estimated = " (estimated)" if level.output_tokens_estimated else ""
+        notify(f"{label}: {level.output_tokens_per_s:,.1f} output tokens/s{estimated}")
+        if level.audit and not level.valid:
+            notify(f"  Invalid: {'; '.join(level.audit.problems)}.")
+        if tally.first_failed:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in level.failures.items())
+            notify(f"  {level.failed:,} failed ({kinds}). The first: {tally.first_failed.error}")
+        if tally.resent:
+            notify(f"  {tally.resent:,} met a connection that the server was closing, and went on a new one.")
+        for noun, counted, asked in (
+            ("Prompts", tally.input_tokens, tally.asked_input_tokens),
+            ("Replies", level.output_tokens, tally.asked_output_tokens),
+        ):
+            is_guess = noun == "Prompts" and self.load.dataset
+            if abs(counted - asked) > _SAME_LENGTH * asked and not is_guess:
+                means = (f"{total / tally.completed:,.1f}" for total in (counted, asked))
+                notify(f"  {noun} averaged {' tokens, not '.join(means)}.")

@@ -1,0 +1,86 @@
+"""Run a level from this process, on one event loop."""
+
+import asyncio
+import gc
+
+from batchscope.loadgen.drivers.asyncio_transports import GrpcTransport, HttpTransport
+from batchscope.loadgen.drivers.progress import TICK_S, OnRecord, Progress
+from batchscope.loadgen.drivers.requester import Requester
+from batchscope.loadgen.protocols.base import Job
+from batchscope.records.load import Audit, Plan
+from batchscope.runtime import now_s, run_network_loop
+
+_OPEN_LOOP_CONNECTIONS = 16  # made ahead
+
+
+class AsyncioDriver:
+    def __init__(self, requester: Requester) -> None:
+        self._requester = requester
+
+    def run(self, plan: Plan, on_record: OnRecord) -> Audit:
+        gc.freeze()  # a collection then looks only at what the level makes
+        try:
+            return run_network_loop(_LevelRun(self._requester, plan, on_record).run())
+        finally:
+            gc.unfreeze()
+
+
+class _LevelRun:
+    def __init__(self, requester: Requester, plan: Plan, on_record: OnRecord) -> None:
+        self._requester, self._plan, self._on_record = requester, plan, on_record
+        self._progress = Progress(plan, requester.load)
+        self._connections = asyncio.Semaphore(self._progress.connections)
+        self._jobs = requester.workload.jobs(plan)
+
+    async def run(self) -> Audit:
+        progress, kind = self._progress, GrpcTransport if self._requester.grpc_wire else HttpTransport
+        self._transport = kind(self._requester)
+        watcher = asyncio.create_task(self._watch_loop())
+        try:
+            await self._transport.prepare(
+                min(progress.connections, len(progress.clients) or _OPEN_LOOP_CONNECTIONS)
+            )
+            progress.begin(now_s())
+            async with asyncio.TaskGroup() as tasks:
+                for client in progress.clients:
+                    for pause_s in progress.pauses_s(client):
+                        await asyncio.sleep(pause_s)
+                    tasks.create_task(self._client(client))
+                if not self._plan.concurrency:
+                    await self._pace(tasks)
+            return progress.audit()
+        except ExceptionGroup as group:  # such as a full disk
+            raise group.exceptions[0] from None
+        finally:
+            watcher.cancel()
+            await self._transport.close()
+
+    async def _client(self, client: int) -> None:
+        await self._send(client, next(self._jobs), None)
+        while self._progress.take_another():
+            await self._send(client, next(self._jobs), None)
+
+    async def _pace(self, tasks: asyncio.TaskGroup) -> None:
+        for offset_s, job in self._requester.workload.arrivals(self._plan):
+            due_s = self._progress.start_s + offset_s
+            await asyncio.sleep(max(0.0, due_s - now_s()))  # even when late, so that replies are read
+            if self._progress.is_hopeless:
+                return
+            tasks.create_task(self._send(0, job, due_s))
+
+    async def _send(self, client: int, job: Job, due_s: float | None) -> None:
+        start_s = now_s() if due_s is None else min(due_s, now_s())
+        if self._connections.locked():
+            self._progress.lacks_connection()
+        async with self._connections:
+            sent_s = now_s()
+            reply, end_s = await self._transport.send(job)
+        record = self._requester.record(self._plan, client, job, (start_s, sent_s, end_s), reply)
+        self._progress.count(record)
+        self._on_record(record)
+
+    async def _watch_loop(self) -> None:
+        while True:
+            due_s = now_s() + TICK_S
+            await asyncio.sleep(TICK_S)
+            self._progress.meter.woke(due_s)

@@ -1,0 +1,116 @@
+"""Send one request and wait for its reply, in a Locust worker."""
+
+import socket
+from dataclasses import dataclass
+
+import gevent
+
+from batchscope.loadgen.drivers.requester import IDLE_S, Requester
+from batchscope.loadgen.protocols.base import Job, Reply
+from batchscope.loadgen.protocols.http import Response
+from batchscope.runtime import now_s
+
+_READ_BYTES = 1 << 16
+
+
+@dataclass
+class _Connection:
+    socket: socket.socket
+    connect_s: float
+    idle_since_s: float = 0.0
+
+    def exchange(self, request: bytes) -> Response:
+        response = Response()
+        try:
+            self.socket.sendall(request)
+            while data := self.socket.recv(_READ_BYTES):
+                if response.feed(data):
+                    return response
+            response.feed_end()
+        except ConnectionError:
+            response.keep_alive = False
+        finally:
+            response.release()
+            if not (response.is_whole and response.keep_alive):
+                self.socket.close()
+        return response
+
+
+class HttpTransport:
+    def __init__(self, requester: Requester) -> None:
+        self._requester = requester
+        self._idle: list[_Connection] = []
+
+    def send(self, job: Job) -> tuple[Reply, float]:
+        """The reply, and when it ended."""
+        requester, resent = self._requester, False
+        request = requester.http_request(job)
+        try:
+            with gevent.Timeout(requester.load.timeout_s, TimeoutError):
+                if connection := self._take():
+                    written_s = now_s()
+                    response = connection.exchange(request)
+                    resent = requester.was_closing(response, written_s, connection.connect_s)
+                if connection is None or resent:
+                    connection = self._connect()
+                    response = connection.exchange(request)
+        except OSError as error:
+            return requester.unanswered(error), now_s()
+        end_s = connection.idle_since_s = now_s()
+        if requester.reuses_connections and connection.socket.fileno() >= 0:
+            self._idle.append(connection)
+        else:
+            connection.socket.close()
+        return requester.read(response, resent=resent), end_s
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().socket.close()
+
+    def _take(self) -> _Connection | None:
+        if self._idle and now_s() - self._idle[-1].idle_since_s >= IDLE_S:
+            self.close()  # the others are older still
+        return self._idle.pop() if self._idle else None
+
+    def _connect(self) -> _Connection:
+        address, start_s = self._requester.address, now_s()
+        stream = socket.create_connection((address.host, address.port))
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if address.tls:
+            stream = address.tls.wrap_socket(stream, server_hostname=address.host)
+        return _Connection(stream, now_s() - start_s)
+
+
+class GrpcTransport:
+    def __init__(self, requester: Requester) -> None:
+        from grpc.experimental.gevent import init_gevent
+
+        from batchscope.loadgen.grpc_channel import metadata_of, open_channel
+
+        init_gevent()
+        self._requester, self._metadata = requester, metadata_of(requester.address)
+        self._channel, self._stub = open_channel(requester.address)
+
+    def send(self, job: Job) -> tuple[Reply, float]:
+        import grpc
+
+        from batchscope.loadgen.protocols.triton_grpc import failure_of
+
+        wire, timeout_s = self._requester.grpc_wire, self._requester.load.timeout_s
+        assert wire
+        responses = []
+        call = self._stub.ModelStreamInfer(
+            iter([wire.request(job)]), timeout=timeout_s, metadata=self._metadata
+        )
+        try:
+            for response in call:
+                responses.append((now_s(), response))
+        except grpc.RpcError as error:
+            return failure_of(error, had_begun=bool(responses)), now_s()
+        finally:
+            call.cancel()
+        end_s = now_s()
+        return wire.decode(responses), end_s
+
+    def close(self) -> None:
+        self._channel.close()

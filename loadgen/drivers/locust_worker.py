@@ -1,0 +1,188 @@
+"""A Locust worker's side: send what the master asks for, and give it the raw records."""
+
+import itertools
+import traceback
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import gevent
+import msgspec
+from gevent.event import Event
+from gevent.lock import BoundedSemaphore
+from gevent.pool import Group
+from locust import User, task
+
+from batchscope.errors import BatchscopeError
+from batchscope.loadgen.drivers.gevent_transports import GrpcTransport, HttpTransport
+from batchscope.loadgen.drivers.progress import TICK_S, Progress
+from batchscope.loadgen.drivers.requester import Requester, Setup
+from batchscope.loadgen.protocols.base import Job
+from batchscope.records.load import Failure, Plan, RequestRecord
+from batchscope.runtime import now_s
+
+ASK, ANSWER, RECORDS = "batchscope_ask", "batchscope_answer", "batchscope_records"
+_FLUSH_S = 0.25
+_DRAIN_S = 10
+_PAUSE_AFTER_REFUSAL_S = 0.1  # a user of a dead server must not spin
+_CLIENT_IDS_PER_LANE = 1_000_000
+
+
+class Worker:
+    def __init__(self, environment: Any) -> None:
+        self._environment, self._runner = environment, environment.runner
+        self._records: list[RequestRecord] = []
+        self._tasks = Group()
+        self._users_may_send = Event()
+        self._users_in_flight = 0
+        self._transport: HttpTransport | GrpcTransport | None = None
+        self._answers: dict[str, Callable[..., Any]] = {
+            "time": now_s,
+            "set_up": self._set_up,
+            "run": self._run,
+            "free": self._free,
+            "audit": self._audit,
+            "drain": self._drain,
+        }
+        self._runner.register_message(ASK, lambda msg, **_: self._tasks.spawn(self._answer, msg.data))
+        environment.events.test_stop.add_listener(self._stop)
+
+    def serve(self, user: "LlmUser") -> None:
+        """One request of a user whom Locust itself paces. In a stepped run users only show the count."""
+        if not self._users_may_send.wait(1):
+            return
+        user.client_id = user.client_id or next(self._client_ids)
+        self._users_in_flight += 1
+        try:
+            record = self._send(user.client_id, next(self._jobs), None)
+        finally:
+            self._users_in_flight -= 1
+        if record.failure in (Failure.CONNECTION, Failure.REFUSED):
+            gevent.sleep(_PAUSE_AFTER_REFUSAL_S)
+
+    def _answer(self, question: dict[str, Any]) -> None:
+        answer: dict[str, Any] = {"id": question["id"]}
+        try:
+            answer["value"] = msgspec.to_builtins(self._answers[question["name"]](**question["arguments"]))
+        except BatchscopeError as error:
+            answer["error"] = str(error)
+        except Exception:  # the master would otherwise wait for ever
+            answer["error"] = traceback.format_exc()
+        self._flush()
+        self._runner.send_message(ANSWER, answer)
+
+    def _set_up(self, setup: bytes, lane: int, lanes: int) -> None:
+        self._requester = Requester(msgspec.json.decode(setup, type=Setup), lane, lanes)
+        self._transport = (GrpcTransport if self._requester.grpc_wire else HttpTransport)(self._requester)
+        self._client_ids = itertools.count(1 + lane * _CLIENT_IDS_PER_LANE)
+        self._begin(Plan(level=0))
+        self._tasks.spawn(self._tick)
+
+    def _begin(self, plan: Plan) -> Progress:
+        self._plan, self._progress = plan, Progress(plan, self._requester.load)
+        self._connections = BoundedSemaphore(self._progress.connections)
+        self._jobs = self._requester.workload.jobs(plan)
+        return self._progress
+
+    def _run(self, plan: dict[str, Any], start_s: float) -> object:
+        progress, requests = self._begin(msgspec.convert(plan, Plan)), Group()
+        gevent.sleep(max(0.0, start_s - now_s()))
+        progress.begin(start_s)
+        try:
+            for client in progress.clients:
+                for pause_s in progress.pauses_s(client):
+                    gevent.sleep(pause_s)
+                requests.spawn(self._client, client)
+            for offset_s, job in (
+                [] if self._plan.concurrency else self._requester.workload.arrivals(self._plan)
+            ):
+                gevent.sleep(max(0.0, start_s + offset_s - now_s()))
+                if progress.is_hopeless:
+                    break
+                requests.spawn(self._send, 0, job, start_s + offset_s)
+            requests.join(raise_error=True)
+        finally:
+            requests.kill()
+        return progress.audit()
+
+    def _client(self, client: int) -> None:
+        self._send(client, next(self._jobs), None)
+        while self._progress.take_another():
+            self._send(client, next(self._jobs), None)
+
+    def _free(self) -> None:
+        self._users_may_send.set()
+
+    def _audit(self) -> object:
+        audit = self._progress.audit()
+        self._progress.begin(now_s())
+        return audit
+
+    def _drain(self) -> None:
+        self._users_may_send.clear()
+        deadline_s = now_s() + _DRAIN_S
+        while self._users_in_flight and now_s() < deadline_s:
+            gevent.sleep(TICK_S)
+
+    def _stop(self, **_: object) -> None:
+        self._users_may_send.clear()
+        self._tasks.kill()
+        self._flush()
+        if self._transport:
+            self._transport.close()
+
+    def _send(self, client: int, job: Job, due_s: float | None) -> RequestRecord:
+        assert self._transport
+        start_s = now_s() if due_s is None else min(due_s, now_s())
+        if self._connections.locked():
+            self._progress.lacks_connection()
+        with self._connections:
+            sent_s = now_s()
+            reply, end_s = self._transport.send(job)
+        record = self._requester.record(self._plan, client, job, (start_s, sent_s, end_s), reply)
+        self._progress.count(record)
+        self._records.append(record)
+        if not self._plan.is_warmup:
+            self._show(record)
+        return record
+
+    def _show(self, record: RequestRecord) -> None:
+        self._environment.events.request.fire(
+            request_type="LLM",
+            name="latency",
+            response_time=(record.end_s - record.start_s) * 1e3,
+            response_length=record.output_tokens,
+            exception=record.failure and f"{record.failure}: {record.error}",
+            context={},
+        )
+        # These bypass the event, which would count each as a request in the total.
+        stats, chunks_ms = self._environment.stats, [] if record.failure else record.chunks_ms
+        if chunks_ms:
+            stats.get("TTFT", "LLM").log(chunks_ms[0], 0)
+        if len(chunks_ms) > 1 and record.output_tokens > 1:
+            stats.get("ITL", "LLM").log((chunks_ms[-1] - chunks_ms[0]) / (record.output_tokens - 1), 0)
+
+    def _tick(self) -> None:
+        flushed_s = now_s()
+        while True:
+            due_s = now_s() + TICK_S
+            gevent.sleep(TICK_S)
+            self._progress.meter.woke(due_s)
+            if due_s - flushed_s > _FLUSH_S:
+                flushed_s = due_s
+                self._flush()
+
+    def _flush(self) -> None:
+        records, self._records = self._records, []
+        if records:
+            self._runner.send_message(RECORDS, msgspec.msgpack.encode(records))
+
+
+class LlmUser(User):
+    """A client that sends its next request when its last one ends."""
+
+    worker: ClassVar[Worker]
+    client_id = 0
+
+    @task
+    def generate(self) -> None:
+        self.worker.serve(self)

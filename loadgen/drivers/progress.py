@@ -1,0 +1,105 @@
+"""One process's part of a level while it runs: what is left to send, and how the process itself fares."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from batchscope.records.load import Audit, Failure, Plan, RequestRecord
+from batchscope.records.settings import LoadSettings
+from batchscope.runtime import now_s, raise_open_files_limit
+
+TICK_S = 0.02
+_TIMER_GRAIN_S = 0.001
+_OTHER_FILES = 48
+_MOST_OPEN_REQUESTS = 25_000  # of an open loop; one address has about 28,000 ports to call from
+# A dead server fails requests at once. A level stops after this many such failures in a row, for each client.
+_HOPELESS_FAILURES_PER_CLIENT = 3
+_LEAST_OPEN_CLIENTS = 10
+OnRecord = Callable[[RequestRecord], None]
+
+
+class Driver(Protocol):
+    def run(self, plan: Plan, on_record: OnRecord) -> Audit:
+        """Start requests until a bound of the plan is reached, then let those in flight finish."""
+
+
+class LoopMeter:
+    """Fed by a timer, whose lateness is what every token's timestamp suffers too."""
+
+    def __init__(self) -> None:
+        self._start_s, self._start_cpu_s = now_s(), time.process_time()
+        self._squares_s2 = self._longest_s = 0.0
+
+    def woke(self, due_s: float) -> None:
+        lag_s = max(0.0, now_s() - due_s - _TIMER_GRAIN_S)
+        self._squares_s2 += lag_s * max(lag_s, TICK_S)  # a long stall holds up more events
+        self._longest_s = max(self._longest_s, lag_s)
+
+    def audit(self, connection_limit: int | None = None) -> Audit:
+        elapsed_s = max(now_s() - self._start_s, 1e-6)
+        return Audit(
+            cpu_cores=round((time.process_time() - self._start_cpu_s) / elapsed_s, 3),
+            mean_lag_ms=round(1e3 * self._squares_s2 / elapsed_s, 3),
+            max_lag_ms=round(1e3 * self._longest_s, 3),
+            open_files_limit=raise_open_files_limit(),
+            connection_limit=connection_limit,
+        )
+
+
+class Progress:
+    def __init__(self, plan: Plan, load: LoadSettings) -> None:
+        self._plan = plan
+        self.clients = range(plan.part, plan.concurrency or 0, plan.parts)
+        files = raise_open_files_limit()
+        self.connections = max(1, (files or 1 << 20) - _OTHER_FILES)
+        if load.max_connections:
+            self.connections = min(self.connections, max(1, plan.share_of(load.max_connections)))
+        elif not plan.concurrency:
+            self.connections = min(self.connections, _MOST_OPEN_REQUESTS)
+        self._lacked_connections = self._has_record = False
+        self._chose_stagger = load.stagger_s is None
+        self._failure_streak = 0
+        self._left: float = math.inf
+        if plan.requests and plan.concurrency:
+            # In proportion to the clients, so that workers run out together.
+            rounds, extra = divmod(plan.requests, plan.concurrency)
+            self._left = rounds * len(self.clients) + plan.share_of(extra)
+        self._left -= len(self.clients)  # each client's first request is its own
+        self.begin(now_s())
+
+    def begin(self, start_s: float) -> None:
+        self.start_s, self.meter = start_s, LoopMeter()
+
+    def pauses_s(self, client: int) -> Iterator[float]:
+        """To sleep before its first request. The first may be 0, so that replies are still read."""
+        due_s = self.start_s + self._plan.stagger_s * client / (self._plan.concurrency or 1)
+        while True:
+            # A stagger that we chose rests on a guess of how long a request takes. One that ends proves it wrong.
+            is_over = self._has_record and self._chose_stagger
+            yield 0.0 if is_over else min(TICK_S, max(0.0, due_s - now_s()))
+            if is_over or due_s - now_s() < _TIMER_GRAIN_S:
+                return
+
+    def take_another(self) -> bool:
+        """Whether a closed loop's client sends again."""
+        self._left -= 1
+        is_over = now_s() >= self.start_s + (self._plan.duration_s or math.inf)
+        return self._left >= 0 and not is_over and not self.is_hopeless
+
+    def lacks_connection(self) -> None:
+        self._lacked_connections = True
+
+    def count(self, record: RequestRecord) -> None:
+        self._has_record = True
+        is_instant = record.failure in (Failure.CONNECTION, Failure.REFUSED)
+        self._failure_streak = self._failure_streak + 1 if is_instant else 0
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._failure_streak >= _HOPELESS_FAILURES_PER_CLIENT * (
+            len(self.clients) or _LEAST_OPEN_CLIENTS
+        )
+
+    def audit(self) -> Audit:
+        return self.meter.audit(self.connections if self._lacked_connections else None)

@@ -1,0 +1,131 @@
+"""What every driver does before and after its I/O: build a request, and turn its answer into a record."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from batchscope.loadgen.address import Address
+from batchscope.loadgen.protocols.base import Job, JsonWire, Reply, error_text, failed
+from batchscope.loadgen.protocols.http import Response, post_head
+from batchscope.loadgen.protocols.openai import OpenAiWire
+from batchscope.loadgen.protocols.tgi import TgiWire
+from batchscope.loadgen.protocols.triton import TritonWire
+from batchscope.loadgen.target import Target
+from batchscope.loadgen.workloads.workload import Workload
+from batchscope.records.choices import WireProtocol
+from batchscope.records.load import Failure, Plan, RequestRecord
+from batchscope.records.settings import LoadSettings
+from batchscope.runtime import now_s
+
+if TYPE_CHECKING:
+    from batchscope.loadgen.protocols.triton_grpc import GrpcWire
+
+IDLE_S = 2  # a connection is dropped after this, before a server can close it just as it is reused
+_OVERLOAD_STATUSES = (408, 429)
+_CLOSING_S = 0.04
+
+
+class Setup(Struct, frozen=True):
+    """All that a worker needs. It holds no key: each process reads those from its own environment."""
+
+    load: LoadSettings
+    target: Target
+    prompt_seed: int
+
+
+class Requester:
+    def __init__(self, setup: Setup, lane: int = 0, lanes: int = 1) -> None:
+        self.load, target = setup.load, setup.target
+        self.address = Address.of(target.base_url, setup.load)
+        self.workload = Workload(setup.load, target, setup.prompt_seed, lane, lanes)
+        self.reuses_connections = True
+        self.grpc_wire: GrpcWire | None = None
+        if target.protocol is WireProtocol.TRITON_GRPC:
+            from batchscope.loadgen.protocols import triton_grpc
+
+            self.grpc_wire = triton_grpc.GrpcWire(
+                target.model, target.datatypes, stream=self.load.stream, extra_body=self.load.extra_body
+            )
+        else:
+            self._wire, parts = _json_wire(target, self.load), self.address.parts
+            self._head = post_head(parts.path + self._wire.path, parts.netloc, self.address.headers)
+
+    def http_request(self, job: Job) -> bytes:
+        body = self._wire.body(job)
+        return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
+
+    def was_closing(self, response: Response, written_s: float, connect_s: float) -> bool:
+        """Whether a kept connection was already being closed, so that the server never saw the request.
+
+        llama.cpp closes each after a stream, without saying so.
+        """
+        if response.size:
+            return False
+        self.reuses_connections = False
+        return now_s() - written_s < _CLOSING_S + 3 * connect_s
+
+    def read(self, response: Response, *, resent: bool) -> Reply:
+        reply = self._decode(response)
+        reply.resent = resent
+        return reply
+
+    def _decode(self, response: Response) -> Reply:
+        if response.error:
+            return failed(Failure.STREAM_ERROR, response.error)
+        if status := response.status if response.status != 200 else 0:
+            refused = 300 <= status < 500 and status not in _OVERLOAD_STATUSES
+            text = f"HTTP {status}: {error_text(b''.join(data for _, data in response.reads))}"
+            return failed(Failure.REFUSED if refused else Failure.HTTP_ERROR, text)
+        if not response.status:
+            return failed(Failure.CONNECTION, "the server closed the connection without an answer")
+        if not response.is_whole:
+            return failed(Failure.CUT_STREAM, "the connection closed in mid-reply")
+        return self._wire.decode(response.reads)
+
+    def unanswered(self, error: OSError) -> Reply:
+        if isinstance(error, TimeoutError) and error.errno is None:
+            return failed(Failure.TIMEOUT, f"no complete answer in {self.load.timeout_s:g} s")
+        return failed(Failure.CONNECTION, str(error) or type(error).__name__)
+
+    def record(
+        self, plan: Plan, client: int, job: Job, times_s: tuple[float, float, float], reply: Reply
+    ) -> RequestRecord:
+        """The times are when it was due, when it left and when it ended."""
+        start_s, sent_s, end_s = times_s
+        chunks_s = reply.chunk_times_s if self.load.stream else []
+        succeeded = reply.failure is None
+        return RequestRecord(
+            level=plan.level,
+            client=client,
+            start_s=round(start_s, 6),
+            end_s=round(end_s, 6),
+            chunks_ms=[round((time_s - start_s) * 1e5) / 100 for time_s in chunks_s],
+            input_tokens=job.input_tokens if reply.input_tokens is None and succeeded else reply.input_tokens,
+            output_tokens=self._estimate(job, reply) if reply.output_tokens is None else reply.output_tokens,
+            output_tokens_estimated=succeeded and reply.output_tokens is None,
+            failure=reply.failure,
+            error=reply.error and self.address.redact(reply.error),
+            send_delay_ms=round((sent_s - start_s) * 1e3, 2),
+            input_tokens_estimated=succeeded and reply.input_tokens is None,
+            asked_input_tokens=job.input_tokens,
+            asked_output_tokens=job.max_tokens,
+            resent=reply.resent,
+        )
+
+    def _estimate(self, job: Job, reply: Reply) -> int:
+        if not reply.texts:
+            return 0
+        if self.workload.tokenizer:
+            return min(job.max_tokens, self.workload.count_tokens("".join(reply.texts)))
+        return len(reply.texts) if self.load.stream else job.max_tokens
+
+
+def _json_wire(target: Target, load: LoadSettings) -> JsonWire[Any]:
+    if target.protocol is WireProtocol.TGI:
+        return TgiWire(stream=load.stream, extra_body=load.extra_body)
+    if target.protocol is WireProtocol.TRITON_GENERATE:
+        return TritonWire(target.model, stream=load.stream, extra_body=load.extra_body)
+    # Past EOS a model writes special tokens, whose arrival could not be timed if they were hidden.
+    extra = ({"skip_special_tokens": False} if target.engine_info else {}) | load.extra_body
+    chat = target.protocol is WireProtocol.OPENAI_CHAT
+    return OpenAiWire(target.model, chat=chat, stream=load.stream, extra_body=extra)

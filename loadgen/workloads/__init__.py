@@ -1,0 +1,3 @@
+"""Private: what is sent, and when."""
+
+__all__: list[str] = []

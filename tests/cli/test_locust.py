@@ -1,0 +1,158 @@
+"""Locust, as users run it and as `diagnose sweep` does. It patches its process, so it is never imported here."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from batchscope.records.run_folder import RunFolder
+from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
+from tests.support.servers import Completions, serving
+
+LOCUSTFILE = Path(__file__).parents[2] / "scenarios" / "llm.py"
+SMALL = ("--isl", 8, "--osl", 10)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def locust(*flags, locustfile=LOCUSTFILE):
+    command = [sys.executable, "-m", "locust", "-f", locustfile, "--only-summary", *flags]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(list(map(str, command)), text=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def test_headless_users_on_the_built_in_engine(tmp_path):
+    with locust(
+        "--headless", "-u", 4, "-r", 4, "-t", "2s", "--device", "sim", *SMALL, "--out", tmp_path
+    ) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 0, output
+    assert all(words in output for words in (" TTFT ", " ITL ", "These figures are simulated.", "Run folder"))
+    (level,) = RunFolder(tmp_path).read_levels()
+    assert (level.concurrency, level.failed, level.output_tokens) == (4, 0, 10 * level.completed)
+    assert json.loads((tmp_path / "findings.json").read_text())
+
+
+def test_in_the_web_ui_each_count_of_users_is_a_level(tmp_path):
+    port, server = free_port(), Completions()
+
+    def call(path, **form):
+        with contextlib.suppress(OSError):
+            data = urllib.parse.urlencode(form).encode() or None
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", data).read()
+
+    with (
+        serving(*server.routes) as url,
+        locust("--web-host", "127.0.0.1", "-P", port, "--out", tmp_path) as process,
+    ):
+        wait_until(lambda: call("/stats/requests"))
+        for users, total in ((1, 6), (3, 30)):
+            call("/swarm", user_count=users, spawn_rate=10, host=url, osl="10")
+            wait_until(lambda total=total: len(server.bodies) > total)
+        assert {"TTFT", "ITL"} <= {row["name"] for row in json.loads(call("/stats/requests"))["stats"]}
+        call("/stop")
+        assert any("Run folder" in line for line in process.stdout)
+    levels = RunFolder(tmp_path).read_levels()
+    assert [level.concurrency for level in levels] == [1, 3]
+    assert sum(level.output_tokens for level in levels) == 10 * len(server.bodies)
+
+
+@contextlib.contextmanager
+def master_and_workers(tmp_path, url, *flags):
+    """The second worker's clock is an hour ahead."""
+    port, ahead = free_port(), tmp_path / "ahead.py"
+    ahead.write_text(
+        f"import batchscope.runtime\nbatchscope.runtime._EPOCH_OFFSET_S += 3600\n{LOCUSTFILE.read_text()}"
+    )
+    master = (
+        "--master",
+        "--master-bind-host",
+        "127.0.0.1",
+        "--master-bind-port",
+        port,
+        "--expect-workers",
+        2,
+    )
+    worker = ("--worker", "--master-port", port)
+    with (
+        locust("--headless", "-H", url, *master, *SMALL, "--out", tmp_path / "run", *flags) as process,
+        locust(*worker),
+        locust(*worker, locustfile=ahead) as second,
+    ):
+        yield process, second
+
+
+def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(tmp_path):
+    server = Completions(slots=4, token_s=0.02)
+    with (
+        serving(*server.routes) as url,
+        master_and_workers(tmp_path, url, "--concurrency", "1,11") as (master, _),
+    ):
+        output, _ = master.communicate()
+    assert (master.returncode, "the server runs 4 of 11" in output) == (0, True), output
+    levels = RunFolder(tmp_path / "run").read_levels()
+    assert [(x.completed, x.audit.workers, x.end_s - x.start_s < 600) for x in levels] == [
+        (8, 1, True),
+        (33, 2, True),
+    ]
+    assert len({body["prompt"] for body in server.bodies}) == len(server.bodies)
+
+
+def test_a_lost_worker_is_reported(tmp_path):
+    server, flags = Completions(), ("--concurrency", 4, "--duration", 3, "--warmup", 0)
+    with serving(*server.routes) as url, master_and_workers(tmp_path, url, *flags) as (master, second):
+        wait_until(lambda: len(server.bodies) > 20)
+        second.kill()
+        output, _ = master.communicate()
+    assert "client_limited" in output
+    assert "1 of 2 workers were lost" in output
+
+
+@pytest.mark.parametrize("flags", [("--rate", 20), ("--concurrency", 3, "--protocol", "triton-grpc")])
+def test_sweep_drives_locust(tmp_path, flags):
+    common = ("--driver", "locust", "--processes", 2, "--device", "sim", *SMALL, "--requests", 13)
+    (level,) = diagnose_json("sweep", *common, *flags, "--out", tmp_path)["levels"]
+    assert (level["completed"], level["output_tokens"], level["audit"]["workers"]) == (13, 130, 2)
+
+
+def test_an_error_under_locust_keeps_its_message_and_status(tmp_path):
+    done = diagnose(
+        "sweep",
+        "--driver",
+        "locust",
+        "--processes",
+        1,
+        "--url",
+        f"127.0.0.1:{free_port()}",
+        "--out",
+        tmp_path / "r",
+    )
+    assert (done.returncode, "error: Cannot reach" in done.stderr, list(tmp_path.iterdir())) == (3, True, [])
+
+
+def test_nothing_outlives_a_killed_sweep(tmp_path):
+    flags = ["--driver", "locust", "--processes", "2", "--device", "sim", "--duration", "60", "--osl", "8"]
+    with subprocess.Popen(
+        [*COMMAND, "sweep", *flags, "--out", tmp_path], stderr=subprocess.DEVNULL
+    ) as process:
+        wait_until((tmp_path / "requests.jsonl").exists)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert len(children) == 5
+    wait_until(lambda: all(map(has_ended, children)))

@@ -1,0 +1,74 @@
+"""Scripted HTTP servers on loopback, on a thread of their own."""
+
+import asyncio
+import contextlib
+import json
+import threading
+
+from aiohttp import web
+
+DONE = b'data: {"choices":[{"text":"a","finish_reason":"length"}]}\n\n'
+
+
+@contextlib.contextmanager
+def serving(*routes, tls=None):
+    """Gives the URL."""
+    loop = asyncio.new_event_loop()
+    app = web.Application()
+    app.add_routes(routes)
+    runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls, backlog=512).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield f"http{'s' if tls else ''}://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def answering(status=200, body=b'{"error":"why"}', delay_s=0, **more):
+    async def handler(request):
+        await asyncio.sleep(delay_s)
+        return web.Response(status=status, body=body, **more)
+
+    return handler
+
+
+class Completions:
+    """An OpenAI-style server that runs `slots` requests at once, and keeps what it was sent."""
+
+    def __init__(self, slots=1000, token_s=0.01, owner="someone"):
+        self.bodies, self.headers = [], []
+        self.running = self.waiting = 0
+        self._slots, self._token_s = asyncio.Semaphore(slots), token_s
+        models = json.dumps({"data": [{"id": "m", "owned_by": owner}]}).encode()
+        self.routes = [
+            web.get("/v1/models", answering(body=models)),
+            web.post("/v1/completions", self.complete),
+        ]
+
+    async def complete(self, request):
+        body = await request.json()
+        self.bodies.append(body)
+        self.headers.append(request.headers)
+        usage = {"prompt_tokens": len(body["prompt"].split()), "completion_tokens": body["max_tokens"]}
+        last = {"choices": [{"text": "", "finish_reason": "length"}], "usage": usage}
+        response = web.StreamResponse()
+        self.waiting += 1
+        async with self._slots:
+            self.waiting, self.running = self.waiting - 1, self.running + 1
+            if body["stream"]:
+                await response.prepare(request)
+            for _ in range(body["max_tokens"]):
+                await asyncio.sleep(self._token_s)
+                if body["stream"]:
+                    await response.write(b'data: {"choices":[{"text":" a"}]}\n\n')
+            self.running -= 1
+        if not body["stream"]:
+            return web.json_response(last)
+        await response.write(b"data: %b\n\n" % json.dumps(last).encode())
+        return response
