@@ -66,7 +66,7 @@ def _queue(lightest: Level, top: Level, running: float, server: ServerKind | Non
     return Verdict(
         cause=Cause.BATCH_SIZE_CAP,
         confidence=Confidence.POSSIBLE,
-        summary=f"the server runs {cap:,} of {top.concurrency:,} requests at once, and the others queue",
+        summary=f"the server runs about {cap:,} of {top.concurrency:,} requests at once, and the others queue",
         evidence=evidence,
         knob=knob.name if knob else None,
         value=value,

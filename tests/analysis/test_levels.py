@@ -114,9 +114,9 @@ def test_a_level_that_was_not_delivered_is_invalid_and_comes_first(delay_ms, aud
 @pytest.mark.parametrize(
     ("levels", "cause", "words"),
     [
-        ([(32, {"slots": 8})], "batch_size_cap", "runs 8 of 32"),
-        ([(1, {}), (2, {"slots": 1})], "batch_size_cap", "runs 1 of 2"),
-        ([(1, {}), (50, {}), (100, {"slots": 64})], "batch_size_cap", "runs 64 of 100"),
+        ([(32, {"slots": 8})], "batch_size_cap", "about 8 of 32"),
+        ([(1, {}), (2, {"slots": 1})], "batch_size_cap", "about 1 of 2"),
+        ([(1, {}), (50, {}), (100, {"slots": 50})], "batch_size_cap", "about 50 of 100"),
         ([(32, {})], "healthy", "run at once"),
         ([(1, {}), (32, {})], "healthy", "still rises"),
         ([(1, {"ttft_ms": 400}), (32, {"ttft_ms": 400})], "healthy", "still rises"),

@@ -246,8 +246,8 @@ def test_the_rendered_finding():
         ),  # a slow first token, no queue
         ([level(1, 500, 0.01), level(16, 7000, 0.02)], "healthy", "still rises"),
         ([level(1, 50, 0.5)], "undetermined", "one level"),
-        ([level(100, 194), level(50, 193)], "undetermined", "flat"),
-        ([level(100, 7000), level(100, 7100)], "undetermined", "one level"),
+        ([level(100, 194), level(50, 193)], "compute_saturated", "flat"),
+        ([level(100, 7000), level(100, 7100)], "healthy", "run at once"),
         (
             [level(1, 100), level(50, 4000, failed=30, failures={Failure.TIMEOUT: 30})],
             "undetermined",
@@ -281,11 +281,11 @@ def test_only_the_start_that_served_the_run_is_judged():
     logs = read(*before.lines("jsonl"), *after.lines("jsonl")).logs
     levels = [level(16, 1600, **window_of(after))]
     (finding,) = diagnose(Evidence(logs, levels))
-    assert (finding.cause, finding.evidence[-1]) == (
+    assert (finding.cause, finding.evidence[-2]) == (
         "healthy",
         "left out: 1 server start not logged during the run",
     )
-    assert "another time or server" in diagnose(Evidence(logs[:1], levels))[0].evidence[-1]
+    assert "another time or server" in diagnose(Evidence(logs[:1], levels))[0].evidence[-2]
 
 
 def test_random_runs_agree_with_the_schedulers_record():

@@ -65,7 +65,9 @@ def test_in_the_web_ui_each_count_of_users_is_a_level(tmp_path):
         for users, total in ((1, 6), (3, 30)):
             call("/swarm", user_count=users, spawn_rate=10, host=url, osl="10")
             wait_until(lambda total=total: len(server.bodies) > total)
-        assert {"TTFT", "ITL"} <= {row["name"] for row in json.loads(call("/stats/requests"))["stats"]}
+        wait_until(
+            lambda: {"TTFT", "ITL"} <= {row["name"] for row in json.loads(call("/stats/requests"))["stats"]}
+        )
         call("/stop")
         assert any("Run folder" in line for line in process.stdout)
     levels = RunFolder(tmp_path).read_levels()
@@ -105,7 +107,7 @@ def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(tmp_pat
         master_and_workers(tmp_path, url, "--concurrency", "1,11") as (master, _),
     ):
         output, _ = master.communicate()
-    assert (master.returncode, "the server runs 4 of 11" in output) == (0, True), output
+    assert (master.returncode, "the server runs about 4 of 11" in output) == (0, True), output
     levels = RunFolder(tmp_path / "run").read_levels()
     assert [(x.completed, x.audit.workers, x.end_s - x.start_s < 600) for x in levels] == [
         (8, 1, True),
