@@ -10,6 +10,7 @@ from batchscope.records.server_settings import Authority, Origin, ServerSettings
 
 MOST_SAMPLES = 16_000  # in all of a file's logs
 _MOST_TRACKS = 100
+_FEWEST_SAMPLES = 128  # that thinning leaves an engine
 _LIMITS = ("max_batch_size", "max_num_tokens", "kv_blocks", "tokens_per_block")
 Values = Mapping[str, object]
 
@@ -30,6 +31,7 @@ class Collector:
         self._every_start: list[tuple[ServerKind, _Start]] = []
         self._tracks: list[Track] = []
         self._added = 0
+        self.share_read = 1.0  # of the file, where its size is known
 
     def origin(self, line: int, authority: Authority = Authority.LOGGED) -> Origin:
         return Origin(f"{self.source}:{line}", authority)
@@ -102,8 +104,14 @@ class Collector:
         return True
 
     def bound(self) -> None:
-        while sum(len(track.log.samples) for track in self._tracks) > MOST_SAMPLES:
-            max(self._tracks, key=lambda track: len(track.log.samples)).thin()
+        """Thinning at once for the whole file saves building samples that would be dropped later."""
+        most: float = MOST_SAMPLES
+        while sum(len(track.log.samples) for track in self._tracks) > most:
+            most = max(MOST_SAMPLES * self.share_read, _FEWEST_SAMPLES)
+            longest = max(self._tracks, key=lambda track: len(track.log.samples))
+            if len(longest.log.samples) <= _FEWEST_SAMPLES:
+                break
+            longest.thin()
 
     def logs(self) -> list[ServerLog]:
         """Can be called while reading goes on."""

@@ -1,6 +1,7 @@
 """Read one file, recognising each thing in it by its content."""
 
 import io
+import os
 import re
 import sys
 import unicodedata
@@ -44,6 +45,7 @@ class InputFile:
     """Takes a file's blocks in order. Its results can be asked for after any `finish`."""
 
     def __init__(self, source: str) -> None:
+        self.size_bytes = self._bytes_read = 0
         self.source = source
         self._tables: list[Series] = []
         self.problems: list[str] = []  # why something that looked readable was not
@@ -79,6 +81,8 @@ class InputFile:
     def add(self, block: bytes) -> None:
         if not block:
             return
+        self._bytes_read += len(block)
+        self._collector.share_read = min(1.0, self._bytes_read / (self.size_bytes or 1))
         first, whole_to_line = self._num_lines + 1, 0
         numbers: Sequence[int]
         split = None
@@ -150,6 +154,7 @@ def read_input_file(path: Path, before: InputFile | None = None) -> InputFile:
         if path == STDIN:
             return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), file)
         with path.open("rb") as stream:
+            file.size_bytes = os.fstat(stream.fileno()).st_size
             return _read(stream, file)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

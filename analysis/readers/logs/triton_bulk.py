@@ -164,6 +164,8 @@ def _read_like(
         name = key[1].decode() if key and colon.start() < message.end() else None
         if key is None or name not in (*KEYS, triton.TIMESTAMP):
             continue
+        if name == triton.FREE_BLOCKS and triton.USED_BLOCKS.encode() in message[0]:
+            continue
         at = colons[first + position]
         # No two keys have the same length and the same first letters.
         matches &= _same_bytes(words, np.maximum(at - len(key[0]), 0), key[0][:_WORD])
