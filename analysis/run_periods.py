@@ -17,7 +17,7 @@ _FEWEST_SCRAPES = 3  # one or two may catch only a burst of arrivals
 
 
 def judge_level(servers: list[Server], level: Level) -> list[list[Episode]]:
-    """Logs are appended to, so one often holds the start before a fix beside the start that served the run."""
+    """Logs are appended to, so one may hold the start before a fix beside the start that served the run."""
     periods = [period for server in servers if (period := _during(server, level))]
     if not periods:
         return [episodes(_unmatched(server)) for server in servers]
@@ -55,7 +55,7 @@ def _unmatched(server: Server) -> Server:
 
 
 def _outdoes(one: Episode, other: Episode) -> bool:
-    """Of a server's log and its metrics, the one that shows more speaks. The other adds what it alone sees."""
+    """Of a server's log and its metrics, the more detailed speaks. The other adds what it alone sees."""
     log, other_log = one.period.server.log, other.period.server.log
     cause, other_cause = one.verdicts[0].cause, other.verdicts[0].cause
     if log.server is not other_log.server or log.is_scraped == other_log.is_scraped:

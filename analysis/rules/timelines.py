@@ -58,15 +58,15 @@ def _queue(lightest: Level, top: Level, running: float, server: ServerKind | Non
         1, peak if peak >= _LEVEL_SHARE * running and top.steady and peak > running + 0.5 else round(running)
     )
     evidence.append(
-        f"a KV pool or a front end that holds {counted(cap, 'request')} would look the same; a pool holds more "
-        "of them when --isl and --osl are smaller"
+        f"a KV pool or a front end that holds {counted(cap, 'request')} would look the same; a pool holds "
+        "more of them when --isl and --osl are smaller"
     )
     knob, value = DIALECTS[server].max_batch_size if server else None, power_of_two_from(top.concurrency)
     advice = knob.advise(value) if knob else f"raise the server's limit on running requests to {value}"
     return Verdict(
         cause=Cause.BATCH_SIZE_CAP,
         confidence=Confidence.POSSIBLE,
-        summary=f"the server runs about {cap:,} of {top.concurrency:,} requests at once, and the others queue",
+        summary=f"the server runs about {cap:,} of {top.concurrency:,} requests at once, and the rest queue",
         evidence=evidence,
         knob=knob.name if knob else None,
         value=value,

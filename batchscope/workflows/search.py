@@ -53,7 +53,8 @@ def conclude(kind: Search, levels: list[Level]) -> Found:
     if level is None:
         summary = "No level met the SLO." if kind is Search.SLO else "No level could be used."
     else:
-        at = f"{describe_load(level.concurrency, level.rate, level.speedup)} ({level.output_tokens_per_s:,.0f} tokens/s)"
+        load = describe_load(level.concurrency, level.rate, level.speedup)
+        at = f"{load} ({level.output_tokens_per_s:,.0f} tokens/s)"
         summary = {
             (Search.KNEE, True): f"The knee is at {at}: more load adds little.",
             (Search.KNEE, False): f"There is no knee up to {at}.",

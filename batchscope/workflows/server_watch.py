@@ -86,7 +86,7 @@ class _Feed:
         return bool(log.recent) and log.recent[-1].line <= self._old_lines
 
     def _aligned(self, log: ServerLog) -> ServerLog:
-        """A line is read after it is written, so the least delay is the clocks' offset, time zone included."""
+        """A line is read after it is written, so the least delay is the clocks' offset, zone and all."""
 
         def seen_s(sample: Sample) -> float:
             return self._times_s[min(bisect_left(self._last_lines, sample.line), len(self._times_s) - 1)]

@@ -83,7 +83,7 @@ class Levels:
         return structs.replace(plan, concurrency=clients, requests=requests and max(requests, clients))
 
     def _stagger_s(self, plan: Plan) -> float:
-        """Equal requests that start together also end together, and then queue in the client and the server."""
+        """Equal requests that start together also end together, and queue in the client and the server."""
         if self._load.stagger_s is not None or not plan.concurrency:
             return self._load.stagger_s or 0.0
         service_s = self._service_s or 0.0

@@ -75,7 +75,7 @@ class Progress:
         """To sleep before its first request. The first may be 0, so that replies are still read."""
         due_s = self.start_s + self._plan.stagger_s * client / (self._plan.concurrency or 1)
         while True:
-            # A stagger that we chose rests on a guess of how long a request takes. One that ends proves it wrong.
+            # Our own stagger is to be shorter than a request, so the first to end shows that it is over.
             is_over = self._has_record and self._chose_stagger
             yield 0.0 if is_over else min(TICK_S, max(0.0, due_s - now_s()))
             if is_over or due_s - now_s() < _TIMER_GRAIN_S:

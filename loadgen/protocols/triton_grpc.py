@@ -1,4 +1,4 @@
-"""Triton's streaming RPC, with the tensors that TensorRT-LLM's own client sends. It needs the triton extra."""
+"""Triton's streaming RPC, with the tensors that TensorRT-LLM's client sends. It needs the triton extra."""
 
 import struct
 from typing import Any

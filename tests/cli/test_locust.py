@@ -1,4 +1,4 @@
-"""Locust, as users run it and as `diagnose sweep` does. It patches its process, so it is never imported here."""
+"""Locust, as users run it and as `diagnose sweep` does. It patches its process, so it is not imported."""
 
 import contextlib
 import json

@@ -17,7 +17,8 @@ STREAM = [
     b'data: {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":3}}\n\ndata: [DONE]\n\n',
 ]
 TGI_TOKEN = b'data:{"index":1,"token":{"id":3,"text":" a"},"generated_text":null,"details":null}\n\n'
-TGI_LAST = b'data:{"token":{"text":"."},"generated_text":" a.","details":{"generated_tokens":2,"input_length":9}}\n\n'
+TGI_LAST = b'data:{"token":{"text":"."},"generated_text":" a.",'
+TGI_LAST += b'"details":{"generated_tokens":2,"input_length":9}}\n\n'
 
 
 @pytest.mark.parametrize(

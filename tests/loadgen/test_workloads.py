@@ -17,7 +17,8 @@ from batchscope.records.choices import Arrivals, WireProtocol
 from batchscope.records.load import Plan
 from batchscope.records.settings import LoadSettings
 
-AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:04.5000000,1200,8\n2023-11-16 18:17:03.0000000,40,10\n"
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+AZURE += "2023-11-16 18:17:04.5000000,1200,8\n2023-11-16 18:17:03.0000000,40,10\n"
 
 
 def workload(seed=0, lane=0, lanes=1, protocol=WireProtocol.OPENAI_COMPLETIONS, **settings):
