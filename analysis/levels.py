@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from msgspec import structs
@@ -10,27 +9,14 @@ from msgspec import structs
 from batchscope.analysis import statistics
 from batchscope.analysis.audit import judge_delivery
 from batchscope.analysis.statistics import SLICES, Histogram
-from batchscope.analysis.tally import Columns, Floats, Mask, Tally
+from batchscope.analysis.tally import Columns, Floats, Tally
+from batchscope.analysis.window import Window, full_load, is_steady_state
 from batchscope.records.load import Audit, Goodput, Level, Plan, RequestRecord, Stats
 from batchscope.records.slo import Slo
 
 _CHUNKS_AT_ONCE = 200_000
+_YARDSTICKS = 16
 _PEAK_SHARE = 0.03  # of the time; a briefer peak is one request ending as another begins
-
-
-@dataclass(frozen=True)
-class Window:
-    start_s: float
-    end_s: float
-
-    @property
-    def seconds(self) -> float:
-        return max(self.end_s - self.start_s, 1e-6)
-
-    def mean_count(self, from_s: Floats, to_s: Floats) -> float:
-        """How many of these spans were open at once, on average."""
-        overlaps_s = np.minimum(to_s, self.end_s) - np.maximum(from_s, self.start_s)
-        return float(overlaps_s[overlaps_s > 0].sum()) / self.seconds
 
 
 def summarize_level(
@@ -44,34 +30,30 @@ def summarize_level(
 ) -> Level:
     """`records` are the tally's own again: it does not keep their chunks."""
     every = tally.columns()
-    whole = Window(float(every.start_s.min()), float(every.end_s.max()))
-    full, in_full = _full_load(every, plan)
-    is_steady = bool((in_full & every.done).any()) and 2 * int(in_full.sum()) >= (
-        plan.concurrency or tally.count
-    )
+    done, whole = every.take(every.done), Window.around(every)
+    is_streamed = bool(np.isfinite(done.first_s).any())
+    admitted_s = _admitted_s(done)
+    full, in_full = full_load(every, plan, done.end_s - admitted_s)
+    is_steady = is_steady_state(every, in_full, plan)
     window, counted = (full, every.take(in_full)) if is_steady else (whole, every)
-    done, timed = every.take(every.done), counted.take(counted.done)
+    # One round still has a stretch of full load, unless clients whose requests failed cut it short.
+    loaded = full if is_steady or (plan.concurrency and not tally.failures) else whole
+    timed = counted.take(counted.done)
     order = np.argsort(timed.start_s)
     latency_ms, ttft_ms = (((to_s - timed.start_s) * 1e3)[order] for to_s in (timed.end_s, timed.first_s))
-    latency = statistics.describe(latency_ms)
-    in_flight = full.mean_count(every.sent_s, every.end_s)
+    latency, ttft = statistics.describe(latency_ms), statistics.describe(ttft_ms[np.isfinite(ttft_ms)])
+    in_flight, running = (
+        loaded.mean_count(every.sent_s, every.end_s),
+        loaded.mean_count(admitted_s, done.end_s),
+    )
+    batch = loaded.mean_count(done.first_s, done.last_s) if is_streamed else running
     total_tokens = int(done.tokens.sum())
     overall = total_tokens / whole.seconds
-
-    is_streamed = bool(np.isfinite(done.first_s).any())
-    if is_streamed:
-        slice_rates, itl = _token_timeline(records, window)
-        tokens_per_s, ci95 = (
-            float(slice_rates.mean()),
-            statistics.half_width(slice_rates) if is_steady else None,
-        )
-        batch = full.mean_count(done.first_s, done.last_s)
-    else:
-        tokens_per_s, ci95 = (
-            _whole_reply_rate(plan, timed, done, window, latency) if is_steady else (overall, None)
-        )
-        itl, batch = Stats(), min(in_flight, tokens_per_s * _least_seconds_per_token(done))
-    audit = judge_delivery(plan, structs.replace(audit, resent=tally.resent), counted, in_flight, latency)
+    tokens_per_s, ci95 = _token_rate(done, admitted_s, window) if is_steady else (overall, None)
+    itl = _token_gaps(records, window) if is_streamed else Stats()
+    audit = judge_delivery(
+        plan, structs.replace(audit, resent=tally.resent), counted, in_flight, ttft, latency
+    )
     requests_per_s = tokens_per_s * len(done.tokens) / total_tokens if total_tokens else 0.0
     least_ttft_s = float(np.nanmin(done.first_s - done.sent_s)) if is_streamed else None
     return Level(
@@ -92,9 +74,9 @@ def summarize_level(
         requests_per_s=round(requests_per_s, 3),
         effective_batch=round(batch, 3),
         effective_batch_estimated=not is_streamed,
-        running=round(batch if least_ttft_s is None else _running(done, full, least_ttft_s), 3),
-        peak_batch=_peak(done, full) if is_streamed else None,
-        ttft_ms=statistics.describe(ttft_ms[np.isfinite(ttft_ms)]),
+        running=round(running, 3),
+        peak_batch=_peak(done, loaded) if is_streamed else None,
+        ttft_ms=ttft,
         itl_ms=itl,
         latency_ms=latency,
         least_ttft_ms=None if least_ttft_s is None else round(least_ttft_s * 1e3, 3),
@@ -109,38 +91,48 @@ def summarize_level(
     )
 
 
-def _full_load(every: Columns, plan: Plan) -> tuple[Window, Mask]:
-    """From the end of the ramp-up to the start of the drain, and the requests that started in it."""
-    if plan.concurrency:
-        _, clients = np.unique(every.client, return_inverse=True)
-        first_starts, last_ends = np.full(clients.max() + 1, np.inf), np.zeros(clients.max() + 1)
-        np.minimum.at(first_starts, clients, every.start_s)
-        np.maximum.at(last_ends, clients, every.end_s)
-        start_s, end_s = float(first_starts.max()), float(last_ends.min())
-    else:
-        start_s, end_s = float(every.end_s.min()), float(every.start_s.max())
-    if end_s <= start_s:
-        return Window(float(every.start_s.min()), float(every.end_s.max())), np.zeros(len(every.client), bool)
-    has_ramp = plan.concurrency != 1
-    return Window(start_s, end_s), (every.start_s > start_s if has_ramp else True) & (every.start_s <= end_s)
+def _admitted_s(done: Columns) -> Floats:
+    """When each request stopped queueing, at the earliest.
+
+    The first requests, and the quickest, waited for no other. One with n times their tokens takes at most n
+    times as long, to its first token or, where replies come whole, to its end.
+    """
+    is_whole = np.isnan(done.first_s)
+    seen_s = np.where(is_whole, done.end_s, done.first_s)
+    taken_s = seen_s - done.sent_s
+    sizes = (done.prompt_tokens, np.where(is_whole, np.maximum(done.tokens, 1), 1))
+    least_s = taken_s.copy()
+    for index in {*np.argsort(done.sent_s)[:_YARDSTICKS], *np.argsort(taken_s)[:_YARDSTICKS]}:
+        times = np.maximum(1, np.maximum(*(size / size[index] for size in sizes)))
+        np.minimum(least_s, taken_s[index] * times, out=least_s)
+    return seen_s - least_s
 
 
-def _token_timeline(records: Iterable[RequestRecord], window: Window) -> tuple[Floats, Stats]:
-    """Tokens a second in each slice of the window, and the gaps between tokens in it."""
-    tokens, gaps = np.zeros(SLICES), Histogram()
+def _token_rate(done: Columns, admitted_s: Floats, window: Window) -> tuple[float, float | None]:
+    """Tokens are spread over their request's time in the server: they come in waves, which edges cut."""
+    from_s = np.minimum(admitted_s, done.end_s - 1e-6)
+    rates = done.tokens / (done.end_s - from_s)
+    edges_s = np.linspace(window.start_s, window.end_s, SLICES + 1).tolist()
+    means = np.array(
+        [Window(*pair).mean_count(from_s, done.end_s, rates) for pair in itertools.pairwise(edges_s)]
+    )
+    return float(means.mean()), statistics.half_width(means)
+
+
+def _token_gaps(records: Iterable[RequestRecord], window: Window) -> Stats:
+    gaps = Histogram()
     for batch in _batches(records):
         sizes = np.array([len(record.chunks_ms) for record in batch])
         counts = np.array([record.output_tokens for record in batch])
         chunks_ms = np.fromiter(itertools.chain.from_iterable(record.chunks_ms for record in batch), float)
         offsets_s = np.repeat([record.start_s - window.start_s for record in batch], sizes) + chunks_ms / 1e3
         inside = (offsets_s >= 0) & (offsets_s <= window.seconds + 1e-5)  # chunks are stored to 10 us
+        inside[np.cumsum(sizes) - sizes] = False
         slices = np.clip(offsets_s / window.seconds * SLICES, 0, SLICES - 1).astype(np.intp)
-        tokens += np.bincount(slices[inside], np.repeat(counts / sizes, sizes)[inside], SLICES)
         # Chunks are not tokens. Scaled so, a request's gaps average (last - first) / (tokens - 1).
         scales = np.repeat((sizes - 1) / np.maximum(counts - 1, 1), sizes)
-        inside[np.cumsum(sizes) - sizes] = False
         gaps.add((np.diff(chunks_ms, prepend=0) * scales)[inside], slices[inside])
-    return tokens * SLICES / window.seconds, gaps.describe()
+    return gaps.describe()
 
 
 def _batches(records: Iterable[RequestRecord]) -> Iterator[list[RequestRecord]]:
@@ -154,34 +146,6 @@ def _batches(records: Iterable[RequestRecord]) -> Iterator[list[RequestRecord]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _whole_reply_rate(
-    plan: Plan, timed: Columns, done: Columns, window: Window, latency: Stats
-) -> tuple[float, float | None]:
-    """A closed loop's replies come in waves, which a window's edges would cut. Little's law has no edges."""
-    if not plan.concurrency:
-        ended = done.take((done.end_s > window.start_s) & (done.end_s <= window.end_s))
-        tokens, _ = np.histogram(ended.end_s, SLICES, (window.start_s, window.end_s), weights=ended.tokens)
-        return float(tokens.sum()) / window.seconds, statistics.half_width(tokens * SLICES / window.seconds)
-    served_s = max(float((timed.end_s - timed.sent_s).sum()), 1e-6)
-    rate = window.mean_count(done.sent_s, done.end_s) * float(timed.tokens.sum()) / served_s
-    return rate, round(
-        rate * latency.ci95 / latency.mean, 3
-    ) if latency.ci95 is not None and latency.mean else None
-
-
-def _least_seconds_per_token(done: Columns) -> float:
-    """Some first request waited for no other, so it shows what the server takes once a request runs."""
-    if not done.tokens.any():
-        return 0.0
-    paces_s = ((done.end_s - done.sent_s) / np.maximum(done.tokens, 1))[done.tokens > 0]
-    return float(paces_s.min())
-
-
-def _running(done: Columns, window: Window, least_ttft_s: float) -> float:
-    """A request is taken to have run from the quickest TTFT before its first token."""
-    return window.mean_count(done.first_s - least_ttft_s, done.last_s)
 
 
 def _peak(done: Columns, window: Window) -> int:

@@ -23,6 +23,7 @@ class Columns:
     last_s: Floats
     end_s: Floats
     tokens: Floats  # NaN if it failed
+    prompt_tokens: Floats
 
     @property
     def done(self) -> Mask:
@@ -61,7 +62,8 @@ class Tally:
             self.input_estimated |= record.input_tokens_estimated
             self.output_estimated |= record.output_tokens_estimated
         sent_s = start_s + record.send_delay_ms / 1e3
-        self._values.extend((record.client, start_s, sent_s, first_s, last_s, record.end_s, tokens))
+        times_s = (start_s, sent_s, first_s, last_s, record.end_s)
+        self._values.extend((record.client, *times_s, tokens, record.input_tokens or 1))
 
     def columns(self) -> Columns:
         """They share this tally's memory, so add nothing while they are in use."""

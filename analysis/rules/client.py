@@ -94,7 +94,7 @@ def rule_out(period: Period) -> str | None:
     if not period.samples:
         return None
     if period.level and clients and (present := _mean_present(period)) >= _MOST_CLIENTS * clients:
-        return f"{text}: on average {present:,.0f} of {clients:,} were in the engine"
+        return f"{text}: on average {min(present, clients):,.0f} of {clients:,} were in the engine"
     if not period.level and 2 * sum(bool(sample.waiting) for sample in period.samples) > len(period.samples):
         return f"{text}: {max(sample.active for sample in period.samples):,} requests reached the engine"
     return None

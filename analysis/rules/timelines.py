@@ -19,7 +19,12 @@ _COLLECT = "sweep again with --metrics-url URL or --server-log FILE"
 def describe(lightest: Level, top: Level, series: Series | None, server: ServerKind | None) -> Verdict:
     running, peak = _running(top, lightest), top.peak_batch or 0
     measurable = lightest.effective_batch >= _LEAST_MEASURABLE_BATCH
-    if measurable and max(running, peak) <= min((1 - _QUEUED_SHARE) * top.concurrency, top.concurrency - 0.9):
+    scales = series and series.curve and series.curve.gain >= _LEVEL_SHARE * series.curve.step
+    if (
+        measurable
+        and not scales
+        and max(running, peak) <= min((1 - _QUEUED_SHARE) * top.concurrency, top.concurrency - 0.9)
+    ):
         verdict = _queue(lightest, top, running, server)
     else:
         verdict = _no_queue(top, series, measurable)
@@ -29,7 +34,7 @@ def describe(lightest: Level, top: Level, series: Series | None, server: ServerK
 
 def describe_batch(level: Level) -> str:
     text = f"on average {level.effective_batch:,.1f} of {level.concurrency:,} clients were generating"
-    return text + " (estimated from the quickest reply)" * level.effective_batch_estimated
+    return text + " (estimated from the quickest replies)" * level.effective_batch_estimated
 
 
 def _running(top: Level, lightest: Level) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gevent
+import gevent.lock
 import gevent.socket
 import msgspec
 from locust import events
@@ -48,6 +49,7 @@ class _Test:
         self._session: Session | None = None
         self._users: UserLevels | None = None
         self._greenlet: Any = None
+        self._stopping = gevent.lock.Semaphore()
 
     def open(self) -> bool:
         with self._reporting():
@@ -74,9 +76,16 @@ class _Test:
         self._greenlet = gevent.spawn(self._run, self.open())
 
     def stop(self, **_: object) -> None:
+        with self._stopping:  # on Ctrl-C, Locust stops the test from two greenlets
+            self._finish()
+
+    def _finish(self) -> None:
         greenlet, self._greenlet = self._greenlet, None
         if greenlet is not None and greenlet is not gevent.getcurrent():
             greenlet.kill()
+            if self._session and self._users is None:
+                _log.warning("The test was stopped before the sweep's last level had finished.")
+                self._workers.ask("abort", {worker: {} for worker in self._workers.enrolled})
         session, users, self._session, self._users = self._session, self._users, None, None
         with self._reporting():
             if users:

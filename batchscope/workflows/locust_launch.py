@@ -11,7 +11,7 @@ from batchscope.engine.server.child import require_posix, run_child
 from batchscope.errors import InputError, ServerError
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import Scenario
-from batchscope.workflows.session import Sweep, conclude
+from batchscope.workflows.session import Sweep, abandon, conclude
 
 _LOCUSTFILE = Path(__file__).parents[1] / "cli" / "locustfile.py"
 
@@ -39,6 +39,6 @@ def sweep_with_locust(scenario: Scenario, out: Path | None) -> Sweep:
         if status or not run.read_levels():
             raise ServerError(f"Locust ended with status {status} before the sweep did.")
     except BaseException:
-        run.discard_if_unused()
+        abandon(run)
         raise
     return conclude(run)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from batchscope.analysis.audit import is_distorted
 from batchscope.analysis.levels import summarize_level
 from batchscope.analysis.tally import Tally
 from batchscope.engine.limits import Limits, RequestRefused
@@ -48,10 +49,14 @@ def open_session(scenario: Scenario, out: Path | None) -> Iterator["Session"]:
             yield session
             session.watch.warn_of_silence(scenario.load)
     except BaseException:
-        run.discard_if_unused()
-        if run.exists():
-            notify(f"The requests so far are in {run.path}. Levels finished: {len(run.read_levels())}.")
+        abandon(run)
         raise
+
+
+def abandon(run: RunFolder) -> None:
+    run.discard_if_unused()
+    if run.exists():
+        notify(f"The requests so far are in {run.path}. Levels finished: {len(run.read_levels())}.")
 
 
 def conclude(run: RunFolder) -> Sweep:
@@ -176,6 +181,8 @@ class Session:
         notify(f"{label}: {level.output_tokens_per_s:,.1f} output tokens/s{estimated}")
         if level.audit and not level.valid:
             notify(f"  Invalid: {'; '.join(level.audit.problems)}.")
+        elif level.audit and is_distorted(level.audit, level.ttft_ms, level.latency_ms):
+            notify(f"  The generator was held up: times may be {level.audit.mean_lag_ms:,.0f} ms too long.")
         if tally.first_failed:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in level.failures.items())
             notify(f"  {level.failed:,} failed ({kinds}). The first: {tally.first_failed.error}")

@@ -76,8 +76,9 @@ class _LevelRun:
             sent_s = now_s()
             reply, end_s = await self._transport.send(job)
         record = self._requester.record(self._plan, client, job, (start_s, sent_s, end_s), reply)
-        self._progress.count(record)
         self._on_record(record)
+        if pause_s := self._progress.count(record):
+            await asyncio.sleep(pause_s)
 
     async def _watch_loop(self) -> None:
         while True:

@@ -107,6 +107,8 @@ class GrpcTransport:
                 responses.append((now_s(), response))
         except grpc.RpcError as error:
             return failure_of(error, had_begun=bool(responses)), now_s()
+        except TimeoutError as error:
+            return self._requester.unanswered(error), now_s()
         finally:
             call.cancel()
         end_s = now_s()

@@ -17,13 +17,12 @@ from batchscope.loadgen.drivers.gevent_transports import GrpcTransport, HttpTran
 from batchscope.loadgen.drivers.progress import TICK_S, Progress
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.loadgen.protocols.base import Job
-from batchscope.records.load import Failure, Plan, RequestRecord
+from batchscope.records.load import Plan, RequestRecord
 from batchscope.runtime import now_s
 
 ASK, ANSWER, RECORDS = "batchscope_ask", "batchscope_answer", "batchscope_records"
 _FLUSH_S = 0.25
-_DRAIN_S = 10
-_PAUSE_AFTER_REFUSAL_S = 0.1  # a user of a dead server must not spin
+_DRAIN_S = 20
 _CLIENT_IDS_PER_LANE = 1_000_000
 
 
@@ -33,7 +32,7 @@ class Worker:
         self._records: list[RequestRecord] = []
         self._tasks = Group()
         self._users_may_send = Event()
-        self._users_in_flight = 0
+        self._in_flight: set[Any] = set()
         self._transport: HttpTransport | GrpcTransport | None = None
         self._answers: dict[str, Callable[..., Any]] = {
             "time": now_s,
@@ -42,6 +41,7 @@ class Worker:
             "free": self._free,
             "audit": self._audit,
             "drain": self._drain,
+            "abort": self._abort,
         }
         self._runner.register_message(ASK, lambda msg, **_: self._tasks.spawn(self._answer, msg.data))
         environment.events.test_stop.add_listener(self._stop)
@@ -51,13 +51,7 @@ class Worker:
         if not self._users_may_send.wait(1):
             return
         user.client_id = user.client_id or next(self._client_ids)
-        self._users_in_flight += 1
-        try:
-            record = self._send(user.client_id, next(self._jobs), None)
-        finally:
-            self._users_in_flight -= 1
-        if record.failure in (Failure.CONNECTION, Failure.REFUSED):
-            gevent.sleep(_PAUSE_AFTER_REFUSAL_S)
+        self._send(user.client_id, next(self._jobs), None)
 
     def _answer(self, question: dict[str, Any]) -> None:
         answer: dict[str, Any] = {"id": question["id"]}
@@ -120,8 +114,15 @@ class Worker:
     def _drain(self) -> None:
         self._users_may_send.clear()
         deadline_s = now_s() + _DRAIN_S
-        while self._users_in_flight and now_s() < deadline_s:
+        while self._in_flight and now_s() < deadline_s:
             gevent.sleep(TICK_S)
+        for greenlet in self._in_flight:  # they are recorded, so that the load that they were is not lost
+            greenlet.kill(TimeoutError("the test was stopped before it ended"), block=False)
+        gevent.sleep(_FLUSH_S)
+
+    def _abort(self) -> None:
+        for greenlet in [greenlet for greenlet in self._tasks if greenlet is not gevent.getcurrent()]:
+            greenlet.kill()
 
     def _stop(self, **_: object) -> None:
         self._users_may_send.clear()
@@ -130,20 +131,24 @@ class Worker:
         if self._transport:
             self._transport.close()
 
-    def _send(self, client: int, job: Job, due_s: float | None) -> RequestRecord:
+    def _send(self, client: int, job: Job, due_s: float | None) -> None:
         assert self._transport
         start_s = now_s() if due_s is None else min(due_s, now_s())
         if self._connections.locked():
             self._progress.lacks_connection()
         with self._connections:
             sent_s = now_s()
-            reply, end_s = self._transport.send(job)
+            self._in_flight.add(gevent.getcurrent())
+            try:
+                reply, end_s = self._transport.send(job)
+            finally:
+                self._in_flight.discard(gevent.getcurrent())
         record = self._requester.record(self._plan, client, job, (start_s, sent_s, end_s), reply)
-        self._progress.count(record)
         self._records.append(record)
         if not self._plan.is_warmup:
             self._show(record)
-        return record
+        if pause_s := self._progress.count(record):
+            gevent.sleep(pause_s)
 
     def _show(self, record: RequestRecord) -> None:
         self._environment.events.request.fire(

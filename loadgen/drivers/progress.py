@@ -16,6 +16,7 @@ _MOST_OPEN_REQUESTS = 25_000  # of an open loop; one address has about 28,000 po
 # A dead server fails requests at once. A level stops after this many such failures in a row, for each client.
 _HOPELESS_FAILURES_PER_CLIENT = 3
 _LEAST_OPEN_CLIENTS = 10
+_SHORTEST_FAILURE_S = 0.05
 OnRecord = Callable[[RequestRecord], None]
 
 
@@ -90,10 +91,12 @@ class Progress:
     def lacks_connection(self) -> None:
         self._lacked_connections = True
 
-    def count(self, record: RequestRecord) -> None:
+    def count(self, record: RequestRecord) -> float:
+        """Gives the seconds that its client should pause: a server that sheds load must not be hammered."""
         self._has_record = True
         is_instant = record.failure in (Failure.CONNECTION, Failure.REFUSED)
         self._failure_streak = self._failure_streak + 1 if is_instant else 0
+        return max(0.0, _SHORTEST_FAILURE_S - (record.end_s - record.start_s)) if record.failure else 0.0
 
     @property
     def is_hopeless(self) -> bool:

@@ -84,7 +84,7 @@ class Requester:
 
     def unanswered(self, error: OSError) -> Reply:
         if isinstance(error, TimeoutError) and error.errno is None:
-            return failed(Failure.TIMEOUT, f"no complete answer in {self.load.timeout_s:g} s")
+            return failed(Failure.TIMEOUT, str(error) or f"no complete answer in {self.load.timeout_s:g} s")
         return failed(Failure.CONNECTION, str(error) or type(error).__name__)
 
     def record(

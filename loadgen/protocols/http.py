@@ -1,7 +1,7 @@
 """HTTP/1.1 around llhttp, with no I/O.
 
 A general client wakes a task for every chunk. Here a chunk costs one timestamp, which is what lets one core
-keep a thousand streams honest.
+keep hundreds of streams on time.
 """
 
 import httptools

@@ -65,8 +65,9 @@ class OpenAiWire(JsonWire[_Chunk]):
         text = choice.text
         if part := choice.delta or choice.message:
             text = (part.reasoning_content or part.reasoning or "") + (part.content or "")
-        if text:
-            reply.add_chunk(time_s, text)
+        # Once text has come, an empty chunk is a token that prints as nothing, as those past EOS do.
+        if text or (reply.chunk_times_s and not choice.finish_reason and event.usage is None):
+            reply.add_chunk(time_s, text or "")
         if choice.finish_reason:
             reply.finished = True
             if choice.finish_reason in ("abort", "error"):

@@ -39,11 +39,22 @@ class Row(Struct, gc=False):
     blocks: list[int] = []  # rows whose blocks begin alike share that prefix
 
 
+class _Part(Struct, gc=False):
+    text: str = ""
+
+
 class _Turn(Struct, gc=False):
     speaker: str | None = msgspec.field(default=None, name="from")
     role: str | None = None
     value: str | None = None
-    content: str | None = None
+    content: str | list[_Part] | None = None
+
+    @property
+    def text(self) -> str | None:
+        content = self.content
+        return (
+            "\n".join(part.text for part in content) if isinstance(content, list) else self.value or content
+        )
 
 
 class _Entry(Struct, gc=False):
@@ -57,7 +68,7 @@ class _Entry(Struct, gc=False):
     output_tokens: _Count | None = None
     output_length: _Count | None = None
     max_tokens: _Count | None = None
-    timestamp: Annotated[float, Meta(ge=0, le=1e15)] | None = None  # ms
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)] | str | None = None  # in ms, or a date and time
     hash_ids: list[int] = []
 
 
@@ -107,11 +118,14 @@ def _decode(text: str, kind: Any, place: str) -> Any:
 
 def _row(entry: _Entry, place: str) -> Row | None:
     lengths = (entry.output_tokens, entry.output_length, entry.max_tokens)
+    stamp = entry.timestamp
+    if isinstance(stamp, str):
+        stamp = _time_s(stamp, place) * (1e3 if "-" in stamp else 1)
     row = Row(
         prompt=entry.input_ids or entry.logits or entry.prompt or entry.text,
         input_tokens=entry.input_length,
         output_tokens=next((length for length in lengths if length is not None), None),
-        offset_s=None if entry.timestamp is None else entry.timestamp / 1e3,
+        offset_s=None if stamp is None else stamp / 1e3,
         blocks=entry.hash_ids,
     )
     turns = entry.messages if entry.conversations is None else entry.conversations
@@ -120,7 +134,7 @@ def _row(entry: _Entry, place: str) -> Row | None:
             raise InputError(f"{place} has no {_KINDS}.")
         return row
     said = itertools.dropwhile(lambda turn: (turn.speaker or turn.role) not in ("human", "user"), turns)
-    row.prompt, row.reply, *_ = [*(turn.value or turn.content for turn in said), None, None]
+    row.prompt, row.reply, *_ = [*(turn.text for turn in said), None, None]
     return row
 
 
@@ -131,7 +145,7 @@ def _trace_rows(path: Path, text: str) -> Iterator[Row | None]:
             for cells in itertools.islice(table, _MOST_TITLE_ROWS):
                 names = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
                 at = {key: names.index(n) for key, known in _COLUMNS.items() for n in known if n in names}
-                if {"input", "output"} <= at.keys():
+                if {"input", "output"} <= at.keys() and "{" not in cells[0]:
                     for row in (row for row in table if any(map(str.strip, row)) and row != cells):
                         yield _trace_row(row, at, len(cells), f"{path}:{table.line_num}")
                     return

@@ -1,7 +1,9 @@
 """The requests that one process sends, made up or from a file."""
 
 import itertools
+import math
 import random
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -81,7 +83,9 @@ class Workload:
         if plan.speedup:
             offsets_s: Iterator[float] = ((row.offset_s or 0) / plan.speedup for row in self.rows)
         else:
-            offsets_s = arrivals.offsets_s(load.arrivals, plan.rate or 1, load.burst_size, load.seed or 0)
+            rate = plan.rate or 1
+            count = min(plan.requests or sys.maxsize, math.ceil(rate * (plan.duration_s or sys.maxsize)))
+            offsets_s = arrivals.offsets_s(load.arrivals, rate, load.burst_size, load.seed or 0, count)
         jobs = self.jobs(plan)
         for index, offset_s in itertools.islice(enumerate(offsets_s), plan.part, plan.requests, plan.parts):
             if plan.duration_s and offset_s >= plan.duration_s:

@@ -1,5 +1,7 @@
 """A level's figures, its audit, and what its timings alone say of the server."""
 
+import random
+
 import pytest
 
 from batchscope.analysis.diagnosis import Evidence, diagnose
@@ -21,9 +23,12 @@ def test_the_figures_of_a_level_worked_by_hand():
     ]
     level = summarize(records, concurrency=2)
     assert (level.completed, level.output_tokens, level.overall_output_tokens_per_s) == (3, 9, 2.25)
-    # Both clients have work for 2 s. In that time 7 tokens come, and they generate for 0.8 + 0.8 + 0.5 s.
+    # Both clients have work for 2 s. They generate for 0.8 + 0.8 + 0.5 s of them.
+    # The second ran from 0.2 s before its first token, so 0.7 of its 2.7 s count.
     assert (level.full_load_start_s, level.full_load_end_s) == (100, 102)
-    assert (level.output_tokens_per_s, level.effective_batch) == (3.5, pytest.approx(2.1 / 2))
+    assert (level.output_tokens_per_s, level.effective_batch) == pytest.approx(
+        ((6 + 3 * 0.7 / 2.7) / 2, 2.1 / 2), abs=1e-3
+    )
     assert (level.ttft_ms.p50, level.itl_ms.p50, level.latency_ms.mean) == (200, 400, 1000)
 
 
@@ -35,6 +40,31 @@ def test_ramp_up_and_drain_do_not_skew_the_steady_figures(stream, rounds):
     assert level.output_tokens_per_s == pytest.approx(6 * 50 / 0.54, rel=0.01)
     assert level.latency_ms.mean == pytest.approx(5 * 540, rel=0.01)
     assert level.running == pytest.approx(6, rel=0.02)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_waves_of_short_replies_give_the_true_rate(tokens):
+    level = closed_loop(32, ttft_ms=200, tokens=tokens, rounds=3)
+    assert level.output_tokens_per_s == pytest.approx(32 * tokens / (0.19 + 0.01 * tokens), rel=1e-3)
+
+
+def test_an_open_loops_ramp_lasts_as_long_as_its_long_requests():
+    records = [record(0, n / 20, [20 + 10 * k for k in range(400 if n % 2 else 4)]) for n in range(160)]
+    level = summarize(records, rate=20)
+    assert (level.steady, level.output_tokens_per_s) == (True, pytest.approx(20 * 202, rel=0.01))
+    assert not summarize(records[:3], rate=20).steady
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_requests_that_are_longer_are_not_taken_to_have_queued(stream):
+    rng, records, ends_s = random.Random(0), [], [0.0] * 32
+    for client in list(range(32)) * 6:
+        prompt, output = rng.choice([128, 128, 6000]), rng.choice([4, 4, 60])
+        records.append(
+            record(client, ends_s[client], [50 + prompt / 5 + 5 * n for n in range(output)], stream=stream)
+        )
+        records[-1].input_tokens, ends_s[client] = prompt, records[-1].end_s
+    assert summarize(records, concurrency=32).running == pytest.approx(32, rel=0.02)
 
 
 def test_one_round_has_no_steady_state_and_says_so():
@@ -92,7 +122,7 @@ def steady_records(delay_ms=0):
     ("delay_ms", "audit", "plan", "knob"),
     [
         (0, Audit(cpu_cores=0.6, mean_lag_ms=9), {"concurrency": 10}, "valid"),
-        (0, Audit(cpu_cores=1, mean_lag_ms=9), {"concurrency": 10}, "--processes"),
+        (0, Audit(cpu_cores=0.85, mean_lag_ms=9), {"concurrency": 10}, "--processes"),
         (0, Audit(mean_lag_ms=300), {"concurrency": 10}, "--processes"),
         (600, Audit(connection_limit=4, open_files_limit=65536), {"concurrency": 10}, "--max-connections"),
         (600, Audit(connection_limit=4, open_files_limit=52), {"concurrency": 10}, "ulimit -n"),

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -30,7 +32,7 @@ def free_port():
 def locust(*flags, locustfile=LOCUSTFILE):
     command = [sys.executable, "-m", "locust", "-f", locustfile, "--only-summary", *flags]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(list(map(str, command)), text=True, **streams) as process:
+    with subprocess.Popen(list(map(str, command)), text=True, start_new_session=True, **streams) as process:
         try:
             yield process
         finally:
@@ -47,6 +49,30 @@ def test_headless_users_on_the_built_in_engine(tmp_path):
     (level,) = RunFolder(tmp_path).read_levels()
     assert (level.concurrency, level.failed, level.output_tokens) == (4, 0, 10 * level.completed)
     assert json.loads((tmp_path / "findings.json").read_text())
+
+
+def test_ctrl_c_on_a_master_and_its_workers_gives_the_findings(tmp_path):
+    server, port = Completions(), free_port()
+    link = (
+        "--processes",
+        2,
+        "--master-bind-host",
+        "127.0.0.1",
+        "--master-bind-port",
+        port,
+        "--master-port",
+        port,
+    )
+    with (
+        serving(*server.routes) as url,
+        locust("--headless", "-H", url, "-u", 4, "-r", 4, *link, *SMALL, "--out", tmp_path) as process,
+    ):
+        wait_until(lambda: len(server.bodies) > 60)
+        os.killpg(process.pid, signal.SIGINT)
+        output, _ = process.communicate()
+    assert ("Run folder" in output, "Traceback" in output, "were lost" in output) == (True, False, False), (
+        output
+    )
 
 
 def test_in_the_web_ui_each_count_of_users_is_a_level(tmp_path):
@@ -68,7 +94,7 @@ def test_in_the_web_ui_each_count_of_users_is_a_level(tmp_path):
         wait_until(
             lambda: {"TTFT", "ITL"} <= {row["name"] for row in json.loads(call("/stats/requests"))["stats"]}
         )
-        call("/stop")
+        assert call("/stop", now=1) or call("/stop")  # older releases take a GET
         assert any("Run folder" in line for line in process.stdout)
     levels = RunFolder(tmp_path).read_levels()
     assert [level.concurrency for level in levels] == [1, 3]

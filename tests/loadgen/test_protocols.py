@@ -25,6 +25,11 @@ TGI_LAST += b'"details":{"generated_tokens":2,"input_length":9}}\n\n'
     ("wire", "reads", "expected"),
     [
         (CHAT, STREAM, ([1, 2], 9, 3)),
+        (
+            CHAT,
+            [*STREAM[:2], b'data: {"choices":[{"delta":{"content":""}}]}\n\n', *STREAM[2:]],
+            ([1, 2, 3], 9, 3),
+        ),
         (TGI, [TGI_TOKEN, TGI_LAST], ([0, 1], 9, 2)),
         (TRITON, [b'data: {"text_output":""}\n\n', b'data: {"text_output":"a"}'], ([0, 1], None, None)),
         (

@@ -100,7 +100,8 @@ def test_arrivals_have_the_rate_and_workers_share_one_schedule(kind, variation):
     [
         ({"task_id": 0, "input_ids": [101, 7], "prompt": "x", "output_tokens": 9}, [101, 7], 9),
         ({"task_id": 0, "logits": [101, 7], "output_tokens": 9}, [101, 7], 9),
-        ({"prompt": "Some text"}, "Some text", 128),
+        ({"prompt": "Some text", "timestamp": "2025-01-20T10:00:00Z"}, "Some text", 128),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, "Hi", 128),
         (
             {
                 "messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "Hi"}],
@@ -130,6 +131,14 @@ def test_each_kind_of_dataset(tmp_path, entry, prompt, max_tokens):
     assert (first.prompt, first.max_tokens) == (prompt, max_tokens)
     assert len({str(job.prompt) for job in (first, *repeats)}) == 3
     assert jobs(workload(dataset=saved(tmp_path, entry), osl=5), 1)[0].max_tokens == 5
+
+
+@pytest.mark.parametrize("kind", list(Arrivals))
+def test_a_short_level_has_its_rate_too(kind):
+    due = [offset for offset, _ in workload(arrivals=kind).arrivals(Plan(level=0, rate=2, duration_s=10))]
+    assert len(due) >= 16
+    assert len(set(due)) >= 4
+    assert due[-1] > 5
 
 
 def test_workers_and_levels_take_their_own_rows(tmp_path):
