@@ -46,7 +46,6 @@ def summarize_level(
         loaded.mean_count(every.sent_s, every.end_s),
         loaded.mean_count(admitted_s, done.end_s),
     )
-    batch = loaded.mean_count(done.first_s, done.last_s) if is_streamed else running
     total_tokens = int(done.tokens.sum())
     overall = total_tokens / whole.seconds
     tokens_per_s, ci95 = _token_rate(done, admitted_s, window) if is_steady else (overall, None)
@@ -72,9 +71,9 @@ def summarize_level(
         output_tokens_per_s_ci95=ci95,
         overall_output_tokens_per_s=round(overall, 3),
         requests_per_s=round(requests_per_s, 3),
-        effective_batch=round(batch, 3),
+        effective_batch=round(running, 3),
         effective_batch_estimated=not is_streamed,
-        running=round(running, 3),
+        decoding=round(loaded.mean_count(done.first_s, done.last_s), 3) if is_streamed else None,
         peak_batch=_peak(done, loaded) if is_streamed else None,
         ttft_ms=ttft,
         itl_ms=itl,

@@ -18,7 +18,9 @@ _COLLECT = "sweep again with --metrics-url URL or --server-log FILE"
 
 def describe(lightest: Level, top: Level, series: Series | None, server: ServerKind | None) -> Verdict:
     running, peak = _running(top, lightest), top.peak_batch or 0
-    measurable = lightest.effective_batch >= _LEAST_MEASURABLE_BATCH
+    measurable = (
+        lightest.effective_batch if lightest.decoding is None else lightest.decoding
+    ) >= _LEAST_MEASURABLE_BATCH
     scales = series and series.curve and series.curve.gain >= _LEVEL_SHARE * series.curve.step
     if (
         measurable
@@ -38,9 +40,9 @@ def describe_batch(level: Level) -> str:
 
 
 def _running(top: Level, lightest: Level) -> float:
-    if top.running is not None:
-        return top.running
-    # Even a lone client spends part of its time on the first token.
+    if top.audit:
+        return top.effective_batch
+    # The first run folders left prefill out of it, where even a lone client spends part of its time.
     return top.effective_batch * lightest.concurrency / max(lightest.effective_batch, 1e-6)
 
 

@@ -103,7 +103,7 @@ class Level(Struct, frozen=True, kw_only=True):
     requests_per_s: float | None = None
     effective_batch: float
     effective_batch_estimated: bool = False
-    running: float | None = None
+    decoding: float | None = None
     peak_batch: int | None = None
     ttft_ms: Stats
     itl_ms: Stats

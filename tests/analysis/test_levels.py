@@ -26,7 +26,7 @@ def test_the_figures_of_a_level_worked_by_hand():
     # Both clients have work for 2 s. They generate for 0.8 + 0.8 + 0.5 s of them.
     # The second ran from 0.2 s before its first token, so 0.7 of its 2.7 s count.
     assert (level.full_load_start_s, level.full_load_end_s) == (100, 102)
-    assert (level.output_tokens_per_s, level.effective_batch) == pytest.approx(
+    assert (level.output_tokens_per_s, level.decoding) == pytest.approx(
         ((6 + 3 * 0.7 / 2.7) / 2, 2.1 / 2), abs=1e-3
     )
     assert (level.ttft_ms.p50, level.itl_ms.p50, level.latency_ms.mean) == (200, 400, 1000)
@@ -39,7 +39,7 @@ def test_ramp_up_and_drain_do_not_skew_the_steady_figures(stream, rounds):
     assert level.steady
     assert level.output_tokens_per_s == pytest.approx(6 * 50 / 0.54, rel=0.01)
     assert level.latency_ms.mean == pytest.approx(5 * 540, rel=0.01)
-    assert level.running == pytest.approx(6, rel=0.02)
+    assert level.effective_batch == pytest.approx(6, rel=0.02)
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
@@ -64,7 +64,7 @@ def test_requests_that_are_longer_are_not_taken_to_have_queued(stream):
             record(client, ends_s[client], [50 + prompt / 5 + 5 * n for n in range(output)], stream=stream)
         )
         records[-1].input_tokens, ends_s[client] = prompt, records[-1].end_s
-    assert summarize(records, concurrency=32).running == pytest.approx(32, rel=0.02)
+    assert summarize(records, concurrency=32).effective_batch == pytest.approx(32, rel=0.02)
 
 
 def test_one_round_has_no_steady_state_and_says_so():
