@@ -204,9 +204,12 @@ def test_the_iteration_log_can_be_diagnosed_beside_a_sweep(tmp_path, log_format,
     log, run = tmp_path / "steps.log", tmp_path / "run"
     flags = ["--max-kv-tokens", 256, "--iteration-log", log, "--iteration-log-format", log_format]
     with serve("--device", "sim", *flags) as server:
-        load = ["--concurrency", "8,16", "--requests", 32, "--isl", 40, "--osl", 16]
+        load = ["--concurrency", "8,16", "--requests", 80, "--isl", 40, "--osl", 16]
         alone = diagnose_json("sweep", "--url", server.url, *load, "--out", run)
-    assert alone["findings"][0]["cause"] == "undetermined"
+    assert (alone["findings"][0]["cause"], "/metrics" in alone["findings"][0]["at"]) == (
+        "kv_pool_exhausted",
+        True,
+    )
     finding = diagnose_json("analyze", run, log)["findings"][0]
     assert (finding["cause"], finding["knob"], finding["simulated"]) == ("kv_pool_exhausted", knob, True)
     assert "at concurrency 16" in finding["basis"]
