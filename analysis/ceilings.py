@@ -14,7 +14,7 @@ from batchscope.analysis.rules.base import Ceiling, Verdict
 from batchscope.records.finding import Cause, NextLimit
 
 _RULES = (batch_size, frontend, kv_pool, token_budget, static_batching, host, prefill)
-_OF_THE_POOL = (Cause.KV_POOL_EXHAUSTED, Cause.KV_OVER_RESERVED, Cause.PREEMPTION_THRASH)
+OF_THE_POOL = (Cause.KV_POOL_EXHAUSTED, Cause.KV_OVER_RESERVED, Cause.PREEMPTION_THRASH)
 _HAVE_NO_NEXT = (Cause.COMPUTE_SATURATED, Cause.ENGINE_STALLED)
 _STATIC_RANK = 1.5  # draining costs more than any limit but one request at a time
 
@@ -37,7 +37,7 @@ def next_limit(period: Period, verdict: Verdict) -> NextLimit | None:
     every = [
         c for c in _ceilings(period) if not (c.doubtful and c.verdict.cause is Cause.FRONTEND_SERIALIZED)
     ]
-    lifted = _OF_THE_POOL if verdict.cause in _OF_THE_POOL else (verdict.cause,)
+    lifted = OF_THE_POOL if verdict.cause in OF_THE_POOL else (verdict.cause,)
     others = [ceiling for ceiling in every if ceiling.requests and ceiling.verdict.cause not in lifted]
     others = [c for c in others if not c.doubtful or (c.requests or 0) >= period.most_scheduled]
     if not others:

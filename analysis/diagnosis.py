@@ -14,7 +14,7 @@ from batchscope.analysis.rules import client, curve_only, timelines, undetermine
 from batchscope.analysis.rules.base import Verdict
 from batchscope.analysis.run_periods import judge_level
 from batchscope.analysis.server import Server
-from batchscope.analysis.timeline import Episode, episodes
+from batchscope.analysis.timeline import NO_FAULT, Episode, episodes
 from batchscope.records.finding import Cause, Confidence, Finding
 from batchscope.records.load import Level
 from batchscope.records.server_log import ServerKind, ServerLog
@@ -53,7 +53,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         valid = [level for level in evidence.levels if level.valid]
         undelivered = _finding(client.undelivered(invalid), "the generator's own audit", invalid[0].simulated)
         others = diagnose(replace(evidence, levels=valid)) if valid else []
-        return [undelivered, *(f for f in others if f.cause not in (Cause.HEALTHY, Cause.UNDETERMINED))]
+        return [undelivered, *(f for f in others if f.cause not in NO_FAULT)]
     levels, tables = evidence.levels, evidence.tables
     series = Series.of(levels) if levels else tables[0] if len(tables) == 1 else None
     reports = [_report(found) for found in _judge_servers(evidence, series)]

@@ -40,7 +40,6 @@ _BINDING_SHARE = 0.3  # of snapshots, each of which stands for seconds; or of a 
 _SECOND_CAUSE_SHARE = 0.25  # of the samples in which requests waited
 _NEW_ARRIVALS_SHARE = 0.1  # of the batch: so few in a snapshot's queue may just have come
 _YIELD_TO_PREFILL = (Cause.TOKEN_BUDGET_CAP, Cause.COMPUTE_SATURATED, Cause.UNDETERMINED)
-_OF_THE_POOL = {Cause.KV_POOL_EXHAUSTED, Cause.KV_OVER_RESERVED, Cause.PREEMPTION_THRASH}
 _Claims = list[tuple[AdmissionRule | None, list[Sample]]]
 
 
@@ -86,7 +85,7 @@ def rule_out(period: Period, verdicts: list[Verdict]) -> list[str]:
             ({Cause.BATCH_SIZE_CAP}, batch_size.rule_out),
             ({Cause.TOKEN_BUDGET_CAP, Cause.PREFILL_INTERFERENCE}, token_budget.rule_out),
             ({Cause.STATIC_BATCHING}, static_batching.rule_out),
-            (_OF_THE_POOL, kv_pool.rule_out),
+            (set(ceilings.OF_THE_POOL), kv_pool.rule_out),
             ({Cause.PREEMPTION_THRASH}, preemption.rule_out),
             ({Cause.FRONTEND_SERIALIZED}, frontend.rule_out),
             ({Cause.FRONTEND_SERIALIZED, Cause.CLIENT_LIMITED}, client.rule_out),

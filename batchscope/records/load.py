@@ -51,6 +51,12 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     asked_output_tokens: int | None = None
     resent: bool = False  # the server had closed the connection that it was first written to
 
+    @property
+    def mean_itl_ms(self) -> float | None:
+        if len(self.chunks_ms) < 2 or self.output_tokens < 2:
+            return None
+        return (self.chunks_ms[-1] - self.chunks_ms[0]) / (self.output_tokens - 1)
+
 
 class Stats(Struct, frozen=True):
     mean: float | None = None

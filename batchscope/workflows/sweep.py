@@ -122,11 +122,9 @@ class Levels:
             self._added_tokens += round((tally.input_tokens - tally.asked_input_tokens) / tally.completed)
 
     def _time(self, record: RequestRecord) -> None:
-        chunks_ms = record.chunks_ms
-        if len(chunks_ms) > 1 and record.output_tokens > 1 and not self._done:
-            gap_ms = (chunks_ms[-1] - chunks_ms[0]) / (record.output_tokens - 1)
-            service_s = (chunks_ms[0] + gap_ms * self._session.requester.workload.mean_output_tokens) / 1e3
-            self._service_s = min(service_s, self._service_s or math.inf) if gap_ms else self._service_s
+        if not self._done and (gap_ms := record.mean_itl_ms):
+            decode_ms = gap_ms * self._session.requester.workload.mean_output_tokens
+            self._service_s = min((record.chunks_ms[0] + decode_ms) / 1e3, self._service_s or math.inf)
 
     def _measure(self, plan: Plan) -> Level:
         session, tally = self._session, Tally()

@@ -160,11 +160,10 @@ class Worker:
             context={},
         )
         # These bypass the event, which would count each as a request in the total.
-        stats, chunks_ms = self._environment.stats, [] if record.failure else record.chunks_ms
-        if chunks_ms:
-            stats.get("TTFT", "LLM").log(chunks_ms[0], 0)
-        if len(chunks_ms) > 1 and record.output_tokens > 1:
-            stats.get("ITL", "LLM").log((chunks_ms[-1] - chunks_ms[0]) / (record.output_tokens - 1), 0)
+        if record.chunks_ms and not record.failure:
+            self._environment.stats.get("TTFT", "LLM").log(record.chunks_ms[0], 0)
+            if (itl_ms := record.mean_itl_ms) is not None:
+                self._environment.stats.get("ITL", "LLM").log(itl_ms, 0)
 
     def _tick(self) -> None:
         flushed_s = now_s()
