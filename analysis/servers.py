@@ -234,6 +234,7 @@ DIALECTS = {
         no_evict=Knob("--policy", "use --policy guaranteed_no_evict"),
         frontend=Knob("--frontend-limit", "raise --frontend-limit to {value}, or remove it"),
         graphs_on=Knob("--no-cuda-graphs", "remove --no-cuda-graphs"),
+        overlap_on=Knob("--no-overlap", "remove --no-overlap"),
         pool_field="the KV pool in the start-up memory budget",
         scheduled_field="scheduled_requests",
         collect="run `diagnose serve --iteration-log FILE`, and analyze the file after a minute of load",

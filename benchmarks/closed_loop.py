@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from batchscope.engine.build import build_core
+from batchscope.engine.clock import VirtualClock
 from batchscope.engine.core import Step
 from batchscope.engine.request import Request
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
@@ -14,16 +15,6 @@ from batchscope.records.settings import EngineSettings
 
 Lengths = Callable[[], tuple[int, int]]  # of a prompt and of its reply
 _VLLM_INTERVAL_S = 10
-
-
-class VirtualClock:
-    time_s = 1_700_000_000.0
-
-    def now_s(self) -> float:
-        return self.time_s
-
-    def sleep_until(self, deadline_s: float) -> None:
-        self.time_s = max(self.time_s, deadline_s)
 
 
 class ClosedLoop:
@@ -35,14 +26,14 @@ class ClosedLoop:
     def steps(self, clients: int, requests: int | None) -> Iterator[Step]:
         """Without a count of requests, it goes on for ever."""
         scheduler, sent = self.core.scheduler, 0
-        while sent != requests or scheduler.num_requests:
+        while sent != requests or self.core.busy:
             while sent != requests and scheduler.num_requests < clients:
                 prompt, output = self._lengths()
                 # The simulator counts up from the prompt's last token, so token `output` ends the reply.
                 max_tokens = output + self._unused_max_tokens
-                scheduler.add(
-                    Request(next(self._ids), [0] * prompt, max_tokens, stop_token_ids=frozenset({output}))
-                )
+                number = next(self._ids)
+                tokens = [number] * (prompt - 1) + [0]  # no two begin alike
+                scheduler.add(Request(number, tokens, max_tokens, stop_token_ids=frozenset({output})))
                 sent += 1
             yield self.core.step()
 

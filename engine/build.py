@@ -1,18 +1,20 @@
 """From settings to a ready core: choose the device and the model, then load them."""
 
+import gc
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from batchscope.engine.clock import Clock
+from batchscope.engine.clock import Clock, VirtualClock, WallClock
 from batchscope.engine.core import EngineCore
 from batchscope.engine.executors.base import Executor
 from batchscope.engine.memory import GIB
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint, find_checkpoint
 from batchscope.errors import InputError
-from batchscope.records.choices import Device, Dtype
+from batchscope.records.choices import Device, Dtype, Quant
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings
+from batchscope.runtime import now_s
 
 Notify = Callable[[str], None]
 
@@ -22,8 +24,12 @@ _INSTALL_GPU = "pip install '.[gpu]' in batchscope's folder"
 _LARGE_MODEL_HEADROOM_BYTES = 6 * GIB
 
 
-def build_core(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[EngineCore, Checkpoint]:
+def build_core(
+    settings: EngineSettings, clock: Clock | None, notify: Notify
+) -> tuple[EngineCore, Checkpoint]:
+    """With no clock given, a simulated engine runs on a virtual one."""
     device = _choose_device(settings, notify)
+    clock = clock or (VirtualClock(now_s()) if device is Device.SIM else WallClock())
     executor: Executor[Any]
     if device is Device.SIM:
         checkpoint, executor = _simulate(settings, clock, notify)
@@ -34,11 +40,13 @@ def build_core(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[
         if device is Device.CUDA:
             from batchscope.engine.executors.cuda import CudaExecutor
 
-            notify("FlashInfer compiles its kernels on first use, which takes a few minutes once.")
+            notify("Kernels are compiled on first use, which takes a few minutes once.")
             executor = CudaExecutor(checkpoint, settings)
         else:
             from batchscope.engine.executors.cpu import CpuExecutor
 
+            if settings.quant is Quant.FP8:
+                notify("On a CPU fp8 is emulated: it shows the error, and runs slower.")
             executor = CpuExecutor(checkpoint, settings)
     info = EngineInfo(
         model=checkpoint.name,
@@ -55,10 +63,22 @@ def build_core(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[
         chunked_prefill=settings.chunked_prefill,
         max_graph_batch_size=executor.max_graph_batch_size,
         memory=executor.memory,
+        overlap=device is not Device.CPU if settings.overlap is None else settings.overlap,
+        prefix_cache=settings.prefix_cache,
+        quant=settings.quant,
         frontend_limit=settings.frontend_limit,
     )
     core = EngineCore(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
     return core, checkpoint
+
+
+def release_device_memory(info: EngineInfo) -> None:
+    """Call it once an engine is dropped: the next one sizes its pool by what is free."""
+    gc.collect()
+    if info.device is Device.CUDA:
+        import torch
+
+        torch.cuda.empty_cache()
 
 
 def _choose_device(settings: EngineSettings, notify: Notify) -> Device:
@@ -89,7 +109,12 @@ def _cuda_obstacle() -> str | None:
 
     if not torch.cuda.is_available():
         return "PyTorch sees no NVIDIA GPU"
-    return None if find_spec("flashinfer") else f"FlashInfer is not installed (run {_INSTALL_GPU})"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"the kernels need an Ampere GPU or a later one, not {torch.cuda.get_device_name()}"
+    for name in ("FlashInfer", "Triton"):
+        if not find_spec(name.lower()):
+            return f"{name} is not installed (run {_INSTALL_GPU})"
+    return None
 
 
 def _gpu_fits_large() -> bool:
@@ -107,13 +132,15 @@ def _simulate(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[C
     profile = load_profile(settings.profile)
     if profile.model not in PRESETS:
         raise InputError(f"The profile is for {profile.model!r}; the simulator knows {', '.join(PRESETS)}.")
-    if settings.model not in (None, profile.model) or settings.dtype not in (Dtype.AUTO, Dtype.BFLOAT16):
+    is_bfloat16 = settings.dtype in (Dtype.AUTO, Dtype.BFLOAT16) and settings.quant is Quant.NONE
+    if settings.model not in (None, profile.model) or not is_bfloat16:
         raise InputError(
             f"The profile {settings.profile} has step times for {profile.model} in bfloat16 only. "
-            "Leave out --model and --dtype, or use a real --device."
+            "Leave out --model, --dtype and --quant, or use a real --device."
         )
     notify(f"Simulated: no model runs. Step times are fitted to {profile.model} on {profile.device}.")
-    if not settings.cuda_graphs:
-        notify("--no-cuda-graphs changes nothing here: the profile's steps were measured with graphs.")
+    for flag, is_on in (("--no-cuda-graphs", settings.cuda_graphs), ("--no-fusion", settings.fusion)):
+        if not is_on:
+            notify(f"{flag} changes nothing here: the profile has one time for each step.")
     checkpoint = find_checkpoint(profile.model)
     return checkpoint, SimulatedExecutor(checkpoint.config, profile, settings, clock)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from batchscope.engine.clock import Clock
 from batchscope.engine.executors.base import Executor
 from batchscope.engine.limits import Limits
+from batchscope.engine.plan import StepPlan, StepResult
 from batchscope.engine.scheduler import Output, Scheduler
 from batchscope.records.iteration import EngineInfo, Iteration
 
@@ -14,6 +15,12 @@ from batchscope.records.iteration import EngineInfo, Iteration
 class Step(Struct):
     outputs: list[Output]
     iteration: Iteration
+
+
+class _Launched(Struct):
+    plan: StepPlan
+    start_s: float
+    pending: Any
 
 
 class EngineCore:
@@ -29,52 +36,67 @@ class EngineCore:
         self.info = info
         self.executor = executor
         self.scheduler = Scheduler(Limits.of(info))
-        self._clock = clock
+        self.clock = clock
         self._host_s = host_ms / 1e3
         self._stall_after = stall_after
         self._num_steps = 0
+        self._ahead: _Launched | None = None
+        self._last_end_s = 0.0
+
+    @property
+    def busy(self) -> bool:
+        """A step may be in flight though all its requests have ended."""
+        return self._ahead is not None or self.scheduler.can_schedule
 
     @property
     def stalled(self) -> bool:
         return 0 < self._stall_after <= self._num_steps
 
     def step(self) -> Step:
-        """Run one iteration. There must be a request to serve."""
+        """Finish one iteration. With overlap, the next is launched first. The core must be busy."""
         assert not self.stalled, "a stalled engine takes no steps"
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        start_s = self._clock.now_s()
-        plan = scheduler.schedule()
-        scheduled = len(plan.generation) + len(plan.context)
-        assert scheduled, "requests are present and none could be scheduled"
-        if self._host_s:
-            self._clock.sleep_until(self._clock.now_s() + self._host_s)
-        launched_s = self._clock.now_s()
-        pending = self.executor.launch(plan)
-        active, free = scheduler.num_requests, pool.num_free  # before finished requests leave
-        result = self.executor.collect(pending)
-        device_s = self._clock.now_s() - launched_s
-        outputs = scheduler.complete(plan, result.tokens)
+        launched, self._ahead = self._ahead or self._launch(), None
         self._num_steps += 1
-        iteration = Iteration(
+        if self.info.overlap and self.scheduler.can_schedule and not self.stalled:
+            self._ahead = self._launch()
+        result = self.executor.collect(launched.pending)
+        outputs = self.scheduler.complete(launched.plan, result.tokens)
+        # Overlapped steps are timed from the end of the one before, so that step times add up.
+        start_s, self._last_end_s = max(launched.start_s, self._last_end_s), self.clock.now_s()
+        return Step(outputs, self._describe(launched.plan, result, start_s))
+
+    def _launch(self) -> _Launched:
+        start_s = self.clock.now_s()
+        plan = self.scheduler.schedule()
+        assert plan.generation or plan.context, "requests are present and none could be scheduled"
+        if self._host_s:
+            self.clock.sleep_until(self.clock.now_s() + self._host_s)
+        return _Launched(plan, start_s, self.executor.launch(plan))
+
+    def _describe(self, plan: StepPlan, result: StepResult, start_s: float) -> Iteration:
+        info, scheduled = self.info, len(plan.generation) + len(plan.context)
+        context_tokens, rows = plan.context_tokens, result.graph_rows
+        return Iteration(
             iteration=self._num_steps,
             start_s=round(start_s, 6),
-            step_ms=round((self._clock.now_s() - start_s) * 1e3, 3),
-            device_ms=round(device_s * 1e3, 3),
-            active_requests=active,
+            step_ms=round((self._last_end_s - start_s) * 1e3, 3),
+            device_ms=round(result.device_ms, 3),
+            active_requests=plan.num_active,
             scheduled_requests=scheduled,
-            waiting_requests=active - scheduled,
+            waiting_requests=plan.num_active - scheduled,
             context_requests=len(plan.context),
             generation_requests=len(plan.generation),
-            context_tokens=plan.context_tokens,
+            context_tokens=context_tokens,
+            cached_tokens=plan.cached_tokens,
             paused_requests=plan.num_paused,
-            kv_blocks_used=pool.num_blocks - free,
-            kv_blocks_free=free,
+            kv_blocks_used=info.memory.kv_blocks - plan.kv_blocks_free,
+            kv_blocks_free=plan.kv_blocks_free,
             kv_blocks_reserved=plan.kv_blocks_reserved,
-            tokens_per_block=pool.tokens_per_block,
-            max_batch_size=self.info.max_batch_size,
-            max_num_tokens=self.info.max_num_tokens,
+            tokens_per_block=info.tokens_per_block,
+            max_batch_size=info.max_batch_size,
+            max_num_tokens=info.max_num_tokens,
             stopped_by=plan.stopped_by,
-            graph_batch_size=result.graph_batch_size,
-            simulated=self.info.simulated,
+            graph_batch_size=rows,
+            graph_padding=rows - len(plan.generation) - context_tokens if rows else 0,
+            simulated=info.simulated,
         )
-        return Step(outputs, iteration)

@@ -20,6 +20,7 @@ class Limits:
     max_seq_len: int
     policy: Policy
     chunked_prefill: bool
+    prefix_cache: bool
 
     @classmethod
     def of(cls, info: EngineInfo) -> Self:
@@ -31,6 +32,7 @@ class Limits:
             max_seq_len=info.max_seq_len,
             policy=info.policy,
             chunked_prefill=info.chunked_prefill,
+            prefix_cache=info.prefix_cache,
         )
 
     @property
@@ -57,3 +59,9 @@ class Limits:
                 f"The prompt has {prompt_tokens} tokens, and a step holds {self.max_num_tokens} with chunked "
                 "prefill off. Shorten it, raise --max-num-tokens, or drop --no-chunked-prefill."
             )
+
+
+def check_token_ids(prompt: list[int], vocab_size: int) -> None:
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < vocab_size:
+            raise RequestRefused(f"Token id {token} is outside the vocabulary of {vocab_size}.")

@@ -1,13 +1,14 @@
 """What passes between the scheduler and an executor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from batchscope.engine.request import Sequence
 from batchscope.records.iteration import Limit
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct, gc=False):
     """Compute `sequence.tokens[start:end]`."""
 
     sequence: Sequence
@@ -20,18 +21,21 @@ class Chunk:
 class StepPlan:
     generation: list[Chunk]
     context: list[Chunk]
-    num_paused: int
-    kv_blocks_reserved: int
-    stopped_by: Limit
+    stopped_by: Limit = Limit.NONE
+    num_active: int = 0  # scheduled or not
+    num_paused: int = 0
+    cached_tokens: int = 0  # that the prefix cache spared this step's prompts
+    kv_blocks_free: int = 0
+    kv_blocks_reserved: int = 0
+    # The sequences that get a token from this step, in the order of `StepResult.tokens`.
+    yielding: list[Sequence] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.yielding = [chunk.sequence for chunk in self.chunks if chunk.yields_token]
 
     @property
     def chunks(self) -> list[Chunk]:
         return self.generation + self.context
-
-    @property
-    def yielding(self) -> list[Sequence]:
-        """The sequences that get a token from this step, in the order of `StepResult.tokens`."""
-        return [chunk.sequence for chunk in self.chunks if chunk.yields_token]
 
     @property
     def context_tokens(self) -> int:
@@ -41,4 +45,5 @@ class StepPlan:
 @dataclass(slots=True)
 class StepResult:
     tokens: list[int]
-    graph_batch_size: int | None = None
+    device_ms: float
+    graph_rows: int | None = None  # of the CUDA graph that ran, padding included

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.records.choices import Device, Dtype, Policy
+from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else.")]
 
@@ -24,7 +24,9 @@ ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "device": (Device, option("Where steps run; sim is the simulator.", "auto")),
     "model": (str, option("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
     "profile": (str, option("The simulator's step times: a name or a file.", "h100")),
+    "backend": (Backend, option("Whose model code runs.", "native")),
     "dtype": (Dtype, option("Of the weights and the KV cache.", "auto")),
+    "quant": (Quant, option("Hold the layers' weights, their inputs and the KV cache in 8 bits.", "none")),
     "max_num_tokens": (int, option("Most tokens in one step.", "8192")),
     "max_batch_size": (int, option("Most requests in one step.", "2048")),
     "max_kv_tokens": (int, option("Cap the whole KV pool; 0 is no cap.", "0")),
@@ -32,7 +34,10 @@ ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "tokens_per_block": (int, option("The size of a KV block.", "32")),
     "policy": (Policy, option("How requests are admitted.", "guaranteed_no_evict")),
     "chunked_prefill": (bool, option("Split long prompts over steps.", "on")),
-    "cuda_graphs": (bool, option("Replay decode steps from CUDA graphs.", "on")),
+    "overlap": (bool, option("Launch each step before the last one's tokens arrive.", "on; off on a CPU")),
+    "cuda_graphs": (bool, option("Replay decode steps and small mixed steps from CUDA graphs.", "on")),
+    "fusion": (bool, option("On CUDA, use our fused kernels; off is plain PyTorch around attention.", "on")),
+    "prefix_cache": (bool, option("Reuse the KV blocks of prompts that begin alike.", "on")),
     "frontend_limit": (int, option("Fault: let only this many requests into the engine at once.", "0, off")),
     "host_ms": (float, option("Fault: add this much host time to each step.", "0, off")),
     "stall_after": (int, option("Fault: hang after this many steps.", "0, off")),

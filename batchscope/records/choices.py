@@ -17,6 +17,15 @@ class Dtype(StrEnum):
     FLOAT32 = "float32"
 
 
+class Quant(StrEnum):
+    NONE = "none"
+    FP8 = "fp8"
+
+
+class Backend(StrEnum):
+    NATIVE = "native"
+
+
 class Policy(StrEnum):
     GUARANTEED_NO_EVICT = "guaranteed_no_evict"
     MAX_UTILIZATION = "max_utilization"

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from batchscope.records.choices import Device, Dtype, Policy
+from batchscope.records.choices import Device, Dtype, Policy, Quant
 
 ITERATION_LOG_VERSION = 1
 
@@ -47,6 +47,9 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool
     max_graph_batch_size: int  # 0 without CUDA graphs
     memory: MemoryBudget
+    overlap: bool = False
+    prefix_cache: bool = False
+    quant: Quant = Quant.NONE
     frontend_limit: int = 0  # 0 is no limit
 
 
@@ -61,13 +64,14 @@ class Iteration(Struct, kw_only=True, gc=False):
     iteration: int
     start_s: float
     step_ms: float
-    device_ms: float | None = None  # from launch to the tokens; the rest of step_ms is the host's
+    device_ms: float | None = None  # the device's own time; in the rest of step_ms it waits for the host
     active_requests: int
     scheduled_requests: int
     waiting_requests: int
     context_requests: int
     generation_requests: int
     context_tokens: int
+    cached_tokens: int = 0  # of prompts, taken from the prefix cache and not among context_tokens
     paused_requests: int
     kv_blocks_used: int
     kv_blocks_free: int
@@ -77,4 +81,5 @@ class Iteration(Struct, kw_only=True, gc=False):
     max_num_tokens: int
     stopped_by: Limit
     graph_batch_size: int | None  # rows of the CUDA graph that ran, padding included
+    graph_padding: int = 0
     simulated: bool

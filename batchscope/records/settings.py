@@ -4,7 +4,17 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from batchscope.records.choices import Arrivals, Device, DriverKind, Dtype, Policy, Search, WireProtocol
+from batchscope.records.choices import (
+    Arrivals,
+    Backend,
+    Device,
+    DriverKind,
+    Dtype,
+    Policy,
+    Quant,
+    Search,
+    WireProtocol,
+)
 
 Positive = Annotated[int, Meta(ge=1, le=2**40)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -19,7 +29,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     device: Device = Device.AUTO
     model: str | None = None
     profile: str = "h100"
+    backend: Backend = Backend.NATIVE
     dtype: Dtype = Dtype.AUTO
+    quant: Quant = Quant.NONE
     max_num_tokens: Positive = 8192
     max_batch_size: Positive = 2048
     max_kv_tokens: Count = 0  # 0 is no cap, so that a flag can lift a scenario's
@@ -27,7 +39,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     tokens_per_block: Annotated[int, Meta(ge=1, le=4096)] = 32
     policy: Policy = Policy.GUARANTEED_NO_EVICT
     chunked_prefill: bool = True
+    overlap: bool | None = None  # None is on, except on a CPU, where the host is the device
     cuda_graphs: bool = True
+    fusion: bool = True
+    prefix_cache: bool = True
     # Faults to reproduce. Each is off at 0.
     frontend_limit: Count = 0
     host_ms: Annotated[float, Meta(ge=0, le=60_000)] = 0.0

@@ -16,7 +16,10 @@ class Executor(Protocol[Pending]):
     max_graph_batch_size: int
 
     def launch(self, plan: StepPlan) -> Pending:
-        """Start the step. The plan's sequences may change once this returns."""
+        """Start the step, after the one before. The plan's sequences may change once this returns.
+
+        A negative token id is an index among the tokens of the step launched before.
+        """
 
     def collect(self, step: Pending) -> StepResult:
-        """Wait for the step's tokens: the only call that waits for the device to finish."""
+        """Wait for the oldest step's tokens: the only call that waits for the device to finish."""

@@ -1,12 +1,13 @@
 """A step's plan as flat arrays."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchscope.engine.plan import Chunk
+from batchscope.engine.plan import StepPlan
 
 Ints = NDArray[np.int32]
 
@@ -17,42 +18,49 @@ class Batch:
 
     token_ids: Ints
     positions: Ints
-    token_requests: Ints  # which request each token belongs to
+    slots: Ints  # where each token's keys and values go: its block x tokens_per_block + its place there
     token_indptr: Ints
     block_ids: Ints
     block_indptr: Ints
-    last_block_fill: Ints  # 1 to tokens_per_block, this step's tokens included
+    lengths: Ints  # of each request's context, this step's tokens included
     yield_rows: Ints  # the tokens whose logits are wanted
+    num_decodes: int  # the first requests, which have one token each
 
     @classmethod
-    def pack(cls, chunks: list[Chunk], tokens_per_block: int) -> Self:
-        token_ids: list[int] = []
-        block_ids: list[int] = []
-        token_indptr, block_indptr, yield_rows = [0], [0], []
-        for chunk in chunks:
+    def pack(cls, plan: StepPlan, tokens_per_block: int) -> Self:
+        chunks, num_decodes = plan.chunks, len(plan.generation)
+        token_ids = [chunk.sequence.tokens[chunk.start] for chunk in plan.generation]
+        tables = [chunk.sequence.blocks for chunk in plan.generation]
+        for chunk in plan.context:
             token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
             # A part-prefilled prompt already owns blocks beyond this chunk, which attention must not see.
-            block_ids += chunk.sequence.blocks[: -(-chunk.end // tokens_per_block)]
-            token_indptr.append(len(token_ids))
-            block_indptr.append(len(block_ids))
-            if chunk.yields_token:
-                yield_rows.append(len(token_ids) - 1)
-        ends, indptr = _ints([chunk.end for chunk in chunks]), _ints(token_indptr)
-        token_requests = np.repeat(np.arange(len(chunks), dtype=np.int32), np.diff(indptr))
+            tables.append(chunk.sequence.blocks[: -(-chunk.end // tokens_per_block)])
+        lengths = _ints([chunk.end for chunk in chunks])
+        sizes = _ints([1] * num_decodes + [chunk.end - chunk.start for chunk in plan.context])
+        yields = np.array([True] * num_decodes + [chunk.yields_token for chunk in plan.context], dtype=bool)
+        token_indptr, block_indptr = _offsets(sizes), _offsets(-(-lengths // tokens_per_block))
+        block_ids = np.fromiter(itertools.chain.from_iterable(tables), np.int32, block_indptr[-1])
+        positions = np.arange(len(token_ids), dtype=np.int32) + np.repeat(lengths - token_indptr[1:], sizes)
+        nth_block, place = np.divmod(positions, tokens_per_block)
         return cls(
             token_ids=_ints(token_ids),
-            positions=np.arange(len(token_ids), dtype=np.int32) + (ends - indptr[1:])[token_requests],
-            token_requests=token_requests,
-            token_indptr=indptr,
-            block_ids=_ints(block_ids),
-            block_indptr=_ints(block_indptr),
-            last_block_fill=((ends - 1) % tokens_per_block + 1).astype(np.int32),
-            yield_rows=_ints(yield_rows),
+            positions=positions,
+            slots=block_ids[np.repeat(block_indptr[:-1], sizes) + nth_block] * tokens_per_block + place,
+            token_indptr=token_indptr,
+            block_ids=block_ids,
+            block_indptr=block_indptr,
+            lengths=lengths,
+            yield_rows=token_indptr[1:][yields] - 1,
+            num_decodes=num_decodes,
         )
 
     @property
     def num_requests(self) -> int:
-        return len(self.last_block_fill)
+        return len(self.lengths)
+
+
+def _offsets(sizes: Ints) -> Ints:
+    return np.concatenate([[0], np.cumsum(sizes)], dtype=np.int32)
 
 
 def _ints(values: list[int]) -> Ints:

@@ -2,6 +2,7 @@
 
 import math
 import platform
+import time
 
 import numpy as np
 import psutil
@@ -16,7 +17,8 @@ from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.kernels import TorchKernels
 from batchscope.engine.models.weights import load_llama
 from batchscope.engine.plan import StepPlan, StepResult
-from batchscope.records.choices import Dtype
+from batchscope.engine.request import Sequence
+from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
 
 
@@ -32,8 +34,12 @@ class CpuExecutor:
         dtype = getattr(torch, self.dtype)
 
         host = psutil.virtual_memory()
-        self._model = load_llama(checkpoint, TorchKernels(), dtype, torch.device("cpu"), host.available)
-        weights_bytes = config.num_parameters * dtype.itemsize
+        is_fp8 = settings.quant is Quant.FP8
+        self._model = load_llama(
+            checkpoint, TorchKernels(config), dtype, torch.device("cpu"), host.available, is_fp8=is_fp8
+        )
+        self._last_tokens = torch.zeros(0, dtype=torch.int64)
+        weights_bytes = config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)
         step_tokens = largest_step_tokens(settings, config.max_seq_len)
         self.memory = plan_memory(
             settings,
@@ -45,26 +51,30 @@ class CpuExecutor:
             # Worked out from the shape: a profiling step would add many seconds to each start.
             step_bytes=config.step_values(step_tokens, settings.max_batch_size) * dtype.itemsize,
         )
-        shape = config.kv_cache_shape(self.memory.kv_blocks, settings.tokens_per_block)
+        block = settings.tokens_per_block, config.num_kv_heads, config.head_size
+        shape = config.num_layers, 2, self.memory.kv_blocks, *block
         # NumPy's zeros are mapped on first touch, so an idle pool costs nothing. They must be zeros:
         # attention weighs masked slots by 0, and 0 x NaN is NaN.
         untouched = np.zeros(math.prod(shape) * dtype.itemsize, dtype=np.uint8)
         self._kv_cache = torch.from_numpy(untouched).view(dtype).view(shape)
 
-    @torch.inference_mode()
     def logits(self, plan: StepPlan) -> Tensor:
-        batch = Batch.pack(plan.chunks, self._tokens_per_block)
-        hidden = self._model.forward(
-            torch.from_numpy(batch.token_ids),
-            torch.from_numpy(batch.positions),
-            CpuAttention(self._kv_cache, batch),
-        )
-        return self._model.logits(hidden[torch.from_numpy(batch.yield_rows)])
+        return self._logits(Batch.pack(plan, self._tokens_per_block))
+
+    def launch(self, plan: StepPlan) -> tuple[Batch, list[Sequence]]:
+        """The host is the device here. Working now would only delay the tokens of the step before."""
+        return Batch.pack(plan, self._tokens_per_block), plan.yielding
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan) -> Tensor:
-        """The host is the device here, so the work is done by the time this returns."""
-        return sample(self.logits(plan), plan.yielding)
+    def collect(self, step: tuple[Batch, list[Sequence]]) -> StepResult:
+        (batch, yielding), start_s = step, time.perf_counter()
+        self._last_tokens = sample(self._logits(batch), yielding)
+        return StepResult(self._last_tokens.tolist(), (time.perf_counter() - start_s) * 1e3)
 
-    def collect(self, step: Tensor) -> StepResult:
-        return StepResult(step.tolist())
+    @torch.inference_mode()
+    def _logits(self, batch: Batch) -> Tensor:
+        token_ids = torch.from_numpy(batch.token_ids).long()
+        token_ids[token_ids < 0] = self._last_tokens[token_ids[token_ids < 0]]
+        attention = CpuAttention(self._kv_cache, batch, self._model.kv_scales)
+        positions, wanted = torch.from_numpy(batch.positions), torch.from_numpy(batch.yield_rows)
+        return self._model.logits(self._model.forward(token_ids, positions, attention, wanted))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.executors.batch import Batch
+from batchscope.engine.models.fp8 import to_fp8
 
 
 @dataclass(slots=True)
@@ -23,12 +24,11 @@ class _Group:
 class CpuAttention:
     """One step's attention. The index arithmetic is done once and serves every layer."""
 
-    def __init__(self, kv_cache: Tensor, batch: Batch) -> None:
+    def __init__(self, kv_cache: Tensor, batch: Batch, kv_scales: list[tuple[float, float]] | None) -> None:
         self._kv_cache = kv_cache
+        self._kv_scales = kv_scales
+        self._slots = torch.from_numpy(batch.slots).long()
         tokens_per_block = kv_cache.shape[3]
-        block, offset = np.divmod(batch.positions, tokens_per_block)
-        block_ids = batch.block_ids[batch.block_indptr[batch.token_requests] + block]
-        self._slots = torch.from_numpy(block_ids.astype(np.int64) * tokens_per_block + offset)
 
         num_tokens, num_blocks = np.diff(batch.token_indptr), np.diff(batch.block_indptr)
         alike: dict[tuple[int, int], list[int]] = defaultdict(list)
@@ -47,6 +47,11 @@ class CpuAttention:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         key_cache, value_cache = self._kv_cache[layer]
+        if self._kv_scales:  # rounded as fp8 would hold them, and kept in the model's type
+            k, v = (
+                (to_fp8(x, scale).float() * scale).to(x.dtype)
+                for x, scale in zip((k, v), self._kv_scales[layer], strict=True)
+            )
         key_cache.flatten(0, 1).index_copy_(0, self._slots, k)
         value_cache.flatten(0, 1).index_copy_(0, self._slots, v)
         out = q.new_empty(q.shape)

@@ -1,40 +1,45 @@
-"""Run steps on an NVIDIA GPU, through FlashInfer."""
+"""Run steps on an NVIDIA GPU."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from batchscope.engine.executors.attention_work import PROMPT_ROWS
 from batchscope.engine.executors.batch import Batch
-from batchscope.engine.executors.cuda_attention import (
-    BACKEND,
-    HEAD_SIZES,
-    FlashInferAttention,
-    FlashInferKernels,
-    allocate_workspace,
-    pin,
-)
-from batchscope.engine.executors.cuda_graphs import DecodeGraphs, bucket_sizes
-from batchscope.engine.executors.flashinfer_setup import flashinfer
+from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention, LongPrompts
+from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
+from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
+from batchscope.engine.executors.cuda_kernels import FusedKernels
 from batchscope.engine.executors.sampler import sample
+from batchscope.engine.executors.trial_steps import largest_step, warm_up_steps
+from batchscope.engine.kernels.attention import SpanBuffers
+from batchscope.engine.kernels.rope import LayerCache
+from batchscope.engine.kernels.sampling import pick_tokens
 from batchscope.engine.memory import GPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint
+from batchscope.engine.models.fp8 import FP8
+from batchscope.engine.models.kernels import Kernels, TorchKernels
 from batchscope.engine.models.weights import load_llama
-from batchscope.engine.plan import Chunk, StepPlan, StepResult
-from batchscope.engine.request import Request, Sampling, Sequence
+from batchscope.engine.plan import StepPlan, StepResult
 from batchscope.errors import InputError
-from batchscope.records.choices import Dtype
-from batchscope.records.iteration import Limit
+from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
 
-_DRIVER_BYTES_PER_GRAPH = 8 << 20  # kept outside PyTorch's allocator, where no profile sees it
+_DRIVER_BYTES_PER_GRAPH = 4 << 20  # kept outside PyTorch's allocator, where no profile sees it
+# FlashInfer takes a step's prompts when their tokens see this many others on average, and the step is long
+# enough to hide its launches.
+_LONG_CONTEXT_TOKENS = 512
+_LONG_STEP_PAIRS = 1 << 21
 
 
 @dataclass(slots=True)
 class PendingStep:
     tokens_host: Tensor
+    begun: torch.Event
     done: torch.Event
-    graph_batch_size: int | None
+    graph_rows: int | None
 
 
 class CudaExecutor:
@@ -42,46 +47,49 @@ class CudaExecutor:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         config = self._config = checkpoint.config
         self.dtype = _choose_dtype(settings.dtype)
-        if config.head_size not in HEAD_SIZES:
-            raise InputError(
-                f"{checkpoint.name} has attention heads of size {config.head_size}; the CUDA executor "
-                f"serves {', '.join(map(str, HEAD_SIZES))}. Use --device cpu."
-            )
         self.device_name = torch.cuda.get_device_name()
+        _check(checkpoint, settings)
+        device, dtype, is_fp8 = torch.device("cuda"), getattr(torch, self.dtype), settings.quant is Quant.FP8
+        self._torch_dtype, self._kv_dtype = dtype, FP8 if is_fp8 else dtype
         self._tokens_per_block = settings.tokens_per_block
-        self._torch_dtype = getattr(torch, self.dtype)
+        self._group = config.num_heads // config.num_kv_heads
+        self._pick_tokens = pick_tokens if settings.fusion else None
         step_tokens = largest_step_tokens(settings, config.max_seq_len)
         step_requests = min(settings.max_batch_size, step_tokens)
-        buckets = bucket_sizes(step_requests) if settings.cuda_graphs else []
-        self.max_graph_batch_size = max(buckets, default=0)
-        self._graphs: DecodeGraphs | None = None
-        self._planned = torch.Event("cuda")
+        layouts = graph_layouts(step_requests, step_tokens, self._group) if settings.cuda_graphs else []
+        self.max_graph_batch_size = step_requests if layouts else 0
+        self._graphs: Graphs | None = None
 
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
-        self._model = load_llama(
-            checkpoint, FlashInferKernels(), self._torch_dtype, torch.device("cuda"), free_bytes
+        kernels: Kernels = (
+            FusedKernels(config.rms_norm_eps, dtype, device, is_fp8=is_fp8)
+            if settings.fusion
+            else TorchKernels(config)
         )
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        self._model = load_llama(checkpoint, kernels, dtype, device, free_bytes, is_fp8=is_fp8)
         try:
-            workspace = allocate_workspace(config, self.max_graph_batch_size)
-            self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=BACKEND)
-            self._kv_cache = self._allocate_kv_cache(num_blocks=1)
-            step_bytes = self._profile(step_tokens, step_requests)
-            if buckets:
-                step_bytes += config.step_values(buckets[-1], 0) * self._torch_dtype.itemsize
-                step_bytes += len(buckets) * _DRIVER_BYTES_PER_GRAPH
+            # Each id gives itself, and a negative one a token of the last step, which are kept at the end.
+            self._token_table = torch.arange(config.vocab_size + step_requests, device=device)
+            self._buffers = SpanBuffers.allocate(config.num_heads, config.head_size, device)
+            self._long_prompts = None if is_fp8 else LongPrompts(config, dtype)
+            self._caches = self._allocate_kv_cache(num_blocks=1)
+            largest = largest_step(step_tokens, step_requests, settings.tokens_per_block)
+            step_bytes = self._profile(largest)
+            if layouts:
+                step_bytes += config.step_values(max(layouts).rows, 0) * dtype.itemsize
+                step_bytes += len(layouts) * _DRIVER_BYTES_PER_GRAPH
             self.memory = plan_memory(
                 settings,
                 default_fraction=GPU_KV_FRACTION,
-                kv_bytes_per_token=config.kv_values_per_token * self._torch_dtype.itemsize,
+                kv_bytes_per_token=config.kv_values_per_token * self._kv_dtype.itemsize,
                 total_bytes=total_bytes,
                 free_bytes=torch.cuda.mem_get_info()[0],
-                weights_bytes=config.num_parameters * self._torch_dtype.itemsize,
+                weights_bytes=config.weights_bytes(dtype.itemsize, is_fp8=is_fp8),
                 step_bytes=step_bytes,
             )
-            scratch_block = self.memory.kv_blocks
-            self._kv_cache = self._allocate_kv_cache(scratch_block + 1)
-            if buckets:
-                self._graphs = DecodeGraphs(self._model, self._kv_cache, workspace, buckets, scratch_block)
+            self._caches = self._allocate_kv_cache(self.memory.kv_blocks)
+            self._warm_up(step_tokens, step_requests, layouts)
+            self.collect(self.launch(largest))  # from here on the allocator holds what any step needs
         except torch.OutOfMemoryError as error:
             raise InputError(
                 f"{self.device_name} ran out of memory while preparing for steps of {step_tokens:,} tokens. "
@@ -90,93 +98,102 @@ class CudaExecutor:
 
     @torch.inference_mode()
     def logits(self, plan: StepPlan) -> Tensor:
-        batch = Batch.pack(plan.chunks, self._tokens_per_block)
-        # FlashInfer plans through its own pinned buffer, which the last step's copy may still be reading.
-        self._planned.synchronize()
-        if self._graphs and self._graph_batch_size(plan):
-            graph = self._graphs.stage(batch)
-            self._planned.record()
-            graph.replay()
-            return self._model.logits(self._graphs.hidden(batch.num_requests))
-        return self._model.logits(self._run_eagerly(batch))
+        return self._run(self._prepare(plan))[0]
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
-        tokens_host = sample(self.logits(plan), plan.yielding).to("cpu", non_blocking=True)
-        done = torch.Event("cuda")
+        inputs = self._prepare(plan)
+        begun, done = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
+        begun.record()
+        logits, graph_rows = self._run(inputs)
+        tokens = sample(logits, plan.yielding, self._pick_tokens)
+        self._token_table[len(self._token_table) - len(tokens) :] = tokens
+        tokens_host = tokens.to("cpu", non_blocking=True)
         done.record()
-        return PendingStep(tokens_host, done, self._graph_batch_size(plan))
+        return PendingStep(tokens_host, begun, done, graph_rows)
 
     def collect(self, step: PendingStep) -> StepResult:
         step.done.synchronize()
-        return StepResult(step.tokens_host.tolist(), step.graph_batch_size)
+        return StepResult(step.tokens_host.tolist(), step.begun.elapsed_time(step.done), step.graph_rows)
 
-    def _graph_batch_size(self, plan: StepPlan) -> int | None:
-        return self._graphs.size_for(len(plan.generation)) if self._graphs and not plan.context else None
+    def _prepare(self, plan: StepPlan) -> HostInputs:
+        return HostInputs.of(Batch.pack(plan, self._tokens_per_block), self._group)
 
-    def _run_eagerly(self, batch: Batch) -> Tensor:
-        """Prompts and generating requests go through one attention call. Gives the yielding rows."""
-        pinned, sizes = pin(
-            batch.token_indptr,
-            batch.block_indptr,
-            batch.last_block_fill,
-            batch.block_ids,
-            batch.token_ids,
-            batch.positions,
-            batch.token_requests,
-            batch.yield_rows,
-        )
-        token_indptr_host, block_indptr_host, last_block_fill_host, *_ = pinned.split_with_sizes(sizes)
-        _, block_indptr, last_block_fill, block_ids, token_ids, positions, token_requests, yield_rows = (
-            pinned.to("cuda", non_blocking=True).split_with_sizes(sizes)
-        )
-        self._wrapper.plan(
-            qo_indptr=token_indptr_host,
-            paged_kv_indptr=block_indptr_host,
-            paged_kv_indices=block_ids,
-            paged_kv_last_page_len=last_block_fill_host,
-            num_qo_heads=self._config.num_heads,
-            num_kv_heads=self._config.num_kv_heads,
-            head_dim_qk=self._config.head_size,
-            page_size=self._tokens_per_block,
-            causal=True,
-            q_data_type=self._torch_dtype,
-            kv_data_type=self._torch_dtype,
-        )
-        self._planned.record()
-        attention = FlashInferAttention(
-            self._wrapper, self._kv_cache, token_requests, positions, block_ids, block_indptr, last_block_fill
-        )
-        return self._model.forward(token_ids, positions, attention).index_select(0, yield_rows)
+    def _run(self, host: HostInputs) -> tuple[Tensor, int | None]:
+        """The logits of the yielding rows, and the rows of the graph that ran."""
+        long_prompts = self._long_prompts if _has_long_prompts(host.batch) else None
+        if self._graphs and not long_prompts and (graph := self._graphs.find(host)):
+            return self._model.logits(self._graphs.replay(graph, host)), graph.layout.rows
+        return self._model.logits(self._run_eagerly(host, long_prompts)), None
 
-    def _allocate_kv_cache(self, num_blocks: int) -> list[tuple[Tensor, Tensor]]:
-        shape = self._config.kv_cache_shape(num_blocks, self._tokens_per_block)
-        return [(keys, values) for keys, values in torch.zeros(shape, dtype=self._torch_dtype, device="cuda")]
+    def _run_eagerly(self, host: HostInputs, long_prompts: LongPrompts | None) -> Tensor:
+        inputs = host.layout.views(host.pack(host.layout).to("cuda", non_blocking=True))
+        if long_prompts:
+            long_prompts.plan(host.batch, inputs.block_ids, self._caches[0])
+        return self._forward(inputs, inputs.yield_rows[: len(host.batch.yield_rows)], long_prompts)
 
-    def _profile(self, num_tokens: int, num_requests: int) -> int:
-        """Run the largest step with the costliest sampling, and give the bytes that it took.
+    def _forward(
+        self, inputs: Inputs, wanted: Tensor | None = None, long_prompts: LongPrompts | None = None
+    ) -> Tensor:
+        attention = CudaAttention(self._caches, self._buffers, self._torch_dtype, inputs, long_prompts)
+        return self._model.forward(self._token_table[inputs.token_ids], inputs.positions, attention, wanted)
 
-        Every block table points at block 0, so that no trial pool is needed.
-        """
-        length, longer = divmod(num_tokens, num_requests)
-        chunks = []
-        for index in range(num_requests):
-            prompt = [0] * (length + (index < longer))
-            sequence = Sequence(Request(index, prompt, 1, Sampling(temperature=1.0, top_p=0.5)))
-            sequence.blocks = [0] * -(-len(prompt) // self._tokens_per_block)
-            chunks.append(Chunk(sequence, 0, len(prompt), yields_token=True))
+    def _warm_up(self, step_tokens: int, step_requests: int, layouts: list[Layout]) -> None:
+        """Compile and capture now, so that no request waits for it."""
+        longest = min(step_tokens, self._config.max_seq_len)
+        plans = list(warm_up_steps(longest, step_requests, self._tokens_per_block))
+        for plan in plans:
+            self.collect(self.launch(plan))
+        self._run_eagerly(self._prepare(plans[-1]), self._long_prompts)
+        if layouts:
+            self._graphs = Graphs(layouts, self._forward, self._model.final_norm)
+
+    def _allocate_kv_cache(self, num_blocks: int) -> list[LayerCache]:
+        config = self._config
+        block = config.num_kv_heads, self._tokens_per_block, config.head_size
+        shape = config.num_layers, 2, num_blocks, *block
+        layers = torch.zeros(shape, dtype=self._kv_dtype, device="cuda")
+        scales = self._model.kv_scales or [(1.0, 1.0)] * config.num_layers
+        return [LayerCache(keys, values, *pair) for (keys, values), pair in zip(layers, scales, strict=True)]
+
+    def _profile(self, plan: StepPlan) -> int:
+        """The bytes that this step takes."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        self.collect(self.launch(StepPlan([], chunks, 0, 0, Limit.NONE)))
+        self.collect(self.launch(plan))
         torch.cuda.empty_cache()
         return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+
+def _has_long_prompts(batch: Batch) -> bool:
+    seen = batch.positions[batch.num_decodes :]
+    return int(seen.sum(dtype=np.int64)) >= max(_LONG_STEP_PAIRS, _LONG_CONTEXT_TOKENS * len(seen))
+
+
+def _check(checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    config = checkpoint.config
+    if config.head_size not in HEAD_SIZES:
+        raise InputError(
+            f"{checkpoint.name} has attention heads of size {config.head_size}; the CUDA executor "
+            f"serves {', '.join(map(str, HEAD_SIZES))}. Use --device cpu."
+        )
+    if config.num_heads // config.num_kv_heads > PROMPT_ROWS:
+        raise InputError(f"{checkpoint.name} has over {PROMPT_ROWS} query heads a KV head. Use --device cpu.")
+    if settings.quant is not Quant.FP8:
+        return
+    if torch.cuda.get_device_capability() < (8, 9):
+        raise InputError(
+            f"{torch.cuda.get_device_name()} has no fp8 matmuls: they begin with Ada and Hopper."
+        )
+    if config.hidden_size % 16 or config.mlp_size % 16:
+        raise InputError(f"--quant fp8 needs layer widths that 16 divides, which {checkpoint.name} lacks.")
+    if not settings.fusion:
+        raise InputError("--quant fp8 runs in the fused kernels alone. Drop --no-fusion.")
 
 
 def _choose_dtype(asked: Dtype) -> Dtype:
     if asked is Dtype.FLOAT32:
         raise InputError(
-            "FlashInfer has no float32 attention. Use --dtype bfloat16 or float16, or --device cpu."
+            "The CUDA executor has no float32 attention. Use --dtype bfloat16 or float16, or --device cpu."
         )
-    if asked is Dtype.AUTO:
-        return Dtype.BFLOAT16 if torch.cuda.is_bf16_supported(including_emulation=False) else Dtype.FLOAT16
-    return asked
+    return Dtype.BFLOAT16 if asked is Dtype.AUTO else asked

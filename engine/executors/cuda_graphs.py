@@ -1,147 +1,82 @@
-"""Decode steps replayed from CUDA graphs, one graph for each bucket of batch sizes."""
+"""Steps replayed from CUDA graphs: one graph for each bucket of sizes, with and without prompts."""
 
 import bisect
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from batchscope.engine.executors.batch import Batch, Ints
-from batchscope.engine.executors.cuda_attention import BACKEND, FlashInferAttention, pin
-from batchscope.engine.executors.flashinfer_setup import flashinfer
-from batchscope.engine.models.llama import Llama
+from batchscope.engine.executors.attention_work import EXTRA_SPANS, prompt_run_tokens
+from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 
-_LARGEST_BUCKET = 512  # beyond it a step is long enough to hide its launches
-_INT_WORKSPACE_BYTES = 8 << 20
-
-
-def bucket_sizes(max_batch_size: int) -> list[int]:
-    largest = min(max_batch_size, _LARGEST_BUCKET)
-    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, _LARGEST_BUCKET, 32)]
-    return [size for size in sizes if size < largest] + [largest]
+_MOST_MIXED_ROWS = 1024  # beyond it a step is long enough to hide its launches
+_MOST_PROMPTS = 32  # that a graph is sure to hold; each may leave its last item part empty
+_MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids than the pool has blocks
 
 
-@dataclass(slots=True)
-class _Bucket:
-    size: int
-    wrapper: Any
+def graph_layouts(max_requests: int, max_tokens: int, group: int) -> list[Layout]:
+    def sizes(largest: int, *spans: range) -> list[int]:
+        return [size for span in spans for size in span if size < largest] + [largest]
+
+    # Padding costs little while the weights' reading sets the time, and then in proportion.
+    decodes = [range(1, 3), range(4, 5), range(8, 128, 8), range(128, 1024, 16), range(1024, 2048, 64)]
+    decodes.append(range(2048, max_requests, 256))
+    mixed = [range(16, 256, 16), range(256, 512, 32), range(512, _MOST_MIXED_ROWS, 64)]
+    return [Layout(rows, rows + EXTRA_SPANS, 0) for rows in sizes(max_requests, *decodes)] + [
+        Layout(rows, min(rows, max_requests) + EXTRA_SPANS, rows // prompt_run_tokens(group) + _MOST_PROMPTS)
+        for rows in sizes(min(max_tokens, _MOST_MIXED_ROWS), *mixed)
+    ]
+
+
+class Graph(NamedTuple):
+    layout: Layout
+    inputs: Inputs
     graph: torch.cuda.CUDAGraph
 
 
-class DecodeGraphs:
-    """A graph replays fixed addresses, so every input that depends on the batch has a static buffer.
+class Graphs:
+    """A graph replays fixed addresses, so all graphs read one static buffer and write another."""
 
-    Rows that pad a batch up to its bucket are one-token requests in `scratch_block`, which no request owns.
-    """
+    def __init__(self, layouts: list[Layout], forward: Callable[[Inputs], Tensor], row: Tensor) -> None:
+        """`row` is like one row of what `forward` gives."""
+        self._buffer = torch.zeros(_MOST_INPUTS, dtype=torch.int32, device="cuda")
+        self._hidden = row.new_empty(max(layout.rows for layout in layouts), len(row))
+        self._by_kind: dict[bool, list[Graph]] = {False: [], True: []}
+        # One graph runs at a time, so they share a memory pool. The largest is captured first, so that the
+        # others fit in what it allocated.
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            # cuBLAS must take this stream's workspace outside a graph.
+            functional.linear(self._hidden[:16], self._hidden[:16])
+            for layout in sorted(layouts, reverse=True):
+                graph = Graph(layout, layout.views(self._buffer), torch.cuda.CUDAGraph())
+                graph.graph.capture_begin(pool=pool)
+                try:
+                    self._hidden[: layout.rows] = forward(graph.inputs)
+                finally:
+                    graph.graph.capture_end()
+                self._by_kind[layout.prompt_items > 0].insert(0, graph)
+                graph.graph.replay()  # the first replay uploads it, which takes milliseconds
+        torch.cuda.synchronize()
 
-    def __init__(
-        self,
-        model: Llama,
-        kv_cache: list[tuple[Tensor, Tensor]],
-        workspace: Tensor,
-        sizes: list[int],
-        scratch_block: int,
-    ) -> None:
-        self._model = model
-        self._kv_cache = kv_cache
-        self._scratch_block = scratch_block
-        self._sizes = sizes
-        largest = sizes[-1]
+    def find(self, inputs: HostInputs) -> Graph | None:
+        needed = inputs.layout
+        graphs = self._by_kind[needed.prompt_items > 0]
+        index = bisect.bisect_left(graphs, needed.rows, key=lambda graph: graph.layout.rows)
+        if index == len(graphs):
+            return None
+        graph = graphs[index]
+        has_room = len(inputs.batch.block_ids) <= len(graph.inputs.block_ids)
+        return graph if has_room and needed.prompt_items <= graph.layout.prompt_items else None
 
-        def ints(length: int) -> Tensor:
-            return torch.zeros(length, dtype=torch.int32, device="cuda")
-
-        self._token_ids = ints(largest)
-        self._positions = ints(largest)
-        self._token_requests = torch.arange(largest, dtype=torch.int32, device="cuda")
-        self._block_ids = ints(scratch_block + largest)
-        self._block_indptr = ints(largest + 1)
-        self._last_block_fill = ints(largest)
-        self._hidden = kv_cache[0][0].new_empty(largest, model.config.hidden_size)
-
-        # One graph runs at a time, so they share their workspaces and their memory pool. The largest is
-        # captured first so that the others fit in what it allocated.
-        int_workspace = torch.empty(_INT_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-        pool = torch.cuda.graph_pool_handle()
-        self._buckets = [self._capture(size, workspace, int_workspace, pool) for size in reversed(sizes)][
-            ::-1
-        ]
-
-    def size_for(self, num_requests: int) -> int | None:
-        index = bisect.bisect_left(self._sizes, num_requests)
-        return self._sizes[index] if index < len(self._sizes) else None
-
-    def stage(self, batch: Batch) -> torch.cuda.CUDAGraph:
-        """Load a decode batch into the static buffers, and give the graph to replay."""
-        bucket = self._buckets[bisect.bisect_left(self._sizes, batch.num_requests)]
-        self._load(bucket, batch)
-        return bucket.graph
-
-    def hidden(self, num_requests: int) -> Tensor:
-        """The last replay's output, valid until the next."""
-        return self._hidden[:num_requests]
-
-    def _load(self, bucket: _Bucket, batch: Batch) -> None:
-        padding = bucket.size - batch.num_requests
-
-        def padded(values: Ints, filler: int | Ints) -> Ints:
-            return np.concatenate([values, np.full(padding, filler, dtype=np.int32)])
-
-        pinned, sizes = pin(
-            padded(batch.token_ids, 0),
-            padded(batch.positions, 0),
-            padded(batch.block_ids, self._scratch_block),
-            padded(batch.block_indptr, batch.block_indptr[-1] + np.arange(1, padding + 1, dtype=np.int32)),
-            padded(batch.last_block_fill, 1),
-        )
-        token_ids, positions, block_ids, block_indptr, last_block_fill = pinned.split_with_sizes(sizes)
-        self._token_ids[: bucket.size].copy_(token_ids, non_blocking=True)
-        self._positions[: bucket.size].copy_(positions, non_blocking=True)
-        config, keys = self._model.config, self._kv_cache[0][0]
-        # This fills the other three buffers. It waits for the GPU unless the offsets and fills are on the
-        # host and the block ids on the device.
-        bucket.wrapper.plan(
-            indptr=block_indptr,
-            indices=block_ids.to("cuda", non_blocking=True),
-            last_page_len=last_block_fill,
-            num_qo_heads=config.num_heads,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_size,
-            page_size=keys.shape[1],
-            q_data_type=keys.dtype,
-            kv_data_type=keys.dtype,
-        )
-
-    def _capture(self, size: int, workspace: Tensor, int_workspace: Tensor, pool: Any) -> _Bucket:
-        block_indptr, last_block_fill = self._block_indptr[: size + 1], self._last_block_fill[:size]
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            workspace,
-            use_cuda_graph=True,
-            use_tensor_cores=True,
-            paged_kv_indptr_buffer=block_indptr,
-            paged_kv_indices_buffer=self._block_ids,
-            paged_kv_last_page_len_buffer=last_block_fill,
-            backend=BACKEND,
-        )
-        wrapper.reset_workspace_buffer(workspace, int_workspace)
-        bucket = _Bucket(size, wrapper, torch.cuda.CUDAGraph())
-        self._load(bucket, Batch.pack([], tokens_per_block=1))  # all padding
-        attention = FlashInferAttention(
-            wrapper,
-            self._kv_cache,
-            self._token_requests[:size],
-            self._positions[:size],
-            self._block_ids,
-            block_indptr,
-            last_block_fill,
-        )
-
-        def forward() -> None:
-            self._hidden[:size] = self._model.forward(self._token_ids[:size], attention.positions, attention)
-
-        forward()  # kernels load and cuBLAS picks its algorithms outside the capture
-        with torch.cuda.graph(bucket.graph, pool=pool):
-            forward()
-        return bucket
+    def replay(self, graph: Graph, inputs: HostInputs) -> Tensor:
+        """The yielding rows, valid until the next replay."""
+        packed, num_yielding = inputs.pack(graph.layout), len(inputs.batch.yield_rows)
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+        graph.graph.replay()
+        if num_yielding == len(inputs.batch.token_ids):
+            return self._hidden[:num_yielding]
+        return self._hidden.index_select(0, graph.inputs.yield_rows[:num_yielding])

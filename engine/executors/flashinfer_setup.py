@@ -1,10 +1,8 @@
-"""Import FlashInfer from here: it reads its environment as it loads and as it compiles."""
+"""Import FlashInfer from here: it reads its environment as it compiles."""
 
 import os
 import sysconfig
 
-# With CuTe DSL installed, FlashInfer would pick other norm kernels than the ones that we test.
-os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
 # It compiles with ninja, which pip puts in a folder that is on PATH only while the venv is activated.
 os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
 

@@ -1,5 +1,6 @@
 """Pick each request's next token, without waiting for the device."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -8,19 +9,29 @@ from torch import Tensor
 from batchscope.engine.request import Sampling, Sequence
 
 Number = TypeVar("Number", int, float)
+Fused = Callable[[Tensor, Tensor | None], Tensor]  # a kernel for the rows that have no top_k or top_p
 
 _ROWS_AT_ONCE = 128  # sorting takes about 30 bytes a logit, so a full batch at once would take gigabytes
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # dividing by less overflows
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    tokens = logits.argmax(dim=-1)
+def sample(logits: Tensor, sequences: list[Sequence], fused: Fused | None = None) -> Tensor:
     plain: list[int] = []
     truncated: list[int] = []
     for row, sequence in enumerate(sequences):
         sampling = sequence.request.sampling
         if sampling.temperature >= _GREEDY_BELOW_TEMPERATURE:
             (truncated if _is_truncated(sampling) else plain).append(row)
+    if fused and sequences:
+        draws = [0.0] * (2 * len(sequences))
+        for row in plain:
+            draws[2 * row : 2 * row + 2] = (
+                sequences[row].request.sampling.temperature,
+                sequences[row].rng.random(),
+            )
+        tokens, plain = fused(logits, _tensor(draws, torch.float32, logits) if plain else None), []
+    else:
+        tokens = logits.argmax(dim=-1)
     for rows in (plain, truncated):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[start : start + _ROWS_AT_ONCE]

@@ -15,7 +15,7 @@ _BYTES_PER_VALUE = 2
 
 @dataclass(slots=True)
 class PendingStep:
-    tokens: list[int]
+    result: StepResult
     done_s: float
 
 
@@ -29,6 +29,7 @@ class SimulatedExecutor:
         self._times = StepTimeModel(profile.steps)
         self._clock = clock
         self._busy_until_s = 0.0
+        self._last_tokens: list[int] = []
         weights_bytes = config.num_parameters * _BYTES_PER_VALUE
         step_tokens = largest_step_tokens(settings, config.max_seq_len)
         self.memory = plan_memory(
@@ -46,9 +47,11 @@ class SimulatedExecutor:
         step_ms = self._times.step_ms((chunk.end - chunk.start, chunk.end) for chunk in plan.chunks)
         self._busy_until_s = start_s + step_ms / 1e3
         # Counting up from the last token makes the output predictable, whatever the schedule was.
-        tokens = [(sequence.tokens[-1] + 1) % self._vocab_size for sequence in plan.yielding]
-        return PendingStep(tokens, self._busy_until_s)
+        inputs = [chunk.sequence.tokens[chunk.end - 1] for chunk in plan.chunks if chunk.yields_token]
+        before, vocab_size = self._last_tokens, self._vocab_size
+        self._last_tokens = [((before[token] if token < 0 else token) + 1) % vocab_size for token in inputs]
+        return PendingStep(StepResult(self._last_tokens, step_ms), self._busy_until_s)
 
     def collect(self, step: PendingStep) -> StepResult:
         self._clock.sleep_until(step.done_s)
-        return StepResult(step.tokens)
+        return step.result

@@ -39,20 +39,26 @@ class ModelConfig:
         return (self.num_heads + 2 * self.num_kv_heads) * self.head_size
 
     @property
+    def layer_matmul_weights(self) -> int:
+        return self.hidden_size * (self.qkv_size + self.num_heads * self.head_size + 3 * self.mlp_size)
+
+    @property
     def num_parameters(self) -> int:
         hidden = self.hidden_size
-        layer = hidden * (self.qkv_size + self.num_heads * self.head_size + 3 * self.mlp_size + 2)
+        layer = self.layer_matmul_weights + 2 * hidden
         layer += self.attention_bias * (self.qkv_size + hidden) + self.mlp_bias * (2 * self.mlp_size + hidden)
         return (
             self.num_layers * layer + (1 if self.tied_embeddings else 2) * self.vocab_size * hidden + hidden
         )
 
+    def weights_bytes(self, bytes_per_value: int, *, is_fp8: bool) -> int:
+        """In fp8 the embedding, the head, norms and biases keep their type."""
+        in_fp8 = self.num_layers * self.layer_matmul_weights if is_fp8 else 0
+        return (self.num_parameters - in_fp8) * bytes_per_value + in_fp8
+
     @property
     def kv_values_per_token(self) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_size
-
-    def kv_cache_shape(self, num_blocks: int, tokens_per_block: int) -> tuple[int, ...]:
-        return self.num_layers, 2, num_blocks, tokens_per_block, self.num_kv_heads, self.head_size
 
     def step_values(self, num_tokens: int, max_requests: int) -> int:
         """An estimate of the activations and logits alive at a step's peak."""

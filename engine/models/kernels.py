@@ -1,10 +1,30 @@
-"""The operations that a device may fuse, and their plain PyTorch forms."""
+"""The stretches of a layer that a device may fuse, and their plain PyTorch forms."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from batchscope.engine.models import fp8
+from batchscope.engine.models.config import ModelConfig
+
+Input = Any  # of a matmul, in whatever form the same kernels gave it
+
+
+@dataclass(slots=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+    scale: Tensor | None = None  # of a weight in fp8
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.scale is None:
+            return functional.linear(x, self.weight, self.bias)
+        # This emulates an fp8 matmul's result, not its speed.
+        out = functional.linear(fp8.round_rows(x), self.weight.float()) * self.scale
+        return (out if self.bias is None else out + self.bias).to(x.dtype)
 
 
 class Attention(Protocol):
@@ -12,32 +32,49 @@ class Attention(Protocol):
         """Store this step's keys and values, then attend. All are [tokens, heads, head size]."""
 
 
+@dataclass(slots=True)
+class Rotation:
+    positions: Tensor
+    cos_sin: Tensor
+
+
 class Kernels(Protocol):
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def norm(self, residual: Tensor, weight: Tensor) -> Input: ...
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """Give the normalized sum and the sum. Both arguments may be overwritten."""
+    def attend(self, x: Input, qkv: Linear, rotation: Rotation, attention: Any, layer: int) -> Tensor:
+        """Project, apply RoPE and attend. Gives [tokens, heads x head size]."""
 
-    def rotate_(self, q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        """Apply RoPE in place, pairing each half of a head with the other."""
+    def add_and_norm(
+        self, x: Input | Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, is_final: bool = False
+    ) -> Input | Tensor:
+        """Add `linear(x)` to `residual` in place, and normalize the sum. A final result is a tensor."""
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor: ...
+    def gated(self, x: Input, gate_up: Linear) -> Input: ...
 
 
 class TorchKernels:
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, eps)
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        residual += x
-        return self.rms_norm(residual, weight, eps), residual
+    def norm(self, residual: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(residual, weight.shape, weight, self._config.rms_norm_eps)
 
-    def rotate_(self, q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-        for heads in (q, k):
-            first, second = heads.chunk(2, dim=-1)
-            heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+    def attend(self, x: Tensor, qkv: Linear, rotation: Rotation, attention: Attention, layer: int) -> Tensor:
+        config = self._config
+        heads = qkv(x).view(len(x), -1, config.head_size)
+        rotated = heads[:, : config.num_heads + config.num_kv_heads]
+        cos, sin = rotation.cos_sin.index_select(0, rotation.positions)[:, None].chunk(2, dim=-1)
+        first, second = rotated.chunk(2, dim=-1)
+        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        q, k, v = heads.split_with_sizes([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
+        return attention(layer, q, k, v).flatten(1)
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
+    def add_and_norm(
+        self, x: Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, is_final: bool = False
+    ) -> Tensor:
+        residual += linear(x)
+        return self.norm(residual, weight)
+
+    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = gate_up(x).chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)

@@ -8,16 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.models.config import ModelConfig
-from batchscope.engine.models.kernels import Attention, Kernels
-
-
-@dataclass(slots=True)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+from batchscope.engine.models.kernels import Attention, Kernels, Linear, Rotation
 
 
 @dataclass(slots=True)
@@ -39,23 +30,29 @@ class Llama:
     final_norm: Tensor
     head: Tensor
     cos_sin: Tensor
+    kv_scales: list[tuple[float, float]] | None  # of each layer's keys and values, in fp8
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """The final hidden state of every token."""
-        config, kernels, eps = self.config, self.kernels, self.config.rms_norm_eps
-        heads = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
+    def forward(
+        self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: Tensor | None
+    ) -> Tensor:
+        """The final hidden state of the wanted rows, or of all."""
+        kernels, rotation = self.kernels, Rotation(positions, self.cos_sin)
         # Each residual add is fused with the norm that follows it, which belongs to the next layer.
         next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
         residual = functional.embedding(token_ids, self.embedding)
-        x = kernels.rms_norm(residual, self.layers[0].attention_norm, eps)
+        x = kernels.norm(residual, self.layers[0].attention_norm)
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
-            q, k, v = layer.qkv(x).view(-1, sum(heads), config.head_size).split_with_sizes(heads, dim=1)
-            kernels.rotate_(q, k, positions, self.cos_sin)
-            x = layer.attention_out(attention(index, q, k, v).flatten(1))
-            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = layer.down(kernels.silu_and_mul(layer.gate_up(x)))
-            x, residual = kernels.add_rms_norm(x, residual, next_norm, eps)
-        return x
+            is_last = layer is self.layers[-1]
+            x = kernels.attend(x, layer.qkv, rotation, attention, index)
+            if is_last and wanted is not None:  # past the last attention, nothing reads the other rows
+                x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
+                if not len(wanted):
+                    return residual
+            x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm)
+            x = kernels.gated(x, layer.gate_up)
+            x = kernels.add_and_norm(x, layer.down, residual, next_norm, is_final=is_last)
+        hidden: Tensor = x
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         return functional.linear(hidden, self.head)

@@ -9,9 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchscope.engine.memory import GIB
+from batchscope.engine.models import fp8
 from batchscope.engine.models.checkpoint import Checkpoint
-from batchscope.engine.models.kernels import Kernels
-from batchscope.engine.models.llama import Layer, Linear, Llama, rope_table
+from batchscope.engine.models.kernels import Kernels, Linear
+from batchscope.engine.models.llama import Layer, Llama, rope_table
 from batchscope.errors import InputError
 
 # Gives the tensor with this name in a Hugging Face checkpoint, which must have this shape.
@@ -19,10 +20,16 @@ Source = Callable[[str, tuple[int, ...]], Tensor]
 
 
 def load_llama(
-    checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, device: torch.device, free_bytes: int
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    device: torch.device,
+    free_bytes: int,
+    *,
+    is_fp8: bool,
 ) -> Llama:
     config, hidden = checkpoint.config, checkpoint.config.hidden_size
-    if (weights_bytes := config.num_parameters * dtype.itemsize) > free_bytes:
+    if (weights_bytes := config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)) > free_bytes:
         raise InputError(
             f"The weights of {checkpoint.name} take {weights_bytes / GIB:.1f} GiB, and "
             f"{free_bytes / GIB:.1f} GiB is free on the {device.type} device. Choose a smaller --model, "
@@ -47,7 +54,7 @@ def load_llama(
             config.num_kv_heads * config.head_size,
             config.mlp_size,
         )
-        return Layer(
+        made = Layer(
             attention_norm=get(f"{prefix}.input_layernorm.weight", hidden),
             qkv=linear(f"{prefix}.self_attn", {"q": q, "k": kv, "v": kv}, hidden, config.attention_bias),
             attention_out=linear(f"{prefix}.self_attn", {"o": hidden}, q, config.attention_bias),
@@ -55,7 +62,14 @@ def load_llama(
             gate_up=linear(f"{prefix}.mlp", {"gate": mlp, "up": mlp}, hidden, config.mlp_bias),
             down=linear(f"{prefix}.mlp", {"down": hidden}, mlp, config.mlp_bias),
         )
+        if is_fp8:
+            kv_scales.append(fp8.kv_scales(made.qkv.weight, made.qkv.bias, made.attention_norm, kv))
+            for each in (made.qkv, made.attention_out, made.gate_up, made.down):
+                each.scale = fp8.scale_of(each.weight.abs().max())
+                each.weight = fp8.to_fp8(each.weight, each.scale)
+        return made
 
+    kv_scales: list[tuple[float, float]] = []
     embedding = get("model.embed_tokens.weight", config.vocab_size, hidden)
     return Llama(
         config=config,
@@ -65,6 +79,7 @@ def load_llama(
         final_norm=get("model.norm.weight", hidden),
         head=embedding if config.tied_embeddings else get("lm_head.weight", config.vocab_size, hidden),
         cos_sin=rope_table(config, device),
+        kv_scales=kv_scales or None,
     )
 
 

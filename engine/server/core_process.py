@@ -52,16 +52,16 @@ class _Inbox:
 def _serve(core: EngineCore, link: socket.socket) -> None:
     inbox, scheduler = _Inbox(link), core.scheduler
     while True:
-        for commands in inbox.take(wait=not scheduler.num_requests):
+        for commands in inbox.take(wait=not core.busy):
             for request in commands.submit:
                 scheduler.add(request)
             for request_id in commands.abort:
                 scheduler.abort(request_id)
-        if scheduler.num_requests:
+        if core.busy:
             if core.stalled:
                 _hang(scheduler, inbox, link)
             link.sendall(frame(Stepped(core.step())))
-        if not scheduler.num_requests:
+        if not core.busy:
             link.sendall(frame(Idle(scheduler.pool.num_free)))
 
 

@@ -19,6 +19,7 @@ _LAST_STEP_GAUGES = {
 }
 _COUNTERS = {
     "context_tokens": "Tokens prefilled, recomputed ones included.",
+    "cached_tokens": "Prompt tokens taken from the prefix cache.",
     "generated_tokens": "Tokens generated.",
     "paused_requests": "Evictions of a running request.",
     "step_seconds": "Time spent in steps.",
@@ -48,6 +49,7 @@ class Metrics(Collector):
         self._kv_blocks_free = iteration.kv_blocks_free
         self._steps[iteration.stopped_by] += 1
         self._totals["context_tokens"] += iteration.context_tokens
+        self._totals["cached_tokens"] += iteration.cached_tokens
         self._totals["generated_tokens"] += len(event.step.outputs)
         self._totals["paused_requests"] += iteration.paused_requests
         self._totals["step_seconds"] += iteration.step_ms / 1e3

@@ -6,18 +6,17 @@ import itertools
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
 
-from batchscope.engine.limits import Limits, RequestRefused
+from batchscope.engine.limits import Limits, RequestRefused, check_token_ids
 from batchscope.engine.request import FinishReason, Request, Sampling
 from batchscope.engine.server.core_link import CoreLink, Mailbox
 from batchscope.engine.server.messages import Ready
 from batchscope.engine.server.metrics import Metrics
 from batchscope.engine.text.detokenizer import Detokenizer
-from batchscope.engine.text.tokenizer import CheckpointTokenizer, Message, Tokenizer, WordTokenizer
+from batchscope.engine.text.tokenizer import Message, Tokenizer, tokenizer_for
 from batchscope.errors import ServerError
 
 _INLINE_CHARACTERS = 8192  # tokenizing more would hold up every stream for milliseconds
@@ -83,11 +82,7 @@ class Service:
         self.limits = Limits.of(ready.info)
         self.eos_token_ids = ready.eos_token_ids
         self.metrics = Metrics(ready.info)
-        self.tokenizer: Tokenizer = (
-            CheckpointTokenizer(Path(ready.tokenizer_folder))
-            if ready.tokenizer_folder
-            else WordTokenizer(ready.info.vocab_size)
-        )
+        self.tokenizer = tokenizer_for(ready.tokenizer_folder, ready.info.vocab_size)
         # Goes into every body that the engine sends.
         self.marks: dict[str, object] = {"simulated": True} if ready.info.simulated else {}
         self.link = link
@@ -115,9 +110,7 @@ class Service:
     async def generate(self, job: Job) -> AsyncIterator[Generation]:
         """Leaving early, as a disconnect or a stop string does, frees the request's blocks."""
         self.limits.check(len(job.prompt), job.max_tokens)
-        for token in (min(job.prompt), max(job.prompt)):
-            if not 0 <= token < self.info.vocab_size:
-                raise RequestRefused(f"Token id {token} is outside the vocabulary of {self.info.vocab_size}.")
+        check_token_ids(job.prompt, self.info.vocab_size)
         async with self._slot():
             request = Request(
                 next(self._request_ids), job.prompt, job.max_tokens, job.sampling, job.stop_token_ids

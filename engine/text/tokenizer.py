@@ -25,6 +25,10 @@ class Tokenizer(Protocol):
     def decode(self, token_ids: list[int], *, skip_special: bool) -> str: ...
 
 
+def tokenizer_for(folder: Path | str | None, vocab_size: int) -> Tokenizer:
+    return CheckpointTokenizer(Path(folder)) if folder else WordTokenizer(vocab_size)
+
+
 class WordTokenizer:
     """For presets, which have no vocabulary: a word is a token, and token 17 reads " t17"."""
 

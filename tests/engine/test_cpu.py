@@ -4,10 +4,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from batchscope.engine.build import build_core
 from batchscope.engine.executors.cpu import CpuExecutor
+from batchscope.engine.models.fp8 import FP8_MAX, kv_scales
 from batchscope.engine.request import Request
 from batchscope.engine.text.tokenizer import CheckpointTokenizer
-from batchscope.records.choices import Dtype, Policy
+from batchscope.records.choices import Device, Dtype, Policy, Quant
 from batchscope.records.settings import EngineSettings
 from tests.support.models import (
     LLAMA3_ROPE,
@@ -103,3 +105,69 @@ def test_16_bit_types_stay_close(tmp_path, dtype):
         CpuExecutor(checkpoint, settings), settings, random_prompts([5, 40]), [8, 8]
     )
     assert 1e-4 < worst_error(reference, tokens, logits) < 0.05
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_speed_changes_no_token(tmp_path, overlap, prefix_cache):
+    """Shared prefixes in a pool that is too small, with stop tokens, and an abort between two steps."""
+    checkpoint, reference = save_random_llama(tmp_path)
+    shared, *tails = random_prompts([21, 1, 3, 4, 9, 11, 2])
+    prompts = [shared + tail for tail in tails]
+    reference.generation_config.eos_token_id = None
+    replies = [
+        reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=30)[
+            0, len(prompt) :
+        ].tolist()
+        for prompt in prompts
+    ]
+    stops = {1: replies[1][9], 4: replies[4][0]}
+    for index, token in stops.items():
+        del replies[index][replies[index].index(token) + 1 :]
+    del replies[0][5:]  # where it is aborted
+
+    settings = EngineSettings(
+        device=Device.CPU,
+        model=str(checkpoint.folder),
+        policy=Policy.MAX_UTILIZATION,
+        max_kv_tokens=120,
+        tokens_per_block=4,
+        max_num_tokens=48,
+        overlap=overlap,
+        prefix_cache=prefix_cache,
+    )
+    core, _ = build_core(settings, None, lambda _: None)
+    for index, prompt in enumerate(prompts):
+        core.scheduler.add(Request(index, prompt, 30, stop_token_ids=frozenset({stops.get(index, -1)})))
+    got, steps, dropped = [[] for _ in prompts], [], 0
+    while core.busy:
+        step = core.step()
+        steps.append(step.iteration)
+        dropped += max(0, step.iteration.generation_requests - len(step.outputs))
+        for output in step.outputs:
+            got[output.request_id].append(output.token)
+        if len(got[0]) == 5:
+            core.scheduler.abort(0)
+    assert got == replies
+    assert any(step.paused_requests for step in steps)
+    assert any(step.cached_tokens for step in steps) == prefix_cache
+    assert (dropped > 0) == overlap  # tokens that were in flight when their request ended
+    assert core.scheduler.pool.num_free == 30
+
+
+def test_fp8_stays_near_and_is_not_exact(tmp_path):
+    checkpoint, reference = save_random_llama(tmp_path, attention_bias=True, hidden_size=256)
+    settings = EngineSettings(quant=Quant.FP8, max_kv_tokens=512)
+    executor = CpuExecutor(checkpoint, settings)
+    tokens, logits, _ = decode_greedily(executor, settings, random_prompts([5, 40]), [8, 8])
+    assert 0.02 < worst_error(reference, tokens, logits) < 0.3
+    assert executor.memory.weights_bytes < 0.6 * 4 * checkpoint.config.num_parameters
+
+
+def test_the_kv_scales_just_hold_the_worst_input():
+    weight, bias, gain = torch.randn(12, 64), torch.zeros(12), torch.rand(64) * 5
+    # For each row, the normalized input that points along it.
+    largest = (torch.nn.functional.rms_norm(weight * gain, [64], gain) * weight).sum(dim=1).numpy()
+    key_scale, value_scale = kv_scales(weight, bias - 3, gain, kv_size=2)
+    assert value_scale * FP8_MAX == pytest.approx(largest[10:].max() + 3, rel=1e-4)
+    assert key_scale * FP8_MAX == pytest.approx((largest[8:10].max() + 3) * 2**0.5, rel=1e-4)

@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from batchscope.engine.build import build_core
+from batchscope.engine.clock import VirtualClock
 from batchscope.engine.request import Request
 from batchscope.records.choices import Device
 from batchscope.records.iteration import Iteration
 from batchscope.records.settings import EngineSettings
-from benchmarks.closed_loop import VirtualClock
 from tests.engine.clients import CHAT, COMPLETIONS, LONG, TRITON, open_stream, post_and_hold
 from tests.support.processes import diagnose, has_ended, serve, wait_until
 
@@ -26,7 +26,7 @@ def steps(**settings):
 
 
 def test_host_time_lengthens_the_step_and_not_the_devices_part():
-    for plain, slowed in zip(steps(), steps(host_ms=7.5), strict=True):
+    for plain, slowed in zip(steps(overlap=False), steps(overlap=False, host_ms=7.5), strict=True):
         assert plain.step_ms == plain.device_ms == pytest.approx(slowed.device_ms, abs=0.01)
         assert slowed.step_ms - slowed.device_ms == pytest.approx(7.5, abs=0.01)
 

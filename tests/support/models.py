@@ -62,6 +62,7 @@ def scheduler_for(executor, settings: EngineSettings):
         max_num_tokens=settings.max_num_tokens,
         policy=settings.policy,
         chunked_prefill=settings.chunked_prefill,
+        prefix_cache=settings.prefix_cache,
     )
 
 

@@ -15,6 +15,7 @@ def make_scheduler(**limits):
         "max_seq_len": 8192,
         "policy": Policy.GUARANTEED_NO_EVICT,
         "chunked_prefill": True,
+        "prefix_cache": False,
     }
     return Scheduler(Limits(**defaults | limits))
 

@@ -41,6 +41,7 @@ class BatchscopeReader(LogReader):
             "chunked_prefill": fields.flag("chunked_prefill"),
             "cuda_graphs": bool(largest_graph) if self._on_gpu else None,
             "max_graph_batch_size": largest_graph or None,
+            "overlap": None if fields.text("device") == Device.CPU else fields.flag("overlap"),
         }
         return self.collector.start_up(self.server, record.host, values, origin)
 

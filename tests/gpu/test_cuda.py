@@ -6,10 +6,13 @@ import gc
 import pytest
 import torch
 
+from batchscope.engine.build import build_core
+from batchscope.engine.clock import WallClock
+from batchscope.engine.executors.cpu import CpuExecutor
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.request import Request, Sampling, Sequence
 from batchscope.errors import InputError
-from batchscope.records.choices import Dtype, Policy
+from batchscope.records.choices import Device, Dtype, Policy, Quant
 from batchscope.records.settings import EngineSettings
 from tests.support.models import (
     LLAMA3_ROPE,
@@ -17,7 +20,6 @@ from tests.support.models import (
     last_logits,
     random_prompts,
     save_random_llama,
-    scheduler_for,
     worst_error,
 )
 
@@ -29,6 +31,7 @@ SHAPE = {
     "num_hidden_layers": 3,
     "rope_parameters": LLAMA3_ROPE,
 }
+SETTINGS = {"max_kv_tokens": 65_536, "max_batch_size": 32, "tokens_per_block": 16}
 # Each side of a 16-token and of a 64-token boundary. Unequal outputs shrink the batch through every bucket.
 EDGE_LENGTHS = [1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129]
 EDGE_OUTPUTS = [70 - 5 * index for index in range(len(EDGE_LENGTHS))]
@@ -50,9 +53,7 @@ def release_gpu_memory():
 def build(checkpoint, **settings):
     from batchscope.engine.executors.cuda import CudaExecutor
 
-    settings = EngineSettings(
-        **{"max_kv_tokens": 65_536, "max_batch_size": 32, "tokens_per_block": 16} | settings
-    )
+    settings = EngineSettings(**SETTINGS | settings)
     return CudaExecutor(checkpoint, settings), settings
 
 
@@ -60,7 +61,8 @@ def assert_within_rounding(model, lengths, outputs, **settings):
     """Our error against float32 may be at most 1.5 times that of transformers in the same 16-bit type."""
     checkpoint, reference = model
     executor, settings = build(checkpoint, **settings)
-    tokens, logits, plans = decode_greedily(executor, settings, random_prompts(lengths), outputs)
+    prompts = random_prompts(lengths) if isinstance(lengths[0], int) else lengths
+    tokens, logits, plans = decode_greedily(executor, settings, prompts, outputs)
     exact = copy.deepcopy(reference).cuda()
     rounded = type(reference).from_pretrained(checkpoint.folder, dtype=getattr(torch, executor.dtype)).cuda()
     theirs = [
@@ -73,7 +75,7 @@ def assert_within_rounding(model, lengths, outputs, **settings):
 
 
 @pytest.mark.parametrize("cuda_graphs", [True, False])
-@pytest.mark.parametrize("tokens_per_block", [16, 64])
+@pytest.mark.parametrize("tokens_per_block", [16, 32, 64])
 def test_logits_across_page_boundaries(llama, cuda_graphs, tokens_per_block):
     assert_within_rounding(
         llama, EDGE_LENGTHS, EDGE_OUTPUTS, cuda_graphs=cuda_graphs, tokens_per_block=tokens_per_block
@@ -96,54 +98,109 @@ def test_logits_after_preemption(llama):
     assert sum(plan.num_paused for plan in plans) > 3
 
 
-def test_logits_as_the_batch_falls_from_above_the_largest_graph(llama):
-    count = 540
-    plans = assert_within_rounding(
-        llama, [14] * count, [2 + i // 30 for i in range(count)], max_batch_size=600
+def test_logits_after_prefix_hits(llama):
+    shared, *tails = random_prompts([200, 1, 8, 40])
+    plans = assert_within_rounding(llama, [shared + tail for tail in tails], [20] * 3)
+    assert plans[0].cached_tokens == 2 * 192
+
+
+def test_logits_without_fusion(llama):
+    assert_within_rounding(llama, EDGE_LENGTHS, EDGE_OUTPUTS, fusion=False)
+
+
+def test_logits_on_the_path_of_other_gpus_than_hopper(llama, monkeypatch, request):
+    from batchscope.engine.kernels.chain import is_hopper
+
+    is_hopper.cache_clear()
+    request.addfinalizer(is_hopper.cache_clear)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+        assert not is_hopper()
+    assert_within_rounding(llama, [*EDGE_LENGTHS, 3000], [*EDGE_OUTPUTS, 3])
+
+
+def test_logits_at_the_presets_width_as_a_full_batch_drains(tmp_path):
+    """The matmul kernels serve these shapes alone."""
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
+    model = save_random_llama(tmp_path, **shape, num_attention_heads=32, num_key_value_heads=8)
+    batches = [1000, 500, 250, 128, 100, 50, 24, 9, 1]
+    outputs = [1 + sum(index < batch for batch in batches) for index in range(1000)]
+    plans = assert_within_rounding(model, [8] * 1000, outputs, max_batch_size=1000)
+    assert [len(plan.generation) for plan in plans] == [0, *batches]
+
+
+def test_fp8_errs_no_more_than_its_emulation(llama):
+    checkpoint, reference = llama
+    executor, settings = build(checkpoint, quant=Quant.FP8)
+    ours, emulated = (
+        worst_error(
+            reference, *decode_greedily(each, settings, random_prompts(EDGE_LENGTHS), EDGE_OUTPUTS)[:2]
+        )
+        for each in (executor, CpuExecutor(checkpoint, settings))
     )
-    assert max(len(plan.generation) for plan in plans) == count
+    print(f"worst relative error in fp8: ours {ours:.4f}, emulated {emulated:.4f}")
+    assert 0.5 * emulated < ours < 1.25 * emulated
+    assert executor.memory.kv_bytes == settings.max_kv_tokens * checkpoint.config.kv_values_per_token
 
 
 def test_logits_in_float16(llama):
-    assert_within_rounding(llama, EDGE_LENGTHS, EDGE_OUTPUTS, dtype=Dtype.FLOAT16)
+    assert_within_rounding(llama, [*EDGE_LENGTHS, 3000], [*EDGE_OUTPUTS, 3], dtype=Dtype.FLOAT16)
 
 
 def test_logits_with_the_small_default_models_heads(tmp_path):
     shape = SHAPE | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
     model = save_random_llama(tmp_path, **shape, tie_word_embeddings=True)
-    assert_within_rounding(model, EDGE_LENGTHS, EDGE_OUTPUTS)
+    assert_within_rounding(model, [*EDGE_LENGTHS, 3000], [*EDGE_OUTPUTS, 3])
 
 
 def test_the_bound_would_catch_one_stale_graph_input(llama, monkeypatch):
-    from batchscope.engine.executors.cuda_graphs import DecodeGraphs
+    from batchscope.engine.executors.cuda_graphs import Graphs
 
-    stage = DecodeGraphs.stage
+    replay = Graphs.replay
 
-    def stage_with_stale_fills(graphs, batch):
-        batch.last_block_fill = (batch.last_block_fill - 1).clip(min=1)
-        return stage(graphs, batch)
+    def replay_with_stale_lengths(graphs, graph, inputs):
+        inputs.decode_work[:, 3] -= 1
+        return replay(graphs, graph, inputs)
 
-    monkeypatch.setattr(DecodeGraphs, "stage", stage_with_stale_fills)
+    monkeypatch.setattr(Graphs, "replay", replay_with_stale_lengths)
     with pytest.raises(AssertionError):
         assert_within_rounding(llama, EDGE_LENGTHS, EDGE_OUTPUTS)
 
 
-@pytest.mark.parametrize(("cuda_graphs", "expected"), [(True, [None, 8, 8, 2]), (False, [None] * 4)])
-def test_decode_steps_report_the_graph_that_ran(llama, cuda_graphs, expected):
-    executor, settings = build(llama[0], cuda_graphs=cuda_graphs)
-    prompts, outputs = random_prompts([9] * 5), [3, 3, 3, 4, 4]
-    scheduler = scheduler_for(executor, settings)
-    sequences = [scheduler.add(Request(i, prompts[i], outputs[i])) for i in range(5)]
-    graphs = []
-    while scheduler.num_requests:
-        plan = scheduler.schedule()
-        result = executor.collect(executor.launch(plan))
-        scheduler.complete(plan, result.tokens)
-        graphs.append(result.graph_batch_size)
-    assert graphs == expected
-    assert [sequence.tokens for sequence in sequences] == decode_greedily(
-        executor, settings, prompts, outputs
-    )[0]
+def run_core(checkpoint, requests, **settings):
+    settings = EngineSettings(**SETTINGS | settings, device=Device.CUDA, model=str(checkpoint.folder))
+    core, _ = build_core(settings, WallClock(), lambda _: None)
+    sequences, steps = [core.scheduler.add(request) for request in requests], []
+    while core.busy:
+        steps.append(core.step().iteration)
+    return [sequence.tokens for sequence in sequences], steps
+
+
+def test_steps_report_their_graph_and_its_padding(llama):
+    prompts = random_prompts([1500, 9, 9, 9, 9])
+    requests = [Request(i, prompts[i], length) for i, length in enumerate([3, 3, 3, 4, 4])]
+    _, steps = run_core(llama[0], requests, max_num_tokens=1200)
+    assert [(step.graph_batch_size, step.graph_padding) for step in steps] == [
+        (None, 0),
+        (352, 16),
+        (8, 3),
+        (8, 3),
+        (2, 0),
+    ]
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_overlap_changes_no_token(llama, cuda_graphs):
+    """Both runs have the same steps, so they round alike."""
+    requests = [
+        Request(i, prompt, 30 + 3 * i, Sampling(temperature=i % 3, top_k=i % 2 * 20, seed=i))
+        for i, prompt in enumerate(random_prompts([*EDGE_LENGTHS, 700, 3000] * 3))
+    ]
+    overlapped, in_turn = (
+        run_core(llama[0], requests, overlap=overlap, cuda_graphs=cuda_graphs, max_num_tokens=2048)[0]
+        for overlap in (True, False)
+    )
+    assert overlapped == in_turn
 
 
 def test_sampling_matches_the_cpu():

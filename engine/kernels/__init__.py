@@ -1,0 +1,3 @@
+"""Private: the CUDA executor's Triton kernels."""
+
+__all__: list[str] = []

@@ -1,0 +1,282 @@
+"""Paged attention that reads its work from the device, so that a CUDA graph can replay it for any batch."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchscope.engine.executors import attention_work
+from batchscope.engine.kernels.chain import chained, let_next_start, wait_for_previous
+from batchscope.engine.kernels.rope import LayerCache
+from batchscope.engine.models.fp8 import FP8
+
+_WORK_WIDTH = tl.constexpr(attention_work.WIDTH)
+_MERGED_AT_ONCE = tl.constexpr(8)
+
+
+class Tiling(NamedTuple):
+    tokens: int  # of the context, read at once
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    total: tl.tensor,
+    top: tl.tensor,
+    mass: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    last_seen: tl.tensor,
+    score_scale: float,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold the context from `start` to `end` into a running softmax, in base 2."""
+    nth, dims = tl.arange(0, TILE)[:, None], tl.arange(0, HEAD)[None, :]
+    for first in range(start, end, TILE):
+        tokens = first + tl.arange(0, TILE)
+        if PAGE % TILE == 0:  # few loads of page ids, and offsets that the compiler can work out once
+            page = tl.load(table + first // PAGE).to(tl.int64)
+            places = (page * (KV_HEADS * PAGE) + first % PAGE) * HEAD + (nth * HEAD + dims)
+        elif TILE == 2 * PAGE:
+            page = tl.load(table + first // PAGE).to(tl.int64)
+            next_page = tl.load(table + first // PAGE + 1, first + PAGE < end, other=0).to(tl.int64)
+            places = tl.where(nth < PAGE, page, next_page) * (KV_HEADS * PAGE * HEAD) + (
+                nth % PAGE * HEAD + dims
+            )
+        else:
+            pages = tl.load(table + tokens // PAGE, tokens < end, other=0).to(tl.int64)
+            places = (pages * (KV_HEADS * PAGE) + tokens % PAGE)[:, None] * HEAD + dims
+        if MASKED:
+            k = tl.load(keys + places, tokens[:, None] < end, other=0.0)
+            v = tl.load(values + places, tokens[:, None] < end, other=0.0)
+        else:
+            k, v = tl.load(keys + places), tl.load(values + places)
+        scores = tl.dot(q, k.to(q.dtype).T) * score_scale
+        if MASKED:
+            scores = tl.where(tokens[None, :] <= last_seen, scores, -math.inf)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = tl.dot(weights.to(q.dtype), v.to(q.dtype), total * fade[:, None])
+        top, mass = new_top, mass * fade + tl.sum(weights, 1)
+    return total, top, mass
+
+
+@triton.jit
+def _begin(
+    queries: tl.tensor, mask: tl.tensor, keys: tl.tensor, ROWS: tl.constexpr, HEAD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    q = tl.load(queries, mask, other=0.0)
+    if keys.dtype.element_ty.is_fp8():
+        q = q.to(tl.float16)  # the hardware widens fp8 to this type alone
+    mass = tl.zeros((ROWS,), tl.float32)
+    return q, tl.zeros((ROWS, HEAD), tl.float32), mass - math.inf, mass
+
+
+@triton.jit
+def _decode(
+    queries: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    score_scale: float,
+    value_scale: float,
+    work: tl.tensor,
+    block_ids: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    arrivals: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One span of one request's context, for the query heads that share a KV head."""
+    let_next_start(CHAINED)
+    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    fields = work + item * _WORK_WIDTH
+    row, table, start, end = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    first_item, num_spans = tl.load(fields + 4), tl.load(fields + 5)
+    wait_for_previous(CHAINED)
+    if end == 0:
+        return
+    heads, dims = tl.arange(0, ROWS), tl.arange(0, HEAD)[None, :]
+    group = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * HEAD
+    own, real = heads[:, None] * HEAD + dims, heads[:, None] < GROUP
+    q, total, top, mass = _begin(queries + group + own, real, keys, ROWS, HEAD)
+    keys, values = keys + kv_head * PAGE * HEAD, values + kv_head * PAGE * HEAD
+    total, top, mass = _attend(
+        q, total, top, mass, keys, values, block_ids + table, start, end, end - 1, score_scale,
+        KV_HEADS, HEAD, PAGE, TILE, MASKED=True,
+    )  # fmt: skip
+    total *= (value_scale / mass)[:, None]
+    if num_spans == 1:
+        tl.store(out + group + own, total, real)
+        return
+
+    tl.store(partials + tl.program_id(0) * GROUP * HEAD + own, total, real)
+    tl.store(log_masses + tl.program_id(0) * GROUP + heads, top + tl.log2(mass), heads < GROUP)
+    tl.debug_barrier()  # all threads have stored before one of them says so
+    first = first_item * KV_HEADS + kv_head
+    if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == num_spans - 1:
+        tl.store(arrivals + first, 0)
+        _merge(out + group, partials, log_masses, first, num_spans, KV_HEADS, GROUP, HEAD, BLOCK)
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    first: tl.tensor,
+    num_spans: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The last span to finish weighs them all, in a fixed order: the result does not depend on timing."""
+    own = tl.arange(0, BLOCK)
+    real = own < GROUP * HEAD
+    total, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    top = mass - math.inf
+    for begin in range(0, num_spans, _MERGED_AT_ONCE):
+        for nth in tl.static_range(_MERGED_AT_ONCE):  # unrolled, so that the loads wait together
+            places, there = (
+                (first + (begin + nth) * KV_HEADS) * GROUP * HEAD + own,
+                real & (begin + nth < num_spans),
+            )
+            log_mass = tl.load(log_masses + places // HEAD, there, other=-math.inf, cache_modifier=".cg")
+            part = tl.load(partials + places, there, other=0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, log_mass)
+            weight, fade = tl.exp2(log_mass - new_top), tl.exp2(top - new_top)
+            total, top, mass = total * fade + part * weight, new_top, mass * fade + weight
+    tl.store(out + own, total / mass, real)
+
+
+@triton.jit
+def _prompt(
+    queries: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    score_scale: float,
+    value_scale: float,
+    work: tl.tensor,
+    block_ids: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A run of one prompt's tokens, for the query heads that share a KV head."""
+    let_next_start(CHAINED)
+    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    fields = work + item * _WORK_WIDTH
+    row, table, start, end = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    wait_for_previous(CHAINED)
+    if end == 0:
+        return
+    tokens, heads = tl.arange(0, ROWS)[:, None] // GROUP, tl.arange(0, ROWS)[:, None] % GROUP
+    group = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * HEAD
+    own, real = (tokens * KV_HEADS * GROUP + heads) * HEAD + tl.arange(0, HEAD)[None, :], start + tokens < end
+    q, total, top, mass = _begin(queries + group + own, real, keys, ROWS, HEAD)
+    keys, values = keys + kv_head * PAGE * HEAD, values + kv_head * PAGE * HEAD
+    seen_by_all = start // TILE * TILE
+    total, top, mass = _attend(
+        q, total, top, mass, keys, values, block_ids + table, 0, seen_by_all, 0, score_scale,
+        KV_HEADS, HEAD, PAGE, TILE, MASKED=False,
+    )  # fmt: skip
+    total, top, mass = _attend(
+        q, total, top, mass, keys, values, block_ids + table, seen_by_all, end, start + tokens, score_scale,
+        KV_HEADS, HEAD, PAGE, TILE, MASKED=True,
+    )  # fmt: skip
+    tl.store(out + group + own, total * (value_scale / mass)[:, None], real)
+
+
+class SpanBuffers(NamedTuple):
+    """Where the spans of a split context leave their results."""
+
+    partials: Tensor
+    log_masses: Tensor
+    arrivals: Tensor
+
+    @classmethod
+    def allocate(cls, num_heads: int, head_size: int, device: torch.device) -> "SpanBuffers":
+        shape = attention_work.MOST_SPLIT_SPANS, num_heads
+        return cls(
+            torch.empty(*shape, head_size, dtype=torch.float32, device=device),
+            torch.empty(shape, dtype=torch.float32, device=device),
+            torch.zeros(shape, dtype=torch.int32, device=device),
+        )
+
+
+def _decode_tiling(num_rows: int, cache: LayerCache) -> Tiling:
+    """Few programs need each to be quick. Many need only enough bytes in flight, and more of them to fit."""
+    if num_rows <= 8:
+        return Tiling(64, 4, 5)
+    return Tiling(64, 2, 5 if num_rows <= 32 or cache.keys.dtype == FP8 else 3)
+
+
+def attend_decodes(
+    queries: Tensor, out: Tensor, cache: LayerCache, work: Tensor, block_ids: Tensor, buffers: SpanBuffers
+) -> None:
+    tiling = _decode_tiling(len(work) - attention_work.EXTRA_SPANS, cache)
+    group = triton.next_power_of_2(queries.shape[1] // cache.keys.shape[1])
+    extra = {"ROWS": max(16, group), "BLOCK": group * queries.shape[2]}
+    _launch(_decode, queries, out, cache, work, block_ids, *buffers, tiling=tiling, **extra)
+
+
+def attend_prompts(queries: Tensor, out: Tensor, cache: LayerCache, work: Tensor, block_ids: Tensor) -> None:
+    rows = attention_work.PROMPT_ROWS
+    _launch(_prompt, queries, out, cache, work, block_ids, tiling=Tiling(32, 8, 5), ROWS=rows)
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    queries: Tensor,
+    out: Tensor,
+    cache: LayerCache,
+    work: Tensor,
+    *tensors: Tensor,
+    tiling: Tiling,
+    **sizes: int,
+) -> None:
+    _, kv_heads, page, head_size = cache.keys.shape
+    kernel[(len(work) * kv_heads,)](
+        queries,
+        out,
+        cache.keys,
+        cache.values,
+        cache.key_scale * math.log2(math.e) / math.sqrt(head_size),
+        cache.value_scale,
+        work,
+        *tensors,
+        KV_HEADS=kv_heads,
+        GROUP=queries.shape[1] // kv_heads,
+        HEAD=head_size,
+        PAGE=page,
+        TILE=tiling.tokens,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **sizes,
+        **chained(),
+    )

@@ -1,0 +1,156 @@
+"""Each Triton kernel against plain PyTorch in float64. TRITON_INTERPRET=1 runs them without a GPU."""
+
+import os
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from batchscope.engine.executors.batch import Batch
+from batchscope.engine.executors.cuda_inputs import HostInputs, Layout
+from batchscope.engine.executors.sampler import sample
+from batchscope.engine.executors.trial_steps import trial_chunk
+from batchscope.engine.models.fp8 import FP8
+from batchscope.engine.plan import StepPlan
+from batchscope.engine.request import Request, Sampling, Sequence
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+DEVICE, DTYPE = ("cpu", torch.float16) if INTERPRETED else ("cuda", torch.bfloat16)
+ROUNDING = {DTYPE: 0.006, FP8: 0.3 if INTERPRETED else 0.05}  # the interpreter drops carries in fp8
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_rows_close(got, wanted, bound):
+    errors = (got.double() - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1)
+    assert errors.nan_to_num(torch.inf).max() < bound
+
+
+def random_product(num_parts, num_rows, width):
+    from batchscope.engine.kernels.rows import Product
+
+    if num_parts > 1:
+        parts = randn(num_parts, num_rows, width, dtype=torch.float32)
+        return Product(parts), parts.double().sum(0)
+    product = Product(randn(1, num_rows, width), torch.rand(num_rows, device=DEVICE) + 0.5, randn(width))
+    return product, product.parts[0].double() * product.scales[:, None] + product.bias
+
+
+def values_of(rows):
+    return rows.values.double() * (1 if rows.scales is None else rows.scales[:, None])
+
+
+@pytest.mark.parametrize(("num_parts", "width", "dtype"), [(1, 576, DTYPE), (4, 4096, DTYPE), (1, 4096, FP8)])
+def test_add_and_norm(num_parts, width, dtype):
+    from batchscope.engine.kernels.norm import add_and_norm
+
+    residual, weight, (product, addend) = randn(5, width), randn(width), random_product(num_parts, 5, width)
+    total = residual + addend
+    rows = add_and_norm(residual, product, weight, 0.5, dtype)
+    assert_rows_close(residual, total, ROUNDING[DTYPE])
+    assert_rows_close(
+        values_of(rows), functional.rms_norm(total, [width], weight.double(), 0.5), ROUNDING[dtype]
+    )
+
+
+def test_each_row_has_its_own_fp8_scale():
+    from batchscope.engine.kernels.norm import quantize_rows
+
+    x = randn(3, 576) * torch.tensor([[1e-3], [1e3], [0]], device=DEVICE, dtype=DTYPE)
+    got = values_of(quantize_rows(x))
+    assert_rows_close(got[:2], x[:2].double(), ROUNDING[FP8])
+    assert not got[2].any()
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1536, DTYPE), (14336, DTYPE), (14336, FP8)])
+def test_silu_and_mul(width, dtype):
+    from batchscope.engine.kernels.activation import silu_and_mul
+
+    product, exact = random_product(1, 3, 2 * width)
+    wanted = functional.silu(exact[:, :width]) * exact[:, width:]
+    assert_rows_close(values_of(silu_and_mul(product, dtype)), wanted, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "page", "kv_dtype"),
+    [(8, 2, 128, 32, DTYPE), (9, 3, 64, 5, DTYPE), (2, 2, 64, 128, DTYPE), (8, 2, 128, 32, FP8)],
+)
+def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_dtype):
+    """Decodes, some of them split, beside whole and resumed prompts, padded as in a graph."""
+    from batchscope.engine.executors.cuda_attention import CudaAttention
+    from batchscope.engine.kernels.attention import SpanBuffers
+    from batchscope.engine.kernels.rope import LayerCache
+
+    decodes = [(1, context) for context in (1, 31, 32, 33, 2500, 64, 65, 257)]
+    prompts = [(1, 1), (70, 70), (23, 300), (128, 128)]
+    chunks = [trial_chunk(new, context, page, Sampling()) for new, context in decodes + prompts]
+    free = list(range(sum(len(chunk.sequence.blocks) for chunk in chunks) + 1))
+    shape = len(free), kv_heads, page, head_size
+    random.Random(0).shuffle(free)
+    for chunk in chunks:
+        chunk.sequence.blocks = [free.pop() for _ in chunk.sequence.blocks]
+    batch = Batch.pack(StepPlan(chunks[: len(decodes)], chunks[len(decodes) :]), page)
+    host = HostInputs.of(batch, heads // kv_heads)
+    layout = Layout(*(size + 3 for size in host.layout))
+    inputs = layout.views(host.pack(layout).to(DEVICE))
+
+    scales = (0.5, 0.25) if kv_dtype == FP8 else (1.0, 1.0)
+    cache = LayerCache(randn(*shape, dtype=kv_dtype), randn(*shape, dtype=kv_dtype), *scales)
+    wanted = [
+        (half.double() * scale).transpose(1, 2).flatten(0, 1)
+        for half, scale in zip(cache, scales, strict=False)
+    ]
+    product, exact = random_product(1, layout.rows, (heads + 2 * kv_heads) * head_size)
+    angles = randn(2500, head_size // 2, dtype=torch.float32)
+    buffers = SpanBuffers.allocate(heads, head_size, torch.device(DEVICE))
+    attention = CudaAttention([cache], buffers, DTYPE, inputs)
+    out, again = (
+        attention.rotate_and_attend(0, product, torch.cat([angles.cos(), angles.sin()], dim=1))
+        for _ in range(2)
+    )
+
+    rows = len(batch.token_ids)
+    assert torch.equal(out[:rows], again[:rows])
+    q, k, v = exact[:rows].view(rows, -1, head_size).split([heads, kv_heads, kv_heads], dim=1)
+    turns = torch.exp(1j * angles[inputs.positions[:rows]].double())[:, None]
+    q, k = (torch.complex(*each.chunk(2, dim=-1)) * turns for each in (q, k))
+    q, k = (torch.cat([each.real, each.imag], dim=-1) for each in (q, k))
+    stored = [
+        (half.double() * scale).transpose(1, 2).flatten(0, 1)
+        for half, scale in zip(cache, scales, strict=False)
+    ]
+    for got, expected, new in zip(stored, wanted, (k, v), strict=True):
+        expected[inputs.slots[:rows]] = new
+        assert_rows_close(got, expected, ROUNDING[kv_dtype])
+    for chunk, first in zip(chunks, batch.token_indptr.tolist(), strict=False):
+        slots = [chunk.sequence.blocks[at // page] * page + at % page for at in range(chunk.end)]
+        own = slice(first, first + chunk.end - chunk.start)
+        visible = torch.arange(chunk.end, device=DEVICE) <= inputs.positions[own, None]
+        operands = (each.transpose(0, 1) for each in (q[own], stored[0][slots], stored[1][slots]))
+        expected = functional.scaled_dot_product_attention(*operands, visible, enable_gqa=True)
+        assert_rows_close(out[own], expected.transpose(0, 1), 0.012)
+
+
+@pytest.mark.parametrize("vocab_size", [1000, 9001])
+def test_fused_sampling_draws_what_the_plain_sampler_draws(vocab_size):
+    from batchscope.engine.kernels.sampling import pick_tokens
+
+    logits = randn(120, vocab_size) * 3
+    logits[3, [700, 17]] = 50  # a tie goes to the first
+
+    def draw(fused, kinds):
+        settings = [Sampling(**{"temperature": 0.8, "seed": row} | kinds[row % 4]) for row in range(120)]
+        return sample(logits, [Sequence(Request(0, [1], 1, one)) for one in settings], fused)
+
+    assert torch.equal(draw(pick_tokens, [{"temperature": 0.0}] * 4), logits.argmax(dim=1))
+    mixed = [{}, {"top_k": 5}, {"temperature": 3.0}, {"temperature": 0.0}]
+    assert (draw(pick_tokens, mixed) == draw(None, mixed)).sum() >= 118  # a boundary may round either way
