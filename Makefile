@@ -4,13 +4,20 @@ BIN := .venv/bin
 ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo engine)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint
+.PHONY: run test test-gpu bench lint
 
 run: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
 
 test: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: .venv/.dev-$(ENGINE_EXTRA)
+	@test $(ENGINE_EXTRA) = gpu || { echo "nvidia-smi lists no GPU."; exit 2; }
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
+
+bench: .venv/.$(ENGINE_EXTRA)
+	$(BIN)/python -m benchmarks.engine_speed $(ARGS)
 
 lint: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/ruff check .

@@ -1,13 +1,12 @@
 """Measure the plateau, the advice that did not help, and the fix; print the table in docs/performance.md.
 
-Arguments are passed on to each sweep, as in: python benchmarks/founding_incident.py --device sim
+Arguments are passed on to each sweep, as in: python -m benchmarks.founding_incident --device sim
 """
 
-import json
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from benchmarks.commands import print_table, sweep
 
 SCENARIO = Path(__file__).parents[1] / "scenarios" / "kv-cap.yaml"
 VARIANTS = [[], ["--max-num-tokens", "409600"], ["--max-kv-tokens", "0"]]
@@ -16,12 +15,7 @@ VARIANTS = [[], ["--max-num-tokens", "409600"], ["--max-kv-tokens", "0"]]
 def main(extra: list[str]) -> None:
     rows = []
     for flags in VARIANTS:
-        with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-m", "batchscope", "sweep", "--scenario", str(SCENARIO), "--out", out]
-            done = subprocess.run([*command, "--json", *flags, *extra], stdout=subprocess.PIPE)
-        if done.returncode:
-            sys.exit(done.returncode)
-        result = json.loads(done.stdout)
+        result = sweep("--scenario", str(SCENARIO), *flags, *extra)
         levels = result["levels"]
         rates = [f"{level['output_tokens_per_s']:,.0f}" for level in levels]
         name = (f"`{' '.join(flags)}`" if flags else "none") + (" (simulated)" if result["simulated"] else "")
@@ -30,8 +24,7 @@ def main(extra: list[str]) -> None:
         )
     header = ["Added flags", *(f"Tokens/s at {level['concurrency']}" for level in levels)]
     header += ["Effective batch", "Top finding"]
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

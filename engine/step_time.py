@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from batchscope.errors import InputError, refuse_newer_format
+from batchscope.records.bench import Ceilings
 from batchscope.records.settings import Positive
 from batchscope.records.validation import read_yaml
 
@@ -36,6 +37,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     memory_gib: Size
     runtime_gib: Size
     steps: Annotated[list[MeasuredStep], Meta(min_length=2)]
+    ceilings: Ceilings | None = None
 
 
 def load_profile(name: str) -> Profile:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from batchscope import __version__
+from batchscope.cli import bench
 from batchscope.cli.analyze import analyze
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
@@ -19,6 +20,7 @@ _INTERRUPTED = 130
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (sweep, analyze, serve):
     app.command()(_command)
+app.command(context_settings=bench.CONTEXT)(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

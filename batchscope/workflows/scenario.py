@@ -48,6 +48,21 @@ def with_flags(settings: S, flags: Flags) -> S:
         raise InputError(message) from error
 
 
+def with_changes(settings: EngineSettings, changes: str) -> EngineSettings:
+    """`changes` is like `quant=fp8,max-batch-size=512`. A switch may stand alone, as in `no-overlap`."""
+    flags: Flags = {}
+    for change in changes.split(","):
+        name, has_value, value = change.partition("=")
+        key = name.strip().removeprefix("--").replace("-", "_")
+        if not key:
+            raise InputError(f"Bad value for --compare: {changes!r} is not like quant=fp8,overlap=false.")
+        flags |= {key: value.strip()} if has_value else {key.removeprefix("no_"): not key.startswith("no_")}
+    try:
+        return with_flags(settings, flags)
+    except InputError as error:
+        raise InputError(f"In --compare {changes}: {error}") from error
+
+
 def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 

@@ -5,6 +5,7 @@ device: NVIDIA H100 80GB HBM3
 model: llama-3.1-8b
 memory_gib: 79.18
 runtime_gib: 1.18
+ceilings: {memory_tb_per_s: 3.03, matmul_tflop_per_s: 678}
 steps:
   - {requests: 1, new_tokens: 1, context: 192, ms: 6.1}
   - {requests: 4, new_tokens: 1, context: 192, ms: 6.1}

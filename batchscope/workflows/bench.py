@@ -1,0 +1,161 @@
+"""Drive the engine in this process, with no HTTP and no text."""
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from batchscope.analysis.bench import summarize_run
+from batchscope.engine.build import build_core, release_device_memory
+from batchscope.engine.ceilings import bound, measure_ceilings
+from batchscope.engine.core import EngineCore
+from batchscope.engine.limits import RequestRefused, check_token_ids
+from batchscope.engine.memory import describe_memory
+from batchscope.engine.models.checkpoint import Checkpoint
+from batchscope.engine.request import Request
+from batchscope.engine.text.tokenizer import tokenizer_for
+from batchscope.errors import InputError
+from batchscope.loadgen.target import Target
+from batchscope.loadgen.workloads.datasets import read_dataset
+from batchscope.loadgen.workloads.lengths import Lengths
+from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
+from batchscope.records.bench import BenchRun, Ceilings, Served
+from batchscope.records.choices import WireProtocol
+from batchscope.records.iteration import Iteration
+from batchscope.records.load import Plan
+from batchscope.records.settings import EngineSettings, LoadSettings
+from batchscope.terminal import notify
+
+_USUAL_REQUESTS = 100
+_USUAL_ROUNDS = 5  # of requests for each client
+_KnownCeilings = dict[tuple[str, ...], Ceilings | None]  # so that runs on one device share a limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchLoad:
+    lengths: LoadSettings  # its isl, osl, prefixes, dataset and seed
+    requests: int = 0  # 0 is the whole dataset
+    clients: int = 0  # 0 is all requests at once
+    warmup: int = 2
+    eos_id: int | None = None
+    max_seq_len: int | None = None
+
+
+@dataclass(frozen=True)
+class Measured:
+    run: BenchRun
+    served: list[Served]
+    steps: list[Iteration]
+
+
+def bench(variants: list[tuple[str, EngineSettings]], load: BenchLoad) -> Iterator[Measured]:
+    """Each variant gets an engine of its own, and the same requests."""
+    count = _count_requests(load)
+    for _, settings in variants:
+        if settings.stall_after or settings.frontend_limit:
+            raise InputError("--stall-after and --frontend-limit are a server's faults: use diagnose sweep.")
+    ceilings: _KnownCeilings = {}
+    for label, settings in variants:
+        yield _measure(label, settings, load, count, ceilings)
+
+
+def _count_requests(load: BenchLoad) -> int:
+    """Also refuses what it can before a model loads."""
+    lengths = load.lengths
+    for flag, spec in (("--isl", lengths.isl), ("--osl", lengths.osl)):
+        Lengths.parse(spec or 1, flag)
+    if not lengths.dataset:
+        return load.requests or _USUAL_ROUNDS * load.clients or _USUAL_REQUESTS
+    if lengths.isl or lengths.prefix_tokens:
+        raise InputError("--dataset gives the prompts: leave out --isl and --prefix-tokens.")
+    rows, num_empty = read_dataset(Path(lengths.dataset))
+    if num_empty:
+        notify(f"{num_empty:,} entries of {lengths.dataset} have no prompt or no output, and are left out.")
+    if load.requests > len(rows):
+        notify(f"{lengths.dataset} has only {len(rows):,} requests, and each is sent once.")
+    return min(load.requests or len(rows), len(rows))
+
+
+def _measure(
+    label: str, settings: EngineSettings, load: BenchLoad, count: int, known: _KnownCeilings
+) -> Measured:
+    core, checkpoint = build_core(settings, None, notify)
+    info, config = core.info, checkpoint.config
+    notify(describe_memory(info))
+    requests, clients = make_requests(core, checkpoint, load, count), min(load.clients or count, count)
+    warm_up(core, requests, load.warmup)
+    notify(f"Running {count:,} requests, {clients:,} at once.")
+    served, steps = drive(core, requests, clients)
+    del core
+    release_device_memory(info)
+    kind = info.device_name, info.dtype, info.quant
+    if kind not in known:
+        known[kind] = measure_ceilings(info, settings.profile)
+        release_device_memory(info)
+    ceilings = known[kind]
+    cached_tokens = sum(step.cached_tokens for step in steps)
+    limit = bound(config, info, ceilings, served, clients, cached_tokens) if ceilings else None
+    return Measured(summarize_run(label, info, clients, served, steps, limit), served, steps)
+
+
+def make_requests(core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, count: int) -> list[Request]:
+    info = core.info
+    target = Target(base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info)
+    jobs = Workload(load.lengths, target, load.lengths.seed or 0).jobs(Plan(level=0))
+    tokenizer = tokenizer_for(checkpoint.folder, info.vocab_size)
+    stop_token_ids = frozenset([] if load.eos_id is None else [load.eos_id])
+    requests = []
+    for number, job in enumerate(itertools.islice(jobs, count)):
+        prompt = tokenizer.encode(job.prompt) if isinstance(job.prompt, str) else job.prompt
+        try:
+            core.scheduler.limits.check(len(prompt), job.max_tokens)
+            check_token_ids(prompt, info.vocab_size)
+            if load.max_seq_len and len(prompt) + job.max_tokens > load.max_seq_len:
+                raise RequestRefused(f"It needs {len(prompt) + job.max_tokens} tokens, above --max-seq-len.")
+        except RequestRefused as error:
+            raise InputError(f"Request {number + 1} cannot run. {error}") from error
+        requests.append(Request(number, prompt, job.max_tokens, stop_token_ids=stop_token_ids))
+    return requests
+
+
+def warm_up(core: EngineCore, requests: list[Request], count: int) -> None:
+    """The run must find nothing in the prefix cache that it did not put there."""
+    short = [
+        structs.replace(request, id=number, max_tokens=min(request.max_tokens, WARMUP_OUTPUT_TOKENS))
+        for number, request in zip(range(count), itertools.cycle(requests))
+    ]
+    drive(core, short, count)
+    core.scheduler.pool.forget()
+
+
+def drive(core: EngineCore, requests: list[Request], clients: int) -> tuple[list[Served], list[Iteration]]:
+    """A request's id is its place in the list."""
+    served: list[Served] = []
+    steps: list[Iteration] = []
+    with _old_objects_frozen():
+        while len(served) < len(requests) or core.busy:
+            now_s = core.clock.now_s()
+            for request in requests[len(served) : len(served) + clients - core.scheduler.num_requests]:
+                served.append(Served(len(request.prompt), now_s))
+                core.scheduler.add(request)
+            step = core.step()
+            now_s = core.clock.now_s()
+            steps.append(step.iteration)
+            for output in step.outputs:
+                served[output.request_id].tokens.append(output.token)
+                served[output.request_id].times_s.append(now_s)
+    return served, steps
+
+
+@contextlib.contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """A full collection over everything that torch imports would stall a step."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

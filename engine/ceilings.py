@@ -1,0 +1,103 @@
+"""The device's two ceilings, and the throughput that they allow a workload."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.step_time import load_profile
+from batchscope.records.bench import Bound, Ceilings, Served
+from batchscope.records.choices import Device, Dtype, Quant
+from batchscope.records.iteration import EngineInfo
+
+if TYPE_CHECKING:
+    import torch
+
+_BUFFER_BYTES = {Device.CUDA: 1 << 31, Device.CPU: 1 << 29}  # far above any cache
+# A GPU lowers its clock within a second of full load, and keeps it there.
+_MATMUL_S = {Device.CUDA: 1.0, Device.CPU: 0.2}
+_MATMUL_SIZES = {Device.CUDA: 8192, Device.CPU: 512}
+
+
+def measure_ceilings(info: EngineInfo, profile: str) -> Ceilings | None:
+    """A simulated device's come from its profile, which may lack them. Drop the engine first, for room."""
+    if info.simulated:
+        return load_profile(profile).ceilings
+    return Ceilings(round(_bytes_per_s(info) / 1e12, 4), round(_flop_per_s(info) / 1e12, 4))
+
+
+def _bytes_per_s(info: EngineInfo) -> float:
+    """The better of copying a buffer's half and of reading it all."""
+    import torch
+
+    size = _BUFFER_BYTES[info.device]
+    buffer = torch.rand(2, size // 8, device=info.device)
+    return size * max(
+        _rate(work, buffer.device, 0.1) for work in (lambda: buffer[0].copy_(buffer[1]), buffer.sum)
+    )
+
+
+def _flop_per_s(info: EngineInfo) -> float:
+    import torch
+
+    size, is_fp8 = _MATMUL_SIZES[info.device], info.quant is Quant.FP8 and info.device is Device.CUDA
+    dtype = torch.float8_e4m3fn if is_fp8 else getattr(torch, info.dtype)
+    (left, right), one = (
+        torch.randn(2, size, size, device=info.device).to(dtype),
+        torch.ones((), device=info.device),
+    )
+
+    def multiply() -> "torch.Tensor":
+        if is_fp8:
+            return torch._scaled_mm(left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return torch.mm(left, right.T)
+
+    return 2 * size**3 * _rate(multiply, left.device, _MATMUL_S[info.device])
+
+
+def _rate(work: Callable[[], object], device: "torch.device", seconds: float) -> float:
+    """Calls a second, after as long a warm-up."""
+    import torch
+
+    at_once = 20 if device.type == "cuda" else 1
+    for _ in range(2):
+        calls, start_s = 0, time.perf_counter()
+        while (taken_s := time.perf_counter() - start_s) < seconds:
+            for _ in range(at_once):
+                work()
+            getattr(torch, device.type).synchronize()
+            calls += at_once
+    return calls / taken_s
+
+
+def bound(
+    config: ModelConfig,
+    info: EngineInfo,
+    ceilings: Ceilings,
+    served: list[Served],
+    clients: int,
+    cached_tokens: int,
+) -> Bound:
+    """The run takes at least as long as its matmuls, and at least as long as its reads of weights and KV."""
+    inputs, outputs = [each.input_tokens for each in served], [len(each.tokens) for each in served]
+    is_fp8, value_bytes = info.quant is Quant.FP8, 4 if info.dtype is Dtype.FLOAT32 else 2
+    layers, head = config.num_layers * config.layer_matmul_weights, config.vocab_size * config.hidden_size
+
+    # A token that yields nothing needs only its keys and values from the last layer.
+    last_kv = config.kv_values_per_token // config.num_layers * config.hidden_size
+    silent = sum(inputs) - cached_tokens - len(served)
+    products = sum(outputs) * (layers + head) + silent * (layers - config.layer_matmul_weights + last_kv)
+    matmuls_s = 2 * products / ceilings.matmul_tflop_per_s / 1e12
+
+    narrow_bytes = 1 if is_fp8 else value_bytes
+    steps = max(max(outputs), sum(outputs) / clients)
+    kv_tokens = sum((count - 1) * (prompt + count / 2) for prompt, count in zip(inputs, outputs, strict=True))
+    read_bytes = (
+        steps * layers + kv_tokens * config.kv_values_per_token
+    ) * narrow_bytes + steps * head * value_bytes
+    memory_s = read_bytes / ceilings.memory_tb_per_s / 1e12
+    return Bound(
+        output_tokens_per_s=round(sum(outputs) / max(matmuls_s, memory_s), 1),
+        bound_by="matmuls" if matmuls_s > memory_s else "memory",
+        ceilings=ceilings,
+    )
