@@ -1,4 +1,4 @@
-"""Each Triton kernel against plain PyTorch in float64. TRITON_INTERPRET=1 runs them without a GPU."""
+"""Each Triton kernel against plain PyTorch in float64. TRITON_INTERPRET=1 runs most without a GPU."""
 
 import os
 import random
@@ -154,3 +154,26 @@ def test_fused_sampling_draws_what_the_plain_sampler_draws(vocab_size):
     assert torch.equal(draw(pick_tokens, [{"temperature": 0.0}] * 4), logits.argmax(dim=1))
     mixed = [{}, {"top_k": 5}, {"temperature": 3.0}, {"temperature": 0.0}]
     assert (draw(pick_tokens, mixed) == draw(None, mixed)).sum() >= 118  # a boundary may round either way
+
+
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 4096), (4096, 14336), (28672, 4096)])
+def test_our_matmuls_at_each_edge_of_their_tiles(shape):
+    from batchscope.engine.kernels import chain, gated_matmul, thin_matmul
+
+    if not chain.is_hopper():
+        pytest.skip("cuBLAS does these on other GPUs")
+    weight, is_gated, served = randn(*shape) / 64, shape[0] == 28672, []
+    for num_rows in (1, 16, 17, 33, 64, 65, 128, 255, 1000, 2049 + 128):
+        x = randn(num_rows, shape[1])
+        wanted = x.double() @ weight.double().T
+        if is_gated:
+            wanted = functional.silu(wanted[:, :14336]) * wanted[:, 14336:]
+        if tiling := thin_matmul.tiling_for(num_rows, weight, is_gated=is_gated):
+            got = thin_matmul.stream(x, weight, tiling, is_gated=is_gated).double().sum(0)
+        elif is_gated and gated_matmul.serves(num_rows, weight):
+            got = gated_matmul.multiply(x, weight)
+        else:
+            continue
+        assert_rows_close(got, wanted, ROUNDING[DTYPE])
+        served.append(num_rows)
+    assert len(served) >= (10 if is_gated else 5)
