@@ -74,12 +74,12 @@ def render_runs(runs: list[BenchRun], *, streaming: bool) -> str:
         "ENGINE AND DEVICE": _ENGINE,
     }
     names = [run.label for run in runs]
-    width = max(12, *map(len, names)) + 2
+    widths = [max(12, len(name)) + 2 for name in names]
     label_width = max(len(label) for rows in sections.values() for label in rows) + 1
 
     def line(label: str, values: list[object]) -> str:
         texts = ("-" if v is None else f"{v:.4f}" if isinstance(v, float) else str(v) for v in values)
-        return label.ljust(label_width) + "".join(text.rjust(width) for text in texts)
+        return label.ljust(label_width) + "".join(map(str.rjust, texts, widths))
 
     lines = list(dict.fromkeys(map(_caption, runs)))
     mark = " (simulated)" if any(run.simulated for run in runs) else ""

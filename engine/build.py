@@ -135,12 +135,14 @@ def _simulate(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[C
     is_bfloat16 = settings.dtype in (Dtype.AUTO, Dtype.BFLOAT16) and settings.quant is Quant.NONE
     if settings.model not in (None, profile.model) or not is_bfloat16:
         raise InputError(
-            f"The profile {settings.profile} has step times for {profile.model} in bfloat16 only. "
+            f"The profile {settings.profile} has step times for the preset {profile.model} in bfloat16 only. "
             "Leave out --model, --dtype and --quant, or use a real --device."
         )
     notify(f"Simulated: no model runs. Step times are fitted to {profile.model} on {profile.device}.")
     for flag, is_on in (("--no-cuda-graphs", settings.cuda_graphs), ("--no-fusion", settings.fusion)):
         if not is_on:
             notify(f"{flag} changes nothing here: the profile has one time for each step.")
+    if settings.overlap is False and not settings.host_ms:
+        notify("A simulated host takes no time, so overlap has nothing to hide. --host-ms gives it some.")
     checkpoint = find_checkpoint(profile.model)
     return checkpoint, SimulatedExecutor(checkpoint.config, profile, settings, clock)

@@ -22,18 +22,31 @@ _SPELLINGS = {
     "pp": "tp",
     "ep": "tp",
     "beam_width": "tp",
+    "extra_llm_api_options": "unsupported",
+    "engine_dir": "unsupported",
+    "request_json": "unsupported",
+    "model_path": "model",
     "pytorch": "native",
 }
 _WITH_UNDERSCORES = "max_batch_size max_num_tokens max_seq_len eos_id report_json output_json iteration_log"
 _SPELLINGS |= {name: name.replace("_", "-") for name in _WITH_UNDERSCORES.split()}
-CONTEXT = {"token_normalize_func": lambda name: _SPELLINGS.get(name, name)}
+_ENGINE_FLAGS = {
+    key: flag for key, flag in ENGINE_FLAGS.items() if key not in ("frontend_limit", "stall_after")
+}
+
+
+def _respell(name: str) -> str:
+    return _SPELLINGS.get(name, name)
+
+
+CONTEXT = {"token_normalize_func": _respell}
 
 
 @takes_flags("length_flags", _LENGTH_FLAGS)
-@takes_flags("engine_flags", ENGINE_FLAGS)
+@takes_flags("engine_flags", _ENGINE_FLAGS)
 def bench(
     *,
-    mode: Annotated[str, typer.Argument(hidden=True, metavar="")] = "throughput",
+    mode: Annotated[str, typer.Argument(hidden=True, metavar="throughput")] = "throughput",
     requests: Annotated[
         int,
         typer.Option(
@@ -63,15 +76,16 @@ def bench(
     as_json: Json = False,
     tp: Annotated[list[int] | None, typer.Option(hidden=True)] = None,
     target_len: Annotated[int | None, typer.Option(hidden=True)] = None,
+    unsupported: Annotated[str | None, typer.Option(hidden=True)] = None,
     engine_flags: dict[str, Any],
 ) -> None:
     """Measure the built-in engine in-process, as trtllm-bench throughput does.
 
     That tool's main flags work as it spells them, such as --num_requests and --max_batch_size.
 
-    Example: diagnose bench --requests 100 --compare overlap=false
+    Example: diagnose bench --requests 100 --compare max-batch-size=16
     """
-    from batchscope.cli.bench_output import report
+    from batchscope.cli.bench_output import Files, report
     from batchscope.records.settings import EngineSettings, LoadSettings
     from batchscope.terminal import notify
     from batchscope.workflows import bench as workflow
@@ -83,10 +97,18 @@ def bench(
         raise InputError(
             "The engine runs on one device with one beam: --tp, --pp, --ep and --beam_width must be 1."
         )
+    if unsupported:
+        raise InputError(
+            "--extra_llm_api_options, --engine_dir and --request_json have no counterpart here. "
+            "Give engine settings as flags: see --help."
+        )
     if target_len:
         notify("--target_input_len and --target_output_len are not used: no limit is tuned from them.")
     base = with_flags(EngineSettings(), engine_flags)
-    variants = [("base", base), *((changes, with_changes(base, changes)) for changes in compare or [])]
+    variants = [
+        ("base", base),
+        *((changes, with_changes(base, changes, _respell)) for changes in compare or []),
+    ]
     load = workflow.BenchLoad(
         lengths=with_flags(LoadSettings(), length_flags | {"seed": seed}),
         requests=requests,
@@ -95,11 +117,7 @@ def bench(
         eos_id=eos_id,
         max_seq_len=max_seq_len,
     )
-    report(
-        workflow.bench(variants, load),
-        as_json=as_json,
-        streaming=streaming,
-        report_path=report_json,
-        tokens_path=output_json,
-        log_path=iteration_log,
-    )
+    files = Files(report=report_json, tokens=output_json, log=iteration_log)
+    files.check(load.lengths.dataset)
+    labels = [label for label, _ in variants]
+    report(workflow.bench(variants, load), labels, files, as_json=as_json, streaming=streaming)

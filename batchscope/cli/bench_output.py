@@ -1,55 +1,87 @@
 """Print and write benchmark runs."""
 
-import contextlib
+import itertools
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from batchscope.analysis.render_bench import render_runs
 from batchscope.engine.iteration_log import IterationLog
-from batchscope.errors import InputError
-from batchscope.records.bench import BenchRun
+from batchscope.errors import BatchscopeError, InputError
 from batchscope.records.choices import LogFormat
 from batchscope.workflows.bench import Measured
 
 
+class Files(NamedTuple):
+    report: Path | None
+    tokens: Path | None
+    log: Path | None
+
+    def check(self, dataset: str | None) -> None:
+        """Before the run, so that neither its results nor the user's dataset are lost."""
+        paths = list(filter(None, self))
+        for path, other in itertools.combinations([*paths, *([Path(dataset)] if dataset else [])], 2):
+            if path.resolve() == other.resolve() or (
+                path.is_file() and other.exists() and path.samefile(other)
+            ):
+                raise InputError(f"{path} is given twice, among the dataset and the output files.")
+        for path in paths:
+            if str(path) == "-":
+                raise InputError("An output file cannot be -. --json prints the report.")
+            real = path.resolve()
+            if real.is_dir() or not real.parent.is_dir():
+                raise InputError(
+                    f"Cannot write {path}: {'it is a' if real.is_dir() else 'there is no such'} folder."
+                )
+            if not os.access(real if real.exists() else real.parent, os.W_OK):
+                raise InputError(f"Cannot write {path}: permission denied.")
+
+
 def report(
-    results: Iterable[Measured],
-    *,
-    as_json: bool,
-    streaming: bool,
-    report_path: Path | None,
-    tokens_path: Path | None,
-    log_path: Path | None,
+    results: Iterable[Measured], labels: list[str], files: Files, *, as_json: bool, streaming: bool
 ) -> None:
     """The runs that finished are reported even when a later one fails."""
-    for path in filter(None, (report_path, tokens_path)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(
-                f"Cannot write {path}: {'it is a' if path.is_dir() else 'there is no such'} folder."
-            )
-    runs: list[BenchRun] = []
-    tokens = []
-    with IterationLog.open(log_path, LogFormat.JSONL) if log_path else contextlib.nullcontext() as log:
+    done: list[Measured] = []
+    try:
+        done.extend(results)
+    finally:
+        if done:
+            runs = [each.run for each in done]
+            first, *others = msgspec.to_builtins(runs)
+            document = json.dumps(first | {"compared": others, "unfinished": labels[len(runs) :]}, indent=2)
+            print(document if as_json else render_runs(runs, streaming=streaming), flush=True)
+            _write(files, document, done)
+
+
+def _write(files: Files, document: str, done: list[Measured]) -> None:
+    def write_tokens(path: Path) -> None:
+        tokens = [{"label": each.run.label, "tokens": [one.tokens for one in each.served]} for each in done]
+        path.write_bytes(msgspec.json.encode(tokens))
+
+    def write_log(path: Path) -> None:
+        with IterationLog.open(path, LogFormat.JSONL) as log:
+            for each in done:
+                log.begin(each.run.settings)
+                for step in each.steps:
+                    log.write(step)
+
+    writers: list[Callable[[Path], object]] = [
+        lambda path: path.write_text(document + "\n"),
+        write_tokens,
+        write_log,
+    ]
+    problems = []
+    for path, write in zip(files, writers, strict=True):
         try:
-            for result in results:
-                runs.append(result.run)
-                if tokens_path:
-                    tokens.append(
-                        {"label": result.run.label, "tokens": [each.tokens for each in result.served]}
-                    )
-                if log:
-                    log.begin(result.run.settings)
-                    for step in result.steps:
-                        log.write(step)
-        finally:
-            if runs:
-                first, *others = msgspec.to_builtins(runs)
-                document = json.dumps(first | {"compared": others}, indent=2)
-                print(document if as_json else render_runs(runs, streaming=streaming))
-                if report_path:
-                    report_path.write_text(document + "\n")
-                if tokens_path:
-                    tokens_path.write_bytes(msgspec.json.encode(tokens))
+            if path:
+                write(path)
+        except OSError as error:
+            problems.append(f"Cannot write {path}: {error.strerror}.")
+        except BatchscopeError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError(" ".join(problems))

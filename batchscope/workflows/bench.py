@@ -20,7 +20,7 @@ from batchscope.engine.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import InputError
 from batchscope.loadgen.target import Target
-from batchscope.loadgen.workloads.datasets import read_dataset
+from batchscope.loadgen.workloads.datasets import Dataset, read_dataset
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
 from batchscope.records.bench import BenchRun, Ceilings, Served
@@ -54,41 +54,45 @@ class Measured:
 
 def bench(variants: list[tuple[str, EngineSettings]], load: BenchLoad) -> Iterator[Measured]:
     """Each variant gets an engine of its own, and the same requests."""
-    count = _count_requests(load)
+    dataset = _read_load(load)
     for _, settings in variants:
         if settings.stall_after or settings.frontend_limit:
             raise InputError("--stall-after and --frontend-limit are a server's faults: use diagnose sweep.")
     ceilings: _KnownCeilings = {}
-    for label, settings in variants:
-        yield _measure(label, settings, load, count, ceilings)
+    for number, (label, settings) in enumerate(variants):
+        try:
+            yield _measure(label, settings, load, dataset, ceilings)
+        except InputError as error:
+            raise InputError(f"In --compare {label}: " * (number > 0) + str(error)) from error
 
 
-def _count_requests(load: BenchLoad) -> int:
-    """Also refuses what it can before a model loads."""
+def _read_load(load: BenchLoad) -> Dataset | None:
+    """Refuses what it can before a model loads."""
     lengths = load.lengths
     for flag, spec in (("--isl", lengths.isl), ("--osl", lengths.osl)):
         Lengths.parse(spec or 1, flag)
     if not lengths.dataset:
-        return load.requests or _USUAL_ROUNDS * load.clients or _USUAL_REQUESTS
+        return None
     if lengths.isl or lengths.prefix_tokens:
         raise InputError("--dataset gives the prompts: leave out --isl and --prefix-tokens.")
-    rows, num_empty = read_dataset(Path(lengths.dataset))
-    if num_empty:
-        notify(f"{num_empty:,} entries of {lengths.dataset} have no prompt or no output, and are left out.")
-    if load.requests > len(rows):
-        notify(f"{lengths.dataset} has only {len(rows):,} requests, and each is sent once.")
-    return min(load.requests or len(rows), len(rows))
+    dataset = read_dataset(Path(lengths.dataset))
+    for notice in dataset.notices(lengths.dataset, has_osl=lengths.osl is not None):
+        notify(notice)
+    if load.requests > len(dataset.rows):
+        notify(f"{lengths.dataset} ends after request {len(dataset.rows):,}, and none is sent twice.")
+    return dataset
 
 
 def _measure(
-    label: str, settings: EngineSettings, load: BenchLoad, count: int, known: _KnownCeilings
+    label: str, settings: EngineSettings, load: BenchLoad, dataset: Dataset | None, known: _KnownCeilings
 ) -> Measured:
     core, checkpoint = build_core(settings, None, notify)
     info, config = core.info, checkpoint.config
     notify(describe_memory(info))
-    requests, clients = make_requests(core, checkpoint, load, count), min(load.clients or count, count)
+    requests = make_requests(core, checkpoint, load, dataset)
+    clients = min(load.clients or len(requests), len(requests))
     warm_up(core, requests, load.warmup)
-    notify(f"Running {count:,} requests, {clients:,} at once.")
+    notify(f"Running the requests: {len(requests):,} in all, {clients:,} at once.")
     served, steps = drive(core, requests, clients)
     del core
     release_device_memory(info)
@@ -97,15 +101,23 @@ def _measure(
         known[kind] = measure_ceilings(info, settings.profile)
         release_device_memory(info)
     ceilings = known[kind]
-    cached_tokens = sum(step.cached_tokens for step in steps)
-    limit = bound(config, info, ceilings, served, clients, cached_tokens) if ceilings else None
+    # With evictions, hits may be requests finding their own blocks again, which spares no needed work.
+    spared = 0 if any(step.paused_requests for step in steps) else sum(step.cached_tokens for step in steps)
+    limit = bound(config, info, ceilings, served, clients, spared) if ceilings else None
     return Measured(summarize_run(label, info, clients, served, steps, limit), served, steps)
 
 
-def make_requests(core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, count: int) -> list[Request]:
+def make_requests(
+    core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, dataset: Dataset | None
+) -> list[Request]:
     info = core.info
+    if load.eos_id is not None and load.eos_id >= info.vocab_size:
+        raise InputError(f"--eos-id {load.eos_id} is outside the vocabulary of {info.vocab_size}.")
+    count = load.requests or _USUAL_ROUNDS * load.clients or _USUAL_REQUESTS
+    if dataset:
+        count = len(dataset.rows[: load.requests or None])
     target = Target(base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info)
-    jobs = Workload(load.lengths, target, load.lengths.seed or 0).jobs(Plan(level=0))
+    jobs = Workload(load.lengths, target, load.lengths.seed or 0, dataset=dataset).jobs(Plan(level=0))
     tokenizer = tokenizer_for(checkpoint.folder, info.vocab_size)
     stop_token_ids = frozenset([] if load.eos_id is None else [load.eos_id])
     requests = []
@@ -117,7 +129,12 @@ def make_requests(core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, cou
             if load.max_seq_len and len(prompt) + job.max_tokens > load.max_seq_len:
                 raise RequestRefused(f"It needs {len(prompt) + job.max_tokens} tokens, above --max-seq-len.")
         except RequestRefused as error:
-            raise InputError(f"Request {number + 1} cannot run. {error}") from error
+            which = (
+                f"Entry {dataset.rows[number].entry} of {load.lengths.dataset}"
+                if dataset
+                else f"Request {number + 1}"
+            )
+            raise InputError(f"{which} cannot run. {error}") from error
         requests.append(Request(number, prompt, job.max_tokens, stop_token_ids=stop_token_ids))
     return requests
 

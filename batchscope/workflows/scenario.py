@@ -1,6 +1,7 @@
 """Settle a sweep's settings: a scenario file first, then the flags over it."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,15 +49,19 @@ def with_flags(settings: S, flags: Flags) -> S:
         raise InputError(message) from error
 
 
-def with_changes(settings: EngineSettings, changes: str) -> EngineSettings:
+def with_changes(settings: EngineSettings, changes: str, respell: Callable[[str], str]) -> EngineSettings:
     """`changes` is like `quant=fp8,max-batch-size=512`. A switch may stand alone, as in `no-overlap`."""
     flags: Flags = {}
     for change in changes.split(","):
         name, has_value, value = change.partition("=")
-        key = name.strip().removeprefix("--").replace("-", "_")
+        key, value = respell(name.strip().removeprefix("--")).replace("-", "_"), respell(value.strip())
         if not key:
             raise InputError(f"Bad value for --compare: {changes!r} is not like quant=fp8,overlap=false.")
-        flags |= {key: value.strip()} if has_value else {key.removeprefix("no_"): not key.startswith("no_")}
+        flags |= (
+            {key: {"on": True, "off": False}.get(value, value)}
+            if has_value
+            else {key.removeprefix("no_"): not key.startswith("no_")}
+        )
     try:
         return with_flags(settings, flags)
     except InputError as error:

@@ -123,10 +123,8 @@ class Session:
     def _check_lengths(self) -> None:
         """The warm-up's refusal would give its own lengths, not the user's."""
         info, workload = self.setup.target.engine_info, self.requester.workload
-        if workload.empty_rows:
-            notify(
-                f"{self.load.dataset}: left out {workload.empty_rows:,} entries with no prompt or no output."
-            )
+        for notice in workload.dataset.notices(str(self.load.dataset), has_osl=self.load.osl is not None):
+            notify(notice)
         if self.load.speedup and not workload.is_trace:
             raise InputError("--speedup needs a --dataset in which every request has a time.")
         if info and not workload.rows:

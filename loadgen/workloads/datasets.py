@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -37,6 +37,22 @@ class Row(Struct, gc=False):
     reply: str | None = None  # a recorded one, whose length is to be asked for
     offset_s: float | None = None
     blocks: list[int] = []  # rows whose blocks begin alike share that prefix
+    entry: int = 0  # its place in the file, from 1
+
+
+class Dataset(NamedTuple):
+    rows: list[Row]  # in order of arrival, if they all have times
+    num_empty: int
+
+    def notices(self, name: str, *, has_osl: bool) -> Iterator[str]:
+        if self.num_empty:
+            yield f"{name}: left out {self.num_empty:,} entries with no prompt or no output."
+        bare = [row.entry for row in self.rows if not (row.output_tokens or row.reply)]
+        if bare and not has_osl:
+            yield (
+                f"{name}: {len(bare):,} of {len(self.rows):,} entries have no output_tokens, and get the "
+                f"default --osl. The first is entry {min(bare):,}."
+            )
 
 
 class _Part(Struct, gc=False):
@@ -72,11 +88,13 @@ class _Entry(Struct, gc=False):
     hash_ids: list[int] = []
 
 
-def read_dataset(path: Path) -> tuple[list[Row], int]:
-    """The rows, in order of arrival if they all have times; and how many entries were empty."""
+def read_dataset(path: Path) -> Dataset:
     text = _read_text(path).lstrip("\ufeff")
     is_json = re.match(r"\s*[\[{]", text)
     found = list(_json_rows(path, text) if is_json else _trace_rows(path, text))
+    for entry, row in enumerate(found, 1):
+        if row:
+            row.entry = entry
     rows = [row for row in found if row and (row.prompt or row.input_tokens) and row.output_tokens != 0]
     if not rows:
         raise InputError(f"{path} holds no request.")
@@ -85,7 +103,7 @@ def read_dataset(path: Path) -> tuple[list[Row], int]:
     first_s = rows[0].offset_s if all(row.offset_s is not None for row in rows) else None
     for row in rows:
         row.offset_s = None if first_s is None else (row.offset_s or 0) - first_s
-    return rows, len(found) - len(rows)
+    return Dataset(rows, len(found) - len(rows))
 
 
 def _read_text(path: Path) -> str:

@@ -13,7 +13,7 @@ from batchscope.errors import InputError
 from batchscope.loadgen.protocols.base import Job
 from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads import arrivals
-from batchscope.loadgen.workloads.datasets import MOONCAKE_BLOCK_TOKENS, Row, read_dataset
+from batchscope.loadgen.workloads.datasets import MOONCAKE_BLOCK_TOKENS, Dataset, Row, read_dataset
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.loadgen.workloads.prompts import WORDS, Prompts, as_prompt
 from batchscope.loadgen.workloads.tokenizer import Tokenizer
@@ -30,9 +30,18 @@ _MOST_LANES = 1031  # a prime, so that a lane's heads still differ in their firs
 
 class Workload:
     def __init__(
-        self, load: LoadSettings, target: Target, prompt_seed: int, lane: int = 0, lanes: int = 1
+        self,
+        load: LoadSettings,
+        target: Target,
+        prompt_seed: int,
+        lane: int = 0,
+        lanes: int = 1,
+        dataset: Dataset | None = None,
     ) -> None:
-        """Workers have a lane each, and so prompts of their own. One that joins late has a lane beyond."""
+        """Workers have a lane each, and so prompts of their own. One that joins late has a lane beyond.
+
+        `dataset` is the load's, if it has been read already.
+        """
         self._load, self._takes_ids, self._lane, self._lanes = load, target.takes_token_ids, lane, lanes
         info = target.engine_info
         usual = _CPU_TOKENS if info and info.device is Device.CPU else _USUAL_TOKENS
@@ -41,7 +50,8 @@ class Workload:
             Lengths.parse(load.osl or usual, "--osl"),
         )
         self.tokenizer = tokenizer = Tokenizer(load.tokenizer) if load.tokenizer else None
-        self.rows, self.empty_rows = read_dataset(Path(load.dataset)) if load.dataset else ([], 0)
+        self.dataset = dataset or (read_dataset(Path(load.dataset)) if load.dataset else Dataset([], 0))
+        self.rows = self.dataset.rows
         if load.prefix_tokens >= self.isl.mean:
             raise InputError(f"--prefix-tokens is part of --isl, so it must be below {self.isl.mean:,.0f}.")
         words = [word for word in WORDS if not tokenizer or tokenizer.count(f"{word} {word}") == 2]

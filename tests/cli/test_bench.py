@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from msgspec import structs
@@ -117,7 +118,13 @@ def test_a_closed_loop_keeps_its_clients_busy_and_leaves_out_the_wait_for_a_slot
 
 def test_each_comparison_changes_the_base_alone():
     shape = ["--requests", 40, "--isl", 512, "--prefix-tokens", 480, "--no-prefix-cache"]
-    base = bench(*shape, "--compare", "prefix-cache", "--compare", "max-batch-size=4,no-overlap")
+    base = bench(
+        *shape,
+        "--compare",
+        "prefix-cache",
+        "--compare",
+        "max_batch_size=4,overlap=off,scheduler_policy=max_utilization",
+    )
     cached, capped = base["compared"]
     assert [run["steps"]["cached_tokens"] for run in (base, cached, capped)] == [0, 39 * 480, 0]
     assert (capped["settings"]["overlap"], capped["effective_batch"]) == (False, 4)
@@ -148,7 +155,11 @@ def test_an_eos_id_ends_replies(dataset):
         (["--max_seq_len", 200], "above --max-seq-len"),
         (["--tp", 2, "--pp", 1], "one device"),
         (["latency"], "only trtllm-bench's throughput mode"),
-        (["--stall-after", 3], "a server's faults"),
+        (["--compare", "stall-after=3"], "a server's faults"),
+        (["--eos-id", 128256], "outside the vocabulary"),
+        (["--extra_llm_api_options", "x.yaml"], "no counterpart"),
+        (["--report-json", "-"], "cannot be -"),
+        (["--report-json", "same", "--iteration-log", "./same"], "given twice"),
         (["--quant", "fp8"], "bfloat16 only"),
         (["--report-json", "no/such/folder.json"], "no such folder"),
     ],
@@ -159,15 +170,47 @@ def test_bad_input_is_refused_by_name(arguments, message):
     assert result.stdout == ""
 
 
-def test_a_token_outside_the_vocabulary_is_refused(tmp_path):
-    (path := tmp_path / "data.jsonl").write_text('{"input_ids": [1, 128256], "output_tokens": 1}')
-    assert "128256 is outside the vocabulary" in str(invoke("--dataset", path).exception)
+def test_a_datasets_faults_are_named_by_their_entry(tmp_path):
+    rows = [
+        '{"prompt": ""}',
+        '{"prompt": "a", "output_token": 1}',
+        '{"input_ids": [128256], "output_tokens": 1}',
+    ]
+    (path := tmp_path / "data.jsonl").write_text("\n".join(rows))
+    result = invoke("--dataset", path)
+    assert (
+        "1 of 2 entries have no output_tokens, and get the default --osl. The first is entry 2"
+        in result.stderr
+    )
+    assert f"Entry 3 of {path} cannot run. Token id 128256 is outside" in str(result.exception)
+
+
+def test_a_dataset_may_be_a_pipe(dataset):
+    flags = ["--device", "sim", "--dataset", "/dev/stdin", "--compare", "no-overlap"]
+    run = diagnose_json("bench", *flags, input=dataset.read_text())
+    assert run["output_tokens"] == run["compared"][0]["output_tokens"] == 9
+
+
+@pytest.mark.parametrize("flag", ["--report-json", "--output-json", "--iteration-log"])
+def test_no_output_overwrites_the_dataset(dataset, flag):
+    before = dataset.read_text()
+    (link := dataset.with_name("link")).hardlink_to(dataset)
+    assert "given twice" in str(invoke("--dataset", dataset, flag, link).exception)
+    assert dataset.read_text() == before
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_one_failed_write_loses_no_other_file(tmp_path):
+    result = invoke("--requests", 2, "--report-json", "/dev/full", "--output-json", tmp_path / "tokens.json")
+    assert "Cannot write /dev/full" in str(result.exception)
+    assert len(json.loads((tmp_path / "tokens.json").read_text())[0]["tokens"]) == 2
 
 
 def test_finished_runs_are_reported_when_a_later_one_fails():
     result = invoke("--requests", 2, "--compare", "max-kv-tokens=64", "--json")
-    assert isinstance(result.exception, InputError)
-    assert json.loads(result.stdout)["completed"] == 2
+    assert str(result.exception).startswith("In --compare max-kv-tokens=64: Request 1 cannot run")
+    run = json.loads(result.stdout)
+    assert (run["completed"], run["unfinished"]) == (2, ["max-kv-tokens=64"])
 
 
 def test_a_real_model_gives_the_same_tokens_under_each_setting(tmp_path):

@@ -84,7 +84,7 @@ def test_without_a_gpu_the_preset_is_simulated_and_cuda_is_refused(monkeypatch):
 
 
 def test_the_simulator_refuses_a_model_that_its_profile_does_not_describe():
-    with pytest.raises(InputError, match=r"step times for llama-3\.1-8b"):
+    with pytest.raises(InputError, match=r"step times for the preset llama-3\.1-8b"):
         start(device=Device.SIM, model="some/checkpoint")
 
 
