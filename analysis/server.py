@@ -93,7 +93,12 @@ class Server:
     @cached_property
     def light_step(self) -> tuple[int, float] | None:
         """The fewest tokens that a timed step held, and the usual time of such a step in ms."""
-        timed = [(s.tokens, s.step_ms) for s in self.samples if s.tokens and s.step_ms]
+        timed = []
+        for sample, following in itertools.zip_longest(self.samples, self.samples[1:]):
+            if sample.tokens and sample.step_ms:
+                # With overlap a step's time includes the launch of the next, which is long for a prefill.
+                holds_launch = following is not None and following.context_requests
+                timed.append((sample.tokens, (holds_launch and sample.device_ms) or sample.step_ms))
         if not timed:
             return None
         fewest = min(timed)[0]

@@ -8,12 +8,8 @@ from typing import Any
 
 from benchmarks.commands import diagnose, print_table, sweep
 
-SHAPES = [
-    (1, 128),
-    (100, 128),
-    (1000, 128),
-    (128, 2048),
-]  # requests and their prompts; replies have 128 tokens
+# Requests, and the tokens of each prompt. Replies have 128.
+SHAPES = [(1, 128), (100, 128), (1000, 128), (128, 2048)]
 WITHOUT = ["no-overlap", "no-cuda-graphs", "no-fusion", "kv-fraction=0.2"]
 MODEL = ["--model", "llama-3.1-8b"]
 
@@ -30,7 +26,7 @@ def rate(run: Any, base: Any = None) -> str:
 def main(extra: list[str]) -> None:
     rows, ablations = [], []
     for requests, isl in SHAPES:
-        changes = [*WITHOUT, "quant=fp8"]
+        changes = [*(WITHOUT if isl == 128 else []), "quant=fp8"]
         base = bench(requests, isl, *(f"--compare={change}" for change in changes), *extra)
         *lesser, fp8 = base["compared"]
         name = f"{requests:,} x {isl}/128"
@@ -38,7 +34,8 @@ def main(extra: list[str]) -> None:
             (rate(run), f"{run['share_of_limit']:.0%}, {run['limit']['bound_by']}") for run in (base, fp8)
         ]
         rows.append([name, *limits[0], *limits[1]])
-        ablations.append([name, *(rate(run, base) for run in lesser)])
+        if lesser:
+            ablations.append([name, *(rate(run, base) for run in lesser)])
     print(base["settings"]["device_name"], base["limit"]["ceilings"], fp8["limit"]["ceilings"], end="\n\n")
     print_table(["Requests x in/out", base["settings"]["dtype"], "Of its limit", "fp8", "Of its limit"], rows)
     print_table(["Requests x in/out", *(f"`{change}`" for change in WITHOUT)], ablations)

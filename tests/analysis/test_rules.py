@@ -293,3 +293,12 @@ def test_random_runs_agree_with_the_schedulers_record():
     agreed = [result.causes[accuracy.OWN] in accuracy.AGREEING[result.record] for result in results]
     assert {result.record for result in results} == set(Limit)
     assert sum(agreed) >= 38
+
+
+def test_a_light_step_that_hides_a_prefills_launch_is_no_yardstick():
+    run = Simulation(1000, (128, 16), rounds=2)
+    lone, first_burst = run.iterations[15], run.iterations[16]
+    assert (lone.scheduled_requests, first_burst.context_tokens) == (1, 8192)
+    lone.step_ms = 44.0
+    run.iterations = run.iterations[15:]
+    assert any("a step of 1 token takes 6." in text for each in run.findings() for text in each.evidence)

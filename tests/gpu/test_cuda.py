@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import msgspec
 import pytest
 import torch
 
@@ -41,6 +42,14 @@ EDGE_OUTPUTS = [70 - 5 * index for index in range(len(EDGE_LENGTHS))]
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     return save_random_llama(folder, **SHAPE, num_attention_heads=8, num_key_value_heads=2, head_dim=128)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
+    return save_random_llama(
+        tmp_path_factory.mktemp("wide"), **shape, num_attention_heads=32, num_key_value_heads=8
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -119,24 +128,25 @@ def test_logits_on_the_path_of_other_gpus_than_hopper(llama, monkeypatch, reques
     assert_within_rounding(llama, [*EDGE_LENGTHS, 3000], [*EDGE_OUTPUTS, 3])
 
 
-def test_logits_at_the_presets_width_as_a_full_batch_drains(tmp_path):
-    """The matmul kernels serve these shapes alone."""
-    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
-    model = save_random_llama(tmp_path, **shape, num_attention_heads=32, num_key_value_heads=8)
+def test_logits_at_the_presets_width_as_a_full_batch_drains(wide):
+    """The matmul kernels serve such shapes alone."""
     batches = [1000, 500, 250, 128, 100, 50, 24, 9, 1]
     outputs = [1 + sum(index < batch for batch in batches) for index in range(1000)]
-    plans = assert_within_rounding(model, [8] * 1000, outputs, max_batch_size=1000)
+    plans = assert_within_rounding(wide, [8] * 1000, outputs, max_batch_size=1000)
     assert [len(plan.generation) for plan in plans] == [0, *batches]
 
 
-def test_fp8_errs_no_more_than_its_emulation(llama):
-    checkpoint, reference = llama
+@pytest.mark.parametrize(("model", "outputs"), [("llama", EDGE_OUTPUTS), ("wide", [3] * len(EDGE_LENGTHS))])
+def test_fp8_errs_no_more_than_its_emulation(request, model, outputs):
+    checkpoint, reference = request.getfixturevalue(model)
     executor, settings = build(checkpoint, quant=Quant.FP8)
+    exact, prompts = copy.deepcopy(reference).cuda(), random_prompts(EDGE_LENGTHS)
     ours, emulated = (
-        worst_error(
-            reference, *decode_greedily(each, settings, random_prompts(EDGE_LENGTHS), EDGE_OUTPUTS)[:2]
+        worst_error(exact, *decode_greedily(each, settings, prompts, outputs)[:2])
+        for each in (
+            executor,
+            CpuExecutor(checkpoint, msgspec.structs.replace(settings, dtype=Dtype.FLOAT32)),
         )
-        for each in (executor, CpuExecutor(checkpoint, settings))
     )
     print(f"worst relative error in fp8: ours {ours:.4f}, emulated {emulated:.4f}")
     assert 0.5 * emulated < ours < 1.25 * emulated
