@@ -19,9 +19,7 @@ def render_levels(levels: list[Level]) -> str:
         [load, "ok/failed", "tokens/s", "+-", "batch", "p50/p99", "p50/p99", "p50/p99", "SLO", "req/s"],
         *map(_level_row, levels),
     ]
-    rows = [row if first.goodput else row[:-2] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    lines = align([row if first.goodput else row[:-2] for row in rows])
     for holds, note in (
         (lambda x: not x.valid, "! invalid: the generator did not deliver this load."),
         (lambda x: x.output_tokens_estimated, "~ tokens/s are estimated: the server gave no token counts."),
@@ -36,6 +34,11 @@ def render_levels(levels: list[Level]) -> str:
     return "\n".join(lines)
 
 
+def align(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+
+
 def _level_row(level: Level) -> list[str]:
     ci95, goodput, rate = level.output_tokens_per_s_ci95, level.goodput, level.rate or level.speedup
     return [
@@ -44,9 +47,9 @@ def _level_row(level: Level) -> list[str]:
         f"{'~' * level.output_tokens_estimated}{level.output_tokens_per_s:,.1f}",
         "*" if level.audit and not level.steady else "-" if ci95 is None else f"{ci95:,.0f}",
         f"{'~' * level.effective_batch_estimated}{level.effective_batch:,.1f}",
-        _percentiles(level.ttft_ms, ".0f"),
-        _percentiles(level.itl_ms, ".1f"),
-        _percentiles(level.latency_ms, ".2f", scale=1e-3),
+        percentiles(level.ttft_ms, ".0f"),
+        percentiles(level.itl_ms, ".1f"),
+        percentiles(level.latency_ms, ".2f", scale=1e-3),
         f"{goodput.share:.0%}" if goodput else "",
         f"{goodput.requests_per_s:,.2f}" if goodput else "",
     ]
@@ -91,7 +94,7 @@ def _describe_spans(finding: Finding) -> str | None:
     return f"{finding.time_share:.0%} of the busy time: {'; '.join(spans)}"
 
 
-def _percentiles(stats: Stats, form: str, scale: float = 1.0) -> str:
+def percentiles(stats: Stats, form: str, scale: float = 1.0) -> str:
     if stats.p50 is None or stats.p99 is None:
         return "-"
     return f"{stats.p50 * scale:{form}}/{stats.p99 * scale:{form}}"

@@ -9,6 +9,10 @@ class InputError(BatchscopeError):
     """A flag, file or setting is wrong."""
 
 
+class DoesNotFit(InputError):
+    """The settings need more memory than the device has."""
+
+
 class ServerError(BatchscopeError):
     """The server could not be reached, or died."""
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import sys
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +17,16 @@ _EPOCH_OFFSET_S = time.time() - time.perf_counter()
 def now_s() -> float:
     """Unix time that never steps, so it serves both for durations and for lining up two processes."""
     return _EPOCH_OFFSET_S + time.perf_counter()
+
+
+@contextlib.contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """A full collection over everything that was imported, torch above all, would stall a timed loop."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def raise_open_files_limit() -> int | None:

@@ -41,7 +41,7 @@ def predict(settings: EngineSettings) -> tuple[Tensor, Tensor]:
         targets += following
     info = core.info
     del core, executor
-    release_device_memory(info)
+    release_device_memory(info.device)
     return torch.cat(logits), torch.tensor(targets)
 
 

@@ -46,10 +46,12 @@ class BlockPool:
                 self._blank.append(block)
         blocks.clear()
 
-    def remember(self, key: bytes, block: int) -> None:
-        """The block must be full, and is never written again."""
-        if key not in self._by_key:
-            self._by_key[key], self._keys[block] = block, key
+    def remember(self, keys: list[bytes], blocks: list[int]) -> None:
+        """The blocks must be full, and are never written again."""
+        by_key, known = self._by_key, self._keys
+        for key, block in zip(keys, blocks, strict=True):
+            if key not in by_key:
+                by_key[key], known[block] = block, key
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the leading keys, up to the first that is not remembered."""

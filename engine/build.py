@@ -8,10 +8,14 @@ from typing import Any
 from batchscope.engine.clock import Clock, VirtualClock, WallClock
 from batchscope.engine.core import EngineCore
 from batchscope.engine.executors.base import Executor
+from batchscope.engine.executors.simulated import SimulatedExecutor
 from batchscope.engine.memory import GIB
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint, find_checkpoint
+from batchscope.engine.simulator.coasting import CoastingCore
+from batchscope.engine.simulator.estimate import profile_for
+from batchscope.engine.simulator.profile import Profile
 from batchscope.errors import InputError
-from batchscope.records.choices import Device, Dtype, Quant
+from batchscope.records.choices import Device, Quant
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings
 from batchscope.runtime import now_s
@@ -28,60 +32,92 @@ def build_core(
     settings: EngineSettings, clock: Clock | None, notify: Notify
 ) -> tuple[EngineCore, Checkpoint]:
     """With no clock given, a simulated engine runs on a virtual one."""
-    device = _choose_device(settings, notify)
-    clock = clock or (VirtualClock(now_s()) if device is Device.SIM else WallClock())
-    executor: Executor[Any]
-    if device is Device.SIM:
-        checkpoint, executor = _simulate(settings, clock, notify)
-    else:
-        name = settings.model or (LARGE_MODEL if device is Device.CUDA and _gpu_fits_large() else SMALL_MODEL)
-        notify(f"Loading {name}{' (random weights)' if name in PRESETS else ''} on {device}.")
-        checkpoint = find_checkpoint(name)
-        if device is Device.CUDA:
-            from batchscope.engine.executors.cuda import CudaExecutor
+    loaded = LoadedModel(settings, notify)
+    return loaded.build(settings, clock), loaded.checkpoint
+
+
+class LoadedModel:
+    """A model on a device. Engines with other limits are built from it, one at a time, with no new load."""
+
+    def __init__(self, settings: EngineSettings, notify: Notify) -> None:
+        self.device = choose_device(settings, notify)
+        self.profile: Profile | None = None
+        self._weights: Any = None
+        if self.device is Device.SIM:
+            self.profile = _choose_profile(settings, notify)
+            self.checkpoint = Checkpoint(self.profile.model, self.profile.config)
+            return
+        is_cuda = self.device is Device.CUDA
+        name = settings.model or (LARGE_MODEL if is_cuda and _gpu_fits_large() else SMALL_MODEL)
+        notify(f"Loading {name}{' (random weights)' if name in PRESETS else ''} on {self.device}.")
+        self.checkpoint = find_checkpoint(name)
+        if is_cuda:
+            from batchscope.engine.executors import cuda
 
             notify("Kernels are compiled on first use, which takes a few minutes once.")
-            executor = CudaExecutor(checkpoint, settings)
+            self._weights = cuda.load_model(self.checkpoint, settings)
         else:
-            from batchscope.engine.executors.cpu import CpuExecutor
+            from batchscope.engine.executors import cpu
 
             if settings.quant is Quant.FP8:
                 notify("On a CPU fp8 is emulated: it shows the error, and runs slower.")
-            executor = CpuExecutor(checkpoint, settings)
-    info = EngineInfo(
-        model=checkpoint.name,
-        device=device,
-        device_name=executor.device_name,
-        simulated=device is Device.SIM,
-        dtype=executor.dtype,
-        vocab_size=checkpoint.config.vocab_size,
-        max_seq_len=checkpoint.config.max_seq_len,
-        max_num_tokens=settings.max_num_tokens,
-        max_batch_size=settings.max_batch_size,
-        tokens_per_block=settings.tokens_per_block,
-        policy=settings.policy,
-        chunked_prefill=settings.chunked_prefill,
-        max_graph_batch_size=executor.max_graph_batch_size,
-        memory=executor.memory,
-        overlap=device is not Device.CPU if settings.overlap is None else settings.overlap,
-        prefix_cache=settings.prefix_cache,
-        quant=settings.quant,
-        frontend_limit=settings.frontend_limit,
-    )
-    core = EngineCore(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
-    return core, checkpoint
+            self._weights = cpu.load_model(self.checkpoint, settings)
+
+    @property
+    def is_cpu(self) -> bool:
+        """Real or simulated."""
+        return self.profile.kind == "cpu" if self.profile else self.device is Device.CPU
+
+    def build(self, settings: EngineSettings, clock: Clock | None = None) -> EngineCore:
+        """The settings must name the same model, precision and fusion. Drop the engine before, first."""
+        clock = clock or (VirtualClock(now_s()) if self.profile else WallClock())
+        executor, config = self._executor(settings, clock), self.checkpoint.config
+        info = EngineInfo(
+            model=self.checkpoint.name,
+            device=self.device,
+            device_name=executor.device_name,
+            simulated=self.device is Device.SIM,
+            dtype=executor.dtype,
+            vocab_size=config.vocab_size,
+            max_seq_len=config.max_seq_len,
+            max_num_tokens=settings.max_num_tokens,
+            max_batch_size=settings.max_batch_size,
+            tokens_per_block=settings.tokens_per_block,
+            policy=settings.policy,
+            chunked_prefill=settings.chunked_prefill,
+            max_graph_batch_size=executor.max_graph_batch_size,
+            memory=executor.memory,
+            overlap=not self.is_cpu if settings.overlap is None else settings.overlap,
+            prefix_cache=settings.prefix_cache,
+            quant=self.profile.quant if self.profile else settings.quant,
+            frontend_limit=settings.frontend_limit,
+        )
+        kind = CoastingCore if self.profile else EngineCore
+        return kind(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
+
+    def _executor(self, settings: EngineSettings, clock: Clock) -> Executor[Any]:
+        if self.profile:
+            return SimulatedExecutor(self.profile, settings, clock)
+        release_device_memory(self.device)
+        if self.device is Device.CUDA:
+            from batchscope.engine.executors.cuda import CudaExecutor
+
+            return CudaExecutor(self.checkpoint, settings, self._weights)
+        from batchscope.engine.executors.cpu import CpuExecutor
+
+        return CpuExecutor(self.checkpoint, settings, self._weights)
 
 
-def release_device_memory(info: EngineInfo) -> None:
+def release_device_memory(device: Device) -> None:
     """Call it once an engine is dropped: the next one sizes its pool by what is free."""
     gc.collect()
-    if info.device is Device.CUDA:
+    if device is Device.CUDA:
         import torch
 
         torch.cuda.empty_cache()
 
 
-def _choose_device(settings: EngineSettings, notify: Notify) -> Device:
+def choose_device(settings: EngineSettings, notify: Notify) -> Device:
     asked = settings.device
     if asked is Device.SIM:
         return asked
@@ -125,24 +161,18 @@ def _gpu_fits_large() -> bool:
     )
 
 
-def _simulate(settings: EngineSettings, clock: Clock, notify: Notify) -> tuple[Checkpoint, Executor[Any]]:
-    from batchscope.engine.executors.simulated import SimulatedExecutor
-    from batchscope.engine.step_time import load_profile
-
-    profile = load_profile(settings.profile)
-    if profile.model not in PRESETS:
-        raise InputError(f"The profile is for {profile.model!r}; the simulator knows {', '.join(PRESETS)}.")
-    is_bfloat16 = settings.dtype in (Dtype.AUTO, Dtype.BFLOAT16) and settings.quant is Quant.NONE
-    if settings.model not in (None, profile.model) or not is_bfloat16:
-        raise InputError(
-            f"The profile {settings.profile} has step times for the preset {profile.model} in bfloat16 only. "
-            "Leave out --model, --dtype and --quant, or use a real --device."
+def _choose_profile(settings: EngineSettings, notify: Notify) -> Profile:
+    profile = profile_for(settings)
+    notify(f"Simulated: no model runs. Step times are for {profile.model} on {profile.device}.")
+    if profile.uncertainty > 1:
+        notify(
+            f"They are estimated, and true ones may be {profile.uncertainty:g} times longer or shorter. "
+            "`diagnose calibrate` measures them."
         )
-    notify(f"Simulated: no model runs. Step times are fitted to {profile.model} on {profile.device}.")
-    for flag, is_on in (("--no-cuda-graphs", settings.cuda_graphs), ("--no-fusion", settings.fusion)):
-        if not is_on:
-            notify(f"{flag} changes nothing here: the profile has one time for each step.")
-    if settings.overlap is False and not settings.host_ms:
-        notify("A simulated host takes no time, so overlap has nothing to hide. --host-ms gives it some.")
-    checkpoint = find_checkpoint(profile.model)
-    return checkpoint, SimulatedExecutor(checkpoint.config, profile, settings, clock)
+    if not settings.fusion:
+        notify("--no-fusion changes nothing here: the profile has one time for each step.")
+    if not settings.cuda_graphs and not profile.has_graphs:
+        notify("--no-cuda-graphs changes nothing here: the profile has no steps with and without graphs.")
+    if settings.overlap is False and not settings.host_ms and not any(s.host_ms for s in profile.steps):
+        notify("This profile's host takes no time, so overlap has nothing to hide. --host-ms gives it some.")
+    return profile

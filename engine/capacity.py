@@ -12,53 +12,58 @@ from batchscope.records.iteration import Limit
 
 @dataclass(slots=True)
 class Admission:
-    fitting: list[Sequence]
+    generating: list[Sequence]
+    prompts: list[Sequence]
     stopped_by: Limit
     to_pause: list[Sequence] = field(default_factory=list)
 
 
-def admit(policy: Policy, active: list[Sequence], pool: BlockPool, cache: PrefixCache) -> Admission:
+def admit(
+    policy: Policy, active: list[Sequence], pool: BlockPool, cache: PrefixCache, owed: int
+) -> Admission:
+    """`owed` is the sum of `blocks_owed` over the requests that hold blocks."""
     if policy is Policy.MAX_UTILIZATION:
         return _admit_for_one_step(active, pool)
-    return _admit_to_completion(active, pool, cache, static=policy is Policy.STATIC_BATCH)
+    return _admit_to_completion(active, pool, cache, owed, static=policy is Policy.STATIC_BATCH)
 
 
-def blocks_owed(sequences: list[Sequence], pool: BlockPool) -> int:
-    """The blocks that these requests would still take if they wrote all of their max_tokens."""
-    size = pool.tokens_per_block
-    return sum([-(-sequence.max_len // size) - len(sequence.blocks) for sequence in sequences])
+def blocks_owed(sequence: Sequence) -> int:
+    """The blocks that it would still take if it wrote all of its max_tokens."""
+    return sequence.max_blocks - len(sequence.blocks)
 
 
 def _admit_to_completion(
-    active: list[Sequence], pool: BlockPool, cache: PrefixCache, *, static: bool
+    active: list[Sequence], pool: BlockPool, cache: PrefixCache, owed: int, *, static: bool
 ) -> Admission:
     """Admit only what can finish. The reservation is arithmetic, so reserved blocks still read as free."""
-    fitting = [sequence for sequence in active if sequence.generating]
-    available = pool.num_free - blocks_owed(fitting, pool)
-    draining = static and bool(fitting)
-    for sequence in active:
-        if sequence.generating:
-            continue
-        available -= pool.blocks_for(sequence.max_len) - len(sequence.blocks)
+    generating = [sequence for sequence in active if sequence.generating]
+    if len(generating) == len(active):
+        return Admission(generating, [], Limit.NONE)
+    waiting = [sequence for sequence in active if not sequence.generating]
+    available = pool.num_free - owed + sum(blocks_owed(sequence) for sequence in waiting if sequence.blocks)
+    draining = static and bool(generating)
+    for count, sequence in enumerate(waiting):
+        available -= blocks_owed(sequence)
         if available < 0:  # only now is a look in the cache worth its time
             available += sum(pool.holders[block] > 0 for block in cache.find(sequence))
         if available < 0:
-            return Admission(fitting, Limit.KV_BLOCKS)  # smaller requests behind it wait too
+            return Admission(
+                generating, waiting[:count], Limit.KV_BLOCKS
+            )  # smaller requests behind it wait too
         if draining:
-            return Admission(fitting, Limit.STATIC_BATCH)
-        fitting.append(sequence)
-    return Admission(fitting, Limit.NONE)
+            return Admission(generating, [], Limit.STATIC_BATCH)
+    return Admission(generating, waiting, Limit.NONE)
 
 
 def _admit_for_one_step(active: list[Sequence], pool: BlockPool) -> Admission:
     """Admit whatever fits now, and make room for older requests by pausing the newest."""
-    available = pool.num_free
+    available, size = pool.num_free, pool.tokens_per_block
     to_pause: list[Sequence] = []
     let_go: Counter[int] = Counter()
     taken, end = 0, len(active)
     while taken < end:
         sequence = active[taken]
-        needed = pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        needed = -(-len(sequence.tokens) // size) - len(sequence.blocks)
         if needed <= available:
             available -= needed
             taken += 1
@@ -70,4 +75,10 @@ def _admit_for_one_step(active: list[Sequence], pool: BlockPool) -> Admission:
         let_go.update(active[victim].blocks)  # a shared block is free once all its holders are paused
         available += sum(let_go[block] == pool.holders[block] for block in active[victim].blocks)
         end = victim
-    return Admission(active[:taken], Limit.KV_BLOCKS if taken < len(active) else Limit.NONE, to_pause)
+    fitting = active[:taken]
+    return Admission(
+        [sequence for sequence in fitting if sequence.generating],
+        [sequence for sequence in fitting if not sequence.generating],
+        Limit.KV_BLOCKS if taken < len(active) else Limit.NONE,
+        to_pause,
+    )

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from batchscope.engine.models.config import ModelConfig
-from batchscope.engine.step_time import load_profile
 from batchscope.records.bench import Bound, Ceilings, Served
 from batchscope.records.choices import Device, Dtype, Quant
 from batchscope.records.iteration import EngineInfo
@@ -19,32 +18,31 @@ _MATMUL_S = {Device.CUDA: 1.0, Device.CPU: 0.2}
 _MATMUL_SIZES = {Device.CUDA: 8192, Device.CPU: 512}
 
 
-def measure_ceilings(info: EngineInfo, profile: str) -> Ceilings | None:
-    """A simulated device's come from its profile, which may lack them. Drop the engine first, for room."""
-    if info.simulated:
-        return load_profile(profile).ceilings
-    return Ceilings(round(_bytes_per_s(info) / 1e12, 4), round(_flop_per_s(info) / 1e12, 4))
+def measure_ceilings(device: Device, dtype: Dtype, quant: Quant) -> Ceilings:
+    """Of a real device. Drop the engine first, for room."""
+    rates = _bytes_per_s(device), _flop_per_s(device, dtype, quant)
+    return Ceilings(*(round(rate / 1e12, 4) for rate in rates))
 
 
-def _bytes_per_s(info: EngineInfo) -> float:
+def _bytes_per_s(device: Device) -> float:
     """The better of copying a buffer's half and of reading it all."""
     import torch
 
-    size = _BUFFER_BYTES[info.device]
-    buffer = torch.rand(2, size // 8, device=info.device)
+    size = _BUFFER_BYTES[device]
+    buffer = torch.rand(2, size // 8, device=device)
     return size * max(
         _rate(work, buffer.device, 0.1) for work in (lambda: buffer[0].copy_(buffer[1]), buffer.sum)
     )
 
 
-def _flop_per_s(info: EngineInfo) -> float:
+def _flop_per_s(device: Device, dtype: Dtype, quant: Quant) -> float:
     import torch
 
-    size, is_fp8 = _MATMUL_SIZES[info.device], info.quant is Quant.FP8 and info.device is Device.CUDA
-    dtype = torch.float8_e4m3fn if is_fp8 else getattr(torch, info.dtype)
+    size, is_fp8 = _MATMUL_SIZES[device], quant is Quant.FP8 and device is Device.CUDA
+    kind = torch.float8_e4m3fn if is_fp8 else getattr(torch, dtype)
     (left, right), one = (
-        torch.randn(2, size, size, device=info.device).to(dtype),
-        torch.ones((), device=info.device),
+        torch.randn(2, size, size, device=device).to(kind),
+        torch.ones((), device=device),
     )
 
     def multiply() -> "torch.Tensor":
@@ -52,7 +50,7 @@ def _flop_per_s(info: EngineInfo) -> float:
             return torch._scaled_mm(left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
         return torch.mm(left, right.T)
 
-    return 2 * size**3 * _rate(multiply, left.device, _MATMUL_S[info.device])
+    return 2 * size**3 * _rate(multiply, left.device, _MATMUL_S[device])
 
 
 def _rate(work: Callable[[], object], device: "torch.device", seconds: float) -> float:

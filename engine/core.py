@@ -17,7 +17,7 @@ class Step(Struct):
     iteration: Iteration
 
 
-class _Launched(Struct):
+class Launched(Struct):
     plan: StepPlan
     start_s: float
     pending: Any
@@ -40,7 +40,7 @@ class EngineCore:
         self._host_s = host_ms / 1e3
         self._stall_after = stall_after
         self._num_steps = 0
-        self._ahead: _Launched | None = None
+        self._ahead: Launched | None = None
         self._last_end_s = 0.0
 
     @property
@@ -58,22 +58,30 @@ class EngineCore:
         launched, self._ahead = self._ahead or self._launch(), None
         self._num_steps += 1
         if self.info.overlap and self.scheduler.can_schedule and not self.stalled:
-            self._ahead = self._launch()
+            self.launch_ahead()
         result = self.executor.collect(launched.pending)
-        outputs = self.scheduler.complete(launched.plan, result.tokens)
-        # Overlapped steps are timed from the end of the one before, so that step times add up.
-        start_s, self._last_end_s = max(launched.start_s, self._last_end_s), self.clock.now_s()
-        return Step(outputs, self._describe(launched.plan, result, start_s))
+        return Step(self.scheduler.complete(launched.plan, result.tokens), self._finish(launched, result))
 
-    def _launch(self) -> _Launched:
+    def launch_ahead(self) -> None:
+        """Start the next iteration now, so that requests added from here on join the one after."""
+        assert self._ahead is None
+        self._ahead = self._launch()
+
+    def _launch(self) -> Launched:
         start_s = self.clock.now_s()
         plan = self.scheduler.schedule()
         assert plan.generation or plan.context, "requests are present and none could be scheduled"
+        self._pay_host_ms()
+        return Launched(plan, start_s, self.executor.launch(plan))
+
+    def _pay_host_ms(self) -> None:
         if self._host_s:
             self.clock.sleep_until(self.clock.now_s() + self._host_s)
-        return _Launched(plan, start_s, self.executor.launch(plan))
 
-    def _describe(self, plan: StepPlan, result: StepResult, start_s: float) -> Iteration:
+    def _finish(self, launched: Launched, result: StepResult) -> Iteration:
+        # Overlapped steps are timed from the end of the one before, so that step times add up.
+        start_s, self._last_end_s = max(launched.start_s, self._last_end_s), self.clock.now_s()
+        plan = launched.plan
         info, scheduled = self.info, len(plan.generation) + len(plan.context)
         context_tokens, rows = plan.context_tokens, result.graph_rows
         return Iteration(

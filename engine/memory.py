@@ -1,6 +1,6 @@
 """Size the KV pool from the memory that is left, and explain the result."""
 
-from batchscope.errors import InputError
+from batchscope.errors import DoesNotFit, InputError
 from batchscope.records.iteration import EngineInfo, MemoryBudget
 from batchscope.records.settings import EngineSettings
 
@@ -15,6 +15,14 @@ def largest_step_tokens(settings: EngineSettings, max_seq_len: int) -> int:
     if settings.max_kv_tokens:
         tokens = min(tokens, _cap_in_blocks(settings) * settings.tokens_per_block)
     return tokens
+
+
+def check_weights_fit(model: str, weights_bytes: int, free_bytes: int, device: str, other_way: str) -> None:
+    if weights_bytes > free_bytes:
+        raise InputError(
+            f"The weights of {model} take {weights_bytes / GIB:.1f} GiB, and {free_bytes / GIB:.1f} GiB is "
+            f"free on the {device}. Choose a smaller --model, or {other_way}."
+        )
 
 
 def plan_memory(
@@ -32,7 +40,7 @@ def plan_memory(
     block_bytes = kv_bytes_per_token * settings.tokens_per_block
     uncapped = int(fraction * (free_bytes - step_bytes)) // block_bytes
     if uncapped < 1:
-        raise InputError(
+        raise DoesNotFit(
             f"No room for a KV pool: {free_bytes / GIB:.1f} GiB is free after the weights, the largest step "
             f"takes {step_bytes / GIB:.1f} GiB, and the pool may have {fraction:g} of the rest. "
             "Lower --max-num-tokens or raise --kv-fraction."

@@ -1,11 +1,14 @@
 """What passes between the scheduler and an executor."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from msgspec import Struct
 
 from batchscope.engine.request import Sequence
 from batchscope.records.iteration import Limit
+
+_SEQUENCE = attrgetter("sequence")
 
 
 class Chunk(Struct, gc=False):
@@ -31,7 +34,8 @@ class StepPlan:
     yielding: list[Sequence] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.yielding = [chunk.sequence for chunk in self.chunks if chunk.yields_token]
+        self.yielding = [*map(_SEQUENCE, self.generation)]
+        self.yielding += [chunk.sequence for chunk in self.context if chunk.yields_token]
 
     @property
     def chunks(self) -> list[Chunk]:
@@ -39,7 +43,7 @@ class StepPlan:
 
     @property
     def context_tokens(self) -> int:
-        return sum(chunk.end - chunk.start for chunk in self.context)
+        return sum([chunk.end - chunk.start for chunk in self.context])
 
 
 @dataclass(slots=True)

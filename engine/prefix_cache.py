@@ -1,12 +1,14 @@
 """Reuse the KV blocks of a prompt's beginning when another request has computed the same tokens."""
 
-import hashlib
-from collections.abc import Iterator
+from hashlib import sha256
 
 import msgspec
 
 from batchscope.engine.blocks import BlockPool
 from batchscope.engine.request import Sequence
+
+_NO_PREFIX = bytes(sha256().digest_size)
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class PrefixCache:
@@ -18,7 +20,8 @@ class PrefixCache:
         """The blocks that it could start from. Its last token is left to compute, for the logits."""
         if not self._enabled or sequence.blocks:
             return []
-        return self._pool.find(self._keys(sequence, 0, len(sequence.tokens) - 1))
+        blocks = range((len(sequence.tokens) - 1) // self._pool.tokens_per_block)
+        return self._pool.find(self._keys(sequence, index + 1)[index] for index in blocks)
 
     def remember(self, sequence: Sequence, start: int = 0) -> None:
         """Offer its full blocks from token `start` on, though the step that fills them may not have run.
@@ -27,16 +30,17 @@ class PrefixCache:
         """
         if not self._enabled:
             return
-        first = start // self._pool.tokens_per_block
-        end = min(sequence.num_computed, len(sequence.tokens) - sequence.num_in_flight)
-        for key, block in zip(self._keys(sequence, first, end), sequence.blocks[first:], strict=False):
-            self._pool.remember(key, block)
+        size = self._pool.tokens_per_block
+        first, end = (
+            start // size,
+            min(sequence.num_computed, len(sequence.tokens) - sequence.num_in_flight) // size,
+        )
+        self._pool.remember(self._keys(sequence, end)[first:end], sequence.blocks[first:end])
 
-    def _keys(self, sequence: Sequence, first_block: int, num_tokens: int) -> Iterator[bytes]:
-        """A key digests all tokens up to its block's end. SHA-256, so that no prompt can forge another's."""
-        keys, size = sequence.block_keys, self._pool.tokens_per_block
-        for index in range(first_block, num_tokens // size):
-            while len(keys) <= index:
-                tokens = sequence.tokens[len(keys) * size : (len(keys) + 1) * size]
-                keys.append(hashlib.sha256(msgspec.msgpack.encode((keys[-1:], tokens))).digest())
-            yield keys[index]
+    def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
+        """At least so many. Each digests all tokens up to its block's end, with SHA-256 against forgery."""
+        keys, tokens, size = sequence.block_keys, sequence.tokens, self._pool.tokens_per_block
+        key = keys[-1] if keys else _NO_PREFIX
+        for at in range(len(keys) * size, count * size, size):
+            keys.append(key := sha256(key + _encode(tokens[at : at + size])).digest())
+        return keys

@@ -2,7 +2,6 @@
 
 import random
 from enum import StrEnum
-from functools import cached_property
 
 from msgspec import Struct
 
@@ -34,26 +33,38 @@ class Sequence:
     among that step's tokens. An executor looks it up on the device, so the next step need not wait for it.
     """
 
-    def __init__(self, request: Request) -> None:
+    __slots__ = (
+        "_rng",
+        "block_keys",
+        "blocks",
+        "ended",
+        "generating",
+        "id",
+        "max_blocks",
+        "max_len",
+        "num_computed",
+        "num_in_flight",
+        "request",
+        "stop_token_ids",
+        "tokens",
+    )
+
+    def __init__(self, request: Request, tokens_per_block: int = 1) -> None:
         self.request = request
+        self.id, self.stop_token_ids = request.id, request.stop_token_ids
         self.tokens = list(request.prompt)
         self.max_len = len(request.prompt) + request.max_tokens
+        self.max_blocks = -(-self.max_len // tokens_per_block)
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []  # the prefix cache's
         self.num_computed = 0
         self.num_in_flight = 0  # of the last tokens
         self.generating = False
         self.ended = False
+        self._rng: random.Random | None = None
 
-    @cached_property
+    @property
     def rng(self) -> random.Random:
         """One stream a request, so that a seed gives the same text whatever shares the batch."""
-        return random.Random(self.request.sampling.seed)
-
-    def receive(self, token: int) -> FinishReason | None:
-        """Put the oldest token in flight in its place."""
-        self.tokens[-self.num_in_flight] = token
-        self.num_in_flight -= 1
-        if token in self.request.stop_token_ids:
-            return FinishReason.STOP
-        return FinishReason.LENGTH if len(self.tokens) - self.num_in_flight >= self.max_len else None
+        self._rng = self._rng or random.Random(self.request.sampling.seed)
+        return self._rng

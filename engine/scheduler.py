@@ -35,6 +35,8 @@ class Scheduler:
         self._finishing: dict[int, Sequence] = {}  # whose last token is in flight
         self._queue: deque[Sequence] = deque()
         self._active: list[Sequence] = []  # in arrival order; at most max_batch_size
+        self._has_leavers = False  # in the active list
+        self._blocks_owed = 0  # to the requests that hold blocks
 
     @property
     def num_requests(self) -> int:
@@ -47,7 +49,7 @@ class Scheduler:
     def add(self, request: Request) -> Sequence:
         self.limits.check(len(request.prompt), request.max_tokens)
         assert request.id not in self._sequences and request.id not in self._finishing
-        sequence = self._sequences[request.id] = Sequence(request)
+        sequence = self._sequences[request.id] = Sequence(request, self.limits.tokens_per_block)
         self._queue.append(sequence)
         return sequence
 
@@ -58,20 +60,17 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         self._take_in()
-        admission = admit(self.limits.policy, self._active, self.pool, self._cache)
+        admission = admit(self.limits.policy, self._active, self.pool, self._cache, self._blocks_owed)
         for sequence in admission.to_pause:
             self._pause(sequence)
 
-        generation, prompts = [], []
-        for sequence in admission.fitting:
-            if sequence.generating:
-                start = sequence.num_computed
-                sequence.num_computed += 1
-                if not start % self.limits.tokens_per_block:
-                    self.pool.grow(sequence.blocks, start + 1)
-                generation.append(Chunk(sequence, start, start + 1, True))
-            else:
-                prompts.append(sequence)
+        generation, prompts, block = [], admission.prompts, self.limits.tokens_per_block
+        for sequence in admission.generating:
+            start = sequence.num_computed
+            end = sequence.num_computed = start + 1
+            if not start % block:
+                self._grow(sequence, end)
+            generation.append(Chunk(sequence, start, end, True))
         context, cached_tokens = self._share_budget(prompts, self.limits.max_num_tokens - len(generation))
 
         if sum(chunk.yields_token for chunk in context) < len(prompts):
@@ -88,38 +87,70 @@ class Scheduler:
             num_paused=len(admission.to_pause),
             cached_tokens=cached_tokens,
             kv_blocks_free=self.pool.num_free,
-            kv_blocks_reserved=self._blocks_reserved(),
+            kv_blocks_reserved=0 if self.limits.policy is Policy.MAX_UTILIZATION else self._blocks_owed,
         )
         self._expect_tokens(plan.yielding)
         return plan
 
     def complete(self, plan: StepPlan, tokens: list[int]) -> list[Output]:
+        """Each token takes the place of its sequence's oldest one in flight."""
         outputs = []
         for sequence, token in zip(plan.yielding, tokens, strict=True):
             if sequence.ended:  # it was aborted, or met its stop token, after this step was launched
                 continue
-            finish_reason = sequence.receive(token)
-            outputs.append(Output(sequence.request.id, token, finish_reason))
-            if finish_reason:
-                self._end(sequence)
+            in_flight = sequence.num_in_flight
+            sequence.tokens[-in_flight] = token
+            sequence.num_in_flight = in_flight - 1
+            if token in sequence.stop_token_ids:
+                finish_reason = FinishReason.STOP
+            elif in_flight == 1 and len(sequence.tokens) == sequence.max_len:
+                finish_reason = FinishReason.LENGTH
+            else:
+                outputs.append(Output(sequence.id, token, None))
+                continue
+            outputs.append(Output(sequence.id, token, finish_reason))
+            self._end(sequence)
         return outputs
+
+    def steady_steps(self, plan: StepPlan) -> int:
+        """How many steps after `plan`, the only one in flight, would decode its requests and end none."""
+        is_settled = not (plan.context or plan.num_paused or self._has_leavers)
+        if not is_settled or plan.stopped_by is Limit.TOKEN_BUDGET or plan.num_active != len(self._sequences):
+            return 0
+        steps = min([0 if s.stop_token_ids else s.max_len - len(s.tokens) - 1 for s in plan.yielding])
+        if self.limits.policy is Policy.MAX_UTILIZATION:  # no room is held for them
+            return min(steps, self.pool.num_free // len(plan.yielding) * self.limits.tokens_per_block)
+        return steps
+
+    def repeat(self, plan: StepPlan, tokens: list[list[int]]) -> None:
+        """Account for steady steps, which gave each sequence these tokens. `plan` stays in flight."""
+        for chunk, sequence, given in zip(plan.generation, plan.yielding, tokens, strict=True):
+            sequence.tokens[-1:-1] = given
+            chunk.end = sequence.num_computed = sequence.num_computed + len(given)
+            chunk.start = chunk.end - 1
+            self._grow(sequence, chunk.end)
 
     def _take_in(self) -> None:
         """Fill the active list from the queue. As in TensorRT-LLM, this step ignores the KV pool."""
-        for sequence in self._finishing.values():
-            self._release(sequence)
-        self._active = [s for s in self._active if not s.ended and len(s.tokens) < s.max_len]
+        if self._has_leavers:
+            for sequence in self._finishing.values():
+                self._release(sequence)
+            self._active = [
+                sequence for sequence in self._active if self._sequences.get(sequence.id) is sequence
+            ]
+            self._has_leavers = False
         while self._queue and len(self._active) < self.limits.max_batch_size:
             if not (sequence := self._queue.popleft()).ended:
                 self._active.append(sequence)
 
     def _expect_tokens(self, yielding: list[Sequence]) -> None:
         for placeholder, sequence in enumerate(yielding, -len(yielding)):
-            sequence.tokens.append(placeholder)
+            tokens = sequence.tokens
+            tokens.append(placeholder)
             sequence.num_in_flight += 1
-            sequence.generating = True
-            if len(sequence.tokens) == sequence.max_len:
-                self._finishing[sequence.request.id] = self._sequences.pop(sequence.request.id)
+            if len(tokens) == sequence.max_len:
+                self._finishing[sequence.id] = self._sequences.pop(sequence.id)
+                self._has_leavers = True
 
     def _share_budget(self, prompts: list[Sequence], budget: int) -> tuple[list[Chunk], int]:
         """Deal what the generating requests leave of max_num_tokens, first come first served.
@@ -145,19 +176,21 @@ class Scheduler:
                 break
             if size:
                 # A prompt's first chunk takes the blocks of the whole prompt.
-                self.pool.share(sequence.blocks, found)
-                self.pool.grow(sequence.blocks, len(sequence.tokens))
-                sequence.num_computed = start + size
+                if not sequence.blocks:
+                    self.pool.share(sequence.blocks, found)
+                    self._blocks_owed += blocks_owed(sequence)
+                    self._grow(sequence, len(sequence.tokens))
+                sequence.num_computed, sequence.generating = start + size, size == remaining
                 self._cache.remember(sequence, start)
                 chunks.append(Chunk(sequence, start, start + size, yields_token=size == remaining))
                 cached_blocks += len(found)
                 budget -= size
         return chunks, cached_blocks * limits.tokens_per_block
 
-    def _blocks_reserved(self) -> int:
-        if self.limits.policy is Policy.MAX_UTILIZATION:
-            return 0
-        return blocks_owed([sequence for sequence in self._active if sequence.blocks], self.pool)
+    def _grow(self, sequence: Sequence, num_tokens: int) -> None:
+        held = len(sequence.blocks)
+        self.pool.grow(sequence.blocks, num_tokens)
+        self._blocks_owed -= len(sequence.blocks) - held
 
     def _pause(self, sequence: Sequence) -> None:
         """It keeps its place in the list, and recomputes its prompt and output when it next fits."""
@@ -167,11 +200,12 @@ class Scheduler:
 
     def _end(self, sequence: Sequence) -> None:
         self._release(sequence)
-        sequence.ended = True
-        self._sequences.pop(sequence.request.id, None)
-        self._finishing.pop(sequence.request.id, None)
+        sequence.ended = self._has_leavers = True
+        self._sequences.pop(sequence.id, None)
+        self._finishing.pop(sequence.id, None)
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.blocks:
             self._cache.remember(sequence)  # with its reply, which a chat's next turn repeats
+            self._blocks_owed -= blocks_owed(sequence)
             self.pool.release(sequence.blocks)

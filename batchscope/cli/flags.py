@@ -23,7 +23,7 @@ def option(text: str, default: str | None, metavar: str | None = None) -> Any:
 ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "device": (Device, option("Where steps run; sim is the simulator.", "auto")),
     "model": (str, option("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
-    "profile": (str, option("The simulator's step times: a name or a file.", "h100")),
+    "profile": (str, option("The simulator's card (h100, h200, a100, l4...), or calibrate's file.", "h100")),
     "backend": (Backend, option("Whose model code runs.", "native")),
     "dtype": (Dtype, option("Of the weights and the KV cache.", "auto")),
     "quant": (Quant, option("Hold the layers' weights, their inputs and the KV cache in 8 bits.", "none")),

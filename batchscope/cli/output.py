@@ -26,7 +26,7 @@ def print_json(analysis: Analysis, **extra: object) -> None:
 def print_text(analysis: Analysis) -> None:
     parts = [render_levels(analysis.levels)] if analysis.levels else []
     parts += [analysis.found.summary] if analysis.found else []
-    print("\n\n".join(parts + [render_finding(finding, _width()) for finding in analysis.findings]))
+    print("\n\n".join(parts + [render_finding(finding, terminal_width()) for finding in analysis.findings]))
 
 
 def print_sweep(caption: str, analysis: Analysis, folder: Path) -> None:
@@ -36,7 +36,7 @@ def print_sweep(caption: str, analysis: Analysis, folder: Path) -> None:
 
 
 def print_finding(finding: Finding, lead: str, stream: TextIO) -> None:
-    print(f"{lead}{render_finding(finding, _width())}\n", file=stream, flush=True)
+    print(f"{lead}{render_finding(finding, terminal_width())}\n", file=stream, flush=True)
 
 
 def print_line_counts(analysis: Analysis) -> None:
@@ -54,5 +54,5 @@ def print_line_counts(analysis: Analysis) -> None:
         )
 
 
-def _width() -> int:
+def terminal_width() -> int:
     return max(60, min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns))

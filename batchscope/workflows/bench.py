@@ -1,7 +1,5 @@
 """Drive the engine in this process, with no HTTP and no text."""
 
-import contextlib
-import gc
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from batchscope.analysis.bench import summarize_run
-from batchscope.engine.build import build_core, release_device_memory
+from batchscope.engine.build import LoadedModel, release_device_memory
 from batchscope.engine.ceilings import bound, measure_ceilings
 from batchscope.engine.core import EngineCore
 from batchscope.engine.limits import RequestRefused, check_token_ids
@@ -28,6 +26,7 @@ from batchscope.records.choices import WireProtocol
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import Plan
 from batchscope.records.settings import EngineSettings, LoadSettings
+from batchscope.runtime import old_objects_frozen
 from batchscope.terminal import notify
 
 _USUAL_REQUESTS = 100
@@ -86,7 +85,8 @@ def _read_load(load: BenchLoad) -> Dataset | None:
 def _measure(
     label: str, settings: EngineSettings, load: BenchLoad, dataset: Dataset | None, known: _KnownCeilings
 ) -> Measured:
-    core, checkpoint = build_core(settings, None, notify)
+    model = LoadedModel(settings, notify)
+    core, checkpoint, profile = model.build(settings), model.checkpoint, model.profile
     info, config = core.info, checkpoint.config
     notify(describe_memory(info))
     requests = make_requests(core, checkpoint, load, dataset)
@@ -94,12 +94,12 @@ def _measure(
     warm_up(core, requests, load.warmup)
     notify(f"Running the requests: {len(requests):,} in all, {clients:,} at once.")
     served, steps = drive(core, requests, clients)
-    del core
-    release_device_memory(info)
+    del core, model
+    release_device_memory(info.device)
     kind = info.device_name, info.dtype, info.quant
     if kind not in known:
-        known[kind] = measure_ceilings(info, settings.profile)
-        release_device_memory(info)
+        known[kind] = profile.ceilings if profile else measure_ceilings(info.device, info.dtype, info.quant)
+        release_device_memory(info.device)
     ceilings = known[kind]
     # With evictions, hits may be requests finding their own blocks again, which spares no needed work.
     spared = 0 if any(step.paused_requests for step in steps) else sum(step.cached_tokens for step in steps)
@@ -153,7 +153,7 @@ def drive(core: EngineCore, requests: list[Request], clients: int) -> tuple[list
     """A request's id is its place in the list."""
     served: list[Served] = []
     steps: list[Iteration] = []
-    with _old_objects_frozen():
+    with old_objects_frozen():
         while len(served) < len(requests) or core.busy:
             now_s = core.clock.now_s()
             for request in requests[len(served) : len(served) + clients - core.scheduler.num_requests]:
@@ -166,13 +166,3 @@ def drive(core: EngineCore, requests: list[Request], clients: int) -> tuple[list
                 served[output.request_id].tokens.append(output.token)
                 served[output.request_id].times_s.append(now_s)
     return served, steps
-
-
-@contextlib.contextmanager
-def _old_objects_frozen() -> Iterator[None]:
-    """A full collection over everything that torch imports would stall a step."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

@@ -32,7 +32,7 @@ def settle(path: Path | None, load_flags: Flags, engine_flags: Flags) -> Scenari
         if load.model:
             raise InputError("load.model names a model at --url. For the built-in engine, set engine.model.")
         return msgspec.structs.replace(scenario, load=load, engine=with_flags(scenario.engine, engine_flags))
-    if ignored := [_flag(key) for key in engine_flags if key != "model"]:
+    if ignored := [flag_of(key) for key in engine_flags if key != "model"]:
         raise InputError(
             f"{', '.join(ignored)} would set up the built-in engine, but --url names another server."
         )
@@ -45,7 +45,7 @@ def with_flags(settings: S, flags: Flags) -> S:
     try:
         return validated(msgspec.to_builtins(settings) | flags, type(settings))
     except InputError as error:
-        message = re.sub(r"(?<=^Bad value for )(\w+)(\[\d+\])?", lambda match: _flag(match[1]), str(error))
+        message = re.sub(r"(?<=^Bad value for )(\w+)(\[\d+\])?", lambda match: flag_of(match[1]), str(error))
         raise InputError(message) from error
 
 
@@ -68,7 +68,7 @@ def with_changes(settings: EngineSettings, changes: str, respell: Callable[[str]
         raise InputError(f"In --compare {changes}: {error}") from error
 
 
-def _flag(key: str) -> str:
+def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
@@ -115,7 +115,7 @@ def _check_together(load: LoadSettings) -> None:
     for flag, lengths in (("--isl", load.isl), ("--osl", load.osl)):
         Lengths.parse(lengths or 1, flag)
     slo = Slo.parse(load.slo) if load.slo else None
-    kinds = [_flag(key) for key in _LEVEL_KEYS if getattr(load, key)]
+    kinds = [flag_of(key) for key in _LEVEL_KEYS if getattr(load, key)]
     for is_wrong, message in (
         (len(kinds) > 1, f"Give only one of {' and '.join(kinds)}. --max-connections bounds an open loop."),
         (load.arrivals is not Arrivals.POISSON and not load.rate, "--arrivals needs --rate."),

@@ -33,6 +33,10 @@ _OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "temperature")
 _SAME_LENGTH = 0.01
 
 
+class AllRefused(InputError):
+    """The server is up, and will take none of these requests."""
+
+
 @dataclass(frozen=True)
 class Sweep:
     folder: Path
@@ -102,7 +106,7 @@ class Session:
         if (failed := tally.first_failed) is None:
             return
         if not tally.completed:
-            kind = InputError if failed.failure is Failure.REFUSED else ServerError
+            kind = AllRefused if failed.failure is Failure.REFUSED else ServerError
             raise kind(f"Every request failed. The first: {failed.error}{self._hint(failed.error or '')}")
         target = self.setup.target
         try:
@@ -132,7 +136,7 @@ class Session:
             try:
                 Limits.of(info).check(isl, osl)
             except RequestRefused as error:
-                raise InputError(f"The engine cannot serve --isl {isl} --osl {osl}. {error}") from error
+                raise AllRefused(f"The engine cannot serve --isl {isl} --osl {osl}. {error}") from error
 
     def _write_manifest(self, scenario: Scenario) -> None:
         load, target, workload = self.load, self.setup.target, self.requester.workload

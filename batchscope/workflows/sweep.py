@@ -12,19 +12,15 @@ from batchscope.loadgen.drivers.progress import Driver
 from batchscope.records.choices import Device, DriverKind
 from batchscope.records.load import Level, Plan, RequestRecord
 from batchscope.records.settings import MOST_CLIENTS, Scenario
-from batchscope.terminal import notify
 from batchscope.workflows import search
+from batchscope.workflows.plans import LEAST_GAP_S, plan_level
 from batchscope.workflows.progress import progress_bar
 from batchscope.workflows.session import Session, Sweep, conclude, open_session
 
 _USUAL_LEVELS = (1, 50, 100)
-_ROUNDS, _LEAST_REQUESTS = 3, 8
-_CPU_ROUNDS, _CPU_LEAST_REQUESTS = 2, 4
-_OPEN_LOOP_S = 20
 _OPEN_LOOP_WARMUP = 4
 _MOST_SEARCHED = 4096
 _RAMP_SHARE = 0.05  # of a level's time, and the drain takes as much
-_LEAST_GAP_S = 0.0006  # between two starts: about what a request costs the client and the server to begin
 
 
 def sweep(scenario: Scenario, out: Path | None) -> Sweep:
@@ -66,21 +62,9 @@ class Levels:
             next_value = search.next_load(load.search, self._done, min(most, MOST_CLIENTS))
 
     def _plan(self, value: float, replays: bool) -> Plan:
-        load = self._load
-        plan = Plan(level=len(self._done), requests=load.requests, duration_s=load.duration_s)
-        if replays:
-            return structs.replace(plan, speedup=value)
-        is_bounded = load.requests or load.duration_s
-        if load.rate:
-            requests = load.requests if is_bounded else max(_LEAST_REQUESTS, math.ceil(value * _OPEN_LOOP_S))
-            return structs.replace(plan, rate=value, requests=requests)
-        clients, info = int(value), self._session.setup.target.engine_info
-        on_cpu = info and info.device is Device.CPU
-        rounds, least = (_CPU_ROUNDS, _CPU_LEAST_REQUESTS) if on_cpu else (_ROUNDS, _LEAST_REQUESTS)
-        requests = load.requests if is_bounded else max(least, rounds * clients)
-        if requests and requests < clients:
-            notify(f"{requests:,} requests cannot occupy {clients:,} clients: sending {clients:,}.")
-        return structs.replace(plan, concurrency=clients, requests=requests and max(requests, clients))
+        info = self._session.setup.target.engine_info
+        on_cpu = info is not None and info.device is Device.CPU
+        return plan_level(self._load, len(self._done), value, replays=replays, on_cpu=on_cpu)
 
     def _stagger_s(self, plan: Plan) -> float:
         """Equal requests that start together also end together, and queue in the client and the server."""
@@ -91,7 +75,7 @@ class Levels:
             plan.duration_s or math.inf,
             service_s * plan.requests / plan.concurrency if plan.requests else math.inf,
         )
-        least_s = _LEAST_GAP_S * plan.concurrency
+        least_s = LEAST_GAP_S * plan.concurrency
         return min(max(least_s, _RAMP_SHARE * level_s), service_s or least_s)
 
     def _warm_up(self, plan: Plan) -> None:
@@ -105,7 +89,7 @@ class Levels:
             level=plan.level,
             concurrency=min(clients, requests),
             requests=requests,
-            stagger_s=_LEAST_GAP_S * min(clients, requests),
+            stagger_s=LEAST_GAP_S * min(clients, requests),
             is_warmup=True,
             added_tokens=self._added_tokens,
         )

@@ -15,6 +15,7 @@ from batchscope.engine.executors.sampler import sample
 from batchscope.engine.memory import CPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.kernels import TorchKernels
+from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
 from batchscope.engine.plan import StepPlan, StepResult
 from batchscope.engine.request import Sequence
@@ -22,31 +23,33 @@ from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
 
 
+def load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Llama:
+    dtype, device = getattr(torch, _choose_dtype(settings.dtype)), torch.device("cpu")
+    kernels, free_bytes = TorchKernels(checkpoint.config), psutil.virtual_memory().available
+    return load_llama(checkpoint, kernels, dtype, device, free_bytes, is_fp8=settings.quant is Quant.FP8)
+
+
 class CpuExecutor:
     max_graph_batch_size = 0
 
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Llama | None = None) -> None:
+        self._model = model or load_model(checkpoint, settings)
         config = checkpoint.config
-        # Most CPUs emulate 16-bit matmuls, many times slower than they run float32.
-        self.dtype: Dtype = Dtype.FLOAT32 if settings.dtype is Dtype.AUTO else settings.dtype
+        self.dtype = _choose_dtype(settings.dtype)
         self.device_name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
         self._tokens_per_block = settings.tokens_per_block
         dtype = getattr(torch, self.dtype)
 
         host = psutil.virtual_memory()
-        is_fp8 = settings.quant is Quant.FP8
-        self._model = load_llama(
-            checkpoint, TorchKernels(config), dtype, torch.device("cpu"), host.available, is_fp8=is_fp8
-        )
         self._last_tokens = torch.zeros(0, dtype=torch.int64)
-        weights_bytes = config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)
+        weights_bytes = config.weights_bytes(dtype.itemsize, is_fp8=settings.quant is Quant.FP8)
         step_tokens = largest_step_tokens(settings, config.max_seq_len)
         self.memory = plan_memory(
             settings,
             default_fraction=CPU_KV_FRACTION,
             kv_bytes_per_token=config.kv_values_per_token * dtype.itemsize,
             total_bytes=host.total,
-            free_bytes=host.available - weights_bytes,
+            free_bytes=host.available,
             weights_bytes=weights_bytes,
             # Worked out from the shape: a profiling step would add many seconds to each start.
             step_bytes=config.step_values(step_tokens, settings.max_batch_size) * dtype.itemsize,
@@ -78,3 +81,8 @@ class CpuExecutor:
         attention = CpuAttention(self._kv_cache, batch, self._model.kv_scales)
         positions, wanted = torch.from_numpy(batch.positions), torch.from_numpy(batch.yield_rows)
         return self._model.logits(self._model.forward(token_ids, positions, attention, wanted))
+
+
+def _choose_dtype(asked: Dtype) -> Dtype:
+    # Most CPUs emulate 16-bit matmuls, many times slower than they run float32.
+    return Dtype.FLOAT32 if asked is Dtype.AUTO else asked

@@ -12,6 +12,7 @@ from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention
 from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.cuda_kernels import FusedKernels
+from batchscope.engine.executors.graph_sizes import are_long_prompts, graphs_bytes
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import largest_step, warm_up_steps
 from batchscope.engine.kernels.attention import SpanBuffers
@@ -21,17 +22,12 @@ from batchscope.engine.memory import GPU_KV_FRACTION, largest_step_tokens, plan_
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.fp8 import FP8
 from batchscope.engine.models.kernels import Kernels, TorchKernels
+from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
 from batchscope.engine.plan import StepPlan, StepResult
-from batchscope.errors import InputError
+from batchscope.errors import DoesNotFit, InputError
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
-
-_DRIVER_BYTES_PER_GRAPH = 4 << 20  # kept outside PyTorch's allocator, where no profile sees it
-# FlashInfer takes a step's prompts when their tokens see this many others on average, and the step is long
-# enough to hide its launches.
-_LONG_CONTEXT_TOKENS = 512
-_LONG_STEP_PAIRS = 1 << 21
 
 
 @dataclass(slots=True)
@@ -42,13 +38,26 @@ class PendingStep:
     graph_rows: int | None
 
 
+@torch.inference_mode()
+def load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Llama:
+    dtype = getattr(torch, _choose_dtype(settings.dtype))
+    _check(checkpoint, settings)
+    config, device, is_fp8 = checkpoint.config, torch.device("cuda"), settings.quant is Quant.FP8
+    kernels: Kernels = (
+        FusedKernels(config.rms_norm_eps, dtype, device, is_fp8=is_fp8)
+        if settings.fusion
+        else TorchKernels(config)
+    )
+    return load_llama(checkpoint, kernels, dtype, device, torch.cuda.mem_get_info()[0], is_fp8=is_fp8)
+
+
 class CudaExecutor:
     @torch.inference_mode()
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Llama | None = None) -> None:
+        self._model = model or load_model(checkpoint, settings)
         config = self._config = checkpoint.config
         self.dtype = _choose_dtype(settings.dtype)
         self.device_name = torch.cuda.get_device_name()
-        _check(checkpoint, settings)
         device, dtype, is_fp8 = torch.device("cuda"), getattr(torch, self.dtype), settings.quant is Quant.FP8
         self._torch_dtype, self._kv_dtype = dtype, FP8 if is_fp8 else dtype
         self._tokens_per_block = settings.tokens_per_block
@@ -60,13 +69,6 @@ class CudaExecutor:
         self.max_graph_batch_size = step_requests if layouts else 0
         self._graphs: Graphs | None = None
 
-        kernels: Kernels = (
-            FusedKernels(config.rms_norm_eps, dtype, device, is_fp8=is_fp8)
-            if settings.fusion
-            else TorchKernels(config)
-        )
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
-        self._model = load_llama(checkpoint, kernels, dtype, device, free_bytes, is_fp8=is_fp8)
         try:
             # Each id gives itself, and a negative one a token of the last step, which are kept at the end.
             self._token_table = torch.arange(config.vocab_size + step_requests, device=device)
@@ -76,14 +78,14 @@ class CudaExecutor:
             largest = largest_step(step_tokens, step_requests, settings.tokens_per_block)
             step_bytes = self._profile(largest)
             if layouts:
-                step_bytes += config.step_values(max(layouts).rows, 0) * dtype.itemsize
-                step_bytes += len(layouts) * _DRIVER_BYTES_PER_GRAPH
+                step_bytes += graphs_bytes(config, step_requests, step_tokens, dtype.itemsize)
+            free_bytes, total_bytes = torch.cuda.mem_get_info()
             self.memory = plan_memory(
                 settings,
                 default_fraction=GPU_KV_FRACTION,
                 kv_bytes_per_token=config.kv_values_per_token * self._kv_dtype.itemsize,
                 total_bytes=total_bytes,
-                free_bytes=torch.cuda.mem_get_info()[0],
+                free_bytes=free_bytes,
                 weights_bytes=config.weights_bytes(dtype.itemsize, is_fp8=is_fp8),
                 step_bytes=step_bytes,
             )
@@ -91,7 +93,7 @@ class CudaExecutor:
             self._warm_up(step_tokens, step_requests, layouts)
             self.collect(self.launch(largest))  # from here on the allocator holds what any step needs
         except torch.OutOfMemoryError as error:
-            raise InputError(
+            raise DoesNotFit(
                 f"{self.device_name} ran out of memory while preparing for steps of {step_tokens:,} tokens. "
                 "Lower --max-num-tokens, --max-batch-size or --kv-fraction."
             ) from error
@@ -167,7 +169,7 @@ class CudaExecutor:
 
 def _has_long_prompts(batch: Batch) -> bool:
     seen = batch.positions[batch.num_decodes :]
-    return int(seen.sum(dtype=np.int64)) >= max(_LONG_STEP_PAIRS, _LONG_CONTEXT_TOKENS * len(seen))
+    return are_long_prompts(int(seen.sum(dtype=np.int64)), len(seen))
 
 
 def _check(checkpoint: Checkpoint, settings: EngineSettings) -> None:

@@ -8,25 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchscope.engine.executors.attention_work import EXTRA_SPANS, prompt_run_tokens
+from batchscope.engine.executors.attention_work import EXTRA_SPANS
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
+from batchscope.engine.executors.graph_sizes import decode_rows, mixed_rows, most_prompt_items
 
-_MOST_MIXED_ROWS = 1024  # beyond it a step is long enough to hide its launches
-_MOST_PROMPTS = 32  # that a graph is sure to hold; each may leave its last item part empty
 _MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids than the pool has blocks
 
 
 def graph_layouts(max_requests: int, max_tokens: int, group: int) -> list[Layout]:
-    def sizes(largest: int, *spans: range) -> list[int]:
-        return [size for span in spans for size in span if size < largest] + [largest]
-
-    # Padding costs little while the weights' reading sets the time, and then in proportion.
-    decodes = [range(1, 3), range(4, 5), range(8, 128, 8), range(128, 1024, 16), range(1024, 2048, 64)]
-    decodes.append(range(2048, max_requests, 256))
-    mixed = [range(16, 256, 16), range(256, 512, 32), range(512, _MOST_MIXED_ROWS, 64)]
-    return [Layout(rows, rows + EXTRA_SPANS, 0) for rows in sizes(max_requests, *decodes)] + [
-        Layout(rows, min(rows, max_requests) + EXTRA_SPANS, rows // prompt_run_tokens(group) + _MOST_PROMPTS)
-        for rows in sizes(min(max_tokens, _MOST_MIXED_ROWS), *mixed)
+    return [Layout(rows, rows + EXTRA_SPANS, 0) for rows in decode_rows(max_requests)] + [
+        Layout(rows, min(rows, max_requests) + EXTRA_SPANS, most_prompt_items(rows, group))
+        for rows in mixed_rows(max_tokens)
     ]
 
 

@@ -1,57 +1,115 @@
 """Compute nothing, and take as long as a profile says that a step would."""
 
+import bisect
 from dataclasses import dataclass
 
 from batchscope.engine.clock import Clock
-from batchscope.engine.memory import GIB, GPU_KV_FRACTION, largest_step_tokens, plan_memory
-from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.executors import graph_sizes
+from batchscope.engine.executors.attention_work import prompt_run_tokens
+from batchscope.engine.memory import (
+    CPU_KV_FRACTION,
+    GIB,
+    GPU_KV_FRACTION,
+    check_weights_fit,
+    largest_step_tokens,
+    plan_memory,
+)
 from batchscope.engine.plan import StepPlan, StepResult
-from batchscope.engine.step_time import Profile, StepTimeModel
-from batchscope.records.choices import Dtype
+from batchscope.engine.simulator.profile import Profile
+from batchscope.engine.simulator.step_shape import StepShape
+from batchscope.engine.simulator.step_time import DeviceTime, HostTime, step_bytes
+from batchscope.records.choices import Quant
 from batchscope.records.settings import EngineSettings
-
-_BYTES_PER_VALUE = 2
 
 
 @dataclass(slots=True)
 class PendingStep:
     result: StepResult
     done_s: float
+    shape: StepShape
 
 
 class SimulatedExecutor:
-    dtype = Dtype.BFLOAT16
-    max_graph_batch_size = 0
-
-    def __init__(self, config: ModelConfig, profile: Profile, settings: EngineSettings, clock: Clock) -> None:
-        self.device_name = f"simulated {profile.device}"
+    def __init__(self, profile: Profile, settings: EngineSettings, clock: Clock) -> None:
+        config, self._is_fp8 = profile.config, profile.quant is Quant.FP8
+        self.dtype = profile.dtype
+        self.device_name = f"simulated {profile.device}" + " (estimated)" * (profile.uncertainty > 1)
         self._vocab_size = config.vocab_size
-        self._times = StepTimeModel(profile.steps)
+        self._group = max(1, config.num_heads // config.num_kv_heads)
+        self._device, self._host = DeviceTime(profile.steps), HostTime(profile.steps)
         self._clock = clock
         self._busy_until_s = 0.0
         self._last_tokens: list[int] = []
-        weights_bytes = config.num_parameters * _BYTES_PER_VALUE
-        step_tokens = largest_step_tokens(settings, config.max_seq_len)
+
+        tokens = largest_step_tokens(settings, config.max_seq_len)
+        requests = min(settings.max_batch_size, tokens)
+        largest_bytes, self.max_graph_batch_size = step_bytes(profile, tokens, requests), 0
+        if settings.cuda_graphs and profile.has_graphs:
+            self.max_graph_batch_size = requests
+            self._decode_rows = graph_sizes.decode_rows(requests)
+            self._mixed_rows = graph_sizes.mixed_rows(tokens)
+            largest_bytes += graph_sizes.graphs_bytes(config, requests, tokens, profile.value_bytes)
+        weights_bytes = config.weights_bytes(profile.value_bytes, is_fp8=self._is_fp8)
+        room_bytes = int((profile.memory_gib - profile.runtime_gib) * GIB)
+        check_weights_fit(profile.model, weights_bytes, room_bytes, profile.device, "another --profile")
         self.memory = plan_memory(
             settings,
-            default_fraction=GPU_KV_FRACTION,
-            kv_bytes_per_token=config.kv_values_per_token * _BYTES_PER_VALUE,
+            default_fraction=CPU_KV_FRACTION if profile.kind == "cpu" else GPU_KV_FRACTION,
+            kv_bytes_per_token=config.kv_values_per_token * profile.kv_value_bytes,
             total_bytes=int(profile.memory_gib * GIB),
-            free_bytes=int((profile.memory_gib - profile.runtime_gib) * GIB) - weights_bytes,
+            free_bytes=room_bytes - weights_bytes,
             weights_bytes=weights_bytes,
-            step_bytes=config.step_values(step_tokens, settings.max_batch_size) * _BYTES_PER_VALUE,
+            step_bytes=largest_bytes,
         )
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        start_s = max(self._clock.now_s(), self._busy_until_s)
-        step_ms = self._times.step_ms((chunk.end - chunk.start, chunk.end) for chunk in plan.chunks)
-        self._busy_until_s = start_s + step_ms / 1e3
+        shape = StepShape.of_plan(plan)
+        if self.max_graph_batch_size:
+            shape.graph_rows = self._graph_rows(plan, shape)
         # Counting up from the last token makes the output predictable, whatever the schedule was.
-        inputs = [chunk.sequence.tokens[chunk.end - 1] for chunk in plan.chunks if chunk.yields_token]
-        before, vocab_size = self._last_tokens, self._vocab_size
-        self._last_tokens = [((before[token] if token < 0 else token) + 1) % vocab_size for token in inputs]
-        return PendingStep(StepResult(self._last_tokens, step_ms), self._busy_until_s)
+        before, size = self._last_tokens, self._vocab_size
+        self._last_tokens = [
+            ((before[token] if (token := sequence.tokens[-2]) < 0 else token) + 1) % size
+            for sequence in plan.yielding  # each ends in the placeholder for this step's token
+        ]
+        return self._start(shape)
+
+    def repeat(self, step: PendingStep) -> PendingStep:
+        """Launch the same decodes again. Their tokens stand still until `count_up`."""
+        step.shape.decode_kv_tokens += step.shape.decodes
+        return self._start(step.shape)
+
+    def count_up(self, step: PendingStep, repeats: int) -> list[list[int]]:
+        """Each sequence's tokens from the steps before `step`, the last of so many repeats."""
+        firsts, size = self._last_tokens, self._vocab_size
+        step.result.tokens = self._last_tokens = [(first + repeats) % size for first in firsts]
+        runs = (range(first, first + repeats) for first in firsts)
+        return [list(run) if run.stop <= size else [token % size for token in run] for run in runs]
+
+    def _start(self, shape: StepShape) -> PendingStep:
+        ready_s = launched_s = self._clock.now_s()
+        if self._host.is_known:
+            before_ms, after_ms = self._host.ms(shape)
+            ready_s, launched_s = ready_s + before_ms / 1e3, ready_s + (before_ms + after_ms) / 1e3
+            self._clock.sleep_until(launched_s)
+        start_s = max(ready_s, self._busy_until_s)
+        # A device cannot finish before the last kernel has been launched.
+        device_ms = max(self._device.ms(shape), (launched_s - start_s) * 1e3)
+        self._busy_until_s = start_s + device_ms / 1e3
+        result = StepResult(self._last_tokens, device_ms, shape.graph_rows or None)
+        return PendingStep(result, self._busy_until_s, shape)
 
     def collect(self, step: PendingStep) -> StepResult:
         self._clock.sleep_until(step.done_s)
         return step.result
+
+    def _graph_rows(self, plan: StepPlan, shape: StepShape) -> int:
+        sizes = self._mixed_rows if shape.prompts else self._decode_rows
+        index = bisect.bisect_left(sizes, shape.tokens)
+        if index == len(sizes) or (shape.has_long_prompts and not self._is_fp8):
+            return 0
+        if shape.prompts:
+            run = max(1, prompt_run_tokens(self._group))
+            items = sum(-((chunk.start - chunk.end) // run) for chunk in plan.context)
+            return sizes[index] if items <= graph_sizes.most_prompt_items(sizes[index], self._group) else 0
+        return sizes[index]

@@ -1,11 +1,14 @@
 """Find a model: a preset, a folder, or a repository on the Hugging Face hub."""
 
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchscope.engine.models.config import ModelConfig, Rope, parse_config
+from batchscope.engine.models.config import ModelConfig, Rope, parse_config, parse_shape
 from batchscope.errors import InputError
 
 LARGE_MODEL = "llama-3.1-8b"
@@ -41,6 +44,8 @@ def find_checkpoint(name: str) -> Checkpoint:
     if name in PRESETS:
         return Checkpoint(name, PRESETS[name])
     folder = Path(name).expanduser()
+    if folder.is_file():
+        raise InputError(f"{name} is a file. Give a folder with weights, or use --device sim.")
     if not folder.is_dir():
         folder = _download(name)
     data = read_json(folder / "config.json")
@@ -52,6 +57,19 @@ def find_checkpoint(name: str) -> Checkpoint:
     return Checkpoint(name, config, folder, frozenset([eos] if isinstance(eos, int) else eos or []))
 
 
+def find_shape(name: str) -> ModelConfig:
+    """From a preset, a config.json, a folder or the hub. It needs no weights."""
+    if name in PRESETS:
+        return PRESETS[name]
+    path = Path(name).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name
+        path /= "config.json"
+    elif not os.path.exists(path) and path.suffix != ".json":  # noqa: PTH110
+        with _fetching(name, "give --model a config.json"):
+            path = _download_config(name)
+    return parse_shape(read_json(path), name)
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
@@ -59,7 +77,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         data = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(data, dict):
         raise InputError(f"{path} does not hold a JSON object.")
@@ -67,12 +85,24 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    try:
+    with _fetching(name, "give a folder to --model, or use --device sim"):
         # Refuse a model that we cannot serve before fetching gigabytes of it.
-        parse_config(read_json(Path(hf_hub_download(name, "config.json"))), name)
+        parse_config(read_json(_download_config(name)), name)
         return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+
+
+def _download_config(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, "config.json"))
+
+
+@contextlib.contextmanager
+def _fetching(name: str, other_way: str) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except Exception as error:  # the hub client raises its own errors, httpx's and the system's
@@ -80,5 +110,5 @@ def _download(name: str) -> Path:
         raise InputError(
             f"The model {name!r} is not a folder or a preset ({', '.join(PRESETS)}), and it could not be "
             f"fetched from the Hugging Face hub: {reason}\nA gated model needs HF_TOKEN. With no network, "
-            "give a folder to --model, or use --device sim."
+            f"{other_way}."
         ) from error

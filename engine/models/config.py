@@ -8,6 +8,13 @@ import msgspec
 from batchscope.errors import InputError
 from batchscope.records.settings import Positive
 
+_OTHER_COSTS = (
+    (("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), "a mixture of experts"),
+    (("kv_lora_rank",), "latent attention"),
+    (("mamba_d_state", "ssm_state_size", "state_size", "linear_num_key_heads"), "recurrent layers"),
+    (("is_encoder_decoder",), "an encoder"),
+)
+
 
 class Rope(msgspec.Struct, frozen=True):
     rope_theta: float = 10_000.0
@@ -20,19 +27,24 @@ class Rope(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    num_layers: int
-    hidden_size: int
-    mlp_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    vocab_size: int
-    max_seq_len: int
+    num_layers: Positive
+    hidden_size: Positive
+    mlp_size: Positive
+    num_heads: Positive
+    num_kv_heads: Positive
+    head_size: Positive
+    vocab_size: Positive
+    max_seq_len: Positive
     rms_norm_eps: float
     rope: Rope = field(default_factory=Rope)
     tied_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Models that agree in these take the same time."""
+        return self.num_layers, self.layer_matmul_weights, self.qkv_size, self.hidden_size, self.vocab_size
 
     @property
     def qkv_size(self) -> int:
@@ -91,10 +103,8 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
     """Refuse by name whatever the forward pass would get wrong."""
     if data.get("model_type") != "llama":
         raise InputError(f"{name} has model_type {data.get('model_type')!r}; the engine serves 'llama'.")
-    if data.get("quantization_config"):
-        raise InputError(f"{name} is quantized; the engine serves 16-bit and 32-bit checkpoints.")
+    raw = _read_sizes(data, name)
     try:
-        raw = msgspec.convert(data, _ConfigJson)
         given = raw.rope_scaling or raw.rope_parameters or {}
         rope = msgspec.convert(
             {"rope_theta": raw.rope_theta, "rope_type": given.get("type", "default"), **given}, Rope
@@ -105,6 +115,32 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
         raise InputError(f"{name} uses {rope.rope_type!r} RoPE scaling; the engine has linear and llama3.")
     if raw.hidden_act != "silu":
         raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the engine has 'silu'.")
+    return _config_of(raw, rope)
+
+
+def parse_shape(data: dict[str, Any], name: str) -> ModelConfig:
+    """For the simulator, which needs only sizes: any decoder whose layers cost what Llama's do."""
+    if isinstance(text := data.get("text_config"), dict):  # of a model that also sees images
+        data = data | text
+    for keys, design in _OTHER_COSTS:
+        if any(data.get(key) for key in keys):
+            raise InputError(f"{name} has {design}, whose cost the simulator cannot estimate.")
+    return _config_of(_read_sizes(data, name), Rope())
+
+
+def _read_sizes(data: dict[str, Any], name: str) -> _ConfigJson:
+    if data.get("quantization_config"):
+        raise InputError(f"{name} is quantized. Give the 16-bit or 32-bit model; --quant fp8 quantizes it.")
+    try:
+        raw = msgspec.convert(data, _ConfigJson)
+    except msgspec.ValidationError as error:
+        raise InputError(f"The config.json of {name} is not usable: {error}.") from error
+    if not raw.head_dim and raw.hidden_size < raw.num_attention_heads:
+        raise InputError(f"The config.json of {name} is not usable: its heads have no size.")
+    return raw
+
+
+def _config_of(raw: _ConfigJson, rope: Rope) -> ModelConfig:
     return ModelConfig(
         num_layers=raw.num_hidden_layers,
         hidden_size=raw.hidden_size,

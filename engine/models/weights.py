@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from batchscope.engine.memory import GIB
+from batchscope.engine.memory import check_weights_fit
 from batchscope.engine.models import fp8
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.kernels import Kernels, Linear
@@ -29,12 +29,8 @@ def load_llama(
     is_fp8: bool,
 ) -> Llama:
     config, hidden = checkpoint.config, checkpoint.config.hidden_size
-    if (weights_bytes := config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)) > free_bytes:
-        raise InputError(
-            f"The weights of {checkpoint.name} take {weights_bytes / GIB:.1f} GiB, and "
-            f"{free_bytes / GIB:.1f} GiB is free on the {device.type} device. Choose a smaller --model, "
-            "or --device sim."
-        )
+    weights_bytes = config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)
+    check_weights_fit(checkpoint.name, weights_bytes, free_bytes, f"{device.type} device", "--device sim")
     source = _from_files(checkpoint.folder) if checkpoint.folder else _random(dtype, device)
 
     def get(name: str, *shape: int) -> Tensor:

@@ -1,8 +1,9 @@
-# Steps of a plain FlashInfer forward pass with random bf16 weights, each replayed from a CUDA graph:
-# the median of 10, on the device alone.
+# Steps of a plain FlashInfer forward pass with random bf16 weights, each replayed from a CUDA graph: the median
+# of 10, on the device alone. They are not of our engine, so the profile counts as an estimate.
 format_version: 1
 device: NVIDIA H100 80GB HBM3
 model: llama-3.1-8b
+uncertainty: 1.15
 memory_gib: 79.18
 runtime_gib: 1.18
 ceilings: {memory_tb_per_s: 3.03, matmul_tflop_per_s: 678}

@@ -1,14 +1,13 @@
 """Run a level from this process, on one event loop."""
 
 import asyncio
-import gc
 
 from batchscope.loadgen.drivers.asyncio_transports import GrpcTransport, HttpTransport
 from batchscope.loadgen.drivers.progress import TICK_S, OnRecord, Progress
 from batchscope.loadgen.drivers.requester import Requester
 from batchscope.loadgen.protocols.base import Job
 from batchscope.records.load import Audit, Plan
-from batchscope.runtime import now_s, run_network_loop
+from batchscope.runtime import now_s, old_objects_frozen, run_network_loop
 
 _OPEN_LOOP_CONNECTIONS = 16  # made ahead
 
@@ -18,11 +17,8 @@ class AsyncioDriver:
         self._requester = requester
 
     def run(self, plan: Plan, on_record: OnRecord) -> Audit:
-        gc.freeze()  # a collection then looks only at what the level makes
-        try:
+        with old_objects_frozen():
             return run_network_loop(_LevelRun(self._requester, plan, on_record).run())
-        finally:
-            gc.unfreeze()
 
 
 class _LevelRun:

@@ -160,7 +160,7 @@ def test_an_eos_id_ends_replies(dataset):
         (["--extra_llm_api_options", "x.yaml"], "no counterpart"),
         (["--report-json", "-"], "cannot be -"),
         (["--report-json", "same", "--iteration-log", "./same"], "given twice"),
-        (["--quant", "fp8"], "bfloat16 only"),
+        (["--quant", "fp8", "--profile", "a100"], "no fp8 matmuls"),
         (["--report-json", "no/such/folder.json"], "no such folder"),
     ],
 )

@@ -98,7 +98,7 @@ def test_fewer_requests_than_clients_are_raised_with_a_notice(tmp_path):
             ["--url", "http://127.0.0.1", "--max-batch-size", "4"],
             "--max-batch-size would set up the built-in engine",
         ),
-        (["--device", "sim", "--profile", "a100"], "one of: h100"),
+        (["--device", "sim", "--profile", "a99"], "one of: h100"),
         (["--device", "sim", "--max-kv-tokens", "192"], "128 max_tokens), and the whole KV pool holds 192"),
     ],
 )

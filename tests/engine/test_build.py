@@ -8,7 +8,6 @@ from batchscope.engine import build
 from batchscope.engine.memory import describe_memory
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.models.config import parse_config
-from batchscope.engine.step_time import StepTimeModel, load_profile
 from batchscope.errors import InputError
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
@@ -83,11 +82,6 @@ def test_without_a_gpu_the_preset_is_simulated_and_cuda_is_refused(monkeypatch):
         start(device=Device.CUDA)
 
 
-def test_the_simulator_refuses_a_model_that_its_profile_does_not_describe():
-    with pytest.raises(InputError, match=r"step times for the preset llama-3\.1-8b"):
-        start(device=Device.SIM, model="some/checkpoint")
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -110,20 +104,3 @@ def test_a_checkpoint_that_would_be_served_wrongly_is_refused(tmp_path, change, 
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
         start(device=Device.CPU, model=str(tmp_path))
-
-
-def test_the_step_time_model_fits_the_shipped_profile():
-    steps = load_profile("h100").steps
-    model = StepTimeModel(steps)
-    for step in steps:
-        assert model.step_ms([(step.new_tokens, step.context)] * step.requests) == pytest.approx(
-            step.ms, rel=0.03
-        )
-
-
-def test_more_work_never_takes_less_time_even_with_a_noisy_profile():
-    steps = load_profile("h100").steps
-    model = StepTimeModel([type(s)(s.requests, s.new_tokens, s.context, 50 - i) for i, s in enumerate(steps)])
-    times = [model.step_ms([(1, 200)] * requests) for requests in range(1, 2000, 50)]
-    assert times == sorted(times)
-    assert times[0] > 0

@@ -1,0 +1,3 @@
+"""Private: what a tune's trials say, and how it is shown."""
+
+__all__: list[str] = []

@@ -1,0 +1,85 @@
+"""Choose among trials."""
+
+import math
+from dataclasses import dataclass
+
+from batchscope.records.choices import Policy
+from batchscope.records.tune import Outcome, Trial
+
+_SIMULATED_TIE, _MEASURED_TIE = 0.01, 0.02  # of the best throughput
+_LATENCY_TIE = 0.05
+
+
+@dataclass(frozen=True)
+class Choice:
+    trial: Trial | None  # the one to recommend or, failing that, the nearest
+    is_recommended: bool
+    reason: str
+
+
+def tie_margin(trial: Trial) -> float:
+    return _SIMULATED_TIE if trial.simulated else _MEASURED_TIE
+
+
+def is_open_loop(trial: Trial) -> bool:
+    return bool(trial.rate or trial.speedup)
+
+
+def recommend(trials: list[Trial], slo: str | None) -> Choice:
+    ran = [trial for trial in trials if trial.outcome is Outcome.RAN]
+    if not ran:
+        return Choice(None, False, "No trial ran.")
+    if not (usable := _usable(ran)):
+        return Choice(None, False, "The generator delivered no trial's load.")
+    meeting = [trial for trial in usable if not trial.goodput or trial.goodput.meets_slo]
+    if not meeting:
+        nearest = max(usable, key=_nearness)
+        return Choice(
+            nearest,
+            False,
+            f"No trial meets the SLO {slo}: at best {_nearness(nearest)[0]:.0%} of the requests do. "
+            "Lower the load, or widen the SLO or the lists.",
+        )
+    best = max(meeting, key=lambda trial: trial.output_tokens_per_s)
+    least = (1 - tie_margin(best)) * best.output_tokens_per_s
+    tied = [trial for trial in meeting if trial.output_tokens_per_s >= least]
+    within = f" within the SLO {slo}" if slo else ""
+    reason = f"It has the highest throughput{within}"
+    if len(tied) > 1:
+        reason = f"{len(tied)} trials come within {tie_margin(best):.0%} of the highest throughput{within}"
+        # Arrivals set an open loop's throughput, so there a faster server shows in its latency.
+        quickest = min(trial.latency_ms.mean or 0 for trial in tied) if is_open_loop(best) else math.inf
+        quick = [trial for trial in tied if (trial.latency_ms.mean or 0) <= (1 + _LATENCY_TIE) * quickest]
+        among = f" of those within {_LATENCY_TIE:.0%} of the least mean latency" * (len(quick) < len(tied))
+        tied, reason = quick, f"{reason}, and it has the smallest settings{among}"
+    left_out = " Trials with more failed requests, or an undelivered load, are left out." * (
+        len(usable) < len(ran)
+    )
+    return Choice(min(tied, key=_size), True, f"{reason}.{left_out}")
+
+
+def shortlist(trials: list[Trial], slo: str | None, count: int) -> list[Trial]:
+    """The choice, and then the fastest of the others, those that meet the SLO first."""
+    first = recommend(trials, slo).trial
+    others = [t for t in _usable([t for t in trials if t.outcome is Outcome.RAN]) if t is not first]
+    others.sort(key=lambda t: (bool(t.goodput and not t.goodput.meets_slo), -t.output_tokens_per_s))
+    return [first, *others][:count] if first else []
+
+
+def _usable(ran: list[Trial]) -> list[Trial]:
+    """A setting that refuses the long requests would look fast."""
+    valid = [trial for trial in ran if trial.valid]
+    shares = [trial.failed / (trial.failed + trial.completed) for trial in valid]
+    return [trial for trial, share in zip(valid, shares, strict=True) if share <= 1.1 * min(shares)]
+
+
+def _nearness(trial: Trial) -> tuple[float, float]:
+    return trial.goodput.share if trial.goodput else 0.0, trial.output_tokens_per_s
+
+
+def _size(trial: Trial) -> tuple[float, ...]:
+    settings = trial.settings
+    numbers = settings.max_num_tokens, settings.max_batch_size, settings.max_kv_tokens, settings.kv_fraction
+    return *(number or math.inf for number in numbers), list(Policy).index(
+        settings.policy or next(iter(Policy))
+    )

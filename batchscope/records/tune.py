@@ -1,0 +1,171 @@
+"""What `diagnose tune` tries, what each trial gave, and the folder that keeps them."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec import Struct, structs
+
+from batchscope.errors import InputError, refuse_newer_format
+from batchscope.records import stored
+from batchscope.records.choices import Policy
+from batchscope.records.finding import Cause, Finding
+from batchscope.records.iteration import EngineInfo
+from batchscope.records.load import Level, Stats
+from batchscope.records.settings import EngineSettings, LoadSettings
+
+TUNE_VERSION = 1
+
+
+class Tuned(Struct, frozen=True, kw_only=True):
+    """One trial's settings. Of a user's server, those that the launch command does not set are None."""
+
+    max_num_tokens: int | None = None
+    max_batch_size: int | None = None
+    max_kv_tokens: int | None = None
+    kv_fraction: float | None = None
+    policy: Policy | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in structs.asdict(self).items() if value is not None}
+
+
+KNOBS = Tuned.__struct_fields__
+Grid = dict[str, list[Any]]  # the values to try, by knob
+
+
+class Outcome(StrEnum):
+    RAN = "ran"
+    DOES_NOT_FIT = "does_not_fit"
+    REFUSED = "refused"  # every request
+    FAILED = "failed"  # the server did not start, or died
+
+
+class Trial(Level, frozen=True, kw_only=True):
+    settings: Tuned
+    outcome: Outcome = Outcome.RAN
+    error: str | None = None
+    limit: Cause | None = None
+    finding: Finding | None = None
+    engine: EngineInfo | None = None
+    output_tokens_per_s_range: tuple[float, float] | None = None  # where the profile is an estimate
+    folder: str | None = None  # of a launched server's log and run, within the tune's folder
+
+    @classmethod
+    def of(cls, level: Level, settings: Tuned, finding: Finding, **more: Any) -> Self:
+        return cls(**structs.asdict(level), settings=settings, limit=finding.cause, finding=finding, **more)
+
+    @classmethod
+    def unmeasured(
+        cls, settings: Tuned, outcome: Outcome, error: str, load: LoadSettings, *, simulated: bool
+    ) -> Self:
+        return cls(
+            concurrency=load.concurrency[0] if load.concurrency else 0,
+            completed=0,
+            failed=0,
+            failures={},
+            mean_input_tokens=None,
+            output_tokens=0,
+            output_tokens_estimated=False,
+            output_tokens_per_s=0.0,
+            effective_batch=0.0,
+            ttft_ms=Stats(),
+            itl_ms=Stats(),
+            latency_ms=Stats(),
+            start_s=0.0,
+            full_load_end_s=0.0,
+            end_s=0.0,
+            simulated=simulated,
+            settings=settings,
+            outcome=outcome,
+            error=error,
+        )
+
+    @property
+    def kv_tokens(self) -> int | None:
+        return self.engine.memory.kv_blocks * self.engine.tokens_per_block if self.engine else None
+
+
+class Verified(Struct, frozen=True, kw_only=True):
+    settings: Tuned
+    predicted: Trial
+    measured: Trial
+    throughput_error: float | None  # of the prediction, as a share of what was measured
+
+
+class KnobEffect(Struct, frozen=True, kw_only=True):
+    knob: str
+    is_limit: bool  # whether throughput changes with it
+    summary: str
+
+
+class TuneResult(Struct, frozen=True, kw_only=True):
+    trials: list[Trial]
+    recommended: Tuned | None
+    reason: str
+    knobs: list[KnobEffect]
+    config: dict[str, list[str]]  # the recommendation in each server's terms
+    verified: list[Verified]
+    caption: str
+    simulated: bool
+    estimated: bool
+
+
+class TuneManifest(stored.Versioned, frozen=True, kw_only=True):
+    created: str
+    fingerprint: str  # of all that a trial's result depends on, other than its own settings
+    load: LoadSettings
+    engine: EngineSettings | None  # None when the server was the user's
+    environment: dict[str, str]
+
+
+class TuneFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.plot_path = path / "tune.png"
+        self.trials_path = path / "trials.jsonl"
+        self.verified_path = path / "verified.jsonl"
+        self._manifest_path = path / "tune.json"
+        self._result_path = path / "result.json"
+
+    @classmethod
+    def open(cls, path: Path | None, manifest: TuneManifest) -> Self:
+        """That of the same tune, to go on with it; or a new one. With no path, only an unfinished one."""
+        if path is None:
+            earlier = (cls(found.parent) for found in sorted(stored.RUNS.glob("*/tune.json"), reverse=True))
+            if unfinished := next((each for each in earlier if each._is_unfinished(manifest)), None):
+                return unfinished
+        elif (folder := cls(path)).exists():
+            if folder.read_manifest().fingerprint != manifest.fingerprint:
+                raise InputError(
+                    f"{path} holds a tune with another load, engine, profile or command. Give a new --out."
+                )
+            return folder
+        folder = cls(stored.make_folder(path)[0])
+        stored.write_json(folder._manifest_path, manifest)
+        return folder
+
+    def exists(self) -> bool:
+        return self._manifest_path.is_file()
+
+    def discard_if_unused(self) -> None:
+        """A tune that kept nothing must not block the same --out for corrected flags."""
+        if list(self.path.iterdir()) == [self._manifest_path]:
+            self._manifest_path.unlink()
+
+    def read_manifest(self) -> TuneManifest:
+        text, place = self._manifest_path.read_bytes(), str(self._manifest_path)
+        refuse_newer_format(
+            self.path, stored.decode(text, stored.Versioned, place).format_version, TUNE_VERSION
+        )
+        return stored.decode(text, TuneManifest, place)
+
+    def write_result(self, result: TuneResult) -> None:
+        stored.write_json(self._result_path, result)
+
+    def _is_unfinished(self, manifest: TuneManifest) -> bool:
+        try:
+            return not self._result_path.exists() and self.read_manifest().fingerprint == manifest.fingerprint
+        except (InputError, OSError):  # somebody else's, so no obstacle to a new one
+            return False

@@ -1,0 +1,65 @@
+"""Measure this machine into a profile, and say how well the simulator's model fits it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from msgspec import structs
+
+from batchscope.engine.build import LoadedModel, choose_device, release_device_memory
+from batchscope.engine.ceilings import measure_ceilings
+from batchscope.engine.simulator import calibration
+from batchscope.engine.simulator.profile import Profile, write_profile
+from batchscope.engine.simulator.step_shape import StepShape
+from batchscope.engine.simulator.step_time import DeviceTime, step_bytes
+from batchscope.errors import InputError
+from batchscope.records.choices import Device
+from batchscope.records.settings import EngineSettings
+from batchscope.terminal import notify
+
+_COMPARED_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Calibration:
+    path: Path
+    profile: Profile
+    mean_fit_error: float
+    worst_fit_error: float
+    largest_step_tokens: int
+    bytes_per_budgeted_token: int
+
+
+def calibrate(settings: EngineSettings, seconds: float, path: Path, *, replace: bool) -> Calibration:
+    _check_writable(path, replace=replace)
+    if choose_device(settings, lambda _: None) is Device.SIM:
+        raise InputError(
+            "calibrate measures a real device, and these settings give the simulator. It needs PyTorch, and "
+            "for the preset an NVIDIA GPU: --device cuda says what is missing. On a CPU leave out --model."
+        )
+    model = LoadedModel(settings, notify)
+    profile = calibration.calibrate(model, settings, seconds, lambda name: notify(f"Measuring {name}."))
+    device = model.device
+    del model
+    release_device_memory(device)
+    notify("Measuring the device's ceilings.")
+    profile = structs.replace(profile, ceilings=measure_ceilings(device, profile.dtype, profile.quant))
+    write_profile(profile, path)
+
+    fitted = DeviceTime(profile.steps)
+    timed = [(StepShape.of_measured(step), step.ms) for step in profile.steps if not step.waits_for_host]
+    errors = [abs(fitted.ms(shape) / ms - 1) for shape, ms in timed]
+    added_bytes = step_bytes(profile, 2 * _COMPARED_TOKENS, 1) - step_bytes(profile, _COMPARED_TOKENS, 1)
+    largest = max(shape.tokens for shape, _ in timed)
+    return Calibration(path, profile, fmean(errors), max(errors), largest, added_bytes // _COMPARED_TOKENS)
+
+
+def _check_writable(path: Path, *, replace: bool) -> None:
+    """Before the minutes of measuring, not after."""
+    if path.is_dir():
+        raise InputError(f"--out {path} is a folder. Name the profile's file, as in my-card.yaml.")
+    if path.exists() and not replace:
+        raise InputError(f"{path} exists. Choose another --out, or add --replace.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write the profile {path}: its folder is missing or read-only.")

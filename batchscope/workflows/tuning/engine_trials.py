@@ -1,0 +1,123 @@
+"""Trials on the built-in engine, simulated or real, whose model is loaded once."""
+
+import itertools
+import math
+
+import msgspec
+from msgspec import structs
+
+from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.levels import summarize_level
+from batchscope.analysis.readers.input_file import parse_lines
+from batchscope.analysis.tally import Tally
+from batchscope.engine.build import LoadedModel
+from batchscope.engine.core import EngineCore
+from batchscope.engine.text.tokenizer import tokenizer_for
+from batchscope.errors import DoesNotFit
+from batchscope.loadgen.protocols.base import Job
+from batchscope.loadgen.target import Target
+from batchscope.loadgen.workloads.datasets import Dataset
+from batchscope.loadgen.workloads.workload import Workload
+from batchscope.records.choices import Device, WireProtocol
+from batchscope.records.finding import Finding
+from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
+from batchscope.records.load import Audit, Level, Plan
+from batchscope.records.server_log import ServerKind
+from batchscope.records.settings import EngineSettings, LoadSettings
+from batchscope.records.slo import Slo
+from batchscope.records.tune import Outcome, Trial, Tuned
+from batchscope.runtime import old_objects_frozen
+from batchscope.workflows.plans import plan_level
+from batchscope.workflows.progress import progress_bar
+from batchscope.workflows.tuning.in_process import InProcessLevel
+from batchscope.workflows.tuning.request import with_rounds
+
+_SOURCE = "the trial's steps"
+
+
+class EngineTrials:
+    def __init__(
+        self, model: LoadedModel, engine: EngineSettings, load: LoadSettings, dataset: Dataset | None
+    ) -> None:
+        """`load` has one level."""
+        self.model, self._engine, self._load, self._dataset = model, engine, load, dataset
+        (value,) = load.concurrency or load.rate or load.speedup or ()
+        load = load if model.is_cpu else with_rounds(load)
+        plan = plan_level(load, 0, value, replays=bool(load.speedup), on_cpu=model.is_cpu)
+        self._plan = structs.replace(plan, stagger_s=load.stagger_s or 0.0)
+        self._slo = Slo.parse(load.slo) if load.slo else None
+        self._tokenizer = tokenizer_for(model.checkpoint.folder, model.checkpoint.config.vocab_size)
+
+    def run(self, settings: Tuned) -> Trial:
+        load, simulated = self._load, self.model.device is Device.SIM
+        try:
+            core = self.model.build(structs.replace(self._engine, **settings.given))
+        except DoesNotFit as error:
+            return Trial.unmeasured(settings, Outcome.DOES_NOT_FIT, str(error), load, simulated=simulated)
+        workload, tally = self._workload(core.info), Tally()
+        light_steps = self._warm_up(core, workload)
+        run = InProcessLevel(core, workload, self._encode, self._plan, load.max_connections)
+        total = self._plan.requests or (len(workload.rows) if load.speedup else math.inf)
+        with progress_bar("requests", total) as advance, old_objects_frozen():
+            run.run(advance)
+        for record in run.records(every_token=False):
+            tally.add(record)
+        refusal = tally.first_failed.error if tally.first_failed else None
+        if not tally.completed:
+            trial = Trial.unmeasured(settings, Outcome.REFUSED, refusal or "", load, simulated=simulated)
+            return structs.replace(trial, failed=tally.count, failures=dict(tally.failures), engine=core.info)
+        audit = Audit(connection_limit=load.max_connections if run.lacked_connections else None)
+        level = summarize_level(self._plan, tally, run.records(), audit, self._slo, simulated=simulated)
+        finding = _diagnose(core.info, light_steps + run.steps, run.thinning, level)
+        more = {"error": refusal, "engine": core.info, "output_tokens_per_s_range": self._range(level, tally)}
+        return Trial.of(level, settings, finding, **more)
+
+    def _workload(self, info: EngineInfo) -> Workload:
+        # A simulated CPU gets the short requests that a real one does.
+        info = structs.replace(info, device=Device.CPU) if self.model.is_cpu else info
+        target = Target(
+            base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info
+        )
+        return Workload(self._load, target, self._load.seed or 0, dataset=self._dataset)
+
+    def _encode(self, job: Job) -> list[int]:
+        if isinstance(job.prompt, list):
+            return job.prompt
+        tokens = self._tokenizer.encode(job.prompt)
+        if self.model.checkpoint.folder:
+            return tokens
+        # With no vocabulary a word is a token, which would make text a quarter too short.
+        return list(itertools.islice(itertools.cycle(tokens or [0]), job.input_tokens))
+
+    def _warm_up(self, core: EngineCore, workload: Workload) -> list[Iteration]:
+        """One request at a time, whose steps also show the rules what a light step takes."""
+        if self._load.warmup == 0:
+            return []
+        plan = Plan(level=0, concurrency=1, requests=self._load.warmup or 1, is_warmup=True)
+        run = InProcessLevel(core, workload, self._encode, plan)
+        run.run(lambda: None)
+        core.scheduler.pool.forget()
+        core.clock.sleep_until(core.clock.now_s() + 1e-3)  # so that no step of it counts as the level's
+        return run.steps
+
+    def _range(self, level: Level, tally: Tally) -> tuple[float, float] | None:
+        """Throughput follows step times in proportion, until it meets what an open loop offers."""
+        if self.model.profile is None or (factor := self.model.profile.uncertainty) == 1:
+            return None
+        rate, most = level.output_tokens_per_s, math.inf
+        if not self._plan.concurrency:
+            starts_s = tally.columns().start_s
+            most = max(rate, level.output_tokens / max(float(starts_s.max() - starts_s.min()), 1e-9))
+        return round(rate / factor, 1), round(min(rate * factor, most), 1)
+
+
+def _diagnose(info: EngineInfo, steps: list[Iteration], thinning: int, level: Level) -> Finding:
+    """Through the log's reader, so that the rules see what they would in a sweep."""
+    header = IterationLogHeader(batchscope_iteration_log=ITERATION_LOG_VERSION, engine=info)
+    logs = parse_lines((msgspec.json.encode(record).decode() for record in (header, *steps)), _SOURCE).logs
+    for log in logs:
+        log.thinning *= thinning
+        for name, origin in log.settings.origins.items():
+            log.settings.origins[name] = structs.replace(origin, place="this trial", remark="in")
+    finding = diagnose(Evidence(logs, [level], server=ServerKind.BATCHSCOPE))[0]
+    return structs.replace(finding, at=None)

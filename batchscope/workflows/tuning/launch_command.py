@@ -1,0 +1,58 @@
+"""A user's command for starting their server, with places for a trial's values."""
+
+import difflib
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from typing import Self
+
+from batchscope.errors import InputError
+from batchscope.records.tune import KNOBS, Grid
+
+PORT = "port"
+_NAMES = (*KNOBS, PORT)
+_PLACE = re.compile(r"(?<!\$)\{([A-Za-z][\w-]*)\}")  # JSON's braces hold quotes, so they never match
+_SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|\d?>>?.*|<|&>.*")
+
+
+@dataclass(frozen=True)
+class LaunchCommand:
+    words: list[str]
+
+    @classmethod
+    def parse(cls, text: str, grid: Grid, *, has_url: bool) -> Self:
+        try:
+            command = cls(shlex.split(text.replace("\\\n", " ")))
+        except ValueError as error:
+            raise InputError(f"--launch cannot be split into arguments: {error}.") from error
+        if not command.words:
+            raise InputError("--launch is empty. Give the command that starts your server.")
+        program, places = command.words[0], command.places
+        if syntax := next(filter(_SHELL_SYNTAX.fullmatch, command.words), None):
+            raise InputError(
+                f"--launch runs no shell, so {syntax!r} would be an argument. Put it in a script."
+            )
+        if re.match(r"\w+=", program):
+            raise InputError("--launch runs no shell. To set a variable, begin the command with `env`.")
+        if shutil.which(program) is None:
+            raise InputError(f"--launch names the program {program!r}, which is not found or not executable.")
+        for name in sorted(places - set(_NAMES)):
+            nearest = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0)
+            raise InputError(f"--launch has {{{name}}}, which is no setting. Did you mean {{{nearest[0]}}}?")
+        for name in KNOBS:
+            flag = "--" + name.replace("_", "-")
+            if name in grid and name not in places:
+                raise InputError(f"--launch has no {{{name}}}, so the values of {flag} would change nothing.")
+            if name in places and name not in grid:
+                raise InputError(f"--launch has {{{name}}}. Give its values with {flag}.")
+        if has_url == (PORT in places):
+            raise InputError("Give either --url, where the launched server listens, or {port} in --launch.")
+        return command
+
+    @property
+    def places(self) -> set[str]:
+        return {name for word in self.words for name in _PLACE.findall(word)}
+
+    def filled(self, values: dict[str, object]) -> list[str]:
+        return [_PLACE.sub(lambda found: str(values[found[1]]), word) for word in self.words]

@@ -1,0 +1,179 @@
+"""Trials on a user's server: start it, wait for its health, load it, stop it."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import structs
+
+from batchscope.analysis.readers.input_file import read_input_file
+from batchscope.errors import InputError, ServerError
+from batchscope.loadgen.address import Address
+from batchscope.loadgen.target import discover, split_url
+from batchscope.records import stored
+from batchscope.records.settings import LoadSettings, Scenario
+from batchscope.records.tune import Outcome, Trial, Tuned
+from batchscope.workflows.session import AllRefused
+from batchscope.workflows.sweep import sweep
+from batchscope.workflows.tuning.launch_command import PORT, LaunchCommand
+
+_POLL_S = 0.2
+_GRACE_S = 30.0
+_HEALTH_PATHS = ("/health", "/v2/health/ready", "/v1/models")
+_TAIL_BYTES = 1 << 16
+_MOST_QUOTED = 300
+_NO_MEMORY = re.compile(
+    r"out ?of ?memory|No room for a KV pool|No available memory|not enough (gpu )?memory|failed to allocate|"
+    r"larger than the available KV cache memory|std::bad_alloc",
+    re.IGNORECASE,
+)
+
+
+class LaunchedTrials:
+    def __init__(self, command: LaunchCommand, load: LoadSettings, folder: Path, timeout_s: float) -> None:
+        if os.name != "posix":
+            raise InputError("--launch needs Linux or macOS. On Windows, use WSL.")
+        self._command, self._load, self._folder, self._timeout_s = command, load, folder, timeout_s
+
+    def run(self, settings: Tuned) -> Trial:
+        port = None if self._load.url else _free_port()
+        load = structs.replace(self._load, url=self._load.url or f"http://127.0.0.1:{port}")
+        assert load.url
+        address = Address.of(split_url(load.url)[0], load)
+        if _is_listening(address):
+            raise InputError(
+                f"Something already listens at {address.url}. Stop it: each trial starts its own."
+            )
+        folder = stored.unused(self._folder / "-".join(["trial", *map(str, settings.given.values())]))
+        folder.mkdir()
+        log_path = folder / "server.log"
+        try:
+            with _running(self._command.filled(settings.given | {PORT: port}), log_path, address) as server:
+                self._wait_for_health(server, address, load)
+                if load.server_log is None and read_input_file(log_path).logs:
+                    load = structs.replace(load, server_log=str(log_path))
+                analysis = sweep(Scenario(load=load), folder / "run").analysis
+        except (ServerError, AllRefused) as error:
+            outcome, reason = _explain(error, log_path, address)
+            trial = Trial.unmeasured(settings, outcome, reason, load, simulated=False)
+            return structs.replace(trial, folder=folder.name)
+        assert analysis.levels
+        return Trial.of(analysis.levels[0], settings, analysis.findings[0], folder=folder.name)
+
+    def _wait_for_health(
+        self, server: "subprocess.Popen[bytes]", address: Address, load: LoadSettings
+    ) -> None:
+        deadline_s = time.monotonic() + self._timeout_s
+        while not _is_healthy(address, load):
+            if (status := server.poll()) is not None:
+                hint = " It must stay in the foreground." * (status == 0)
+                raise ServerError(f"The server exited with status {status} before it was healthy.{hint}")
+            if time.monotonic() > deadline_s:
+                raise ServerError(
+                    f"{address.url} was not healthy after --launch-timeout, {self._timeout_s:g} s."
+                )
+            time.sleep(_POLL_S)
+
+
+@contextlib.contextmanager
+def _running(words: list[str], log_path: Path, address: Address) -> Iterator["subprocess.Popen[bytes]"]:
+    """In a process group of its own, so that its workers end with it, and Ctrl-C reaches us first."""
+    with log_path.open("wb") as log, _ending_in_order():
+        try:
+            server = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+            )
+        except OSError as error:
+            raise InputError(f"--launch cannot run {words[0]}: {error.strerror}.") from error
+        try:
+            yield server
+        finally:
+            _stop(server, address)
+
+
+def _stop(server: "subprocess.Popen[bytes]", address: Address) -> None:
+    """The next trial needs the port and the device's memory, so wait until all of it has gone."""
+    try:
+        _signal_until_gone(server, signal.SIGTERM)
+    finally:  # a second Ctrl-C ends the wait, not the clean-up
+        _signal_until_gone(server, signal.SIGKILL)
+    deadline_s = time.monotonic() + _GRACE_S
+    while _is_listening(address) and time.monotonic() < deadline_s:  # a container outlives its client
+        time.sleep(_POLL_S)
+
+
+def _signal_until_gone(server: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
+    deadline_s = time.monotonic() + _GRACE_S
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(server.pid, number)
+    while time.monotonic() < deadline_s and (server.poll() is None or _has_members(server.pid)):
+        time.sleep(_POLL_S / 4)
+
+
+def _has_members(group: int) -> bool:
+    import psutil
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            # A container may have nothing to reap orphans.
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def _ending_in_order() -> Iterator[None]:
+    """A closed terminal or a `kill` must not leave the server holding the device."""
+
+    def interrupt(*_: object) -> None:
+        raise KeyboardInterrupt
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # only the main thread may
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
+def _is_healthy(address: Address, load: LoadSettings) -> bool:
+    try:
+        if address.parts.scheme.startswith("grpc"):
+            discover(load.url or "", load)
+            return True
+        # The first route that it has decides. One that wants a key has a server behind it too.
+        statuses = (address.get(path)[0] for path in _HEALTH_PATHS)
+        return next((status for status in statuses if status != 404), 200) in (200, 401, 403)
+    except ServerError:
+        return False
+
+
+def _is_listening(address: Address) -> bool:
+    try:
+        socket.create_connection((address.host, address.port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _explain(error: Exception, log_path: Path, address: Address) -> tuple[Outcome, str]:
+    if isinstance(error, AllRefused):
+        return Outcome.REFUSED, str(error)
+    with log_path.open("rb") as log:
+        log.seek(max(0, log_path.stat().st_size - _TAIL_BYTES))
+        lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+    if found := next(filter(_NO_MEMORY.search, reversed(lines)), None):
+        return Outcome.DOES_NOT_FIT, address.redact(found)[:_MOST_QUOTED]
+    last = f" Its log ends: {address.redact(lines[-1])[:_MOST_QUOTED]}" if lines else ""
+    return Outcome.FAILED, f"{error}{last}"

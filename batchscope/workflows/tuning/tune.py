@@ -1,0 +1,160 @@
+"""Run a tune's trials, keep each as it ends, and conclude."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from batchscope.analysis.tuning import choice
+from batchscope.analysis.tuning.config_lines import config_lines
+from batchscope.analysis.tuning.effects import knob_effects
+from batchscope.analysis.tuning.render import describe_settings
+from batchscope.engine.build import LoadedModel, choose_device
+from batchscope.errors import InputError
+from batchscope.loadgen.address import hide_headers
+from batchscope.records import stored
+from batchscope.records.choices import Device
+from batchscope.records.settings import EngineSettings
+from batchscope.records.slo import Slo
+from batchscope.records.tune import (
+    TUNE_VERSION,
+    Outcome,
+    Trial,
+    Tuned,
+    TuneFolder,
+    TuneManifest,
+    TuneResult,
+    Verified,
+)
+from batchscope.terminal import notify
+from batchscope.workflows.environment import describe_environment
+from batchscope.workflows.tuning.engine_trials import EngineTrials
+from batchscope.workflows.tuning.launched_trials import LaunchedTrials
+from batchscope.workflows.tuning.request import TuneRequest
+
+_VERIFIED_TRIALS = 3
+
+
+def tune(
+    request: TuneRequest, out: Path | None, *, verify: bool, launch_timeout_s: float
+) -> tuple[TuneResult, TuneFolder]:
+    if verify and (request.engine is None or request.engine.device is not Device.SIM):
+        raise InputError("--verify checks simulated trials on the real engine, and these trials are real.")
+    model = LoadedModel(request.engine, notify) if request.engine else None
+    profile = model and model.profile
+    real = _real_engine(request, model) if verify and model else None
+    folder = TuneFolder.open(out, _manifest(request, profile or (model and model.checkpoint.name)))
+    try:
+        if model and request.engine:
+            run = EngineTrials(model, request.engine, request.load, request.dataset).run
+        else:
+            assert request.command
+            run = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s).run
+        trials = _run_all(request, request.trials, run, folder.trials_path)
+        verified = _verify(request, trials, real, folder) if real else []
+    except BaseException:
+        folder.discard_if_unused()
+        if folder.trials_path.exists():
+            notify(f"The finished trials are in {folder.path}. The same command goes on from them.")
+        raise
+
+    pick = choice.recommend([each.measured for each in verified] or trials, request.load.slo)
+    shown = next(t for t in trials if t.settings == pick.trial.settings) if pick.trial else None
+    engine = next((trial.engine for trial in trials if trial.engine), None)
+    subject = f"{engine.model} on {engine.device_name}" if engine else "the launched server"
+    result = TuneResult(
+        trials=trials,
+        recommended=pick.trial.settings if pick.trial and pick.is_recommended else None,
+        reason=pick.reason + (" That is by the real engine's figures." if verified and pick.trial else ""),
+        knobs=knob_effects(trials, shown, request.grid) if shown else [],
+        config=config_lines(shown, list(request.grid)) if shown and pick.is_recommended else {},
+        verified=verified,
+        caption=f"{subject if engine or not model else model.checkpoint.name}, {request.describe_load()}",
+        simulated=any(trial.simulated for trial in trials),
+        estimated=bool(profile and profile.uncertainty > 1),
+    )
+    _save(result, request, folder)
+    return result, folder
+
+
+def _manifest(request: TuneRequest, subject: object) -> TuneManifest:
+    return TuneManifest(
+        format_version=TUNE_VERSION,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        fingerprint=request.fingerprint(subject),
+        load=structs.replace(request.load, header=hide_headers(request.load.header)),
+        engine=request.engine,
+        environment=describe_environment(),
+    )
+
+
+def _run_all(
+    request: TuneRequest, wanted: list[Tuned], run: Callable[[Tuned], Trial], path: Path
+) -> list[Trial]:
+    """A server that failed may do better this time, so such a trial runs again."""
+    stored.drop_half_line(path)
+    done = {t.settings: t for t in stored.read_lines(path, Trial) if t.outcome is not Outcome.FAILED}
+    if kept := sum(settings in done for settings in wanted):
+        notify(f"Resuming: {path} already has {kept:,} of these {len(wanted):,} trials.")
+    for number, settings in enumerate(wanted, 1):
+        if settings not in done:
+            notify(f"Trial {number} of {len(wanted)}: {describe_settings(settings, list(request.grid))}")
+            trial = done[settings] = run(settings)
+            stored.append_line(path, trial)
+            if trial.outcome is not Outcome.RAN:
+                notify(f"  {trial.error}")
+    return [done[settings] for settings in wanted]
+
+
+def _real_engine(request: TuneRequest, simulated: LoadedModel) -> EngineSettings:
+    """Refuses now, and not after the simulated trials."""
+    assert request.engine and simulated.profile
+    profile, device = simulated.profile, Device.CPU if simulated.is_cpu else Device.CUDA
+    settings = structs.replace(
+        request.engine, device=device, model=profile.model, dtype=profile.dtype, quant=profile.quant
+    )
+    try:
+        choose_device(settings, notify)
+    except InputError as error:
+        raise InputError(
+            f"--verify needs a device like the profile's, {profile.device}. {error} To verify on this "
+            "machine, give --profile the file that `diagnose calibrate` writes here."
+        ) from error
+    return settings
+
+
+def _verify(
+    request: TuneRequest, trials: list[Trial], real: EngineSettings, folder: TuneFolder
+) -> list[Verified]:
+    best = choice.shortlist(trials, request.load.slo, _VERIFIED_TRIALS)
+    runners: list[EngineTrials] = []
+
+    def run(settings: Tuned) -> Trial:
+        if not runners:  # a resumed tune may need no model
+            runners.append(EngineTrials(LoadedModel(real, notify), real, request.load, request.dataset))
+        return runners[0].run(settings)
+
+    notify("Verifying on the real engine.")
+    measured = _run_all(request, [trial.settings for trial in best], run, folder.verified_path)
+    return [
+        Verified(
+            settings=predicted.settings,
+            predicted=predicted,
+            measured=actual,
+            throughput_error=round(predicted.output_tokens_per_s / actual.output_tokens_per_s - 1, 4)
+            if actual.output_tokens_per_s
+            else None,
+        )
+        for predicted, actual in zip(best, measured, strict=True)
+    ]
+
+
+def _save(result: TuneResult, request: TuneRequest, folder: TuneFolder) -> None:
+    from batchscope.analysis.tuning.plot import plot_tune  # matplotlib is slow to load
+
+    if any(trial.outcome is Outcome.RAN for trial in result.trials):
+        plot_tune(
+            result, request.grid, Slo.parse(request.load.slo) if request.load.slo else None, folder.plot_path
+        )
+    folder.write_result(result)
