@@ -34,15 +34,10 @@ def next_limit(period: Period, verdict: Verdict) -> NextLimit | None:
     """What binds once this verdict's limit is lifted; for no limit, what binds first as the load grows."""
     if verdict.cause in _HAVE_NO_NEXT:
         return None
-    every = [
-        c for c in _ceilings(period) if not (c.doubtful and c.verdict.cause is Cause.FRONTEND_SERIALIZED)
-    ]
-    lifted = OF_THE_POOL if verdict.cause in OF_THE_POOL else (verdict.cause,)
-    others = [ceiling for ceiling in every if ceiling.requests and ceiling.verdict.cause not in lifted]
-    others = [c for c in others if not c.doubtful or (c.requests or 0) >= period.most_scheduled]
-    if not others:
-        return None if verdict.cause in (Cause.HEALTHY, Cause.UNDETERMINED) else _unknown_next(period, lifted)
-    nearest = min(others, key=lambda ceiling: ceiling.requests or 0)
+    if not (left := others(period, verdict)):
+        is_unlimited = verdict.cause in (Cause.HEALTHY, Cause.UNDETERMINED)
+        return None if is_unlimited else _unknown_next(period, verdict)
+    nearest = min(left, key=lambda ceiling: ceiling.requests or 0)
     found, demand = nearest.verdict, period.server.intended_clients or period.demand
     summary = found.summary
     if demand and (nearest.requests or 0) < demand:
@@ -52,8 +47,18 @@ def next_limit(period: Period, verdict: Verdict) -> NextLimit | None:
     return NextLimit(cause=found.cause, requests=nearest.requests, knob=found.knob, summary=summary)
 
 
-def _unknown_next(period: Period, lifted: tuple[Cause, ...]) -> NextLimit:
-    unseen = "the batch limit" if Cause.KV_POOL_EXHAUSTED in lifted else "the KV pool"
+def others(period: Period, verdict: Verdict) -> list[Ceiling]:
+    """The limits on the batch that remain once this verdict's is lifted."""
+    every = [
+        c for c in _ceilings(period) if not (c.doubtful and c.verdict.cause is Cause.FRONTEND_SERIALIZED)
+    ]
+    lifted = OF_THE_POOL if verdict.cause in OF_THE_POOL else (verdict.cause,)
+    left = [ceiling for ceiling in every if ceiling.requests and ceiling.verdict.cause not in lifted]
+    return [c for c in left if not c.doubtful or (c.requests or 0) >= period.most_scheduled]
+
+
+def _unknown_next(period: Period, verdict: Verdict) -> NextLimit:
+    unseen = "the batch limit" if verdict.cause in OF_THE_POOL else "the KV pool"
     summary = f"{unseen} or the device; {period.dialect.title}'s start-up lines and launch command would tell"
     return NextLimit(cause=Cause.UNDETERMINED, requests=None, knob=None, summary=summary)
 

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from batchscope.analysis import ceilings
 from batchscope.analysis.curve import Series, highest
+from batchscope.analysis.gain import predict
 from batchscope.analysis.judge import rule_out
 from batchscope.analysis.merge import merge
 from batchscope.analysis.period import Period, typical
@@ -52,6 +53,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     if invalid := [level for level in evidence.levels if not level.valid]:
         valid = [level for level in evidence.levels if level.valid]
         undelivered = _finding(client.undelivered(invalid), "the generator's own audit", invalid[0].simulated)
+        gain = predict.from_clients(undelivered.cause, highest(invalid), evidence.levels)
+        undelivered = structs.replace(undelivered, predicted_gain=gain)
         others = diagnose(replace(evidence, levels=valid)) if valid else []
         return [undelivered, *(f for f in others if f.cause not in NO_FAULT)]
     levels, tables = evidence.levels, evidence.tables
@@ -90,22 +93,25 @@ def _with_timings(
     lightest = min(evidence.levels, key=lambda level: level.concurrency)
     verdict = timelines.describe(lightest, top, series, evidence.server)
     if not findings or (not is_observed and verdict.cause in (Cause.HEALTHY, Cause.COMPUTE_SATURATED)):
-        return [_of_curve(verdict, series, basis, top.simulated), *findings]
+        gain = predict.from_clients(verdict.cause, top, evidence.levels)
+        timed = _of_curve(verdict, series, basis, top.simulated)
+        return [structs.replace(timed, predicted_gain=gain), *findings]
     first = structs.replace(findings[0], evidence=[*findings[0].evidence, timelines.describe_batch(top)])
     if not is_observed and verdict.cause is Cause.BATCH_SIZE_CAP:
         both = "from settings, and a queue in the clients' timings"
-        first = structs.replace(first, confidence=Confidence.LIKELY, basis=both)
+        gain = predict.from_clients(first.cause, top, evidence.levels) or first.predicted_gain
+        first = structs.replace(first, confidence=Confidence.LIKELY, basis=both, predicted_gain=gain)
     return [first, *findings[1:]]
 
 
 def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episode]]:
     logs = merge(evidence.logs)
     clients = evidence.clients or (series.top.concurrency if series else None)
-    curve = series.curve if series else None
+    curve, lightest = (series.curve, series.points[0]) if series else (None, None)
     engines = Counter(
         (source, kind) for source, kind, _ in {(x.source, x.server, x.engine) for x in logs if x.samples}
     )
-    servers = [Server(log, curve, clients, max(1, engines[log.source, log.server])) for log in logs]
+    servers = [Server(log, curve, clients, max(1, engines[log.source, log.server]), lightest) for log in logs]
     if evidence.levels:
         return judge_level(servers, highest(evidence.levels))
     return [episodes(server) for server in servers]
@@ -118,7 +124,10 @@ def _report(found: list[Episode]) -> _Report:
         ruled_out = rule_out(episode.period, episode.verdicts)
         for verdict in verdicts:
             finding = _place(verdict, episode.period, ruled_out if verdict is verdicts[0] else [])
-            if verdict is verdicts[0] and len(found) + len(episode.spans) > 1:
+            leads = verdict is verdicts[0]
+            gain = predict.from_log(episode.period, verdict) if leads else predict.after_another(verdict)
+            finding = structs.replace(finding, predicted_gain=gain)
+            if leads and len(found) + len(episode.spans) > 1:
                 finding = structs.replace(finding, time_share=episode.time_share, spans=episode.spans)
             if not findings:
                 finding = structs.replace(finding, next_limit=ceilings.next_limit(episode.period, verdict))

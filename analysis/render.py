@@ -2,7 +2,7 @@
 
 import textwrap
 
-from batchscope.records.finding import Finding
+from batchscope.records.finding import Finding, Prediction
 from batchscope.records.load import Level, Stats
 from batchscope.terminal import printable
 
@@ -57,7 +57,7 @@ def _level_row(level: Level) -> list[str]:
 
 def render_finding(finding: Finding, width: int) -> str:
     lines = textwrap.wrap(printable(f"{finding.cause}: {finding.summary}"), width, subsequent_indent="  ")
-    next_limit = finding.next_limit
+    next_limit, gain = finding.next_limit, finding.predicted_gain
     for label, items in (
         (finding.confidence.value, [finding.basis]),
         ("at", [finding.at]),
@@ -65,6 +65,8 @@ def render_finding(finding: Finding, width: int) -> str:
         ("evidence", finding.evidence),
         ("not this", finding.ruled_out),
         ("fix", [finding.fix]),
+        ("gain", _describe_gain(gain) if gain else []),
+        ("assuming", gain.assumptions if gain else []),
         ("confirm", [finding.confirm]),
         ("next", [f"{next_limit.cause}: {next_limit.summary}" if next_limit else None]),
     ):
@@ -78,6 +80,11 @@ def render_finding(finding: Finding, width: int) -> str:
                 break_on_hyphens=False,
             )
     return "\n".join(lines)
+
+
+def _describe_gain(gain: Prediction) -> list[str]:
+    knobs = " or ".join(gain.no_gain_from)
+    return [gain.summary, f"raising {knobs} instead gives nothing" * bool(knobs)]
 
 
 def _describe_spans(finding: Finding) -> str | None:

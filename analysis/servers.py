@@ -23,6 +23,7 @@ class Dialect:
     title: str
     reserves: bool  # by default, it holds KV room for output that is not yet written
     waits_only_at_cap: bool = False
+    runs_on_cpus: bool = False
     kv_cap: Knob
     kv_fraction: Knob | None  # None where the cap alone sizes the pool
     make_room: str = ""  # for the pool, other than by its fraction
@@ -207,6 +208,7 @@ DIALECTS = {
         title="llama.cpp",
         reserves=False,
         waits_only_at_cap=True,
+        runs_on_cpus=True,
         kv_cap=Knob("--ctx-size", "raise --ctx-size, or lower --parallel"),
         kv_fraction=None,
         max_batch_size=_raised(
@@ -223,6 +225,7 @@ DIALECTS = {
     ServerKind.BATCHSCOPE: Dialect(
         title="the built-in engine",
         reserves=True,
+        runs_on_cpus=True,
         kv_cap=Knob("--max-kv-tokens", "remove --max-kv-tokens (0 lifts a scenario's cap)"),
         kv_fraction=Knob("--kv-fraction", "raise --kv-fraction"),
         make_room="free memory by lowering --max-num-tokens",

@@ -11,6 +11,7 @@ import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import structs
 
@@ -43,6 +44,7 @@ class Run:
     info: EngineInfo
     steps: list[Iteration]
     record: Limit
+    tokens_per_s: float
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Result:
     is_like_vllm: bool  # it evicts, and chunks its prompts
 
 
-def simulate(seed: int, seconds: float = RUN_S) -> Run:
+def simulate(seed: int, seconds: float = RUN_S, *, asks_for_more: bool = True, **changes: Any) -> Run:
+    """`changes` are to the seed's engine settings. Without `asks_for_more`, max_tokens is exact."""
     rng = random.Random(seed)
 
     def between(low: int, high: int) -> int:
@@ -78,14 +81,17 @@ def simulate(seed: int, seconds: float = RUN_S) -> Run:
     def length(mean: int) -> int:
         return between(math.ceil(mean / spread), math.floor(mean * spread))
 
-    loop = ClosedLoop(settings, lambda: (length(prompt), length(output)), unused_max_tokens)
+    settings = structs.replace(settings, **changes)
+    loop = ClosedLoop(settings, lambda: (length(prompt), length(output)), unused_max_tokens * asks_for_more)
     # Half the logs begin with a lone request, as a sweep's does.
     light = [step.iteration for step in loop.steps(1, rng.choice([0, 1]))]
     end_s = loop.clock.time_s + seconds
-    steps = (step.iteration for step in loop.steps(clients, None))
-    loaded = list(itertools.takewhile(lambda step: step.start_s < end_s, steps))
+    loaded, tokens = [], 0
+    for step in itertools.takewhile(lambda step: step.iteration.start_s < end_s, loop.steps(clients, None)):
+        loaded.append(step.iteration)
+        tokens += len(step.outputs)
     record = Counter(step.stopped_by for step in loaded).most_common(1)[0][0]
-    return Run(settings, loop.core.info, light + loaded, record)
+    return Run(settings, loop.core.info, light + loaded, record, tokens / seconds)
 
 
 def views(run: Run) -> dict[str, list[ServerLog]]:

@@ -155,7 +155,7 @@ def _from_cost(period: Period, cost: StepCost) -> Verdict:
 
 def _from_batch_sizes(period: Period) -> Verdict | None:
     """Compare the output of the largest batch with that of one of about half its size."""
-    rated = _settled_rates(period.busy)
+    rated = settled_rates(period.busy)
     top = max((batch for batch, _ in rated), default=0)
     below = max((batch for batch, _ in rated if _LEAST_COMPARED_BATCH <= batch <= top / 1.8), default=0)
     if not below:
@@ -169,7 +169,7 @@ def _from_batch_sizes(period: Period) -> Verdict | None:
     return full_device(inferred(period), "the device is full: a larger batch gave no more output", evidence)
 
 
-def _settled_rates(samples: list[Sample]) -> list[tuple[int, float]]:
+def settled_rates(samples: list[Sample]) -> list[tuple[int, float]]:
     rated: list[tuple[int, float]] = []
     before: Sample | None = None
     for sample in samples:

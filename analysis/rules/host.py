@@ -37,7 +37,7 @@ def _slow_loop(period: Period) -> Verdict | None:
         for s in period.samples
         if s.step_ms and s.device_ms and s.step_ms < _IDLE_WAIT_MS and not s.context_requests
     ]
-    slow = [s for s in timed if (s.step_ms or 0) >= _HOST_RATIO * (s.device_ms or 0)]
+    slow = [s for s in timed if device_idles(s)]
     if not slow or 2 * len(slow) <= len(timed):
         return None
     host_ms, device_ms = median(s.step_ms or 0 for s in slow), median(s.device_ms or 0 for s in slow)
@@ -51,15 +51,19 @@ def _slow_loop(period: Period) -> Verdict | None:
     )
 
 
+def device_idles(step: Sample) -> bool:
+    return bool(step.step_ms and step.device_ms and step.step_ms >= _HOST_RATIO * step.device_ms)
+
+
 def _eager_steps(period: Period) -> Verdict | None:
-    decodes = [sample for sample in period.samples if _has_graph(period, sample) is not None]
-    eager = [sample for sample in decodes if not _has_graph(period, sample)]
+    decodes = [sample for sample in period.samples if has_graph(period, sample) is not None]
+    eager = [sample for sample in decodes if not has_graph(period, sample)]
     if not eager or len(eager) < _LEAST_SHARE * len(decodes):
         return None
     batch = typical(eager).scheduled
     summary = f"batches of {batch:,} run without a CUDA graph"
     graphed = [
-        sample for sample in period.server.samples if _has_graph(period, sample) and rates.step_ms(sample)
+        sample for sample in period.server.samples if has_graph(period, sample) and rates.step_ms(sample)
     ]
     timed = [sample for sample in eager if rates.step_ms(sample)]
     if (not graphed or not timed) and eager[0].graph is None:
@@ -82,7 +86,7 @@ def _eager_steps(period: Period) -> Verdict | None:
     return _verdict(period, eager, direct(period), summary, evidence)
 
 
-def _has_graph(period: Period, sample: Sample) -> bool | None:
+def has_graph(period: Period, sample: Sample) -> bool | None:
     """Where the log does not say, the sizes that were captured do. None for a step that prefills."""
     if sample.graph is not None or sample.context_requests != 0:
         return sample.graph

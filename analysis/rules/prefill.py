@@ -155,10 +155,14 @@ def ceiling(period: Period) -> Ceiling | None:
     return Ceiling(requests=None, verdict=verdict, binds=(period.demand or 0) > 1, doubtful=True)
 
 
+def advised_chunk_tokens(period: Period) -> int:
+    return max(1, min(_ADVISED_CHUNK_TOKENS, (period.settings.max_num_tokens or 1 << 20) // 2))
+
+
 def _advise(period: Period, *, chunks_mix: bool) -> tuple[Knob, int | None, str]:
     """Where chunks already share steps with decoding, what is left is to make them smaller."""
     budget = period.dialect.max_num_tokens
-    value = max(1, min(_ADVISED_CHUNK_TOKENS, (period.settings.max_num_tokens or 1 << 20) // 2))
+    value = advised_chunk_tokens(period)
     if period.settings.chunked_prefill and chunks_mix:
         return budget, value, f"lower {budget.name} to {value}"
     knob = period.dialect.chunking

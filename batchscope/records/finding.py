@@ -44,6 +44,23 @@ class NextLimit(Struct, frozen=True, kw_only=True):
     summary: str
 
 
+class Range(Struct, frozen=True):
+    low: float
+    high: float
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    """An estimate of what the fix gives. It has either its ranges or `missing`."""
+
+    summary: str
+    throughput_ratio: Range | None = None  # after the fix, over now
+    output_tokens_per_s: Range | None = None
+    stall_ms: Range | None = None  # the longest pause between tokens, where that is what the fix is for
+    assumptions: list[str] = []
+    no_gain_from: list[str] = []  # knobs whose rise alone changes nothing
+    missing: str | None = None
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     cause: Cause
     confidence: Confidence
@@ -58,6 +75,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     knob: str | None = None
     value: int | None = None  # for the knob, where arithmetic gives one
     fix: str
+    predicted_gain: Prediction | None = None
     confirm: str | None = None
     next_limit: NextLimit | None = None
     simulated: bool = False

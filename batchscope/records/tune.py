@@ -121,8 +121,8 @@ class TuneManifest(stored.Versioned, frozen=True, kw_only=True):
 
 
 class TuneFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, is_new: bool = False) -> None:
+        self.path, self._is_new = path, is_new
         self.plot_path = path / "tune.png"
         self.trials_path = path / "trials.jsonl"
         self.verified_path = path / "verified.jsonl"
@@ -142,7 +142,7 @@ class TuneFolder:
                     f"{path} holds a tune with another load, engine, profile or command. Give a new --out."
                 )
             return folder
-        folder = cls(stored.make_folder(path)[0])
+        folder = cls(*stored.make_folder(path))
         stored.write_json(folder._manifest_path, manifest)
         return folder
 
@@ -153,6 +153,8 @@ class TuneFolder:
         """A tune that kept nothing must not block the same --out for corrected flags."""
         if list(self.path.iterdir()) == [self._manifest_path]:
             self._manifest_path.unlink()
+            if self._is_new:
+                self.path.rmdir()
 
     def read_manifest(self) -> TuneManifest:
         text, place = self._manifest_path.read_bytes(), str(self._manifest_path)

@@ -24,6 +24,7 @@ _SHORT_TOKENS = 128
 _UNGRAPHED_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _LARGE_SIZES = (1280, 1536, 1792, 2048, 2560, 3072, 4096, 6144, 8192, 12_288, 16_384)
 _SPARE_SHARE = 0.3  # of a family's time: for setting shapes up, and for its largest ones
+_CHEAP_SHARE = 0.01  # of the time: such a shape is worth running over for
 _IDLE_EVERY = 4
 
 
@@ -92,7 +93,7 @@ def _measure(
         shapes, last_s = list(filter(probe.fits, family.shapes)), 0.0
         for number, shape in enumerate(shapes):
             left_s = deadline_s - clock.now_s()
-            if number > 1 and LEAST_STEPS * last_s > left_s:
+            if number > 1 and LEAST_STEPS * last_s > max(left_s, _CHEAP_SHARE * seconds):
                 break
             slice_s = (1 - _SPARE_SHARE) * left_s / (len(shapes) - number)
             steps.append(probe.measure(shape, slice_s, with_idle=not number % _IDLE_EVERY))

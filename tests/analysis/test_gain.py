@@ -1,0 +1,147 @@
+"""Provoke each cause that a setting can fix, apply the advice, and find the outcome in the range."""
+
+from pathlib import Path
+
+import pytest
+
+from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.gain.wording import outwards
+from batchscope.analysis.render import render_finding
+from batchscope.engine.iteration_log import triton_line
+from batchscope.records.finding import Cause, Range
+from batchscope.workflows.analyze import analyze
+from tests.support.reading import findings_of, top
+from tests.support.simulation import Simulation
+from tests.support.tuning import trial_of
+
+SCENARIOS = Path(__file__).parents[2] / "scenarios" / "causes"
+
+
+def assert_predicted(finding, before, after):
+    ratio, rate = finding.predicted_gain.throughput_ratio, finding.predicted_gain.output_tokens_per_s
+    assert ratio.low <= after / before <= ratio.high
+    # A range that anything would fall into proves nothing. It is wider where no large step was timed.
+    is_measured = not any("as on a GPU" in each for each in finding.predicted_gain.assumptions)
+    assert ratio.high <= (2.6 if is_measured else 6) * ratio.low
+    assert rate.low <= after <= rate.high
+    assert finding.predicted_gain.assumptions and finding.predicted_gain.missing is None
+
+
+@pytest.mark.parametrize(
+    ("cause", "knob", "fixed"),
+    [
+        ("kv_pool_exhausted", "--max-kv-tokens", {"max_kv_tokens": 0}),
+        ("preemption_thrash", "--max-kv-tokens", {"max_kv_tokens": 0}),
+        ("batch_size_cap", "--max-batch-size", "max_batch_size"),
+        ("token_budget_cap", "--max-num-tokens", "max_num_tokens"),
+        ("static_batching", "--policy", {"policy": "guaranteed_no_evict"}),
+        ("frontend_serialized", "--frontend-limit", "frontend_limit"),
+        ("host_bound", None, {"host_ms": 0}),
+    ],
+)
+def test_the_fix_gives_what_was_predicted(cause, knob, fixed):
+    before = trial_of(scenario=SCENARIOS / f"{cause}.yaml")
+    finding = before.finding
+    assert (finding.cause, finding.knob) == (cause, knob)
+    after = trial_of(
+        scenario=SCENARIOS / f"{cause}.yaml", **{fixed: finding.value} if isinstance(fixed, str) else fixed
+    )
+    assert after.output_tokens_per_s > 1.3 * before.output_tokens_per_s
+    assert_predicted(finding, before.output_tokens_per_s, after.output_tokens_per_s)
+
+
+def test_overlap_hides_the_host_as_predicted():
+    before, after = (trial_of({"concurrency": 16}, host_ms=5, overlap=overlap) for overlap in (False, True))
+    assert (before.limit, before.finding.knob) == (Cause.HOST_BOUND, "--no-overlap")
+    assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
+
+
+def test_more_connections_give_what_was_predicted():
+    scenario = SCENARIOS / "client_limited.yaml"
+    light, before = trial_of({"concurrency": 1}, scenario), trial_of(scenario=scenario)
+    assert "one client" in before.finding.predicted_gain.missing
+    finding = diagnose(Evidence(levels=[light, before]))[0]
+    assert (finding.cause, finding.knob) == (Cause.CLIENT_LIMITED, "--max-connections")
+    after = trial_of({"max_connections": 33}, scenario)
+    assert_predicted(finding, before.output_tokens_per_s, after.output_tokens_per_s)
+
+
+def test_a_lower_max_tokens_gives_what_was_predicted():
+    before, after = (Simulation(32, (64, 96), unused_max_tokens=unused) for unused in (60_000, 32))
+    finding = before.findings()[0]
+    assert (finding.cause, finding.knob) == (Cause.KV_OVER_RESERVED, "max_tokens")
+    assert_predicted(finding, before.tokens_per_s, after.tokens_per_s)
+
+
+def test_chunks_shorten_the_stalls_as_predicted():
+    scenario = SCENARIOS / "prefill_interference.yaml"
+    before = trial_of({"requests": 80}, scenario)
+    assert before.limit is Cause.PREFILL_INTERFERENCE
+    after = trial_of({"requests": 80}, scenario, chunked_prefill=True, max_num_tokens=before.finding.value)
+    assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
+    stall_ms = before.finding.predicted_gain.stall_ms
+    assert stall_ms.low <= after.itl_ms.p99 <= stall_ms.high < before.itl_ms.p99 / 3
+
+
+def test_the_clients_timings_alone_give_a_range():
+    levels = [trial_of({"concurrency": clients}, max_batch_size=8) for clients in (1, 64)]
+    finding = diagnose(Evidence(levels=levels))[0]
+    assert finding.cause is Cause.BATCH_SIZE_CAP
+    assert_predicted(
+        finding, levels[1].output_tokens_per_s, trial_of({"concurrency": 64}).output_tokens_per_s
+    )
+
+
+def test_the_next_limit_bounds_the_gain():
+    before, after = (trial_of(max_kv_tokens=cap, max_batch_size=24) for cap in (2560, 0))
+    assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
+    assert "--max-batch-size stays, and lets 24 run" in before.finding.predicted_gain.assumptions
+
+
+def test_an_open_loop_gains_no_more_than_arrives():
+    load = {"rate": 25, "requests": 500}
+    before, after = trial_of(load, max_kv_tokens=2560), trial_of(load)
+    assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
+
+
+def test_whole_second_timestamps_give_the_step_time_by_the_counter():
+    before = Simulation(40, (128, 128), max_kv_tokens=1280)
+    finding = findings_of(*(triton_line(step).partition("] ")[2] for step in before.loaded))[0]
+    assert_predicted(finding, before.tokens_per_s, Simulation(40, (128, 128)).tokens_per_s)
+
+
+def test_a_lone_line_says_what_is_missing_and_what_will_not_help():
+    finding = top(triton_line(Simulation(40, (128, 128), rounds=1, max_kv_tokens=1280).loaded[50]))
+    gain = finding.predicted_gain
+    assert gain.throughput_ratio is None and "step times" in gain.missing
+    assert gain.no_gain_from == ["max_num_tokens", "max_batch_size"]
+
+
+def test_a_rate_that_averages_over_the_ramp_is_not_the_loads():
+    prefill = "[2025-03-24 02:56:25] Prefill batch. #new-seq: 2, #new-token: 258, #cached-token: 0, "
+    decode = "[2025-03-24 02:56:41] Decode batch. #running-req: 32, #token: 7352, token usage: 0.01, "
+    lines = [
+        "python -m sglang.launch_server --model-path m --max-running-requests 32",
+        prefill + "token usage: 0.00, #running-req: 0, #queue-req: 0",
+        decode + "gen throughput (token/s): 39.33, #queue-req: 68",
+    ]
+    assert top(*lines).predicted_gain.missing
+    later = decode.replace(":41", ":42") + "gen throughput (token/s): 3200, #queue-req: 68"
+    assert "from 3,200" in top(*lines, later).predicted_gain.summary
+
+
+def test_there_is_no_prediction_without_a_fix():
+    assert trial_of({"concurrency": 8}).finding.predicted_gain is None
+
+
+def test_ends_are_rounded_outwards():
+    assert outwards(4.29, 37.2) == Range(4.2, 38)
+    assert outwards(0.999, 1234.5, digits=3) == Range(0.999, 1240)
+
+
+def test_the_founding_incident(cases):
+    finding = analyze(
+        [cases / "trtllm-triton-01" / name for name in ("server.log", "launch.sh", "sweep.csv")]
+    ).findings[0]
+    assert finding.predicted_gain.throughput_ratio.low >= 3
+    assert "raising max_num_tokens or max_batch_size instead gives nothing" in render_finding(finding, 200)

@@ -1,0 +1,96 @@
+"""diagnose tune --launch, with the built-in engine's server standing in for a user's."""
+
+import json
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from batchscope.cli.main import app
+from batchscope.errors import InputError, ServerError
+from tests.support.processes import COMMAND, diagnose_json, has_ended, wait_until
+
+PYTHON = shlex.quote(sys.executable)
+SERVE = f"{shlex.join(COMMAND)} serve --device sim --port {{port}} --max-num-tokens {{max_num_tokens}}"
+LOAD = ["--concurrency", "8", "--requests", "16", "--isl", "256", "--osl", "4"]
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["tune", *map(str, arguments)])
+
+
+def test_each_trial_gets_a_server_and_a_killed_tune_stops_it_and_resumes(tmp_path):
+    flags = ["tune", "--launch", SERVE, "--max-num-tokens", "32,2048,4096000", *LOAD, "--out", str(tmp_path)]
+    with subprocess.Popen([*COMMAND, *flags], stderr=subprocess.DEVNULL) as tune:
+        second = tmp_path / "trial-2048" / "server.log"
+        wait_until(lambda: second.exists() and psutil.Process(tune.pid).children(), 120)
+        started = psutil.Process(tune.pid).children(recursive=True)
+        tune.send_signal(signal.SIGTERM)
+        assert tune.wait(60) == 130
+    assert all(map(has_ended, started))
+
+    result = diagnose_json(*flags)
+    small, large, huge = result["trials"]
+    assert [trial["folder"] for trial in result["trials"]] == ["trial-32", "trial-2048-2", "trial-4096000"]
+    assert small["completed"] == large["completed"] == 16
+    for trial in (small, large):
+        manifest = json.loads((tmp_path / trial["folder"] / "run" / "run.json").read_text())
+        assert manifest["engine_info"]["max_num_tokens"] == trial["settings"]["max_num_tokens"]
+    assert huge["outcome"] == "does_not_fit" and "No room for a KV pool" in huge["error"]
+    assert result["simulated"] and result["recommended"]["max_batch_size"] is None
+    assert "serve" not in (tmp_path / "tune.json").read_text().replace(
+        "server", ""
+    )  # a command may hold a key
+
+
+def test_values_and_other_words_reach_the_program_as_they_are(tmp_path):
+    echo = f"{PYTHON} -c 'import sys; sys.exit(repr(sys.argv[1:]))'"
+    words = """--n={max_batch_size} '$(touch x); a b' '{"seqs": {max_batch_size}}' ${HOME} {port}"""
+    result = invoke("--launch", f"{echo} {words}", "--max-batch-size", "7", "--out", tmp_path, "--json")
+    assert isinstance(result.exception, ServerError)
+    (trial,) = json.loads(result.stdout)["trials"]
+    assert trial["outcome"] == "failed" and "exited with status 1" in trial["error"]
+    assert """['--n=7', '$(touch x); a b', '{"seqs": 7}', '${HOME}', """ in trial["error"]
+
+
+def test_a_server_that_never_answers_is_stopped_with_its_workers(tmp_path):
+    script = "import os, time; os.fork(); print(os.getpid(), flush=True); time.sleep(200)"
+    command = f"{PYTHON} -c '{script}' {{port}} {{max_num_tokens}}"
+    result = invoke("--launch", command, "--max-num-tokens", 1, "--launch-timeout", 1.5, "--out", tmp_path)
+    assert "not healthy after" in result.stdout
+    ids = (tmp_path / "trial-1" / "server.log").read_text().split()
+    assert len(ids) == 2
+    assert all(not psutil.pid_exists(int(each)) or has_ended(psutil.Process(int(each))) for each in ids)
+
+
+def test_a_server_that_is_already_there_is_not_measured(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        url = f"http://127.0.0.1:{other.getsockname()[1]}"
+        flags = ["--launch", "true {max_num_tokens}", "--max-num-tokens", 1, "--url", url, "--out", tmp_path]
+        assert "already listens" in str(invoke(*flags).exception)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("true {port}", "has no {max_num_tokens}"),
+        ("true {port} {max_num_tokens} {policy}", "Give its values with --policy"),
+        ("true {port} {max-num-tokens}", "Did you mean {max_num_tokens}"),
+        ("true {max_num_tokens}", "Give either --url"),
+        ("true {port} {max_num_tokens} > log", "runs no shell"),
+        ("A=1 true {port} {max_num_tokens}", "begin the command with `env`"),
+        ("no-such-program {port} {max_num_tokens}", "not found"),
+        ("true '{port}", "cannot be split"),
+        ("", "is empty"),
+    ],
+)
+def test_a_bad_command_is_refused_by_name(command, message, tmp_path):
+    result = invoke("--launch", command, "--max-num-tokens", "1,2", "--out", tmp_path / "out")
+    assert isinstance(result.exception, InputError) and message in str(result.exception)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,221 @@
+"""Step times from a profile, estimates for other cards and models, and coasting."""
+
+import json
+import random
+
+import msgspec
+import pytest
+
+from batchscope.engine.build import build_core
+from batchscope.engine.clock import VirtualClock
+from batchscope.engine.executors.batch import Batch
+from batchscope.engine.executors.cuda_graphs import graph_layouts
+from batchscope.engine.executors.cuda_inputs import HostInputs
+from batchscope.engine.request import Request
+from batchscope.engine.simulator import estimate
+from batchscope.engine.simulator.estimate import PROFILE_NAMES, profile_for
+from batchscope.engine.simulator.profile import MeasuredStep, write_profile
+from batchscope.engine.simulator.step_shape import StepShape
+from batchscope.engine.simulator.step_time import DeviceTime
+from batchscope.errors import InputError
+from batchscope.records.choices import Device, Policy, Quant
+from batchscope.records.settings import EngineSettings
+
+QWEN_7B = {
+    "model_type": "qwen2",
+    "num_hidden_layers": 28,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+}
+
+
+def profile(**settings):
+    return profile_for(EngineSettings(**settings))
+
+
+def step_ms(found, requests=1, new_tokens=1, context=192):
+    return DeviceTime(found.steps).ms(StepShape.of_measured(MeasuredStep(requests, new_tokens, context, 1)))
+
+
+def simulated(**settings):
+    return build_core(EngineSettings(device=Device.SIM, **settings), VirtualClock(), print)[0]
+
+
+@pytest.fixture
+def with_host(tmp_path):
+    """The H100's steps, as if they had graphs, a host time of 1 ms and of 12 without a graph."""
+    base = profile()
+    steps = [
+        msgspec.structs.replace(step, graph_rows=tokens, host_ms=1.0, idle_ms=0.4)
+        if (tokens := step.requests * step.new_tokens) <= 1024
+        else msgspec.structs.replace(step, host_ms=12.0, idle_ms=0.4)
+        for step in base.steps
+    ]
+    write_profile(msgspec.structs.replace(base, steps=steps), path := tmp_path / "host.yaml")
+    return str(path)
+
+
+@pytest.mark.parametrize("name", ["h100", "h200"])
+def test_the_model_fits_each_shipped_profile(name):
+    found = profile(profile=name)
+    for step in found.steps:
+        assert step_ms(found, step.requests, step.new_tokens, step.context) == pytest.approx(
+            step.ms, rel=0.05
+        )
+
+
+def test_more_work_never_takes_less_time_even_with_a_noisy_profile():
+    steps = [msgspec.structs.replace(step, ms=50 - index) for index, step in enumerate(profile().steps)]
+    model = DeviceTime(steps)
+    times = [model.ms(StepShape(requests, 200 * requests)) for requests in range(1, 2000, 50)]
+    assert times == sorted(times) and times[0] > 0
+
+
+def test_the_h200_estimated_from_its_peak_rates_is_near_its_measured_steps(monkeypatch):
+    monkeypatch.setitem(estimate._CARDS, "guess", estimate._Card("H200", 139.8, 4.8, 989))
+    guess = profile(profile="guess")
+    for guessed, measured in zip(guess.steps, profile(profile="h200").steps, strict=True):
+        assert guessed.ms == pytest.approx(measured.ms, rel=0.15)
+
+
+@pytest.mark.parametrize("name", PROFILE_NAMES)
+def test_each_card_is_an_estimate_that_its_ceilings_allow(name):
+    found = profile(profile=name)
+    weights_ms = 15e9 / found.ceilings.memory_tb_per_s / 1e9
+    matmuls_ms = 8192 * 2 * 7e9 / found.ceilings.matmul_tflop_per_s / 1e9
+    assert weights_ms < step_ms(found) < 1.4 * weights_ms
+    assert matmuls_ms < step_ms(found, 64, 128, 128) < 1.2 * matmuls_ms
+    assert "(estimated)" in simulated(profile=name).info.device_name
+
+
+def test_a_cards_name_may_be_spelled_as_people_do():
+    assert profile(profile="RTX 4090") == profile(profile="rtx4090") == profile(profile="rtx-4090")
+
+
+def test_another_model_scales_by_its_shape_and_is_less_certain(tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(QWEN_7B))
+    base, qwen = profile(), profile(model=str(path))
+    assert step_ms(qwen) == pytest.approx(
+        step_ms(base) * 7.07 / 7.5, rel=0.02
+    )  # by the weights that are read
+    assert qwen.uncertainty > base.uncertainty
+    assert profile(model=str(tmp_path)).steps == qwen.steps
+    blocks = [simulated(model=model).info.memory.kv_blocks for model in (None, str(path))]
+    assert blocks[1] == pytest.approx(blocks[0] * 128 / 56, rel=0.03)  # KiB a token
+
+
+def test_fp8_doubles_the_pool_and_shortens_steps():
+    assert 0.5 < step_ms(profile(quant=Quant.FP8)) / step_ms(profile()) < 0.7
+    assert simulated(quant=Quant.FP8).info.memory.kv_blocks > 2 * simulated().info.memory.kv_blocks
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_experts": 128}, "mixture of experts"),
+        ({"text_config": {"kv_lora_rank": 512}}, "latent attention"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"hidden_size": 4}, "heads have no size"),
+        ({"num_hidden_layers": 300}, "GiB is free on the NVIDIA H100"),
+    ],
+)
+def test_a_model_that_cannot_be_estimated_is_refused(tmp_path, change, message):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_7B | change))
+    with pytest.raises(InputError, match=message):
+        simulated(model=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format_version: 1", "format_version: 2\nnovel: 1", "Upgrade batchscope"),
+        ("model: llama-3.1-8b", "model: other", "needs a shape"),
+        ("context: 128,", "context: 12,", "context includes new_tokens"),
+        ("ms: 6.1", "ms: .nan", r"steps\[0\].ms"),
+    ],
+)
+def test_a_bad_profile_is_refused_by_name(tmp_path, old, new, message):
+    write_profile(profile(), path := tmp_path / "profile.yaml")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        profile(profile=str(path))
+
+
+def test_the_host_shows_without_overlap_and_without_graphs(with_host):
+    def decode(**settings):
+        core = simulated(profile=with_host, **settings)
+        for number in range(5):
+            core.scheduler.add(Request(number, [number] * 100, 20))
+        return [core.step().iteration for _ in range(10)][-1]
+
+    usual = decode()
+    assert (usual.graph_batch_size, usual.graph_padding) == (8, 3)
+    assert usual.step_ms == pytest.approx(usual.device_ms, abs=0.002)
+    assert decode(overlap=False).step_ms == pytest.approx(usual.step_ms + 0.4, abs=0.01)
+    eager = decode(cuda_graphs=False)
+    assert (eager.graph_batch_size, eager.step_ms) == (None, pytest.approx(12, abs=0.01))
+
+
+def test_steps_are_padded_to_the_graph_that_the_gpu_would_replay(with_host):
+    core, rng, seen = simulated(profile=with_host, overlap=False, max_batch_size=300), random.Random(0), set()
+    layouts = sorted(graph_layouts(300, 8192, group=4))
+    for number in range(60):
+        for index in range(rng.choice([0, 0, 1, 5, 60])):
+            core.scheduler.add(Request(100 * number + index, [index] * rng.choice([2, 3, 40]), 9))
+        if core.busy:
+            plan = core.scheduler.schedule()
+            needed = HostInputs.of(Batch.pack(plan, 32), group=4).layout
+            alike = (x for x in layouts if bool(x.prompt_items) == bool(needed.prompt_items))
+            graph = next((layout for layout in alike if layout.rows >= needed.rows), None)
+            expected = graph.rows if graph and needed.prompt_items <= graph.prompt_items else None
+            result = core.executor.collect(core.executor.launch(plan))
+            core.scheduler.complete(plan, result.tokens)
+            assert result.graph_rows == expected
+            seen.add((bool(plan.context), expected is None))
+    assert seen == {(False, False), (True, False), (True, True)}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_coasting_changes_no_step_time_or_token(seed, with_host):
+    def run(coasts):
+        rng = random.Random(seed)
+        core = simulated(
+            profile=rng.choice([with_host, "h100"]),
+            policy=list(Policy)[seed % 3],
+            max_kv_tokens=rng.choice([400, 900, 9000]),
+            max_batch_size=rng.choice([3, 64]),
+            max_num_tokens=rng.choice([40, 8192]),
+            tokens_per_block=rng.choice([4, 16]),
+            host_ms=rng.choice([0, 9]),
+        )
+        due_s, start_s = sorted(rng.uniform(0, 2) for _ in range(15)), core.clock.now_s()
+        sequences, steps, times_s, coasted_steps = [], [], [], 0
+        while due_s or core.busy:
+            while due_s and start_s + due_s[0] <= core.clock.now_s():
+                due_s.pop(0)
+                prompt = [7] * rng.randint(0, 40) + [rng.choice([len(sequences), 128_240])] * rng.randint(
+                    1, 50
+                )
+                stops = frozenset({30} if rng.random() < 0.1 else ())
+                request = Request(len(sequences), prompt, rng.randint(1, 120), stop_token_ids=stops)
+                sequences.append(core.scheduler.add(request))
+            until_s = start_s + due_s[0] if due_s else float("inf")
+            if not core.busy:
+                core.clock.sleep_until(until_s)
+            elif coasts and (coasted := core.coast(until_s)):
+                steps += coasted.iterations
+                times_s += [(time_s, number) for time_s in coasted.times_s for number in coasted.request_ids]
+                coasted_steps += len(coasted.times_s)
+            else:
+                step = core.step()
+                steps.append(step.iteration)
+                times_s += [(core.clock.now_s(), output.request_id) for output in step.outputs]
+        assert coasted_steps > 20 or not coasts
+        return steps, times_s, [sequence.tokens for sequence in sequences]
+
+    assert run(coasts=True) == run(coasts=False)
