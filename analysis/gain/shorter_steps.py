@@ -11,6 +11,7 @@ from batchscope.analysis.rules.base import Verdict
 from batchscope.records.finding import Prediction
 
 _IDLE_REMOVED = 0.5
+_REGROUPED = 1.15  # quicker steps meet the arrivals differently, which can make better batches
 _LATE_CHUNK = 2  # a prompt's last chunk attends to twice as much as its mean one
 
 
@@ -28,7 +29,7 @@ def without_host(period: Period, verdict: Verdict, pace: Pace) -> Prediction:
         now_ms, device_ms = fmean(ms for ms, _ in steps), fmean(ms for _, ms in steps)
         measured = f"a step takes {now_ms:,.1f} ms, of which the device works for {device_ms:,.1f}"
         return wording.of_ratios(
-            now_ms / fmean(after_ms), now_ms / device_ms, pace.tokens_per_s, [said, measured]
+            now_ms / fmean(after_ms), _REGROUPED * now_ms / device_ms, pace.tokens_per_s, [said, measured]
         )
 
     graphed = [

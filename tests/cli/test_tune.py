@@ -152,8 +152,8 @@ def test_each_servers_lines_read_back_as_the_recommendation():
     # Half of the 63 GiB that is left, with the 15 of the weights, is 0.58 of the card.
     assert "--mem-fraction-static 0.58" in config["sglang"][0]
     assert "--gpu-memory-utilization 0.6" in config["vllm"][0]
-    triton = settings_of(*config["trtllm-triton"])
-    assert (triton.max_num_tokens, triton.max_batch_size, triton.kv_token_cap) == (512, 24, 6400)
+    build, triton = settings_of(*config["trtllm-triton"][:2]), settings_of(*config["trtllm-triton"][2:])
+    assert (build.max_num_tokens, build.max_batch_size, triton.kv_token_cap) == (512, 24, 6400)
     assert (triton.kv_fraction, triton.policy, triton.chunked_prefill) == (0.5, "max_utilization", True)
     assert yaml.safe_load("\n".join(config["trtllm"])) == {
         "max_num_tokens": 512,

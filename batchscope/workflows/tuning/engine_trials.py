@@ -11,6 +11,7 @@ from batchscope.analysis.levels import summarize_level
 from batchscope.analysis.readers.input_file import parse_lines
 from batchscope.analysis.tally import Tally
 from batchscope.engine.build import LoadedModel
+from batchscope.engine.clock import VirtualClock
 from batchscope.engine.core import EngineCore
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import DoesNotFit
@@ -50,8 +51,10 @@ class EngineTrials:
 
     def run(self, settings: Tuned) -> Trial:
         load, simulated = self._load, self.model.device is Device.SIM
+        # Always from the same moment: rounding could else put an arrival on either side of a step's end.
+        clock = VirtualClock() if simulated else None
         try:
-            core = self.model.build(structs.replace(self._engine, **settings.given))
+            core = self.model.build(structs.replace(self._engine, **settings.given), clock)
         except DoesNotFit as error:
             return Trial.unmeasured(settings, Outcome.DOES_NOT_FIT, str(error), load, simulated=simulated)
         workload, tally = self._workload(core.info), Tally()
