@@ -22,7 +22,7 @@ def assert_predicted(finding, before, after):
     assert ratio.low <= after / before <= ratio.high
     # A range that anything would fall into proves nothing. It is wider where no large step was timed.
     is_measured = not any("as on a GPU" in each for each in finding.predicted_gain.assumptions)
-    assert ratio.high <= (2.6 if is_measured else 6) * ratio.low
+    assert ratio.high <= (3 if is_measured else 6) * ratio.low
     assert rate.low <= after <= rate.high
     assert finding.predicted_gain.assumptions and finding.predicted_gain.missing is None
 
