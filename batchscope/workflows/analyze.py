@@ -10,6 +10,7 @@ from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.errors import InputError
 from batchscope.records.finding import Finding
+from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Level
 from batchscope.records.run_folder import RunFolder
 from batchscope.workflows import search
@@ -21,6 +22,7 @@ class Analysis:
     levels: list[Level] | None  # None without a run folder
     files: list[InputFile]
     found: search.Found | None = None
+    imported: list[ImportedRun] = field(default_factory=list)
 
     @property
     def simulated(self) -> bool:

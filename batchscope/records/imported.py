@@ -1,0 +1,16 @@
+"""Another load tool's results, in our terms."""
+
+from msgspec import Struct
+
+from batchscope.records.load import Level
+
+
+class ImportedRun(Struct, frozen=True, kw_only=True):
+    """One result file, or the part of it that has one workload."""
+
+    source: str
+    tool: str
+    model: str | None
+    levels: list[Level]
+    # The load's and the server's, under our names. Never prompts, keys, headers, URLs or commands.
+    settings: dict[str, str | int | float | bool]
