@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import sys
+import threading
 import time
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
@@ -45,10 +46,46 @@ def raise_open_files_limit() -> int | None:
 
 
 def run_network_loop(main: Coroutine[Any, Any, T]) -> T:
-    """Run `main` on the fastest loop there is."""
+    """Run `main` on the fastest loop there is. Where a loop is running already, as in Jupyter, beside it."""
     raise_open_files_limit()
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_in_thread(main)
     if sys.platform == "win32":
         return asyncio.run(main)
     import uvloop
 
     return uvloop.run(main)
+
+
+def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:
+    loop, ended = _new_loop(), threading.Event()
+    task = loop.create_task(main)
+
+    def run() -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(asyncio.wait([task]))
+        finally:
+            ended.set()
+
+    threading.Thread(target=run).start()
+    try:
+        ended.wait()
+    except BaseException:  # an interrupt comes to this thread, and must stop the load in the other
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(task.cancel)
+        ended.wait()
+        raise
+    return task.result()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from batchscope.analysis import ceilings
 from batchscope.analysis.gain import wording
 from batchscope.analysis.gain.pace import Pace
@@ -11,7 +13,7 @@ from batchscope.analysis.period import Period
 from batchscope.analysis.pool import share_each
 from batchscope.analysis.rules.base import Verdict
 from batchscope.records.choices import Policy
-from batchscope.records.finding import Cause, Prediction
+from batchscope.records.finding import Cause, PredictedPoint, Prediction
 from batchscope.records.load import Level
 
 _USUAL_OUTPUT_TOKENS = 50
@@ -21,12 +23,14 @@ _PACKED = 0.8  # of a pool or a budget, by requests of unequal sizes
 _HALF_WRITTEN = 0.45  # a pool must have room for whole requests, and a log shows them half grown
 _WITHOUT_A_GRAPH = 0.6  # of the throughput
 _LEAST_RATIO = 0.85
+_CURVE_STEPS = 8
 
 
 @dataclass
 class Room:
     """The requests that may run at once after the fix."""
 
+    demand: int
     least: float
     most: float
     assumptions: list[str] = field(default_factory=list)
@@ -35,8 +39,8 @@ class Room:
     @classmethod
     def for_load(cls, demand: int, level: Level | None) -> "Room":
         if level and (level.rate or level.speedup):
-            return cls(demand, demand, ["requests keep arriving as in this run"])
-        return cls(demand, demand, [f"{demand:,} requests stay in flight, each followed by another"])
+            return cls(demand, demand, demand, ["requests keep arriving as in this run"])
+        return cls(demand, demand, demand, [f"{demand:,} requests stay in flight, each followed by another"])
 
     def limit(self, least: float, most: float, assumption: str) -> None:
         if least < self.least:
@@ -73,16 +77,30 @@ def room_after(period: Period, verdict: Verdict, pace: Pace, demand: int) -> Roo
 
 def predict(pace: Pace, room: Room, level: Level | None, redone_share: float = 0.0) -> Prediction:
     """`redone_share` is of the prompt tokens: those that the fix may spare."""
-    bounds, output = StepBounds(pace), pace.output_tokens or _USUAL_OUTPUT_TOKENS
-    least = room.least * output / (output + _JOINING_STEPS)
-    least, most = max(least, min(pace.batch, room.least)), max(room.most, pace.batch)
-    fastest_ms = bounds.fastest_ms(most, (pace.prompt_ratio or 0) * (1 - redone_share))
-    low = max(_LEAST_RATIO, least / bounds.slowest_ms(least) * 1e3 / pace.tokens_per_s) * room.slowdown
-    high = max(1.0, most / fastest_ms * 1e3 / pace.tokens_per_s)
+    bounds, output, now = StepBounds(pace), pace.output_tokens or _USUAL_OUTPUT_TOKENS, pace.tokens_per_s
+
+    def ratios(demand: float) -> tuple[float, float]:
+        fewest = min(room.least, demand)
+        least = max(fewest * output / (output + _JOINING_STEPS), min(pace.batch, fewest))
+        most = max(min(room.most, demand), pace.batch)
+        fastest_ms = bounds.fastest_ms(most, (pace.prompt_ratio or 0) * (1 - redone_share))
+        low = max(_LEAST_RATIO, least / bounds.slowest_ms(least) * 1e3 / now) * room.slowdown
+        return low, max(1.0, most / fastest_ms * 1e3 / now)
+
+    low, high = ratios(room.demand)
+    assumptions = room.assumptions + bounds.describe()
     if level and (level.rate or level.speedup):
-        offered = level.output_tokens / max(level.full_load_end_s - level.start_s, 1e-6) / pace.tokens_per_s
-        low, high = min(low, _LEAST_RATIO * offered), min(high, max(1.0, offered))
-    return wording.of_ratios(low, high, pace.tokens_per_s, room.assumptions + bounds.describe())
+        offered = level.output_tokens / max(level.full_load_end_s - level.start_s, 1e-6) / now
+        return wording.of_ratios(
+            min(low, _LEAST_RATIO * offered), min(high, max(1.0, offered)), now, assumptions
+        )
+    start = min(pace.batch, room.demand)
+    loads = sorted(
+        {math.ceil(room.demand - (room.demand - start) * n / _CURVE_STEPS) for n in range(_CURVE_STEPS + 1)}
+    )
+    rates = [wording.widened(*ratios(load), now)[1] for load in loads]
+    curve = [PredictedPoint(rate.low, rate.high, load) for load, rate in zip(loads, rates, strict=True)]
+    return structs.replace(wording.of_ratios(low, high, now, assumptions), curve=curve)
 
 
 def redone_share(period: Period, verdict: Verdict) -> float:

@@ -11,12 +11,11 @@ _RUN_TO_RUN = 1.07  # two runs of one load differ by about this much, mostly by 
 def of_ratios(
     low: float, high: float, now: float, assumptions: list[str], stall_ms: Range | None = None
 ) -> Prediction:
-    """`now` is in output tokens/s. The ends are widened for noise, and rounded outwards."""
-    ratio = outwards(min(low, high) / _RUN_TO_RUN, max(low, high) * _RUN_TO_RUN)
-    rate = outwards(ratio.low * now, ratio.high * now, digits=3)
+    """`now` is in output tokens/s."""
+    ratio, rate = widened(low, high, now)
     summary = (
         f"{ratio.low:g} to {ratio.high:g} times the throughput: "
-        f"{rate.low:,g} to {rate.high:,g} output tokens/s, from {now:,.{0 if now >= 20 else 1}f}"
+        f"{rate.low:,.8g} to {rate.high:,.8g} output tokens/s, from {now:,.{0 if now >= 20 else 1}f}"
     )
     if stall_ms:
         summary = (
@@ -31,6 +30,12 @@ def of_ratios(
         stall_ms=stall_ms,
         assumptions=assumptions,
     )
+
+
+def widened(low: float, high: float, now: float) -> tuple[Range, Range]:
+    """The ratio and the rate, with room for noise."""
+    ratio = outwards(min(low, high) / _RUN_TO_RUN, max(low, high) * _RUN_TO_RUN)
+    return ratio, outwards(ratio.low * now, ratio.high * now, digits=3)
 
 
 def lacking(missing: str) -> Prediction:

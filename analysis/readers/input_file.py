@@ -18,6 +18,7 @@ from batchscope.analysis.readers.documents.manifests import read_manifests
 from batchscope.analysis.readers.documents.neighbours import read_neighbours
 from batchscope.analysis.readers.documents.pbtxt import read_pbtxt
 from batchscope.analysis.readers.documents.table import read_tables
+from batchscope.analysis.readers.logs import batchscope_bulk
 from batchscope.analysis.readers.logs.batchscope_log import BatchscopeReader
 from batchscope.analysis.readers.logs.llamacpp import LlamacppReader
 from batchscope.analysis.readers.logs.load_tools import LoadToolReader
@@ -55,8 +56,9 @@ class InputFile:
         self._triton, self.metrics = TritonReader(collector), PrometheusReader(collector)
         others = (TrtllmStartReader, TrtllmReader, VllmReader, SglangReader, TgiReader, LlamacppReader)
         self._load_tools = LoadToolReader(collector)
+        self._own = BatchscopeReader(collector)
         self._readers = [self._triton, self.metrics, self._load_tools]
-        self._readers += [reader(collector) for reader in (*others, BatchscopeReader)]
+        self._readers += [*(reader(collector) for reader in others), self._own]
         self._scanner = Scanner(marker for reader in self._readers for marker in reader.markers())
         self._rows: deque[Rows] = deque()
         self._document: Document | None = None
@@ -84,6 +86,16 @@ class InputFile:
         self._bytes_read += len(block)
         self._collector.share_read = min(1.0, self._bytes_read / (self.size_bytes or 1))
         first, whole_to_line = self._num_lines + 1, 0
+        if (
+            self._document
+            and len(block) >= _LEAST_BULK_BYTES
+            and (steps := batchscope_bulk.decode_block(block))
+        ):
+            self._scan(None)
+            batchscope_bulk.add_steps(self._own, steps, first)
+            self._num_lines += len(steps)
+            self.lines_read += len(steps)
+            return
         numbers: Sequence[int]
         split = None
         if len(block) >= _LEAST_BULK_BYTES:

@@ -1,8 +1,9 @@
 """One engine's samples as they arrive: ranks counted once, and a long log thinned to a bounded size."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from batchscope.analysis.readers.spikes import Spikes
 from batchscope.records.server_log import Event, Sample, ServerLog
 
 _BURST = 64  # consecutive samples are kept together, since rules compare neighbours
@@ -19,6 +20,7 @@ class Track:
         self._recent: deque[Sample] = deque(maxlen=_MOST_RECENT)
         self._by_iteration: dict[int, Sample] = {}
         self._seen = 0
+        self._spikes = Spikes()
 
     @property
     def last(self) -> Sample | None:
@@ -41,6 +43,8 @@ class Track:
             sample.paused, self.evictions = max(sample.paused or 0, self.evictions), 0
         if self._keeps(self._seen):
             self.log.samples.append(sample)
+        else:
+            self._spikes.add([sample])
         self._seen += 1
         self._recent.append(sample)
         if sample.iteration is not None:
@@ -48,8 +52,11 @@ class Track:
                 self._by_iteration = {s.iteration: s for s in self._recent if s.iteration is not None}
             self._by_iteration[sample.iteration] = sample
 
-    def add_many(self, count: int, build: Callable[[int, int], list[Sample]]) -> None:
-        """`build(start, end)` is asked only for those of the `count` samples that will be kept."""
+    def add_many(
+        self, count: int, build: Callable[[int, int], list[Sample]], extremes: Iterable[int]
+    ) -> None:
+        """`build(start, end)` is asked only for those of the `count` samples that are kept or extreme."""
+        self._spikes.add([sample for index in extremes for sample in build(index, index + 1)])
         done = 0
         while done < count:
             end = min(count, done + _BURST - self._seen % _BURST)
@@ -74,11 +81,13 @@ class Track:
     def thin(self) -> None:
         """Drop every other burst."""
         log = self.log
+        self._spikes.add([sample for index, sample in enumerate(log.samples) if index // _BURST % 2])
         log.samples = [sample for index, sample in enumerate(log.samples) if not index // _BURST % 2]
         log.thinning *= 2
 
     def snapshot(self) -> ServerLog:
         self.log.recent = list(self._recent)
+        self.log.spikes = self._spikes.kept() if self.log.thinning > 1 else []
         return self.log
 
     def _keeps(self, index: int) -> bool:

@@ -35,13 +35,13 @@ def swept(grid: Grid) -> list[str]:
     return [knob for knob, values in grid.items() if len(values) > 1] or list(grid)
 
 
-def render_tune(result: TuneResult, grid: Grid, width: int) -> str:
+def render_tune(result: TuneResult, width: int) -> str:
     def wrap(text: str, indent: str = "") -> str:
         return textwrap.fill(
             text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
         )
 
-    knobs = swept(grid)
+    knobs = swept(result.grid)
     parts = [
         wrap(result.caption),
         "\n".join([_table(result, knobs), *(wrap(n, "  ") for n in _notes(result, knobs))]),
@@ -53,7 +53,9 @@ def render_tune(result: TuneResult, grid: Grid, width: int) -> str:
         return "\n\n".join([*parts, wrap(result.reason)])
     label = " (simulated)" * (result.simulated and not result.verified)
     parts.append(
-        wrap(f"Recommended{label}: {describe_settings(result.recommended, list(grid))}. {result.reason}")
+        wrap(
+            f"Recommended{label}: {describe_settings(result.recommended, list(result.grid))}. {result.reason}"
+        )
     )
     finding = next(trial.finding for trial in result.trials if trial.settings == result.recommended)
     if finding and finding.cause not in _NEEDS_NO_FIX:

@@ -76,10 +76,6 @@ def tune(
         print(json.dumps(msgspec.to_builtins(result) | {"folder": str(folder.path)}, indent=2))
     else:
         plot = f" (the plot is {folder.plot_path.name})" * folder.plot_path.exists()
-        print(
-            printable(
-                f"\n{render_tune(result, request.grid, terminal_width())}\n\nFolder: {folder.path}{plot}"
-            )
-        )
+        print(printable(f"\n{render_tune(result, terminal_width())}\n\nFolder: {folder.path}{plot}"))
     if all(trial.outcome is Outcome.FAILED for trial in result.trials):
         raise ServerError(f"The server failed in every trial. Its logs are in {folder.path}.")

@@ -49,6 +49,12 @@ class Range(Struct, frozen=True):
     high: float
 
 
+class PredictedPoint(Range, frozen=True):
+    """In output tokens/s."""
+
+    concurrency: int
+
+
 class Prediction(Struct, frozen=True, kw_only=True):
     """An estimate of what the fix gives. It has either its ranges or `missing`."""
 
@@ -56,6 +62,7 @@ class Prediction(Struct, frozen=True, kw_only=True):
     throughput_ratio: Range | None = None  # after the fix, over now
     output_tokens_per_s: Range | None = None
     stall_ms: Range | None = None  # the longest pause between tokens, where that is what the fix is for
+    curve: list[PredictedPoint] = []  # at rising loads, up to this one; for a fix that lets more run
     assumptions: list[str] = []
     no_gain_from: list[str] = []  # knobs whose rise alone changes nothing
     missing: str | None = None

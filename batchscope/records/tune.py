@@ -101,6 +101,7 @@ class KnobEffect(Struct, frozen=True, kw_only=True):
 
 
 class TuneResult(Struct, frozen=True, kw_only=True):
+    grid: Grid
     trials: list[Trial]
     recommended: Tuned | None
     reason: str
@@ -162,6 +163,12 @@ class TuneFolder:
             self.path, stored.decode(text, stored.Versioned, place).format_version, TUNE_VERSION
         )
         return stored.decode(text, TuneManifest, place)
+
+    def read_result(self) -> TuneResult:
+        self.read_manifest()  # refuses a format that is newer than ours
+        if not self._result_path.exists():
+            raise InputError(f"The tune in {self.path} is unfinished. Run its command again, and it goes on.")
+        return stored.decode(self._result_path.read_bytes(), TuneResult, str(self._result_path))
 
     def write_result(self, result: TuneResult) -> None:
         stored.write_json(self._result_path, result)

@@ -102,7 +102,13 @@ class _Feed:
         if not any(time_s % 1 for _, time_s in timed):  # whole seconds must not come to look precise
             offset_s = round(offset_s)
         events = [event for event in log.events if event.line > self._old_lines]
-        return structs.replace(log, samples=moved(log.samples), recent=moved(log.recent[-64:]), events=events)
+        return structs.replace(
+            log,
+            samples=moved(log.samples),
+            recent=moved(log.recent[-64:]),
+            spikes=moved(log.spikes),
+            events=events,
+        )
 
 
 class ServerWatch:

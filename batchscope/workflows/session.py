@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import structs
 
 from batchscope.analysis.audit import is_distorted
+from batchscope.analysis.curve import Series
 from batchscope.analysis.levels import summarize_level
 from batchscope.analysis.tally import Tally
 from batchscope.engine.limits import Limits, RequestRefused
@@ -65,11 +66,14 @@ def abandon(run: RunFolder) -> None:
 
 def conclude(run: RunFolder) -> Sweep:
     # matplotlib is slow to load, so it must not come before the first request.
-    from batchscope.analysis.plot import plot_sweep
+    from batchscope.analysis.figures import throughput
 
     analysis, caption = analyze([run.path]), run.read_manifest().caption
     run.write_findings(analysis.findings)
-    plot_sweep(analysis.levels or [], analysis.findings[0], caption, run.plot_path)
+    if series := Series.of(levels := analysis.levels or []):
+        run.plot_path.write_bytes(
+            throughput.draw(series, levels, analysis.findings[0], caption).encode("png")
+        )
     return Sweep(run.path, caption, analysis)
 
 

@@ -18,7 +18,7 @@ SMALL = ["--concurrency", 16, "--requests", 64, "--isl", 300, "--osl", 20]
 def in_a_new_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if "draws" not in request.fixturenames:  # a plot takes longer than its trials
-        monkeypatch.setattr("batchscope.analysis.tuning.plot.plot_tune", lambda *_: None)
+        monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", lambda *_: b"")
 
 
 @pytest.fixture

@@ -1,18 +1,28 @@
 """The built-in engine's iteration log."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.fields import Fields, share
 from batchscope.analysis.readers.logs.base import LogReader
 from batchscope.analysis.readers.logs.triton import step_tokens
 from batchscope.analysis.readers.scanner import Marker, Record
+from batchscope.analysis.readers.track import Track
 from batchscope.errors import refuse_newer_format
 from batchscope.records.choices import Device, Policy
-from batchscope.records.iteration import ITERATION_LOG_VERSION
+from batchscope.records.iteration import ITERATION_LOG_VERSION, Iteration
 from batchscope.records.server_log import Sample, ServerKind
 
 _LONGEST_HEADER = 8192
+_LIMITS = ("max_batch_size", "max_num_tokens", "tokens_per_block")
+_COUNTS = (
+    *_LIMITS,
+    *("iteration", "scheduled_requests", "waiting_requests", "paused_requests", "context_requests"),
+    *("context_tokens", "kv_blocks_used", "kv_blocks_free", "kv_blocks_reserved", "graph_batch_size"),
+)
+_NUMBERS = ("start_s", "step_ms", "device_ms")
+_Step = Iteration | SimpleNamespace  # the second from a pasted line, which may lack any field
 
 
 class BatchscopeReader(LogReader):
@@ -47,34 +57,44 @@ class BatchscopeReader(LogReader):
 
     def _read_step(self, record: Record) -> bool:
         fields = Fields(record)
-        scheduled, waiting = fields.count("scheduled_requests"), fields.count("waiting_requests")
-        if scheduled is None or waiting is None:
+        if fields.count("scheduled_requests") is None or fields.count("waiting_requests") is None:
             return False
-        context, context_tokens = fields.count("context_requests"), fields.count("context_tokens")
-        used, free = fields.count("kv_blocks_used"), fields.count("kv_blocks_free")
-        blocks = None if used is None or free is None else used + free
-        sample = Sample(
-            line=record.line,
-            iteration=fields.count("iteration"),
-            time_s=fields.number("start_s"),
-            scheduled=scheduled,
-            waiting=waiting,
-            paused=fields.count("paused_requests"),
-            kv_usage=share(used, blocks),
-            kv_reserved=share(fields.count("kv_blocks_reserved"), blocks),
-            graph=bool(fields.count("graph_batch_size")) if self._on_gpu and context == 0 else None,
-            tokens=step_tokens(scheduled, context, context_tokens),
-            context_requests=context,
-            context_tokens=context_tokens,
-            step_ms=fields.number("step_ms"),
-            device_ms=fields.number("device_ms"),
+        step = SimpleNamespace(
+            **{name: fields.count(name) for name in _COUNTS},
+            **{name: fields.number(name) for name in _NUMBERS},
+            simulated=fields.flag("simulated"),
         )
-        stated = {
-            name: fields.count(name) or None
-            for name in ("max_batch_size", "max_num_tokens", "tokens_per_block")
-        }
-        track = self.collector.add(
-            self.server, record.host, "", sample, stated | {"kv_blocks": blocks or None}
-        )
-        track.log.simulated |= bool(fields.flag("simulated"))
+        self.add(record.host, self.sample_of(step, record.line), step)
         return True
+
+    def sample_of(self, step: _Step, line: int) -> Sample:
+        blocks, context = _pool_blocks(step), step.context_requests
+        return Sample(
+            line=line,
+            iteration=step.iteration,
+            time_s=step.start_s,
+            scheduled=step.scheduled_requests,
+            waiting=step.waiting_requests,
+            paused=step.paused_requests,
+            kv_usage=share(step.kv_blocks_used, blocks),
+            kv_reserved=share(step.kv_blocks_reserved, blocks),
+            graph=bool(step.graph_batch_size) if self._on_gpu and context == 0 else None,
+            tokens=step_tokens(step.scheduled_requests, context, step.context_tokens),
+            context_requests=context,
+            context_tokens=step.context_tokens,
+            step_ms=step.step_ms,
+            device_ms=step.device_ms,
+        )
+
+    def add(self, host: str, sample: Sample, step: _Step) -> Track:
+        stated = {name: getattr(step, name) or None for name in _LIMITS}
+        track = self.collector.add(
+            self.server, host, "", sample, stated | {"kv_blocks": _pool_blocks(step) or None}
+        )
+        track.log.simulated |= bool(step.simulated)
+        return track
+
+
+def _pool_blocks(step: _Step) -> int | None:
+    used, free = step.kv_blocks_used, step.kv_blocks_free
+    return None if used is None or free is None else used + free

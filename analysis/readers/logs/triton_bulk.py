@@ -57,13 +57,19 @@ class Rows:
         rows = zip(self.counts(start, end), lines, times, strict=True)
         return [sample for row in rows if (sample := build_sample(*row))]
 
+    def extremes(self) -> set[int]:
+        """Where the batch, the queue and the pool are at their highest and lowest."""
+        active, scheduled = self.columns[triton.ACTIVE], self.columns[triton.SCHEDULED]
+        heights = [active, scheduled, active - scheduled, self.columns.get(triton.USED_BLOCKS, active)]
+        return {int(at) for each in heights if len(each) for at in (each.argmax(), each.argmin())}
+
     def add_to(self, reader: TritonReader) -> None:
         for run in _runs(self):
             (first,), (counts,) = run.samples(0, 1), run.counts(0, 1)
             track = reader.add(run.host, first, counts, simulated=run.simulated)
             if track.last is first:
                 rest = run.take(slice(1, None))
-                track.add_many(len(rest.lines), rest.samples)
+                track.add_many(len(rest.lines), rest.samples, rest.extremes())
             else:  # another rank gave it, so it may have given the next ones too
                 for sample in run.samples(1, len(run.lines)):
                     reader.add(run.host, sample, counts, simulated=run.simulated)

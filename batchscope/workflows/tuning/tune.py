@@ -64,6 +64,7 @@ def tune(
     engine = next((trial.engine for trial in trials if trial.engine), None)
     subject = f"{engine.model} on {engine.device_name}" if engine else "the launched server"
     result = TuneResult(
+        grid=request.grid,
         trials=trials,
         recommended=pick.trial.settings if pick.trial and pick.is_recommended else None,
         reason=pick.reason + (" That is by the real engine's figures." if verified and pick.trial else ""),
@@ -151,10 +152,9 @@ def _verify(
 
 
 def _save(result: TuneResult, request: TuneRequest, folder: TuneFolder) -> None:
-    from batchscope.analysis.tuning.plot import plot_tune  # matplotlib is slow to load
+    from batchscope.analysis.figures import tuning  # matplotlib is slow to load
 
     if any(trial.outcome is Outcome.RAN for trial in result.trials):
-        plot_tune(
-            result, request.grid, Slo.parse(request.load.slo) if request.load.slo else None, folder.plot_path
-        )
+        slo = Slo.parse(request.load.slo) if request.load.slo else None
+        folder.plot_path.write_bytes(tuning.draw(result, slo, result.caption).encode("png"))
     folder.write_result(result)

@@ -1,0 +1,3 @@
+"""Private: matplotlib figures, a module each. They are narrow, so that a phone can show them."""
+
+__all__: list[str] = []
