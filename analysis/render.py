@@ -1,6 +1,7 @@
 """Levels and findings as plain text."""
 
 import textwrap
+from collections.abc import Callable
 
 from batchscope.records.finding import Finding, Prediction
 from batchscope.records.load import Level, Stats
@@ -8,10 +9,22 @@ from batchscope.terminal import printable
 
 _LABEL_WIDTH = 12
 _MOST_SPANS = 4
+_LEVEL_NOTES: tuple[tuple[Callable[[Level], object], str], ...] = (
+    (lambda x: not x.valid, "! invalid: the generator did not deliver this load."),
+    (lambda x: x.output_tokens_estimated, "~ tokens/s are estimated: the server gave no token counts."),
+    (lambda x: x.effective_batch_estimated, "~ the batch is estimated from latencies."),
+    (lambda x: x.audit and not x.steady, "* too short for a steady state: ramp-up and drain are included."),
+    (lambda x: x.simulated, "These figures are simulated."),
+)
 
 
 def render_levels(levels: list[Level]) -> str:
     """Without an SLO it fits 80 columns, so that it survives a paste into a bug report."""
+    return "\n".join(align(level_rows(levels)) + level_notes(levels))
+
+
+def level_rows(levels: list[Level]) -> list[list[str]]:
+    """The first two are the header."""
     first = levels[0]
     load = "speedup" if first.speedup else "req/s" if first.rate else "clients"
     rows = [
@@ -19,19 +32,11 @@ def render_levels(levels: list[Level]) -> str:
         [load, "ok/failed", "tokens/s", "+-", "batch", "p50/p99", "p50/p99", "p50/p99", "SLO", "req/s"],
         *map(_level_row, levels),
     ]
-    lines = align([row if first.goodput else row[:-2] for row in rows])
-    for holds, note in (
-        (lambda x: not x.valid, "! invalid: the generator did not deliver this load."),
-        (lambda x: x.output_tokens_estimated, "~ tokens/s are estimated: the server gave no token counts."),
-        (lambda x: x.effective_batch_estimated, "~ the batch is estimated from latencies."),
-        (
-            lambda x: x.audit and not x.steady,
-            "* too short for a steady state: ramp-up and drain are included.",
-        ),
-        (lambda x: x.simulated, "These figures are simulated."),
-    ):
-        lines += [note] * any(map(holds, levels))
-    return "\n".join(lines)
+    return [row if first.goodput else row[:-2] for row in rows]
+
+
+def level_notes(levels: list[Level]) -> list[str]:
+    return [note for holds, note in _LEVEL_NOTES if any(map(holds, levels))]
 
 
 def align(rows: list[list[str]]) -> list[str]:
@@ -61,7 +66,7 @@ def render_finding(finding: Finding, width: int) -> str:
     for label, items in (
         (finding.confidence.value, [finding.basis]),
         ("at", [finding.at]),
-        ("when", [_describe_spans(finding)]),
+        ("when", [describe_spans(finding)]),
         ("evidence", finding.evidence),
         ("not this", finding.ruled_out),
         ("fix", [finding.fix]),
@@ -87,7 +92,7 @@ def _describe_gain(gain: Prediction) -> list[str]:
     return [gain.summary, f"raising {knobs} instead gives nothing" * bool(knobs)]
 
 
-def _describe_spans(finding: Finding) -> str | None:
+def describe_spans(finding: Finding) -> str | None:
     if finding.time_share is None:
         return None
     spans = [

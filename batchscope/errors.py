@@ -1,5 +1,7 @@
 """Errors that reach the user as a message and an exit status, never as a traceback."""
 
+GATE_FAILED = 1  # the exit status where a check that the user asked for fails
+
 
 class BatchscopeError(Exception):
     exit_status = 2

@@ -55,7 +55,7 @@ class _Bins:
         return _Binned(mean, least, most)
 
 
-def draw(server: Server, finding: Finding | None, levels: list[Level]) -> Chart:
+def draw(server: Server, finding: Finding | None, levels: list[Level], caption: str = "") -> Chart:
     bins, samples = _Bins(server), server.samples
     has_pool = any(sample.kv_usage is not None for sample in samples)
     chart, (axes, *lower) = style.new_chart(
@@ -96,7 +96,7 @@ def draw(server: Server, finding: Finding | None, levels: list[Level]) -> Chart:
     is_binned = len(samples) > len(bins.x)
     unlogged = has_pool and server.reserves and all(sample.kv_reserved is None for sample in samples)
     notes = [
-        "Simulated." * server.log.simulated,
+        *style.caveats([], caption, simulated=server.log.simulated),
         "Lines are means, and bands the extremes." * is_binned,
         "This server logs reserved blocks as free." * unlogged,
     ]

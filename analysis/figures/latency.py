@@ -5,7 +5,8 @@ from collections.abc import Callable
 from matplotlib.axes import Axes
 
 from batchscope.analysis.figures import style
-from batchscope.analysis.figures.style import Chart, amount
+from batchscope.analysis.figures.style import Chart
+from batchscope.analysis.figures.words import amount
 from batchscope.records.load import Level, Stats
 from batchscope.records.slo import Slo
 
@@ -13,7 +14,7 @@ _PERCENTILES = (("p50", "o-", style.BLUE), ("p90", "s--", style.GREEN), ("p99", 
 _QUEUED = 0.8
 
 
-def draw_percentiles(levels: list[Level], slo: Slo | None) -> Chart | None:
+def draw_percentiles(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart | None:
     levels = sorted((x for x in levels if x.ttft_ms.p50 and x.itl_ms.p50), key=lambda x: x.concurrency)
     if not levels:
         return None
@@ -42,7 +43,7 @@ def draw_percentiles(levels: list[Level], slo: Slo | None) -> Chart | None:
                 linewidth=0,
                 label="requests queue",
             )
-    return style.finish(chart, style.caveats(levels))
+    return style.finish(chart, style.caveats(levels, caption))
 
 
 def _draw_panel(
@@ -60,7 +61,7 @@ def _draw_panel(
     axes.set_ylabel(name)
 
 
-def draw_speed(levels: list[Level], slo: Slo | None) -> Chart | None:
+def draw_speed(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart | None:
     def place(level: Level) -> tuple[float, float]:
         return 1e3 / (level.itl_ms.mean or 1), level.output_tokens_per_s
 
@@ -100,4 +101,4 @@ def draw_speed(levels: list[Level], slo: Slo | None) -> Chart | None:
     axes.set(xlabel="A user's tokens/s, once the reply has begun", ylabel="Output tokens/s")
     axes.set(xlim=(0, 1.12 * max(*speeds, least_speed)), ylim=(0, 1.2 * max(*rates, 1)))
     style.name_points(axes, [(*place(level), f"{level.concurrency:,}") for level in reversed(levels)], (0, 9))
-    return style.finish(chart, style.caveats(levels))
+    return style.finish(chart, style.caveats(levels, caption))

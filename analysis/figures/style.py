@@ -24,9 +24,15 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = (
     "#d55e00",
     "#767676",
 )
-_WIDTH_IN, _FRAME_IN, _PANEL_IN = 5.6, 1.5, 2.1
-_TITLE_CHARACTERS, _NOTE_CHARACTERS = 56, 84
+_WIDTH_IN, _FRAME_IN, _PANEL_IN = 5.0, 1.5, 2.0
+_TITLE_CHARACTERS, _NOTE_CHARACTERS = 50, 66
 _DPI = 150
+_BACKING = {
+    "facecolor": "white",
+    "edgecolor": "none",
+    "alpha": 0.75,
+    "pad": 0.8,
+}  # where a line crosses a label
 
 
 class Chart(Figure):
@@ -49,8 +55,9 @@ def new_chart(
 ) -> tuple[Chart, list[Axes]]:
     chart = Chart(figsize=(_WIDTH_IN, _FRAME_IN + stretch * _PANEL_IN * panels), layout="constrained")
     chart.title = title
-    lines = textwrap.fill(printable(title), _TITLE_CHARACTERS, break_on_hyphens=False)
-    chart.suptitle(lines, x=0.015, ha="left", fontsize=11, fontweight="bold", parse_math=False)
+    chart.suptitle(
+        _even_lines(printable(title)), x=0.015, ha="left", fontsize=11, fontweight="bold", parse_math=False
+    )
     every = list(chart.subplots(panels, sharex=shares_x, squeeze=False)[:, 0])
     for axes in every:
         axes.spines[["top", "right"]].set_visible(False)
@@ -62,6 +69,12 @@ def new_chart(
     return chart, every
 
 
+def _even_lines(title: str) -> str:
+    """As few as fit, with no word left alone on the last."""
+    ways = (textwrap.wrap(title, width, break_on_hyphens=False) for width in range(20, _TITLE_CHARACTERS + 1))
+    return "\n".join(min(ways, key=len))
+
+
 def finish(chart: Chart, notes: Iterable[str]) -> Chart:
     """One legend for all panels, below them, with the notes as its heading."""
     named = {
@@ -69,8 +82,9 @@ def finish(chart: Chart, notes: Iterable[str]) -> Chart:
         for axes in chart.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    note = textwrap.fill(printable(" ".join(filter(None, notes))), _NOTE_CHARACTERS - 12)
-    columns = 1 if max(map(len, named), default=0) > 34 else 2 if max(map(len, named), default=0) > 16 else 3
+    note = textwrap.fill(printable(" ".join(filter(None, notes))), _NOTE_CHARACTERS)
+    longest = max(map(len, named), default=0)
+    columns = 1 if longest > 28 else 2 if longest > 14 else 3
     legend = chart.legend(
         named.values(),
         [printable(label) for label in named],
@@ -96,8 +110,9 @@ def styles() -> Iterator[tuple[str, str]]:
     )
 
 
-def caveats(levels: Sequence[Level], *, simulated: bool = False) -> list[str]:
+def caveats(levels: Sequence[Level], caption: str = "", *, simulated: bool = False) -> list[str]:
     return [
+        caption and f"{caption}.",
         "Simulated." * (simulated or any(level.simulated for level in levels)),
         "Token counts are estimated." * any(level.output_tokens_estimated for level in levels),
     ]
@@ -106,7 +121,10 @@ def caveats(levels: Sequence[Level], *, simulated: bool = False) -> list[str]:
 def mark_invalid(
     axes: Axes, levels: Sequence[Level], place: Callable[[Level], tuple[float | None, float | None]]
 ) -> None:
-    points = [point for level in levels if not level.valid and None not in (point := place(level))]
+    mark_invalid_points(axes, [point for x in levels if not x.valid and None not in (point := place(x))])
+
+
+def mark_invalid_points(axes: Axes, points: Sequence[tuple[float | None, float | None]]) -> None:
     if points:
         axes.plot(
             *zip(*points, strict=True), "X", color=RED, markersize=11, label="invalid: load not delivered"
@@ -134,15 +152,13 @@ def name_points(
     taken: list[tuple[float, float]] = []
     for x, y, text in points:
         across, up = to_panel.transform((x, y))
-        if all(abs(across - other[0]) > 0.12 or abs(up - other[1]) > 0.09 for other in taken):
+        if all(abs(across - other[0]) > 0.14 or abs(up - other[1]) > 0.09 for other in taken):
             taken.append((across, up))
             side = "left" if across < 0.06 else "center"
-            axes.annotate(text, (x, y), xytext=offset, textcoords="offset points", ha=side, fontsize=9.5)
+            axes.annotate(
+                text, (x, y), xytext=offset, textcoords="offset points", ha=side, fontsize=9.5, bbox=_BACKING
+            )
 
 
 def load_axis_name(levels: Sequence[Level]) -> str:
     return "Requests in flight" if levels and (levels[0].rate or levels[0].speedup) else "Clients"
-
-
-def amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 20 else f"{value:.3g}"

@@ -4,7 +4,8 @@ from matplotlib.axes import Axes
 
 from batchscope.analysis.curve import Series, highest
 from batchscope.analysis.figures import style
-from batchscope.analysis.figures.style import Chart, amount
+from batchscope.analysis.figures.style import Chart
+from batchscope.analysis.figures.words import amount
 from batchscope.records.finding import Cause, Finding, Prediction
 from batchscope.records.load import Level
 
@@ -40,9 +41,7 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     chart.axes[-1].set_xlabel(style.load_axis_name(levels))
     chart.axes[-1].locator_params(axis="x", integer=True)
     estimated = "The batch is estimated." * any(level.effective_batch_estimated for level in levels)
-    return style.finish(
-        chart, [caption and f"{caption}.", *style.caveats(levels, simulated=is_simulated), estimated]
-    )
+    return style.finish(chart, [*style.caveats(levels, caption, simulated=is_simulated), estimated])
 
 
 def _title(series: Series) -> str:

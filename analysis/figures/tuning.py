@@ -67,7 +67,7 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
                 axes, [(ms, t.output_tokens_per_s, value_of(main, t)) for ms, t in points], (0, 10)
             )
     estimated = "The profile is an estimate." * result.estimated
-    return style.finish(chart, [caption and f"{caption}.", *style.caveats(result.trials), estimated])
+    return style.finish(chart, [*style.caveats(result.trials, caption), estimated])
 
 
 def _draw_lines(

@@ -4,6 +4,7 @@ import numpy as np
 
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
+from batchscope.analysis.figures.words import amount
 from batchscope.analysis.tally import Columns
 from batchscope.records.load import Level
 
@@ -24,7 +25,7 @@ def draw(requests: Columns, level: Level) -> Chart:
         share = wait_s.sum() / max((end_s - start_s)[is_streamed].sum(), 1e-9)
         title = f"{load}, {share:.0%} of a request's time goes on waiting for its first token"
     else:
-        title = f"{load}, a request takes {style.amount(float(np.median(end_s - start_s)))} s"
+        title = f"{load}, a request takes {amount(float(np.median(end_s - start_s)))} s"
     chart, (axes,) = style.new_chart(title, stretch=1.7)
 
     even = np.linspace(0, len(order) - 1, min(len(order), _MOST_ROWS)).round().astype(int)

@@ -1,3 +1,3 @@
-"""Private: reports and comparisons, as a page of blocks and as HTML, Markdown, a notebook, CSV or a trace."""
+"""Private: pages and exports. A page is a list of blocks, which a module for each format writes out."""
 
 __all__: list[str] = []

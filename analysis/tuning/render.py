@@ -6,10 +6,10 @@ from functools import partial
 
 from batchscope.analysis.render import align, percentiles, render_finding
 from batchscope.analysis.servers import DIALECTS
-from batchscope.records.finding import Cause
+from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Stats
 from batchscope.records.server_log import ServerKind
-from batchscope.records.tune import Grid, Outcome, Trial, Tuned, TuneResult, Verified
+from batchscope.records.tune import Grid, Outcome, Trial, Tuned, TuneResult
 
 _OUTCOMES = {
     Outcome.DOES_NOT_FIT: "does not fit in memory",
@@ -41,32 +41,42 @@ def render_tune(result: TuneResult, width: int) -> str:
             text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
         )
 
-    knobs = swept(result.grid)
-    parts = [
-        wrap(result.caption),
-        "\n".join([_table(result, knobs), *(wrap(n, "  ") for n in _notes(result, knobs))]),
+    rows = trial_rows(result)
+    lines = [
+        f"{line}  {row[-1]}".rstrip() for line, row in zip(align([r[:-1] for r in rows]), rows, strict=True)
     ]
+    parts = [wrap(result.caption), "\n".join([*lines, *(wrap(note, "  ") for note in trial_notes(result))])]
     if result.verified:
-        parts.append(_verified_table(result.verified, knobs))
+        parts.append("\n".join([f"{verified_title(result)}:", *align(verified_rows(result))]))
     parts += [wrap(effect.summary) for effect in result.knobs if effect.summary]
     if result.recommended is None:
         return "\n\n".join([*parts, wrap(result.reason)])
-    label = " (simulated)" * (result.simulated and not result.verified)
-    parts.append(
-        wrap(
-            f"Recommended{label}: {describe_settings(result.recommended, list(result.grid))}. {result.reason}"
-        )
-    )
-    finding = next(trial.finding for trial in result.trials if trial.settings == result.recommended)
-    if finding and finding.cause not in _NEEDS_NO_FIX:
+    parts.append(wrap(f"{describe_choice(result)}. {result.reason}"))
+    if finding := remaining_limit(result):
         parts.append(f"What still binds there:\n{render_finding(finding, width)}")
-    for server, lines in result.config.items():
-        parts.append("\n  ".join([f"For {DIALECTS[ServerKind(server)].title}:", *lines]))
+    parts += ["\n  ".join([f"For {title}:", *lines]) for title, lines in titled_config(result)]
     return "\n\n".join(parts)
 
 
-def _table(result: TuneResult, knobs: list[str]) -> str:
-    trials = result.trials
+def describe_choice(result: TuneResult) -> str:
+    if result.recommended is None:
+        return "No setting is recommended"
+    label = " (simulated)" * (result.simulated and not result.verified)
+    return f"Recommended{label}: {describe_settings(result.recommended, list(result.grid))}"
+
+
+def remaining_limit(result: TuneResult) -> Finding | None:
+    finding = next((trial.finding for trial in result.trials if trial.settings == result.recommended), None)
+    return finding if finding and finding.cause not in _NEEDS_NO_FIX else None
+
+
+def titled_config(result: TuneResult) -> list[tuple[str, list[str]]]:
+    return [(DIALECTS[ServerKind(server)].title, lines) for server, lines in result.config.items()]
+
+
+def trial_rows(result: TuneResult) -> list[list[str]]:
+    """The first two are the header."""
+    trials, knobs = result.trials, swept(result.grid)
     columns: list[tuple[str, str, Callable[[Trial], str]]] = [
         ("", "", lambda t: "*" * (t.settings == result.recommended) + "!" * (not t.valid)),
         *(("", knob, partial(value_of, knob)) for knob in knobs),
@@ -88,12 +98,11 @@ def _table(result: TuneResult, knobs: list[str]) -> str:
         [top, name, *column] for (top, name, _), column in zip(columns, cells, strict=True) if any(column)
     ]
     ends = ["", "limit", *(_OUTCOMES.get(trial.outcome) or str(trial.limit) for trial in trials)]
-    lines = align([list(row) for row in zip(*shown, strict=True)])
-    return "\n".join(f"{line}  {end}".rstrip() for line, end in zip(lines, ends, strict=True))
+    return [list(row) for row in zip(*shown, ends, strict=True)]
 
 
-def _notes(result: TuneResult, knobs: list[str]) -> list[str]:
-    trials, notes = result.trials, []
+def trial_notes(result: TuneResult) -> list[str]:
+    trials, knobs, notes = result.trials, swept(result.grid), []
     if result.simulated:
         notes.append(
             "These figures are simulated" + (", from an estimated profile." if result.estimated else ".")
@@ -109,7 +118,7 @@ def _notes(result: TuneResult, knobs: list[str]) -> list[str]:
     return notes + [f"At {describe_settings(t.settings, knobs)}: {t.error}" for t in first_of_kind.values()]
 
 
-def _verified_table(verified: list[Verified], knobs: list[str]) -> str:
+def verified_rows(result: TuneResult) -> list[list[str]]:
     def pair(predicted: Stats, measured: Stats) -> str:
         return (
             "-"
@@ -117,8 +126,9 @@ def _verified_table(verified: list[Verified], knobs: list[str]) -> str:
             else f"{predicted.p50:,.1f} / {measured.p50:,.1f}"
         )
 
+    knobs = swept(result.grid)
     rows = [[*knobs, "tokens/s", "error", "TTFT ms p50", "ITL ms p50"]]
-    for each in verified:
+    for each in result.verified:
         predicted, measured = each.predicted, each.measured
         rows.append(
             [
@@ -129,7 +139,9 @@ def _verified_table(verified: list[Verified], knobs: list[str]) -> str:
                 pair(predicted.itl_ms, measured.itl_ms),
             ]
         )
-    device = next(
-        (each.measured.engine.device_name for each in verified if each.measured.engine), "the engine"
-    )
-    return "\n".join([f"Simulated / measured on {device}:", *align(rows)])
+    return rows
+
+
+def verified_title(result: TuneResult) -> str:
+    devices = (each.measured.engine.device_name for each in result.verified if each.measured.engine)
+    return f"Simulated / measured on {next(devices, 'the engine')}"

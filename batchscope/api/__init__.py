@@ -1,1 +1,8 @@
 """The Python API. Import its names from `batchscope`."""
+
+from batchscope.api.comparison import Comparison, compare
+from batchscope.api.finding import Finding
+from batchscope.api.functions import analyze, load, sweep, tune
+from batchscope.api.run import Run
+
+__all__ = ["Comparison", "Finding", "Run", "analyze", "compare", "load", "sweep", "tune"]

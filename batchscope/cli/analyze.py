@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from batchscope.cli.flags import Json, option
-from batchscope.errors import InputError
+from batchscope.errors import GATE_FAILED, InputError
 from batchscope.records.finding import Cause, Finding
 from batchscope.terminal import notify
 
-_GATE_FAILED = 1
 _INTERVAL_S = 2.0
 _LONGEST_S = 1e9
 
@@ -81,7 +80,7 @@ def analyze(
         raise ended_by
     if tripped := [finding.cause for finding in analysis.findings if finding.cause in gate]:
         notify(f"--fail-on: found {', '.join(dict.fromkeys(tripped))}")
-        raise typer.Exit(_GATE_FAILED)
+        raise typer.Exit(GATE_FAILED)
 
 
 def _parse_causes(lists: list[str]) -> set[Cause]:

@@ -10,6 +10,8 @@ from batchscope import __version__
 from batchscope.cli import bench
 from batchscope.cli.analyze import analyze
 from batchscope.cli.calibrate import calibrate
+from batchscope.cli.compare import compare
+from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
 from batchscope.cli.tune import tune
@@ -20,7 +22,7 @@ _INTERRUPTED = 130
 
 # Plain help: rich's tables cut long flags short in an 80-column terminal.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (sweep, analyze, tune, calibrate, serve):
+for _command in (sweep, analyze, report, compare, tune, calibrate, serve):
     app.command()(_command)
 app.command(context_settings=bench.CONTEXT)(bench.bench)
 

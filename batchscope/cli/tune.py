@@ -8,7 +8,7 @@ import typer
 
 from batchscope.cli.flags import ENGINE_FLAGS, Json, option, takes_flags
 from batchscope.cli.load_flags import LOAD_FLAGS
-from batchscope.errors import InputError, ServerError
+from batchscope.errors import ServerError
 
 _LISTS: dict[str, tuple[Any, Any]] = {
     "max_num_tokens": (str, option("Token budgets to try.", "256 to 32768, with no other list", "N,N,...")),
@@ -68,8 +68,6 @@ def tune(
     from batchscope.workflows.tuning import tune as workflow
     from batchscope.workflows.tuning.request import settle_tune
 
-    if not launch_timeout > 0:
-        raise InputError("--launch-timeout must be above 0.")
     request = settle_tune(scenario, lists, load_flags, engine_flags, launch)
     result, folder = workflow.tune(request, out, verify=verify, launch_timeout_s=launch_timeout)
     if as_json:

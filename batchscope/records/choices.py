@@ -59,3 +59,11 @@ class DriverKind(StrEnum):
 class LogFormat(StrEnum):
     JSONL = "jsonl"
     TRITON = "triton"
+
+
+class ReportFormat(StrEnum):
+    HTML = "html"
+    NOTEBOOK = "ipynb"
+    MARKDOWN = "md"
+    CSV = "csv"
+    PERFETTO = "perfetto"

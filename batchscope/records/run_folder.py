@@ -8,13 +8,14 @@ import msgspec
 
 from batchscope.errors import refuse_newer_format
 from batchscope.records.finding import Finding
-from batchscope.records.iteration import EngineInfo
+from batchscope.records.iteration import EngineInfo, Iteration
 from batchscope.records.load import Level, RequestRecord
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.stored import Versioned, append_line, decode, make_folder, read_lines, write_json
 
 FORMAT_VERSION = 1
+_HEADER_START = b'{"batchscope_iteration_log"'
 
 
 class Manifest(Versioned, frozen=True, kw_only=True):
@@ -95,3 +96,6 @@ class RunFolder:
 
     def iter_requests(self, from_byte: int = 0) -> Iterator[RequestRecord]:
         return read_lines(self._requests_path, RequestRecord, from_byte)
+
+    def iter_iterations(self) -> Iterator[Iteration]:
+        return read_lines(self.iterations_path, Iteration, skip=_HEADER_START)

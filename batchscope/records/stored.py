@@ -53,12 +53,15 @@ def append_line(path: Path, value: object) -> None:
         stream.write(msgspec.json.encode(value) + b"\n")
 
 
-def read_lines(path: Path, kind: type[T], from_byte: int = 0) -> Iterator[T]:
+def read_lines(path: Path, kind: type[T], from_byte: int = 0, *, skip: bytes | None = None) -> Iterator[T]:
+    """`skip` is how lines of another kind begin."""
     if not path.exists():
         return
     with path.open("rb") as stream:
         stream.seek(from_byte)
         for number, line in enumerate(stream, 1):
+            if skip and line.startswith(skip):
+                continue
             try:
                 yield decode(line, kind, f"{path}:{number}")
             except InputError:

@@ -52,6 +52,11 @@ def validated(data: object, kind: type[S]) -> S:
         raise InputError(f"{where}{problem.replace('`', '')}.") from error
 
 
+def suggest_name(name: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(known)}."
+
+
 def _check_names(data: object, kind: msgspec.inspect.Type, prefix: str) -> None:
     """Refuse unknown keys and choices, naming the right ones: msgspec's own errors do not."""
     if isinstance(kind, msgspec.inspect.UnionType):
@@ -69,7 +74,5 @@ def _check_names(data: object, kind: msgspec.inspect.Type, prefix: str) -> None:
     known = {field.encode_name: field.type for field in kind.fields}
     for key, value in data.items():
         if key not in known:
-            nearest = difflib.get_close_matches(str(key), known, n=1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(known)}."
-            raise InputError(f"Unknown key {prefix}{key}. {hint}")
+            raise InputError(f"Unknown key {prefix}{key}. {suggest_name(str(key), list(known))}")
         _check_names(value, known[key], f"{prefix}{key}.")

@@ -54,7 +54,11 @@ class TuneRequest:
         )
         if load.dataset:
             return f"{level}, the requests of {Path(load.dataset).name}"
-        return f"{level}, {load.isl} tokens in and {load.osl} out" if load.isl and load.osl else level
+        if load.isl and load.osl:
+            return f"{level}, {load.isl} tokens in and {load.osl} out"
+        return (
+            level + f", {load.isl} tokens in" * bool(load.isl) + f", {load.osl} tokens out" * bool(load.osl)
+        )
 
     def fingerprint(self, profile: object) -> str:
         """A digest, since a command or a header may hold a key. The lists are left out, so they may grow."""

@@ -39,6 +39,8 @@ _VERIFIED_TRIALS = 3
 def tune(
     request: TuneRequest, out: Path | None, *, verify: bool, launch_timeout_s: float
 ) -> tuple[TuneResult, TuneFolder]:
+    if not launch_timeout_s > 0:
+        raise InputError("--launch-timeout must be above 0.")
     if verify and (request.engine is None or request.engine.device is not Device.SIM):
         raise InputError("--verify checks simulated trials on the real engine, and these trials are real.")
     model = LoadedModel(request.engine, notify) if request.engine else None

@@ -1,0 +1,3 @@
+"""Private: set runs side by side. The first is the baseline."""
+
+__all__: list[str] = []

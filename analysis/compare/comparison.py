@@ -1,0 +1,96 @@
+"""A comparison's result."""
+
+from msgspec import Struct
+
+from batchscope.analysis.compare import differences, gate
+from batchscope.analysis.compare.changes import METRICS, Change, Load, Verdict, changes, readings
+from batchscope.analysis.figures.words import amount
+from batchscope.analysis.report.subject import Subject, Value
+from batchscope.records.finding import Finding
+from batchscope.records.load import Level
+
+
+class ComparedRun(Struct, frozen=True, kw_only=True):
+    name: str
+    caption: str
+    tool: str
+    levels: list[Level]
+    findings: list[Finding]
+    simulated: bool
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    summary: list[str]
+    warnings: list[str]
+    settings: dict[str, list[Value | None]]  # those that differ, with each run's value
+    changes: list[Change]
+    regressions: list[str] | None  # None unless a gate was asked for
+    runs: list[ComparedRun]
+    simulated: bool
+
+
+def compare(runs: list[Subject], tolerances: gate.Tolerances | None) -> Comparison:
+    baseline, *others = runs
+    found = {run.name: changes(run.name, baseline, run) for run in others}
+    return Comparison(
+        summary=[line for name, some in found.items() for line in _summarize(name, baseline, some)],
+        warnings=list(
+            dict.fromkeys(x for run in others for x in differences.warnings(run.name, baseline, run))
+        ),
+        settings=differences.differing_settings(runs),
+        changes=[change for some in found.values() for change in some],
+        regressions=None
+        if tolerances is None
+        else [x for name, some in found.items() for x in gate.regressions(name, baseline, some, tolerances)],
+        runs=[
+            ComparedRun(
+                name=run.name,
+                caption=run.caption,
+                tool=run.tool or "batchscope",
+                levels=run.levels,
+                findings=run.findings,
+                simulated=run.simulated,
+            )
+            for run in runs
+        ],
+        simulated=any(run.simulated for run in runs),
+    )
+
+
+def describe_change(change: Change) -> str:
+    share = change.change
+    return "-" if share is None else f"x{1 + share:,.1f}" if share >= 1 else f"{share:+z.1%}"
+
+
+def _highest_load(run: Subject) -> Load:
+    return max(readings(run, whole_run=False))
+
+
+def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
+    rates = [x for x in some if x.metric == "throughput" and x.verdict is not Verdict.INVALID]
+    if not rates:
+        return [f"{name} and {baseline.name} share no valid level whose throughput could be compared."]
+    top = rates[-1]
+    label = " (simulated)" if top.simulated else " (estimated)" * top.estimated
+    judged = (
+        "within the noise" if top.verdict is Verdict.WITHIN_NOISE else f"{top.verdict} by more than the noise"
+    )
+    lines = [
+        f"At {top.at}, {name} gives {amount(top.value)} tokens/s against {amount(top.baseline)} for "
+        f"{baseline.name}{label}: {describe_change(top)}, which is {judged}."
+    ]
+    gain = baseline.finding.predicted_gain if baseline.finding else None
+    if (
+        gain
+        and (rate := gain.output_tokens_per_s)
+        and top.verdict is Verdict.BETTER
+        and top.at == _highest_load(baseline)
+    ):
+        lines.append(
+            f"For its fix, {baseline.name} was predicted to give {amount(rate.low)} to {amount(rate.high)}."
+        )
+    if worse := dict.fromkeys(
+        METRICS[x.metric].title.partition(",")[0] for x in some if x.verdict is Verdict.WORSE and x is not top
+    ):
+        lines.append(f"Worse in {name}, at one load or more: {', '.join(worse)}.")
+    return lines

@@ -1,0 +1,64 @@
+"""Which settings differ between runs, and what makes a comparison of them unfair."""
+
+from collections.abc import Iterator
+
+from batchscope.analysis.compare.changes import load_of, readings
+from batchscope.analysis.report.settings import describe
+from batchscope.analysis.report.subject import Subject, Value
+from batchscope.records.load import Level
+
+_WORKLOAD = ("model", "dataset", "prefix_tokens", "prefixes", "arrivals", "stream", "extra_body")
+_STATED_LENGTHS = ("isl", "osl")
+_OTHER_LENGTH = 1.1
+
+
+def differing_settings(runs: list[Subject]) -> dict[str, list[Value | None]]:
+    """A setting that is known of only some runs is not known to differ."""
+    every = [run.server_settings | run.load_settings for run in runs]
+    columns = {name: [each.get(name) for each in every] for settings in every for name in settings}
+    is_whole = all(run.requests for run in runs)  # our own runs state all of their load
+    for name in {name for run in runs for name in run.load_settings} if is_whole else ():
+        columns[name] = ["not set" if value is None else value for value in columns[name]]
+    return {name: values for name, values in columns.items() if len(set(values) - {None}) > 1}
+
+
+def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
+    differing = differing_settings([baseline, other])
+    # Other tools' lengths are means, which are checked below with room for chance.
+    keys = _WORKLOAD + _STATED_LENGTHS * (not baseline.tool and not other.tool)
+    unlike = [
+        f"{key} is {describe(x[1])}, not {describe(x[0])}" for key, x in differing.items() if key in keys
+    ]
+    if unlike := unlike + _unlike_lengths(baseline.levels, other.levels):
+        yield f"The workloads differ: in {name}, {'; '.join(unlike)}."
+    if baseline.simulated != other.simulated:
+        which = (name, "the baseline") if other.simulated else ("the baseline", name)
+        yield "Of the two, {} is simulated and {} is not.".format(*which)
+    if baseline.tool != other.tool:
+        yield (
+            f"{name} was measured by {other.tool or 'batchscope'}, and the baseline by "
+            f"{baseline.tool or 'batchscope'}. Their clients add different delays. Throughput is compared "
+            "over whole levels, ramp-up and drain included."
+        )
+    before, after = (readings(run, whole_run=False) for run in (baseline, other))
+    if not before or not after:
+        yield f"{name if before else 'The baseline'} has no levels of load, so no figure is compared."
+    elif alone := sorted(before.keys() ^ after.keys()):
+        yield f"Not compared, since only one of {name} and the baseline ran it: {', '.join(map(str, alone))}."
+
+
+def _unlike_lengths(before: list[Level], after: list[Level]) -> list[str]:
+    shared = {*map(load_of, before)} & {*map(load_of, after)}
+    ones, twos = ([x for x in levels if load_of(x) in shared and x.completed] for levels in (before, after))
+    pairs = zip(("prompts", "replies"), _mean_lengths(ones), _mean_lengths(twos), strict=True)
+    return [
+        f"{noun} average {two:,.0f} tokens, not {one:,.0f}"
+        for noun, one, two in pairs
+        if one and two and max(one, two) > _OTHER_LENGTH * min(one, two)
+    ]
+
+
+def _mean_lengths(levels: list[Level]) -> tuple[float, float]:
+    count = sum(level.completed for level in levels) or 1
+    prompts = sum((level.mean_input_tokens or 0) * level.completed for level in levels)
+    return prompts / count, sum(level.output_tokens for level in levels) / count

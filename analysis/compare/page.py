@@ -1,0 +1,69 @@
+"""A comparison as a page, and as a flat table."""
+
+from msgspec import structs
+
+from batchscope.analysis.compare.changes import METRICS, Change, Verdict
+from batchscope.analysis.compare.comparison import Comparison, describe_change
+from batchscope.analysis.figures.words import amount
+from batchscope.analysis.report.blocks import Block, Card, Fields, Heading, Paragraph, Table, entries
+from batchscope.analysis.report.rows import Rows, plain
+from batchscope.analysis.report.settings import describe
+
+
+def opening(comparison: Comparison) -> list[Block]:
+    first, *more = comparison.summary
+    gate = comparison.regressions
+    grounds = entries(("Also", more), ("Regressions", [] if gate is None else gate or ["none"]))
+    is_well = not gate and all(change.verdict is not Verdict.WORSE for change in comparison.changes)
+    return [
+        Card(first, grounds, is_well),
+        *(Paragraph(text, is_warning=True) for text in comparison.warnings),
+    ]
+
+
+def details(comparison: Comparison) -> list[Block]:
+    names = [run.name for run in comparison.runs]
+    rows = [[name, *map(describe, values)] for name, values in comparison.settings.items()]
+    differing = Table(["setting", *names], rows, text_columns=tuple(range(len(names) + 1)))
+    blocks: list[Block] = [
+        Heading("Settings that differ"),
+        differing if rows else Paragraph("None, of those that are known for two runs or more."),
+    ]
+    for name in names[1:]:
+        if some := [change for change in comparison.changes if change.run == name]:
+            blocks += [Heading(f"{name} against {names[0]}"), _table(names[0], some)]
+    found = [
+        (run.name, [run.caption, *(f"{each.cause}: {each.summary}" for each in run.findings[:1])])
+        for run in comparison.runs
+    ]
+    return [*blocks, Heading("The runs, and what limits each"), Fields(entries(*found))]
+
+
+def change_rows(comparison: Comparison) -> Rows:
+    rows = [structs.astuple(change) for change in comparison.changes]
+    return Rows(list(Change.__struct_fields__), [tuple(map(plain, row)) for row in rows])
+
+
+def _table(baseline: str, changes: list[Change]) -> Table:
+    rows = [
+        [
+            str(change.at) * (index == 0 or change.at != changes[index - 1].at),
+            METRICS[change.metric].title,
+            *("~" * change.estimated + amount(value) for value in (change.baseline, change.value)),
+            describe_change(change),
+            amount(change.noise) + "?" * change.noise_assumed,
+            change.verdict.replace("_", " "),
+        ]
+        for index, change in enumerate(changes)
+    ]
+    notes = [
+        "The noise is the largest difference that chance explains, in the figure's own unit.",
+        "? assumed: a level is too short, or its file too spare, to give its own interval."
+        * any(change.noise_assumed for change in changes),
+        "~ estimated: the server gave no token counts." * any(change.estimated for change in changes),
+        "invalid: the generator did not deliver this load in one of the runs."
+        * any(change.verdict is Verdict.INVALID for change in changes),
+        "Figures of a simulated run are among these." * changes[0].simulated,
+    ]
+    header = ["load", "figure", baseline, changes[0].run, "change", "noise", "verdict"]
+    return Table(header, rows, list(filter(None, notes)), (0, 1, 6))

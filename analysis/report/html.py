@@ -1,0 +1,41 @@
+"""A page as one HTML file that needs no network and runs no script."""
+
+import base64
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from batchscope import __version__
+from batchscope.analysis.report.blocks import Block, Page
+from batchscope.terminal import printable
+
+if TYPE_CHECKING:
+    from batchscope.analysis.figures.style import Chart
+
+
+def to_html(page: Page) -> str:
+    return printable(_macros().document(page, __version__))
+
+
+def to_fragment(blocks: list[Block]) -> str:
+    """For a notebook's cell."""
+    return printable(_macros().fragment(blocks))
+
+
+@functools.cache
+def _macros() -> Any:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"kind": lambda block: type(block).__name__, "data_uri": _data_uri}
+    return environment.get_template("page.html").module
+
+
+def _data_uri(chart: "Chart") -> str:
+    """As an image, an SVG can run no script and its ids cannot clash with another's."""
+    return "data:image/svg+xml;base64," + base64.b64encode(chart.encode("svg")).decode()

@@ -1,0 +1,100 @@
+"""A run's records as flat tables, for CSV and for pandas. docs/reports.md lists their columns."""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from batchscope.analysis.report.subject import Subject
+from batchscope.records.iteration import Iteration
+from batchscope.records.load import Goodput, Level, Stats
+from batchscope.records.server_log import Sample
+from batchscope.records.tune import KNOBS
+
+Row = tuple[object, ...]
+TEXT_COLUMNS = ("failure", "error", "policy", "limit")  # of those that may be empty
+_NESTED = dict.fromkeys(("ttft_ms", "itl_ms", "latency_ms"), Stats.__struct_fields__) | {
+    "goodput": Goodput.__struct_fields__
+}
+_LEVEL_FIELDS = [name for name in Level.__struct_fields__ if name not in (*_NESTED, "failures", "audit")]
+_LEVEL_COLUMNS = [*_LEVEL_FIELDS, *(f"{name}_{part}" for name, parts in _NESTED.items() for part in parts)]
+_REQUEST_FIELDS = """
+level client start_s end_s send_delay_ms input_tokens input_tokens_estimated output_tokens
+output_tokens_estimated
+""".split()  # noqa: SIM905
+
+
+class Rows(NamedTuple):
+    columns: list[str]
+    rows: Iterable[Row]
+
+
+def _level_row(level: Level) -> Row:
+    nested = (getattr(getattr(level, name), part, None) for name, parts in _NESTED.items() for part in parts)
+    return (*(getattr(level, name) for name in _LEVEL_FIELDS), *nested)
+
+
+def _levels(subject: Subject) -> Rows:
+    rows = [(*_level_row(level), name) for name, levels in subject.curves.items() for level in levels]
+    return Rows([*_LEVEL_COLUMNS, "curve"], rows)
+
+
+def _requests(subject: Subject) -> Rows:
+    def rows() -> Iterator[Row]:
+        for record in subject.requests() if subject.requests else ():
+            ttft_ms, latency_ms = next(iter(record.chunks_ms), None), (record.end_s - record.start_s) * 1e3
+            itl_ms = record.mean_itl_ms
+            times_ms = ttft_ms, itl_ms and round(itl_ms, 3), round(latency_ms, 3)
+            stored = (getattr(record, name) for name in _REQUEST_FIELDS)
+            yield *stored, *times_ms, plain(record.failure), record.error, is_simulated
+
+    is_simulated = any(level.simulated for level in subject.levels)
+    return Rows(
+        [*_REQUEST_FIELDS, "ttft_ms", "itl_ms", "latency_ms", "failure", "error", "simulated"], rows()
+    )
+
+
+def _iterations(subject: Subject) -> Rows:
+    steps = subject.iterations() if subject.iterations else ()
+    return Rows(
+        list(Iteration.__struct_fields__), (tuple(map(plain, structs.astuple(step))) for step in steps)
+    )
+
+
+def _samples(subject: Subject) -> Rows:
+    rows = (
+        (log.source, log.engine, *structs.astuple(sample), log.thinning, log.simulated)
+        for log in subject.logs
+        for sample in log.samples
+    )
+    return Rows(["source", "engine", *Sample.__struct_fields__, "thinning", "simulated"], rows)
+
+
+def _trials(subject: Subject) -> Rows:
+    result, rows = subject.tune, []
+    for trial in result.trials if result else ():
+        is_chosen = result is not None and trial.settings == result.recommended
+        own = (*structs.astuple(trial.settings), is_chosen, trial.outcome, trial.limit, trial.kv_tokens)
+        rows.append(
+            (*map(plain, own), *_level_row(trial), *(trial.output_tokens_per_s_range or (None, None)))
+        )
+    ends = ("output_tokens_per_s_low", "output_tokens_per_s_high")
+    return Rows([*KNOBS, "recommended", "outcome", "limit", "kv_tokens", *_LEVEL_COLUMNS, *ends], rows)
+
+
+def plain(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else value
+
+
+TABLES: dict[str, Callable[[Subject], Rows]] = {
+    "levels": _levels,
+    "trials": _trials,
+    "requests": _requests,
+    "iterations": _iterations,
+    "samples": _samples,
+}
+
+
+def available(subject: Subject) -> list[str]:
+    return [name for name, table in TABLES.items() if next(iter(table(subject).rows), None)]

@@ -1,0 +1,77 @@
+"""The commands, as functions that give a Run."""
+
+import os
+from pathlib import Path
+from typing import Unpack
+
+from batchscope.analysis.readers.input_file import parse_lines
+from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags
+from batchscope.api.run import Run
+from batchscope.errors import InputError
+from batchscope.records.run_folder import RunFolder
+from batchscope.records.tune import KNOBS, TuneFolder
+from batchscope.workflows.report import Sources
+from batchscope.workflows.subjects import read_subject
+
+
+def sweep(
+    *, scenario: PathLike | None = None, out: PathLike | None = None, **options: Unpack[SweepOptions]
+) -> Run:
+    """Load `url`, or else the built-in engine, at each level, as `diagnose sweep` does.
+
+    Each flag is a keyword: `sweep(url="http://127.0.0.1:8000", concurrency=[1, 50, 100], isl=512)`.
+    """
+    from batchscope.workflows import sweep as workflow
+    from batchscope.workflows.scenario import settle
+
+    settled = settle(_path(scenario), *as_flags(options, SweepOptions.__annotations__))
+    return load(workflow.sweep(settled, _path(out)).folder)
+
+
+def tune(
+    *,
+    scenario: PathLike | None = None,
+    out: PathLike | None = None,
+    verify: bool = False,
+    launch: str | None = None,
+    launch_timeout: float = 1200,
+    **options: Unpack[TuneOptions],
+) -> Run:
+    """Try lists of settings under one load, as `diagnose tune` does.
+
+    Each flag is a keyword: `tune(max_num_tokens=[512, 2048, 8192], isl=2000, slo="ttft=2s")`.
+    """
+    from batchscope.workflows.tuning import tune as workflow
+    from batchscope.workflows.tuning.request import settle_tune
+
+    load_flags, engine_flags = as_flags(options, TuneOptions.__annotations__)
+    given = {knob: engine_flags.pop(knob) for knob in KNOBS if knob in engine_flags}
+    lists = {knob: ",".join(map(str, x)) if isinstance(x, list) else str(x) for knob, x in given.items()}
+    request = settle_tune(_path(scenario), lists, load_flags, engine_flags, launch)
+    return load(workflow.tune(request, _path(out), verify=verify, launch_timeout_s=launch_timeout)[1].path)
+
+
+def analyze(*paths: PathLike, text: str | None = None, concurrency: int | None = None) -> Run:
+    """Diagnose logs, metrics, configs, tables, load tools' results and folders, as `diagnose analyze` does.
+
+    `text` is pasted lines. `concurrency` is how many clients the load meant to run.
+    """
+    if concurrency is not None and not concurrency >= 1:
+        raise InputError(f"concurrency must be 1 or more, not {concurrency!r}.")
+    names = [os.fspath(path) for path in paths]
+    pasted = None if text is None else parse_lines(text.splitlines(), "pasted text")
+    # The working folder may change before a report is asked for.
+    kept = [str(Path(name).absolute()) if os.path.lexists(name) else name for name in names]
+    return Run(read_subject(names, concurrency, pasted), Sources([] if pasted else kept, concurrency))
+
+
+def load(folder: PathLike) -> Run:
+    """Open the folder that a sweep or a tune left."""
+    path = Path(folder)
+    if not (RunFolder(path).exists() or TuneFolder(path).exists()):
+        raise InputError(f"{path} is not a run folder or a tune folder. `analyze` reads other files.")
+    return analyze(path)
+
+
+def _path(name: PathLike | None) -> Path | None:
+    return None if name is None else Path(name)

@@ -1,0 +1,112 @@
+"""The keywords of `sweep` and `tune`. Each is the flag of that name, and docs/sweep.md explains it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any, TypedDict
+
+from msgspec import structs
+
+from batchscope.errors import InputError
+from batchscope.records.settings import EngineSettings, LoadSettings
+from batchscope.records.validation import suggest_name
+from batchscope.workflows.scenario import Flags
+
+PathLike = str | os.PathLike[str]
+_ENGINE_KEYS = {field.encode_name for field in structs.fields(EngineSettings)}
+_LOAD_KEYS = {field.encode_name for field in structs.fields(LoadSettings)} - _ENGINE_KEYS
+
+
+class _Shared(TypedDict, total=False):
+    concurrency: int | Iterable[int]
+    rate: float | Iterable[float]
+    speedup: float | Iterable[float]
+    arrivals: str
+    burst_size: float
+    slo: str
+    requests: int
+    warmup: int
+    duration: float
+    stagger: float
+    url: str | None
+    protocol: str
+    model: str | None
+    stream: bool
+    timeout: float
+    api_key_env: str
+    header: Mapping[str, str] | Iterable[str]
+    extra_body: Mapping[str, Any]
+    ca_file: PathLike
+    metrics_url: str | None
+    server_log: PathLike | None
+    isl: int | str
+    osl: int | str
+    prefix_tokens: int
+    prefixes: int
+    dataset: PathLike | None
+    tokenizer: PathLike
+    seed: int
+    max_connections: int
+    driver: str
+    processes: int
+    device: str
+    profile: PathLike
+    backend: str
+    dtype: str
+    quant: str
+    tokens_per_block: int
+    chunked_prefill: bool
+    overlap: bool
+    cuda_graphs: bool
+    fusion: bool
+    prefix_cache: bool
+    frontend_limit: int
+    host_ms: float
+
+
+class SweepOptions(_Shared, total=False):
+    search: str
+    max_num_tokens: int
+    max_batch_size: int
+    max_kv_tokens: int
+    kv_fraction: float
+    policy: str
+    stall_after: int
+
+
+class TuneOptions(_Shared, total=False):
+    max_num_tokens: int | Iterable[int]
+    max_batch_size: int | Iterable[int]
+    max_kv_tokens: int | Iterable[int]
+    kv_fraction: float | Iterable[float]
+    policy: str | Iterable[str]
+
+
+def as_flags(options: Mapping[str, object], known: Iterable[str]) -> tuple[Flags, Flags]:
+    """The load's, and the engine's. None is as if the keyword were left out."""
+    known = sorted(known)
+    if unknown := next((name for name in options if name not in known), None):
+        raise InputError(f"Unknown keyword {unknown}. {suggest_name(unknown, known)}")
+    given = {name: _plain(value) for name, value in options.items() if value is not None}
+    if isinstance(header := given.get("header"), dict | str):
+        given["header"] = [header] if isinstance(header, str) else [f"{k}: {v}" for k, v in header.items()]
+    return {k: v for k, v in given.items() if k in _LOAD_KEYS}, {
+        k: v for k, v in given.items() if k in _ENGINE_KEYS
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Notebooks hold paths, ranges and numpy's numbers."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Enum):
+        return value.value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    return (
+        list(map(_plain, value))
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        else value
+    )

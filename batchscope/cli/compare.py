@@ -1,0 +1,70 @@
+"""diagnose compare"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchscope.cli.flags import Json, option
+from batchscope.errors import GATE_FAILED, InputError
+from batchscope.terminal import notify
+
+
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(
+            help="Run folders, load tools' result files or folders of them. The first is the baseline."
+        ),
+    ],
+    names: Annotated[str | None, option("What to call them.", "their file names", "NAME,NAME,...")] = None,
+    fail_on_regression: Annotated[
+        bool,
+        typer.Option(
+            "--fail-on-regression", help="Exit 1 if a run is worse by more than the noise and the tolerance."
+        ),
+    ] = False,
+    tolerance: Annotated[
+        str | None,
+        option(
+            "The figures to gate, as in throughput=5%,ttft=20%. Turns the gate on.", "throughput=5%", "LIST"
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, option("Also write a .html, .md or .csv file; - is Markdown on stdout.", None, "FILE")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Set runs side by side: what differs, and whether by more than the noise.
+
+    Example: diagnose compare runs/before runs/after --out fix.html
+    """
+    import msgspec
+
+    from batchscope.analysis.compare import comparison, gate, page
+    from batchscope.analysis.report.text import to_text
+    from batchscope.cli.output import terminal_width
+    from batchscope.workflows import compare as workflow
+    from batchscope.workflows.destination import Destination
+
+    usual = gate.USUAL if fail_on_regression else None
+    tolerances = usual if tolerance is None else gate.parse_tolerances(tolerance)
+    to = out and Destination.choose(out, None, workflow.FORMATS)
+    if to:
+        to.refuse_if_among(runs)
+        if as_json and to.path is None:
+            raise InputError("--json and --out - would both write to stdout.")
+    subjects = workflow.gather(runs, None if names is None else [name.strip() for name in names.split(",")])
+    result = comparison.compare(subjects, tolerances)
+    if to:
+        workflow.write(result, subjects, to)
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(result), indent=2))
+    elif not to or to.path:
+        print(to_text(page.opening(result) + page.details(result), terminal_width()))
+    if to and to.path:
+        notify(f"Wrote {to.path}.")
+    if result.regressions:
+        notify("\n".join(f"Regression: {each}." for each in result.regressions))
+        raise typer.Exit(GATE_FAILED)

@@ -1,0 +1,68 @@
+"""diagnose report"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchscope.cli.flags import Json, option
+from batchscope.errors import InputError
+from batchscope.records.choices import ReportFormat
+from batchscope.terminal import notify
+
+
+def report(
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            help="A run folder, a tune folder, and whatever analyze reads, in any mix; - is stdin."
+        ),
+    ],
+    out: Annotated[
+        Path | None,
+        option("A .html, .ipynb, .md, .csv or .json (Perfetto) file; - is stdout.", "report.html", "FILE"),
+    ] = None,
+    form: Annotated[
+        ReportFormat | None, typer.Option("--format", help="Overrides the file's ending. On stdout it is md.")
+    ] = None,
+    table: Annotated[
+        str | None,
+        option("For CSV: levels, trials, requests, iterations or samples.", "the first it has", "NAME"),
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Write over an existing notebook.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write one page to attach: the verdict, then the figures. Or export the data.
+
+    Example: diagnose report runs/before --out report.html
+    """
+    import msgspec
+
+    from batchscope.workflows import report as workflow
+    from batchscope.workflows.destination import SUFFIXES, Destination
+    from batchscope.workflows.subjects import read_subject
+
+    usual = form or (ReportFormat.CSV if table else ReportFormat.HTML)
+    out = out or Path(next(f"report{suffix}" for suffix, each in SUFFIXES.items() if each is usual))
+    to = Destination.choose(out, usual if table and str(out) == "-" else form)
+    if as_json and to.path is None:
+        raise InputError("--json and --out - would both write to stdout.")
+    sources = workflow.Sources(paths, concurrency)
+    workflow.check(sources, to, table, replace=replace)
+    subject = read_subject(paths, concurrency)
+    figures = workflow.write(subject, sources, to, table)
+    if as_json:
+        result = {
+            "report": str(to.path),
+            "format": to.format,
+            "figures": figures,
+            "findings": subject.findings,
+        }
+        print(json.dumps(msgspec.to_builtins(result | {"simulated": subject.simulated}), indent=2))
+    elif to.path:
+        notify(f"Wrote {to.path}" + f", with these figures: {', '.join(figures)}" * bool(figures) + ".")

@@ -1,0 +1,84 @@
+"""Write a run as a page, a notebook, a table or a trace."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchscope.analysis.report import rows
+from batchscope.analysis.report.csv_text import write_csv
+from batchscope.analysis.report.subject import Subject
+from batchscope.analysis.report.trace import has_trace, write_trace
+from batchscope.errors import InputError
+from batchscope.records.choices import ReportFormat
+from batchscope.workflows.destination import Destination
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What a subject was read from, for a notebook to read again."""
+
+    names: Sequence[str | Path]
+    clients: int | None = None
+
+    @property
+    def are_files(self) -> bool:
+        paths = [Path(name) for name in self.names]
+        return bool(paths) and all(str(x) != "-" and (os.path.isfile(x) or os.path.isdir(x)) for x in paths)  # noqa: PTH112, PTH113 - Path's raise on a long name
+
+
+def check(sources: Sources, to: Destination, table: str | None, *, replace: bool) -> None:
+    """All that can be refused before the inputs are read."""
+    to.refuse_if_among(sources.names)
+    if table and to.format is not ReportFormat.CSV:
+        raise InputError("A table is chosen only for CSV. Name a .csv file.")
+    if table and table not in rows.TABLES:
+        raise InputError(f"There is no table {table!r}. The tables are {', '.join(rows.TABLES)}.")
+    if to.format is ReportFormat.NOTEBOOK:
+        if not sources.are_files:
+            raise InputError(
+                "A notebook reads its inputs again when it runs, so they must be files or folders."
+            )
+        if to.path and to.path.exists() and not replace:
+            raise InputError(
+                f"{to.path} exists, and may hold your edits. Choose another name, or pass --replace."
+            )
+
+
+def write(subject: Subject, sources: Sources, to: Destination, table: str | None) -> list[str]:
+    """Gives the kinds of figure that it drew."""
+    to.refuse_if_among(log.source for log in subject.logs)
+    to.refuse_if_among((series.place or "").rpartition(":")[0] for series in subject.tables)
+    if to.format is ReportFormat.CSV:
+        _write_table(subject, to, table)
+        return []
+    if to.format is ReportFormat.PERFETTO:
+        if not has_trace(subject):
+            raise InputError("A trace needs a run folder, or a log whose lines have times.")
+        with to.open() as stream:
+            write_trace(subject, stream)
+        return []
+
+    from batchscope.analysis.report import figures, notebook, page  # matplotlib is slow to load
+
+    charts = figures.draw_all(subject)
+    if to.format is ReportFormat.NOTEBOOK:
+        with to.open() as stream:
+            folder = (to.path.parent if to.path else Path()).resolve()
+            paths = [os.path.relpath(Path(name).resolve(), folder) for name in sources.names]
+            stream.write(notebook.to_notebook(subject, charts, paths, sources.clients, folder))
+    else:
+        to.write_page(page.report_page(subject, charts))
+    return [name for name, some in charts.items() if some]
+
+
+def _write_table(subject: Subject, to: Destination, table: str | None) -> None:
+    names = rows.available(subject)
+    if (chosen := table or next(iter(names), None)) not in names:
+        others = (
+            f"It has {', '.join(names)}." if names else "A run folder, a tune or a server's log has some."
+        )
+        raise InputError(f"{subject.name} has no {table or 'records'} to put in a table. {others}")
+    assert chosen
+    with to.open() as stream:
+        write_csv(rows.TABLES[chosen](subject), stream)

@@ -1,0 +1,170 @@
+"""Gather what a report or a comparison shows, from run folders, tune folders and files."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.readers.input_file import InputFile
+from batchscope.analysis.report import settings
+from batchscope.analysis.report.subject import Settings, Subject
+from batchscope.errors import InputError
+from batchscope.records.imported import ImportedRun
+from batchscope.records.run_folder import RunFolder
+from batchscope.records.settings import LoadSettings
+from batchscope.records.slo import Slo
+from batchscope.records.tune import TuneFolder
+from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude
+
+_MOST_NAMED = 3
+_MOST_LISTED = 12
+
+
+def read_subject(
+    names: Sequence[str | Path], clients: int | None = None, pasted: InputFile | None = None
+) -> Subject:
+    tunes = [folder for name in names if (folder := _tune_folder(name))]
+    if len(tunes) > 1:
+        raise InputError(f"Give one tune folder at a time, not {tunes[0].path} and {tunes[1].path}.")
+    others, subject = [name for name in names if not _tune_folder(name)], None
+    if others or pasted:
+        inputs = Inputs.gather(others)
+        analysis = (
+            conclude(inputs, [*(analyze(others).files if others else []), pasted], clients)
+            if pasted
+            else analyze(others, clients)
+        )
+        subject = _subject_of(analysis, _name(others) or "the pasted text", inputs.run)
+    if tunes:
+        return _with_tune(subject, tunes[0])
+    if subject is None:
+        raise InputError("Name a run folder, a tune folder, or a server's logs.")
+    return subject
+
+
+def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject:
+    logs = [log for file in analysis.files for log in file.logs] + (run.read_server_logs() if run else [])
+    read = [
+        f"{f.source}: lines read {f.lines_read:,}, skipped {f.lines_skipped:,}"
+        for f in analysis.files
+        if f.lines_read
+    ]
+    subject = Subject(
+        name=name,
+        findings=analysis.findings,
+        tables=[table for file in analysis.files for table in file.series],
+        search_summary=analysis.found.summary if analysis.found else None,
+        logs=logs,
+        server_settings=settings.of_logs(logs),
+        inputs=read[:_MOST_LISTED]
+        + [f"and {len(read) - _MOST_LISTED:,} more files"] * (len(read) > _MOST_LISTED),
+    )
+    return _with_run(subject, run, analysis) if run else _with_imported(subject, analysis.imported)
+
+
+def read_each_curve(name: str | Path) -> list[Subject]:
+    """A file that holds several runs gives a subject for each."""
+    if _tune_folder(name):
+        raise InputError(
+            f"{name} is a tune, whose trials `diagnose report` sets side by side. Name runs here."
+        )
+    analysis = analyze([name])
+    whole = _subject_of(analysis, _name([name]), Inputs.gather([name]).run)
+    if len(whole.curves) > 1:
+        bare = replace(whole, server_settings={})
+        parts = [
+            replace(_with_imported(bare, [each]), findings=diagnose(Evidence(levels=each.levels)))
+            for each in analysis.imported
+        ]
+    elif not whole.curves and len(whole.tables) > 1:
+        parts = [replace(whole, tables=[x], findings=diagnose(Evidence(tables=[x]))) for x in whole.tables]
+    else:
+        return [whole]
+    return [
+        replace(part, name=f"{whole.name} {(not part.curves and part.tables[0].name) or f'#{number}'}")
+        for number, part in enumerate(parts, 1)
+    ]
+
+
+def _tune_folder(name: str | Path) -> TuneFolder | None:
+    try:
+        return folder if (folder := TuneFolder(Path(name))).exists() else None
+    except OSError:  # too long for a name, which analyze explains
+        return None
+
+
+def _name(names: Sequence[str | Path]) -> str:
+    short = ["stdin" if str(name) == "-" else Path(name).absolute().name or str(name) for name in names]
+    return ", ".join(short) if len(short) <= _MOST_NAMED else f"{short[0]} and {len(short) - 1:,} more"
+
+
+def _slo(load: LoadSettings) -> Slo | None:
+    return Slo.parse(load.slo) if load.slo else None
+
+
+def _with_run(subject: Subject, run: RunFolder, analysis: Analysis) -> Subject:
+    manifest = run.read_manifest()
+    fixed = RunFolder(run.path.absolute())  # a notebook may change its folder before it asks for a frame
+    model: Settings = {"model": manifest.load.model} if manifest.load.model else {}
+    server = settings.of_kind(manifest.server) | model | subject.server_settings
+    return replace(
+        subject,
+        caption=". ".join(filter(None, [manifest.description.rstrip("."), manifest.caption])),
+        curves={subject.name: analysis.levels} if analysis.levels else {},
+        slo=_slo(manifest.load),
+        load_settings=settings.of_load(manifest.load),
+        server_settings=settings.of_engine(manifest.engine, manifest.engine_info)
+        if manifest.engine_info
+        else server,
+        environment=manifest.environment,
+        inputs=[f"the run folder {run.path}, made {manifest.created}", *subject.inputs],
+        folder=fixed.path,
+        requests=fixed.iter_requests,
+        iterations=fixed.iter_iterations if run.iterations_path.exists() else None,
+    )
+
+
+def _with_imported(subject: Subject, imported: list[ImportedRun]) -> Subject:
+    if len(imported) > 1:
+        curves = {f"curve {number} ({each.source})": each.levels for number, each in enumerate(imported, 1)}
+        return replace(subject, curves=curves, tool=", ".join(dict.fromkeys(each.tool for each in imported)))
+    for each in imported:
+        load, server = settings.split(each.settings | ({"model": each.model} if each.model else {}))
+        subject = replace(
+            subject,
+            caption=f"{each.model or 'A model'}, measured by {each.tool}",
+            tool=each.tool,
+            curves={each.source: each.levels},
+            load_settings=load,
+            server_settings=subject.server_settings | server,
+        )
+    return subject
+
+
+def _with_tune(subject: Subject | None, folder: TuneFolder) -> Subject:
+    manifest, result = folder.read_manifest(), folder.read_result()
+    # A launched server's last words may hold its command line, and so a key.
+    trials = [
+        structs.replace(each, error=f"see {each.folder} in the tune's folder.")
+        if each.error and each.folder
+        else each
+        for each in result.trials
+    ]
+    if subject is None:
+        info = next((trial.engine for trial in trials if trial.engine), None)
+        engine = settings.of_engine(manifest.engine, info) if info else {}
+        varied = (*result.grid, "kv_tokens")
+        subject = Subject(
+            name=_name([folder.path]),
+            caption=result.caption,
+            folder=folder.path.absolute(),
+            load_settings=settings.of_load(manifest.load),
+            server_settings={name: value for name, value in engine.items() if name not in varied},
+            environment=manifest.environment,
+        )
+    inputs = [*subject.inputs, f"the tune folder {folder.path}, made {manifest.created}"]
+    return replace(
+        subject, tune=structs.replace(result, trials=trials), tune_slo=_slo(manifest.load), inputs=inputs
+    )
