@@ -11,18 +11,22 @@ from batchscope.analysis.gain import predict
 from batchscope.analysis.judge import rule_out
 from batchscope.analysis.merge import merge
 from batchscope.analysis.period import Period, typical
+from batchscope.analysis.readers.results.curves import Imported
 from batchscope.analysis.rules import client, curve_only, timelines, undetermined
 from batchscope.analysis.rules.base import Verdict
 from batchscope.analysis.run_periods import judge_level
 from batchscope.analysis.server import Server
 from batchscope.analysis.timeline import NO_FAULT, Episode, episodes
 from batchscope.records.finding import Cause, Confidence, Finding
+from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Level
 from batchscope.records.server_log import ServerKind, ServerLog
 
 _FAILING_SHARE = 0.1
 _RANK = {Cause.ENGINE_STALLED: -1, Cause.COMPUTE_SATURATED: 2, Cause.UNDETERMINED: 3, Cause.HEALTHY: 4}
 _MOST_PLACES = 4
+_FIRST_DATED_S = 1e8
+_FEWEST_LINED_UP = 3  # samples
 _FAIL_REQUESTS = (Cause.ENGINE_STALLED, Cause.FRONTEND_SERIALIZED)
 
 
@@ -33,6 +37,7 @@ class Evidence:
     tables: list[Series] = field(default_factory=list)
     clients: int | None = None  # as the user says
     server: ServerKind | None = None  # that a sweep found
+    tool: str | None = None  # that measured the levels, if they are from its result file
 
 
 @dataclass
@@ -52,7 +57,11 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     """Findings, the most important first. Empty only if the evidence describes no server and no curve."""
     if invalid := [level for level in evidence.levels if not level.valid]:
         valid = [level for level in evidence.levels if level.valid]
-        undelivered = _finding(client.undelivered(invalid), "the generator's own audit", invalid[0].simulated)
+        if evidence.tool:
+            verdict, basis = client.undelivered_by(evidence.tool, invalid), f"{evidence.tool}'s own figures"
+        else:
+            verdict, basis = client.undelivered(invalid), "the generator's own audit"
+        undelivered = _finding(verdict, basis, invalid[0].simulated)
         gain = predict.from_clients(undelivered.cause, highest(invalid), evidence.levels)
         undelivered = structs.replace(undelivered, predicted_gain=gain)
         others = diagnose(replace(evidence, levels=valid)) if valid else []
@@ -81,17 +90,41 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     return findings
 
 
+def diagnose_curves(curves: list[Imported], logs: list[ServerLog], clients: int | None) -> list[Finding]:
+    """Each of other tools' curves, beside what the server showed. The most important first."""
+    found = []
+    for curve in curves:
+        run, own = curve.run, [log for log in logs if len(curves) == 1 or not curve.is_other_server(log)]
+        kinds = {log.server for log in own} - {ServerKind.ANY}
+        server = curve.server or (kinds.pop() if len(kinds) == 1 else None)
+        findings = diagnose(Evidence([*curve.logs, *own], run.levels, [], clients, server, run.tool))
+        name = f" ({curve.name})" * (len(curves) > 1)
+        found.append([_of_import(finding, run, name) for finding in findings])
+    found.sort(key=lambda findings: _RANK.get(findings[0].cause, 0))
+    return [finding for findings in found for finding in findings]
+
+
+def _of_import(finding: Finding, run: ImportedRun, name: str) -> Finding:
+    origin = [f"the load is {run.tool}'s, from {run.source}"] * (finding.at not in (None, run.source))
+    return structs.replace(
+        finding,
+        summary=finding.summary + name,
+        at=finding.at or run.source,
+        evidence=finding.evidence + origin,
+    )
+
+
 def _with_timings(
     evidence: Evidence, series: Series | None, findings: list[Finding], is_observed: bool
 ) -> list[Finding]:
     """Add what a sweep's clients saw to what the server showed."""
     top, basis = highest(evidence.levels), "the clients' timings alone"
     if top.failed > _FAILING_SHARE * (top.failed + top.completed):
-        failing = _finding(undetermined.failing(top), basis, top.simulated)
+        failing = _finding(undetermined.failing(top, evidence.tool), basis, top.simulated)
         faults = [failing, *(finding for finding in findings if finding.cause is not Cause.HEALTHY)]
         return sorted(faults, key=lambda finding: finding.cause not in _FAIL_REQUESTS)
     lightest = min(evidence.levels, key=lambda level: level.concurrency)
-    verdict = timelines.describe(lightest, top, series, evidence.server)
+    verdict = timelines.describe(lightest, top, series, evidence.server, evidence.tool)
     if not findings or (not is_observed and verdict.cause in (Cause.HEALTHY, Cause.COMPUTE_SATURATED)):
         gain = predict.from_clients(verdict.cause, top, evidence.levels)
         timed = _of_curve(verdict, series, basis, top.simulated)
@@ -112,9 +145,21 @@ def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episo
         (source, kind) for source, kind, _ in {(x.source, x.server, x.engine) for x in logs if x.samples}
     )
     servers = [Server(log, curve, clients, max(1, engines[log.source, log.server]), lightest) for log in logs]
-    if evidence.levels:
+    if evidence.levels and (not evidence.tool or _logged_during(logs, highest(evidence.levels))):
         return judge_level(servers, highest(evidence.levels))
+    for log in logs:
+        if evidence.tool and log.samples:
+            log.notes.append(f"all of this is judged, as its times do not line up with {evidence.tool}'s")
     return [episodes(server) for server in servers]
+
+
+def _logged_during(logs: list[ServerLog], level: Level) -> bool:
+    """Another tool's file may have no clock, or that of another machine."""
+    return level.start_s >= _FIRST_DATED_S and any(
+        sum(bool(s.active) and level.start_s <= (s.time_s or 0) <= level.full_load_end_s for s in log.samples)
+        >= _FEWEST_LINED_UP
+        for log in logs
+    )
 
 
 def _report(found: list[Episode]) -> _Report:

@@ -28,6 +28,8 @@ from batchscope.analysis.readers.logs.tgi import TgiReader
 from batchscope.analysis.readers.logs.triton import TritonReader
 from batchscope.analysis.readers.logs.trtllm import TrtllmReader, TrtllmStartReader
 from batchscope.analysis.readers.logs.vllm import VllmReader
+from batchscope.analysis.readers.results import by_products
+from batchscope.analysis.readers.results.tool_file import ToolFile
 from batchscope.analysis.readers.scanner import Scanner
 from batchscope.analysis.readers.text import Decoder, read_blocks, strip_decoration
 from batchscope.errors import InputError
@@ -63,6 +65,8 @@ class InputFile:
         self._rows: deque[Rows] = deque()
         self._document: Document | None = None
         self._last_taken = 0
+        self.tool_file: ToolFile | None = None
+        self.left_out: str | None = None  # why, of what a load tool wrote beside its result
 
     @property
     def lines_skipped(self) -> int:
@@ -83,7 +87,13 @@ class InputFile:
     def add(self, block: bytes) -> None:
         if not block:
             return
+        if not self._bytes_read:
+            self.tool_file = ToolFile.recognise(self.source, block)
         self._bytes_read += len(block)
+        if self.tool_file:
+            self.tool_file.add(block)
+            self._num_lines += block.count(b"\n")
+            return
         self._collector.share_read = min(1.0, self._bytes_read / (self.size_bytes or 1))
         first, whole_to_line = self._num_lines + 1, 0
         if (
@@ -118,6 +128,11 @@ class InputFile:
         self._scan(whole_to_line)
 
     def finish(self) -> None:
+        if tool_file := self.tool_file:
+            tool_file.finish()
+            self.problems, self.left_out = tool_file.problems, tool_file.left_out
+            self.lines_read = self._num_lines if tool_file.results or tool_file.timings else 0
+            return
         self._scan(None)
         for reader in self._readers:
             reader.finish()
@@ -152,7 +167,8 @@ class InputFile:
         read_manifests(document, launches)
         launches.read_script()
         read_neighbours(document)
-        self._tables = read_tables(document)
+        self.left_out = by_products.recognise_console(block[:_LONGEST_DOCUMENT])
+        self._tables = [] if self.left_out else read_tables(document)
         document.taken &= by_number.keys()
         self.lines_read += len(document.taken)
 
@@ -182,6 +198,8 @@ def _read(stream: io.BufferedReader, file: InputFile) -> InputFile:
     for block in read_blocks(stream, file.source, decoder):
         file.add(block)
     file.finish()
+    if file.tool_file:
+        file.tool_file.release()
     if decoder.is_binary:
         file.problems.append("it is not text")
     return file

@@ -89,6 +89,24 @@ def undelivered(invalid: list[Level]) -> Verdict:
     )
 
 
+def undelivered_by(tool: str, invalid: list[Level]) -> Verdict:
+    top = highest(invalid)
+    more = f", nor {counted(len(invalid) - 1, 'other level')}" * (len(invalid) > 1)
+    return Verdict(
+        cause=Cause.CLIENT_LIMITED,
+        confidence=Confidence.LIKELY,
+        summary=f"{tool} did not deliver {top.concurrency:,} clients{more}",
+        evidence=[
+            *(top.audit or Audit()).problems,
+            "clients that are set to pause between requests would look the same",
+            "the run's drain cannot explain that; the level says nothing of the server's limits",
+        ],
+        fix=f"change nothing on the server. Give {tool} more processes, on cores that the server does not "
+        "use; or run `diagnose sweep --url URL`",
+        confirm="no level is marked invalid",
+    )
+
+
 def rule_out(period: Period) -> str | None:
     clients, text = period.server.intended_clients, "the client and the front end"
     if not period.samples:

@@ -14,9 +14,13 @@ _LEVEL_SHARE = 0.8  # a batch whose mean is this near its peak sits at a limit
 _PREFILL_SHARE = 0.6  # of the time
 _SLOWED = 2
 _COLLECT = "sweep again with --metrics-url URL or --server-log FILE"
+_COLLECT_BESIDE = "analyze this again beside the server's log and launch command"
 
 
-def describe(lightest: Level, top: Level, series: Series | None, server: ServerKind | None) -> Verdict:
+def describe(
+    lightest: Level, top: Level, series: Series | None, server: ServerKind | None, tool: str | None = None
+) -> Verdict:
+    """`tool` is the one that measured the levels, if they are from its result file."""
     running, peak = _running(top, lightest), top.peak_batch or 0
     measurable = (
         lightest.effective_batch if lightest.decoding is None else lightest.decoding
@@ -27,7 +31,7 @@ def describe(lightest: Level, top: Level, series: Series | None, server: ServerK
         and not scales
         and max(running, peak) <= min((1 - _QUEUED_SHARE) * top.concurrency, top.concurrency - 0.9)
     ):
-        verdict = _queue(lightest, top, running, server)
+        verdict = _queue(lightest, top, running, server, _COLLECT_BESIDE if tool else _COLLECT)
     else:
         verdict = _no_queue(top, series, measurable)
     verdict.evidence.insert(0, describe_batch(top))
@@ -40,27 +44,28 @@ def describe_batch(level: Level) -> str:
 
 
 def _running(top: Level, lightest: Level) -> float:
-    if top.audit:
+    if top.audit or top.requests_per_s is not None:
         return top.effective_batch
     # The first run folders left prefill out of it, where even a lone client spends part of its time.
     return top.effective_batch * lightest.concurrency / max(lightest.effective_batch, 1e-6)
 
 
-def _queue(lightest: Level, top: Level, running: float, server: ServerKind | None) -> Verdict:
+def _queue(lightest: Level, top: Level, running: float, server: ServerKind | None, collect: str) -> Verdict:
     evidence = []
     if top.least_ttft_ms is not None and top.ttft_ms.mean:
         evidence.append(
             f"TTFT averages {top.ttft_ms.mean:,.0f} ms, and the quickest took {top.least_ttft_ms:,.0f}"
         )
     slowed = (top.itl_ms.mean or 0) >= _SLOWED * (lightest.itl_ms.mean or float("inf"))
-    if slowed and (top.requests_per_s or 0) * (lightest.least_ttft_ms or 0) / 1e3 >= _PREFILL_SHARE:
+    prefill_ms = lightest.least_ttft_ms or (lightest.concurrency == 1 and lightest.ttft_ms.mean) or 0
+    if slowed and (top.requests_per_s or 0) * prefill_ms / 1e3 >= _PREFILL_SHARE:
         evidence.append("prefills follow each other with hardly a break, and slow the running requests")
         return compute.full_device(Confidence.POSSIBLE, "requests wait for their turn to prefill", evidence)
     peak = top.peak_batch or 0
     if running < _LEVEL_SHARE * peak:
         summary = f"requests queue, and the number that run wanders below {peak:,}"
         candidates = ["kv_pool_exhausted", "static_batching", "token_budget_cap"]
-        return undetermined.verdict(summary, evidence, _COLLECT, candidates)
+        return undetermined.verdict(summary, evidence, collect, candidates)
     cap = max(
         1, peak if peak >= _LEVEL_SHARE * running and top.steady and peak > running + 0.5 else round(running)
     )
@@ -77,7 +82,7 @@ def _queue(lightest: Level, top: Level, running: float, server: ServerKind | Non
         evidence=evidence,
         knob=knob.name if knob else None,
         value=value,
-        fix=f"{advice}. To be sure of the limit first, {_COLLECT}",
+        fix=f"{advice}. To be sure of the limit first, {collect}",
         confirm=f"the effective batch rises above {cap:,}",
     )
 

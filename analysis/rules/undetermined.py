@@ -135,10 +135,11 @@ def flat_without_waiting(step_times: str | None) -> Verdict:
     return verdict(summary, [], collect, ["compute_saturated", "host_bound"])
 
 
-def failing(level: Level) -> Verdict:
+def failing(level: Level, tool: str | None) -> Verdict:
     sent = level.failed + level.completed
+    where = f"{tool}'s output" if tool else "the run folder's requests.jsonl"
     return verdict(
         f"{level.failed:,} of {sent:,} requests failed at {level.concurrency:,} clients",
         [f"{kind}: {count:,}" for kind, count in level.failures.items()],
-        "read the errors in the run folder's requests.jsonl; the curve means little until they are gone",
+        f"read the errors in {where}; the curve means little until they are gone",
     )

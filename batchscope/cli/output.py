@@ -19,12 +19,20 @@ _MOST_UNREAD_NAMED = 5
 def print_json(analysis: Analysis, **extra: object) -> None:
     levels = {} if analysis.levels is None else {"levels": analysis.levels}
     extra |= {"search": analysis.found} if analysis.found else {}
+    extra |= {"imported": analysis.imported} if analysis.imported else {}
     result = {**levels, "findings": analysis.findings, "simulated": analysis.simulated, **extra}
     print(json.dumps(msgspec.to_builtins(result), indent=2))
 
 
 def print_text(analysis: Analysis) -> None:
-    parts = [render_levels(analysis.levels)] if analysis.levels else []
+    runs = analysis.imported
+    is_imported = any(run.levels is analysis.levels for run in runs)
+    parts = [render_levels(analysis.levels)] if analysis.levels and not is_imported else []
+    for number, run in enumerate(runs, 1):
+        caption = f"Curve {number}: " * (len(runs) > 1) + ", ".join(
+            filter(None, [run.tool, run.model, run.source])
+        )
+        parts.append(f"{printable(caption)}\n{render_levels(run.levels)}")
     parts += [analysis.found.summary] if analysis.found else []
     print("\n\n".join(parts + [render_finding(finding, terminal_width()) for finding in analysis.findings]))
 
@@ -41,12 +49,18 @@ def print_finding(finding: Finding, lead: str, stream: TextIO) -> None:
 
 def print_line_counts(analysis: Analysis) -> None:
     """A folder may hold many files that say nothing, and those share a line."""
-    unread = [file for file in analysis.files if not file.lines_read and not file.problems]
+    beside = [file for file in analysis.files if file.left_out and not (file.lines_read or file.problems)]
+    files = [file for file in analysis.files if file not in beside]
+    unread = [file for file in files if not file.lines_read and not file.problems]
     unread = unread if len(unread) > _MOST_UNREAD_NAMED else []
-    for file in analysis.files:
+    for file in files:
         if file not in unread:
             problems = "".join(f"; {problem}" for problem in file.problems[:3])
             notify(f"{file.source}: lines read {file.lines_read:,}, skipped {file.lines_skipped:,}{problems}")
+    if beside and analysis.imported:
+        notify(f"Left out, as by-products of a load tool: {len(beside):,} of {len(analysis.files):,} files")
+    elif beside:
+        notify(f"{beside[0].source} is left out: {beside[0].left_out}")
     if unread:
         notify(
             f"{len(unread):,} other files: lines read 0, skipped "

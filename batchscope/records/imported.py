@@ -6,7 +6,7 @@ from batchscope.records.load import Level
 
 
 class ImportedRun(Struct, frozen=True, kw_only=True):
-    """One result file, or the part of it that has one workload."""
+    """One curve: runs that differ in their load alone, from one result file or several."""
 
     source: str
     tool: str

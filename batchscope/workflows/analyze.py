@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves
 from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
+from batchscope.analysis.readers.results.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.errors import InputError
 from batchscope.records.finding import Finding
@@ -19,7 +20,7 @@ from batchscope.workflows import search
 @dataclass(frozen=True)
 class Analysis:
     findings: list[Finding]
-    levels: list[Level] | None  # None without a run folder
+    levels: list[Level] | None  # a run folder's, or else those of the only imported curve
     files: list[InputFile]
     found: search.Found | None = None
     imported: list[ImportedRun] = field(default_factory=list)
@@ -95,10 +96,32 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
     manifest = inputs.run.read_manifest() if inputs.run else None
     logs += inputs.run.read_server_logs() if inputs.run else []
     server, kind = (manifest.server, manifest.load.search) if manifest else (None, None)
-    if findings := diagnose(Evidence(logs, levels or [], tables, clients, server)):
-        return Analysis(findings, levels, files, search.conclude(kind, levels) if kind and levels else None)
+    imported = _curves(files)
+    runs = [curve.run for curve in imported]
+    if imported and not inputs.run:
+        levels = runs[0].levels if len(runs) == 1 else None
+        return Analysis(diagnose_curves(imported, logs, clients), levels, files, imported=runs)
+    findings = diagnose(Evidence(logs, levels or [], tables, clients, server))
+    # The server's side is taken to be of the run folder.
+    if findings := findings + diagnose_curves(imported, [], clients):
+        found = search.conclude(kind, levels) if kind and levels else None
+        return Analysis(findings, levels, files, found, runs)
     if inputs.run:
         raise InputError(f"{inputs.run.path} holds no finished level and no iteration.")
+    raise InputError(_describe_nothing(files))
+
+
+def _curves(files: list[InputFile]) -> list[Imported]:
+    written = {file.source: file.tool_file for file in files if file.tool_file}
+    timings = {source: each.timings for source, each in written.items() if each.timings}
+    return curves([result for each in written.values() for result in each.results], timings)
+
+
+def _describe_nothing(files: list[InputFile]) -> str:
+    refused = [f"In {file.source}, {why}." for file in files if file.tool_file for why in file.problems]
+    left_out = [f"{file.source} is left out: {file.left_out}." for file in files if file.left_out]
+    if refused or left_out:
+        return "\n".join(refused[:5] or left_out[:1])
     names = ", ".join(file.source for file in files[:5]) + (", ..." if len(files) > 5 else "")
     read, skipped = sum(file.lines_read for file in files), sum(file.lines_skipped for file in files)
     problems = [f"In {file.source}, {problem}." for file in files for problem in file.problems][:5]
@@ -106,4 +129,4 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
         f"No server's log line, metric, setting or table of results in {names or 'that folder'} "
         f"(lines read {read:,}, skipped {skipped:,})."
     )
-    raise InputError("\n".join([message, *problems, HOW_TO_LOG]))
+    return "\n".join([message, *problems, HOW_TO_LOG])

@@ -1,0 +1,1 @@
+"""The result files of load tools: a module for each."""
