@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from batchscope.records.load import Level
 
@@ -16,6 +16,20 @@ _WIDEST_LOCAL_STEP = 4
 _LEAST_STEP = 1.4
 _DIP = 1.15
 _FALLEN = 0.8
+
+
+class Load(NamedTuple):
+    kind: str
+    amount: float
+
+    def __str__(self) -> str:
+        return f"{self.amount:,.8g} {'client' if self == ('clients', 1) else self.kind}"
+
+
+def load_of(level: Level) -> Load:
+    if level.speedup:
+        return Load("x speed", level.speedup)
+    return Load("req/s", level.rate) if level.rate else Load("clients", level.concurrency)
 
 
 def highest(levels: list[Level]) -> Level:

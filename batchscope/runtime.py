@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _WANTED_OPEN_FILES = 65_536
+_CANCEL_WAIT_S = 30
 _EPOCH_OFFSET_S = time.time() - time.perf_counter()
 
 
@@ -72,13 +73,13 @@ def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:
         finally:
             ended.set()
 
-    threading.Thread(target=run).start()
     try:
+        threading.Thread(target=run).start()
         ended.wait()
     except BaseException:  # an interrupt comes to this thread, and must stop the load in the other
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(task.cancel)
-        ended.wait()
+        ended.wait(_CANCEL_WAIT_S)
         raise
     return task.result()
 

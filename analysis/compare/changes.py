@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from batchscope.analysis.curve import Load, load_of
 from batchscope.analysis.report.subject import Subject
 from batchscope.records.load import Level
 
@@ -24,14 +25,6 @@ class Verdict(StrEnum):
     WORSE = "worse"
     WITHIN_NOISE = "within_noise"
     INVALID = "invalid"  # the generator did not deliver the load in one of the two
-
-
-class Load(NamedTuple):
-    kind: str
-    amount: float
-
-    def __str__(self) -> str:
-        return f"{self.amount:,.8g} {'client' if self == ('clients', 1) else self.kind}"
 
 
 class Reading(NamedTuple):
@@ -85,12 +78,6 @@ class Change(Struct, frozen=True, kw_only=True):
     @property
     def at(self) -> Load:
         return Load(self.load_unit, self.load)
-
-
-def load_of(level: Level) -> Load:
-    if level.speedup:
-        return Load("x speed", level.speedup)
-    return Load("req/s", level.rate) if level.rate else Load("clients", level.concurrency)
 
 
 def readings(subject: Subject, *, whole_run: bool) -> Readings:

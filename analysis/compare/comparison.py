@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from batchscope.analysis.compare import differences, gate
-from batchscope.analysis.compare.changes import METRICS, Change, Load, Verdict, changes, readings
+from batchscope.analysis.compare.changes import METRICS, Change, Verdict, changes, readings
+from batchscope.analysis.curve import Load
 from batchscope.analysis.figures.words import amount
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.records.finding import Finding
@@ -32,16 +33,18 @@ class Comparison(Struct, frozen=True, kw_only=True):
 def compare(runs: list[Subject], tolerances: gate.Tolerances | None) -> Comparison:
     baseline, *others = runs
     found = {run.name: changes(run.name, baseline, run) for run in others}
+    warnings = [text for run in others for text in differences.warnings(run.name, baseline, run)]
+    regressions: list[str] = []
+    if tolerances:
+        for name, some in found.items():
+            regressions += gate.regressions(name, baseline, some, tolerances)
+            warnings += gate.blind_spots(name, some, tolerances)
     return Comparison(
         summary=[line for name, some in found.items() for line in _summarize(name, baseline, some)],
-        warnings=list(
-            dict.fromkeys(x for run in others for x in differences.warnings(run.name, baseline, run))
-        ),
+        warnings=list(dict.fromkeys(warnings)),
         settings=differences.differing_settings(runs),
         changes=[change for some in found.values() for change in some],
-        regressions=None
-        if tolerances is None
-        else [x for name, some in found.items() for x in gate.regressions(name, baseline, some, tolerances)],
+        regressions=regressions if tolerances else None,
         runs=[
             ComparedRun(
                 name=run.name,

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from batchscope.analysis.compare.changes import load_of, readings
+from batchscope.analysis.compare.changes import readings
+from batchscope.analysis.curve import load_of
 from batchscope.analysis.report.settings import describe
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.records.load import Level
@@ -18,7 +19,7 @@ def differing_settings(runs: list[Subject]) -> dict[str, list[Value | None]]:
     columns = {name: [each.get(name) for each in every] for settings in every for name in settings}
     is_whole = all(run.requests for run in runs)  # our own runs state all of their load
     for name in {name for run in runs for name in run.load_settings} if is_whole else ():
-        columns[name] = ["not set" if value is None else value for value in columns[name]]
+        columns[name] = ["none" if value is None else value for value in columns[name]]
     return {name: values for name, values in columns.items() if len(set(values) - {None}) > 1}
 
 

@@ -50,3 +50,20 @@ def regressions(name: str, baseline: Subject, changes: list[Change], tolerances:
         for change in changes
         if change.metric == "failures" and change.verdict is Verdict.WORSE
     ]
+
+
+def blind_spots(name: str, changes: list[Change], tolerances: Tolerances) -> list[str]:
+    """Where the noise would hide a regression of twice the tolerance."""
+    noisy = [
+        (change.noise / change.baseline, change)
+        for change in changes
+        if change.metric in tolerances and change.verdict is Verdict.WITHIN_NOISE and change.baseline
+    ]
+    hidden = [(share, x) for share, x in noisy if share > 2 * max(tolerances[x.metric], USUAL["throughput"])]
+    if not hidden:
+        return []
+    share, worst = max(hidden, key=lambda pair: pair[0])
+    return [
+        f"In {name} at {worst.at}, the noise in {worst.metric} is {share:.0%}, so the gate cannot see a "
+        "smaller regression. Run longer levels, with --requests or --duration."
+    ]

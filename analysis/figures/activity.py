@@ -17,6 +17,8 @@ from batchscope.records.server_log import Sample
 
 LEAST_SAMPLES = 3
 _BINS = 240
+_FEW_SAMPLES = 30
+_NEARLY_EMPTY = 0.05
 _TIME_UNITS = ((3 * 3600, 3600, "Hours"), (600, 60, "Minutes"), (0, 1, "Seconds"))
 
 
@@ -70,10 +72,10 @@ def draw(server: Server, finding: Finding | None, levels: list[Level], caption: 
             *lines,
             ("waiting", lambda s: s.waiting, "--", style.RED),
         ]
-    most = 1.0
+    most, marker = 1.0, "." if len(bins.x) <= _FEW_SAMPLES else ""
     for name, value, form, colour in lines:
         binned = bins.of(value)
-        axes.plot(bins.x, binned.mean, form, color=colour, linewidth=1.4, label=name)
+        axes.plot(bins.x, binned.mean, form, color=colour, linewidth=1.4, marker=marker, label=name)
         axes.fill_between(bins.x, binned.least, binned.most, color=colour, alpha=0.25, linewidth=0.5)
         most = max(most, float(np.nanmax(binned.most)))
     if (cap := server.settings.max_batch_size) and cap <= 1.1 * most:
@@ -83,7 +85,7 @@ def draw(server: Server, finding: Finding | None, levels: list[Level], caption: 
         waits = bins.of(lambda sample: bool(sample.waiting)).mean >= 0.5
         if waits.any():
             strip = {"transform": axes.get_xaxis_transform(), "color": style.ORANGE, "step": "mid"}
-            axes.fill_between(bins.x, 0.96, 1, where=waits.tolist(), label="held back", **strip)  # type: ignore[arg-type]
+            axes.fill_between(bins.x, 0.96, 1, where=waits.tolist(), label=f"{finding.cause} binds", **strip)  # type: ignore[arg-type]
     for level in levels if bins.is_timed else []:
         if not level.valid and bins.start <= level.end_s and level.start_s <= bins.start + bins.span:
             edges = ((time_s - bins.start) / bins.unit for time_s in (level.start_s, level.end_s))
@@ -125,4 +127,6 @@ def _draw_pool(axes: Axes, bins: _Bins, server: Server) -> None:
     axes.fill_between(
         bins.x, total * used.mean, total * used.most, color=style.SKY, alpha=0.45, linewidth=0.5
     )
+    if (peak := float(np.nanmax(used.most))) < _NEARLY_EMPTY:
+        axes.text(0.5, 0.5, f"At most {peak:.1%} is used", transform=axes.transAxes, ha="center")
     axes.set(ylabel="KV blocks" if server.settings.kv_blocks else "KV pool, %", ylim=(0, total))

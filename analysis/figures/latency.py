@@ -11,7 +11,6 @@ from batchscope.records.load import Level, Stats
 from batchscope.records.slo import Slo
 
 _PERCENTILES = (("p50", "o-", style.BLUE), ("p90", "s--", style.GREEN), ("p99", "^:", style.PINK))
-_QUEUED = 0.8
 
 
 def draw_percentiles(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart | None:
@@ -33,7 +32,7 @@ def draw_percentiles(levels: list[Level], slo: Slo | None, caption: str = "") ->
     right = 1.08 * top.concurrency
     by_itl.set(xlabel=style.load_axis_name(levels), xlim=(0, right))
     by_itl.locator_params(axis="x", integer=True)
-    if top.effective_batch < _QUEUED * top.concurrency:
+    if style.is_queued(top):
         for axes in (by_ttft, by_itl):
             axes.axvspan(
                 top.effective_batch,
@@ -85,6 +84,9 @@ def draw_speed(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart
         color=style.BLUE,
         label=f"a level, with its {style.load_axis_name(levels).lower()}",
     )
+    if queued := [place(level) for level in levels if style.is_queued(level)]:
+        halo = {"color": style.ORANGE, "markersize": 22, "alpha": 0.3, "markeredgewidth": 0, "zorder": 1}
+        axes.plot(*zip(*queued, strict=True), "o", label="requests queue", **halo)  # type: ignore[arg-type]
     if missed := [place(level) for level in levels if level.goodput and not level.goodput.meets_slo]:
         axes.plot(
             *zip(*missed, strict=True),
@@ -100,5 +102,7 @@ def draw_speed(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart
     style.mark_invalid(axes, levels, place)
     axes.set(xlabel="A user's tokens/s, once the reply has begun", ylabel="Output tokens/s")
     axes.set(xlim=(0, 1.12 * max(*speeds, least_speed)), ylim=(0, 1.2 * max(*rates, 1)))
-    style.name_points(axes, [(*place(level), f"{level.concurrency:,}") for level in reversed(levels)], (0, 9))
+    style.name_points(
+        axes, [(*place(level), f"{level.concurrency:,}") for level in reversed(levels)], (0, 12)
+    )
     return style.finish(chart, style.caveats(levels, caption))

@@ -14,7 +14,7 @@ class Dot(NamedTuple):
 
 
 Lines = dict[str, list[Dot]]  # by the run's name
-_LONGEST_NAME = 60
+_LONGEST_NAME = 44
 
 
 def draw(title: str, load_name: str, panels: dict[str, Lines], notes: list[str], *, is_log: bool) -> Chart:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -26,6 +27,8 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = (
 )
 _WIDTH_IN, _FRAME_IN, _PANEL_IN = 5.0, 1.5, 2.0
 _TITLE_CHARACTERS, _NOTE_CHARACTERS = 50, 66
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=ms\b|s\b|tokens/s|clients?\b)")
+_QUEUED = 0.8  # of the clients: a batch below it is held down
 _DPI = 150
 _BACKING = {
     "facecolor": "white",
@@ -71,8 +74,10 @@ def new_chart(
 
 def _even_lines(title: str) -> str:
     """As few as fit, with no word left alone on the last."""
-    ways = (textwrap.wrap(title, width, break_on_hyphens=False) for width in range(20, _TITLE_CHARACTERS + 1))
-    return "\n".join(min(ways, key=len))
+    title = _BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", title)
+    widths = range(20, _TITLE_CHARACTERS + 1)
+    ways = ["\n".join(textwrap.wrap(title, width, break_on_hyphens=False)) for width in widths]
+    return min(ways, key=lambda text: text.count("\n"))
 
 
 def finish(chart: Chart, notes: Iterable[str]) -> Chart:
@@ -162,3 +167,7 @@ def name_points(
 
 def load_axis_name(levels: Sequence[Level]) -> str:
     return "Requests in flight" if levels and (levels[0].rate or levels[0].speedup) else "Clients"
+
+
+def is_queued(level: Level) -> bool:
+    return level.effective_batch < _QUEUED * level.concurrency

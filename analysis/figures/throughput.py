@@ -2,7 +2,7 @@
 
 from matplotlib.axes import Axes
 
-from batchscope.analysis.curve import Series, highest
+from batchscope.analysis.curve import Load, Series, highest, load_of
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
@@ -10,7 +10,6 @@ from batchscope.records.finding import Cause, Finding, Prediction
 from batchscope.records.load import Level
 
 _NO_LIMIT = (Cause.HEALTHY, Cause.UNDETERMINED)
-_QUEUED = 0.8  # of the clients: a batch below it is held down
 
 
 def draw(series: Series, levels: list[Level], finding: Finding | None, caption: str = "") -> Chart:
@@ -18,10 +17,13 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     clients, rates = [p.concurrency for p in series.points], [p.throughput for p in series.points]
     gain = finding.predicted_gain if finding and series.unit == "tokens/s" else None
     chart, (axes, *lower) = style.new_chart(
-        _title(series), 2 if levels else 1, stretch=0.9 if levels else 1.2
+        _title(series, levels), 2 if levels else 1, stretch=0.9 if levels else 1.2
     )
     right, is_simulated = 1.08 * clients[-1], bool(finding and finding.simulated)
-    axes.plot([0, right], [0, right * rates[0] / clients[0]], "--", color=style.GREY, label="ideal scaling")
+    if len(clients) > 1:
+        axes.plot(
+            [0, right], [0, right * rates[0] / clients[0]], "--", color=style.GREY, label="ideal scaling"
+        )
     axes.plot(clients, rates, "o-", color=style.BLUE, label="simulated" if is_simulated else "measured")
     errors = {level.concurrency: level.output_tokens_per_s_ci95 or 0 for level in levels}
     axes.errorbar(clients, rates, [errors.get(count, 0) for count in clients], fmt="none", color=style.BLUE)
@@ -33,7 +35,7 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     if lower:
         _draw_batch(lower[0], levels, right)
     if finding and finding.cause not in _NO_LIMIT and len(clients) > 1:
-        start = _binds_from(series, levels)
+        start = _binds_from(series, levels, gain)
         for each in (axes, *lower):
             each.axvspan(
                 start, right, color=style.ORANGE, alpha=0.13, linewidth=0, label=f"{finding.cause} binds"
@@ -44,12 +46,14 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     return style.finish(chart, [*style.caveats(levels, caption, simulated=is_simulated), estimated])
 
 
-def _title(series: Series) -> str:
-    curve, top = series.curve, f"{amount(series.top.throughput)} {series.unit}"
+def _title(series: Series, levels: list[Level]) -> str:
+    curve, rate = series.curve, f"{amount(series.top.throughput)} {series.unit}"
+    served = [level for level in levels if level.output_tokens_per_s]
+    load = load_of(highest(served)) if served else Load("clients", series.top.concurrency)
     if curve is None:
-        return f"Throughput is {top} at a load of {series.top.concurrency:,}"
+        return f"Throughput is {rate} at {load}"
     verb = "falls to" if curve.has_fallen else "stops at" if curve.flat else "rises to"
-    return f"Throughput {verb} {top} as the load grows to {series.top.concurrency:,}"
+    return f"Throughput {verb} {rate} as the load grows to {load}"
 
 
 def _draw_prediction(axes: Axes, gain: Prediction, clients: int) -> float:
@@ -71,14 +75,16 @@ def _draw_batch(axes: Axes, levels: list[Level], right: float) -> None:
     points = sorted((level.concurrency, level.effective_batch) for level in levels)
     axes.plot([0, right], [0, right], "--", color=style.GREY)
     axes.plot(*zip(*points, strict=True), "o-", color=style.BLUE)
-    axes.set(ylabel="Requests running at once", ylim=(0, 1.35 * max(1, *(batch for _, batch in points))))
+    axes.set(ylabel="Effective batch", ylim=(0, 1.35 * max(1, *(batch for _, batch in points))))
     style.name_points(axes, [(x, y, f"{y:,.1f}") for x, y in reversed(points)])
     style.mark_invalid(axes, levels, lambda level: (level.concurrency, level.effective_batch))
 
 
-def _binds_from(series: Series, levels: list[Level]) -> float:
+def _binds_from(series: Series, levels: list[Level], gain: Prediction | None) -> float:
     """The batch that the limit allows; or else the last stretch of the curve, which is what was judged."""
-    if levels and (top := highest(levels)).effective_batch < _QUEUED * top.concurrency:
+    if levels and style.is_queued(top := highest(levels)):
         return top.effective_batch
+    if gain and gain.curve:
+        return gain.curve[0].concurrency
     curve = series.curve
     return curve.lower.concurrency if curve else series.points[-2].concurrency

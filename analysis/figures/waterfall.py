@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from batchscope.analysis.curve import load_of
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
@@ -20,7 +21,7 @@ def draw(requests: Columns, level: Level) -> Chart:
     )
     done, is_streamed = requests.done[order], np.isfinite(first_s)
     wait_s = np.where(is_streamed, first_s - start_s, 0)
-    load = f"At a load of {level.concurrency:,}"
+    load = f"At {load_of(level)}"
     if is_streamed.any():
         share = wait_s.sum() / max((end_s - start_s)[is_streamed].sum(), 1e-9)
         title = f"{load}, {share:.0%} of a request's time goes on waiting for its first token"

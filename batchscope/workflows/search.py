@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from batchscope.analysis.curve import is_flat
+from batchscope.analysis.curve import is_flat, load_of
 from batchscope.records.choices import Search
 from batchscope.records.load import Level
 
@@ -22,8 +22,8 @@ class Found(Struct, frozen=True, kw_only=True):
     summary: str
 
 
-def load_of(level: Level) -> float:
-    return level.rate or level.speedup or level.concurrency
+def _amount(level: Level) -> float:
+    return load_of(level).amount
 
 
 def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
@@ -33,16 +33,16 @@ def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
     is_whole = not (levels[0].rate or levels[0].speedup)
     low, high, is_bounded = _bracket(kind, levels)
     if not is_bounded:
-        top = max(levels, key=load_of)
-        return min(most, 2 * load_of(top)) if load_of(top) < most and top.valid else None
+        top = max(levels, key=_amount)
+        return min(most, 2 * _amount(top)) if _amount(top) < most and top.valid else None
     if high is None:
         return None
     if low is None:  # even the first level was past it
-        half = load_of(high) // 2 if is_whole else load_of(high) / 2
+        half = _amount(high) // 2 if is_whole else _amount(high) / 2
         return half if half >= _LEAST_RATE else None
-    middle = (load_of(low) + load_of(high)) / 2
-    is_close = load_of(high) <= _CLOSE_ENOUGH * load_of(low) or (
-        is_whole and load_of(high) - load_of(low) < 2
+    middle = (_amount(low) + _amount(high)) / 2
+    is_close = _amount(high) <= _CLOSE_ENOUGH * _amount(low) or (
+        is_whole and _amount(high) - _amount(low) < 2
     )
     return None if is_close else int(middle) if is_whole else round(middle, 4)
 
@@ -79,7 +79,7 @@ def describe_load(concurrency: int | None, rate: float | None, speedup: float | 
 
 def _bracket(kind: Search, levels: list[Level]) -> tuple[Level | None, Level | None, bool]:
     """The levels on either side of the answer, and whether the load has been raised past it."""
-    usable = sorted((level for level in levels if level.valid), key=load_of)
+    usable = sorted((level for level in levels if level.valid), key=_amount)
     if kind is Search.SLO:
         past = [level for level in usable if not (level.goodput and level.goodput.meets_slo)]
         is_bounded = bool(past)
@@ -95,6 +95,6 @@ def _bracket(kind: Search, levels: list[Level]) -> tuple[Level | None, Level | N
 
 def _has_stopped_rising(levels: list[Level]) -> bool:
     top = levels[-1]
-    lower = next((level for level in reversed(levels) if 1.5 * load_of(level) <= load_of(top)), levels[-2])
+    lower = next((level for level in reversed(levels) if 1.5 * _amount(level) <= _amount(top)), levels[-2])
     gain = top.output_tokens_per_s / max(lower.output_tokens_per_s, 1e-9)
-    return is_flat(gain, load_of(top) / load_of(lower)) or top.failed > _FAILING_SHARE * top.completed
+    return is_flat(gain, _amount(top) / _amount(lower)) or top.failed > _FAILING_SHARE * top.completed

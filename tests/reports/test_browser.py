@@ -1,0 +1,78 @@
+"""The HTML pages, in headless Chromium."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import batchscope
+from tests.reports.support import run
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LAPTOP, PHONE = 1280, 360
+LEAST_FONT_PX = 8.5
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not path:
+        assert not os.environ.get("CI"), "CI must install Chromium"
+        pytest.skip("needs Chromium or Chrome on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+def open_page(browser, name, width):
+    """Also gives all that the page fetched or complained of."""
+    page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    page.on("request", lambda request: events.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, events.append)
+    page.goto(url := Path(name).resolve().as_uri())
+    return page, [each for each in events if each != url and not str(each).startswith("data:")]
+
+
+def test_pages_read_well_offline_on_a_laptop_and_a_phone(browser, starved, fixed, tuned):
+    run("report", starved, tuned, "--out", "report.html")
+    run("compare", starved, fixed, "--out", "compare.html")
+    for name, count in (("report.html", 6), ("compare.html", 2)):
+        for width, columns in ((LAPTOP, 2), (PHONE, 1)):
+            page, events = open_page(browser, name, width)
+            assert events == []
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.locator(".card").first.bounding_box()["y"] < 400
+            images = page.eval_on_selector_all(
+                "img", "all => all.map(x => [x.x, x.width, x.naturalWidth, x.alt])"
+            )
+            assert len(images) == count
+            assert len({left for left, *_ in images}) == columns
+            for _, shown, natural, alt in images:
+                assert natural and alt
+                assert 9.5 * 96 / 72 * shown / natural >= LEAST_FONT_PX  # a legend's 9.5 points
+
+
+def test_hostile_text_is_shown_and_not_run(browser, hostile, fixed):
+    run("report", hostile, "--out", "report.html")
+    run("compare", fixed, hostile, "--out", "compare.html")
+    for name in ("report.html", "compare.html"):
+        page, events = open_page(browser, name, PHONE)
+        assert events == []
+        assert page.locator("script, b, a, img:not([src^='data:'])").count() == 0
+        assert "<script>document.title='owned'</script>" in page.inner_text("body")
+        assert "<b>'run\"" in page.title()
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE
+
+
+def test_no_figure_cuts_off_its_title_or_legend(starved, fixed, tuned, hostile):
+    kinds = ("throughput", "latency", "speed", "activity", "waterfall", "tuning")
+    both = batchscope.analyze(starved, tuned)
+    for figure in (
+        *map(both.figure, kinds),
+        batchscope.compare(fixed, hostile, names=["a", "long " * 30]).figure(),
+    ):
+        figure.draw_without_rendering()
+        box, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
+        assert min(box.x0, box.y0, width - box.x1, height - box.y1) >= 0, figure.title

@@ -1,0 +1,147 @@
+"""diagnose compare. Judged figures are written into copies of a run, so that none depends on timing."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from batchscope.errors import InputError
+from tests.reports.support import run
+
+
+def compare(*arguments, status=0):
+    return json.loads(run("compare", *arguments, "--json", status=status))
+
+
+def at_16(result, metric="throughput"):
+    (change,) = (x for x in result["changes"] if (x["load"], x["metric"]) == (16, metric))
+    return change
+
+
+@pytest.fixture
+def made(fixed, copy_of):
+    def make(name, rate=1000.0, ci95=30.0, ttft=100.0, load=None, **more):
+        def level(stored):
+            stored |= {"output_tokens_per_s": 1000.0, "output_tokens_per_s_ci95": 0.0}
+            if stored["concurrency"] == 16:
+                figures = {"output_tokens_per_s": rate, "output_tokens_per_s_ci95": ci95}
+                stored |= figures | {"ttft_ms": {"mean": ttft, "ci95": 3.0}} | more
+
+        return copy_of(fixed, name, level=level, load=load)
+
+    return make
+
+
+def test_a_fix_shows_its_setting_its_gain_and_each_runs_cause(starved, fixed):
+    result = compare(starved, fixed, "--out", "fix.md")
+    assert result["settings"]["max_kv_tokens"] == [192, 0]
+    assert set(result["settings"]) == {"max_kv_tokens", "kv_tokens"}
+    assert at_16(result)["change"] > 0.3
+    assert result["runs"][0]["findings"][0]["cause"] == "kv_pool_exhausted"
+    assert (result["warnings"], result["regressions"], result["simulated"]) == ([], None, True)
+    assert "fix_figures/throughput.png" in Path("fix.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("rate", "ci95", "noise", "verdict"),
+    [
+        (1049, 40, 50, "within_noise"),
+        (1051, 40, 50, "better"),
+        (949, 40, 50, "worse"),
+        (960, None, 56.2, "within_noise"),
+        (900, None, 53.7, "worse"),
+    ],
+)
+def test_a_difference_is_judged_against_both_runs_intervals(made, rate, ci95, noise, verdict):
+    change = at_16(compare(made("a"), made("b", rate, ci95)))
+    assert (change["noise"], change["verdict"]) == (pytest.approx(noise, abs=0.1), verdict)
+    assert change["noise_assumed"] == (ci95 is None)
+
+
+def test_steady_runs_still_have_some_noise_and_a_lower_latency_is_better(made):
+    result = compare(made("a", ci95=0), made("b", 1015, 0, ttft=80))
+    assert (at_16(result)["verdict"], at_16(result, "ttft")["verdict"]) == ("within_noise", "better")
+
+
+def test_repeats_of_a_load_widen_its_noise(made):
+    twice = made("twice", 800, 1)
+    with (twice / "levels.jsonl").open("a") as levels:
+        levels.write((made("again", 1000, 1) / "levels.jsonl").read_text().splitlines()[1] + "\n")
+    change = at_16(compare(made("a", ci95=0), twice))
+    assert (change["value"], change["noise"], change["verdict"]) == (900, 200, "within_noise")
+
+
+@pytest.mark.parametrize(
+    ("other", "flags", "regression"),
+    [
+        ({"rate": 900}, [], None),
+        ({"rate": 900}, ["--fail-on-regression"], "throughput is 10.0% worse"),
+        ({"rate": 955}, ["--fail-on-regression"], None),
+        ({"rate": 900}, ["--tolerance", "15%"], None),
+        ({"rate": 900, "ci95": 200}, ["--fail-on-regression"], None),
+        ({"ttft": 150}, ["--fail-on-regression"], None),
+        ({"ttft": 150}, ["--tolerance", "throughput=5%, ttft=20%"], "ttft is 50.0% worse"),
+        (
+            {"valid": False, "audit": {"problems": ["late"]}},
+            ["--fail-on-regression"],
+            "no valid throughput at 16",
+        ),
+        ({"concurrency": 8}, ["--fail-on-regression"], "no valid throughput at 16"),
+        (
+            {"failed": 16, "failures": {"timeout": 16}},
+            ["--fail-on-regression"],
+            "33.3% of the requests failed",
+        ),
+    ],
+)
+def test_the_gate(made, other, flags, regression):
+    result = compare(made("a"), made("b", **other), *flags, status=int(bool(regression)))
+    assert [regression in each for each in result["regressions"] or []] == [True] * bool(regression)
+    assert any("gate cannot see" in each for each in result["warnings"]) == ("ci95" in other)
+
+
+@pytest.mark.parametrize(
+    ("other", "warning"),
+    [
+        ({"load": {"osl": "4-12"}}, "osl is 4-12, not 8"),
+        ({"load": {"prefix_tokens": 16}}, "prefix_tokens is 16, not 0"),
+        ({"load": {"dataset": "/home/a/chat.jsonl"}}, "dataset is chat.jsonl, not none"),
+        ({"mean_input_tokens": 400}, "prompts average 220 tokens, not 40"),
+        ({"concurrency": 8}, "ran it: 8 clients, 16 clients"),
+    ],
+)
+def test_an_unfair_comparison_is_warned_of(made, other, warning):
+    (found,) = compare(made("a"), made("b", **other))["warnings"]
+    assert warning in found
+
+
+def test_tables_with_one_file_name_are_told_apart_and_exported(made):
+    for folder, rate in (("x", 190), ("y", 950)):
+        Path(folder).mkdir()
+        Path(folder, "r.csv").write_text(f"concurrency,tokens/s\n2,70\n16,{rate}\n")
+    text = run("compare", "x/r.csv", "y/r.csv", "--out", "c.csv")
+    assert "At 16 clients, y/r.csv gives 950 tokens/s against 190 for x/r.csv: x5.0" in text
+    rows = list(csv.DictReader(Path("c.csv").read_text().splitlines()))
+    assert [(row["load"], row["verdict"]) for row in rows] == [("2", "within_noise"), ("16", "better")]
+    assert any("is simulated and" in each for each in compare("x/r.csv", made("a"))["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("a", "takes 2 to 12 runs, and these hold 1"),
+        ("a a --names x,x", "2 different names"),
+        ("a a --names x", "2 different names"),
+        ("a a --tolerance speed=5%", "Bad term"),
+        ("a a --tolerance 5", "Bad term"),
+        ("a a --out c.ipynb", "one of .html, .md, .csv"),
+        ("launch.sh a --fail-on-regression", "no regression can be judged"),
+        ("a TUNE", "is a tune"),
+    ],
+)
+def test_refusals(made, tuned, arguments, message):
+    made("a")
+    Path("launch.sh").write_text("vllm serve org/model --max-num-seqs 32\n")
+    with pytest.raises(InputError, match=message):
+        run("compare", *(tuned if word == "TUNE" else word for word in arguments.split()))

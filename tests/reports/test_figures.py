@@ -1,0 +1,120 @@
+"""What the figures show, read from matplotlib's objects."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+from msgspec import structs
+
+import batchscope
+from batchscope.analysis.readers import collector, text
+from batchscope.analysis.readers.input_file import read_input_file
+from batchscope.analysis.readers.logs import batchscope_bulk
+from batchscope.engine.iteration_log import triton_line
+from batchscope.records.run_folder import RunFolder
+from tests.reports.support import texts
+
+OF_A_SWEEP = ["throughput", "latency", "speed", "activity", "waterfall"]
+
+
+def line(axes, label):
+    (found,) = (each for each in axes.lines if each.get_label() == label)
+    return found
+
+
+def test_throughput_stands_beside_ideal_scaling_and_the_prediction(starved):
+    run = batchscope.load(starved)
+    figure, levels = run.figure("throughput"), run.levels
+    axes = figure.axes[0]
+    assert list(line(axes, "simulated").get_ydata()) == list(levels.output_tokens_per_s)
+    right, top = line(axes, "ideal scaling").get_xydata()[1]
+    assert top / right == pytest.approx(levels.output_tokens_per_s[0] / 2)
+    (band,) = (each for each in axes.collections if each.get_label() == "after the fix (estimated)")
+    predicted = run.findings[0].predicted_gain.output_tokens_per_s
+    at_16 = {y for x, y in band.get_paths()[0].vertices if x == 16}
+    assert at_16 == {predicted.low, predicted.high}
+    (shade,) = axes.patches
+    assert (shade.get_label(), shade.get_x()) == ("kv_pool_exhausted binds", levels.effective_batch[1])
+
+
+def test_the_limit_and_the_slo_are_marked_only_where_they_hold(starved, fixed):
+    held, free = batchscope.load(starved), batchscope.load(fixed)
+    for kind, words in (
+        ("activity", "kv_pool_exhausted binds"),
+        ("latency", "requests queue"),
+        ("speed", "requests queue"),
+    ):
+        assert words in texts(held.figure(kind))
+        assert words not in texts(free.figure(kind))
+    assert [line(axes, "SLO").get_ydata()[0] for axes in held.figure("latency").axes] == [100, 50]
+    assert line(held.figure("speed").axes[0], "the SLO's least speed").get_xdata()[0] == 20
+
+
+@pytest.mark.parametrize("kind", OF_A_SWEEP)
+def test_simulated_estimated_and_invalid_levels_are_marked(kind, fixed, copy_of):
+    plain = texts(batchscope.load(fixed).figure(kind)).lower()
+    assert "simulated" in plain
+    assert "invalid" not in plain
+    assert "counts are estimated" not in plain
+    audit = {"problems": ["too few connections"]}
+    flawed = copy_of(
+        fixed, "flawed", level=lambda x: x | {"valid": False, "audit": audit, "output_tokens_estimated": True}
+    )
+    marked = texts(batchscope.load(flawed).figure(kind)).lower()
+    assert "invalid" in marked
+    assert ("counts are estimated" in marked) == (kind != "activity")  # which has the server's counts alone
+
+
+def test_a_tunes_figure_and_a_comparisons_are_marked_too(tuned, starved, fixed, copy_of):
+    assert "Simulated. The profile is an estimate." in texts(batchscope.load(tuned).figure("tuning"))
+    flawed = copy_of(
+        fixed, "_$flawed$", level=lambda x: x | {"valid": False, "audit": {"problems": ["late"]}}
+    )
+    for kind in ("throughput", "latency"):
+        figure = batchscope.compare(starved, flawed).figure(kind)
+        assert all(
+            words in texts(figure) for words in ("starved (simulated)", "_$flawed$ (simulated)", "invalid")
+        )
+
+
+def long_log(folder, form, count=12_000, spike_at=None):
+    steps = [step for step in RunFolder(folder).iter_iterations() if step.scheduled_requests == 4]
+    with Path("long.log").open("w") as file:
+        for n in range(count):
+            step = structs.replace(steps[n % len(steps)], iteration=n, start_s=1.7e9 + n / 50)
+            if n == spike_at:
+                step = structs.replace(step, active_requests=904, waiting_requests=900)
+            file.write((triton_line(step) if form == "triton" else msgspec.json.encode(step).decode()) + "\n")
+    return Path("long.log")
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    monkeypatch.setattr(collector, "MOST_SAMPLES", 1000)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 17)
+
+
+@pytest.mark.parametrize("form", ["own", "triton"])
+@pytest.mark.parametrize("spike_at", [100, 7777])
+def test_one_steps_spike_survives_thinning(form, spike_at, starved, small_limits):
+    run = batchscope.analyze(long_log(starved, form, spike_at=spike_at))
+    assert run.samples.waiting.max() < 900
+    bands = [each.get_paths()[0].vertices for each in run.figure("activity").axes[0].collections[:3]]
+    seconds, most = np.concatenate(bands)[np.concatenate(bands)[:, 1].argmax()]
+    assert most == 904
+    assert seconds == pytest.approx(spike_at / 50, abs=2)
+
+
+def test_our_log_reads_the_same_in_bulk_as_by_line(starved, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 16)
+    path = long_log(starved, "own", count=1500)
+    later = path.read_bytes().replace(b'"start_s":17', b'"start_s":18')
+    path.write_bytes(path.read_bytes() + later)  # a restart, in the middle of a block
+    taken, add_steps = [], batchscope_bulk.add_steps
+    monkeypatch.setattr(batchscope_bulk, "add_steps", lambda *given: taken.append(add_steps(*given)))
+    quick = read_input_file(path)
+    monkeypatch.setattr(batchscope_bulk, "decode_block", lambda _: None)
+    slow = read_input_file(path)
+    assert len(taken) > 10
+    assert (quick.logs, quick.lines_read, quick.lines_skipped) == (slow.logs, 3000, 0)

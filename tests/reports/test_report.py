@@ -1,0 +1,194 @@
+"""diagnose report: what its pages hold, and what it refuses."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from markdown_it import MarkdownIt
+
+import batchscope
+from batchscope.analysis.report.markdown import escape
+from batchscope.errors import InputError
+from tests.reports.conftest import HOSTILE
+from tests.reports.support import run
+from tests.support import lines
+from tests.support.processes import serve
+
+EVERY_FIGURE = ["throughput", "latency", "speed", "activity", "waterfall", "tuning"]
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def vllm_log(name="server.log"):
+    Path(name).write_text("\n".join(lines.vllm_run(*[(32, 60, 10)] * 6)) + "\n")
+    return name
+
+
+def test_the_verdict_comes_before_every_figure(starved, tuned):
+    result = json.loads(run("report", starved, tuned, "--json"))
+    assert (result["report"], result["figures"], result["simulated"]) == ("report.html", EVERY_FIGURE, True)
+    page = Path("report.html").read_text()
+    order = [
+        "is simulated",
+        "kv_pool_exhausted",
+        "Evidence",
+        ">Fix",
+        "Predicted gain",
+        "Will not help",
+        "Recommended",
+    ]
+    places = [page.index(words) for words in [*order, *(f'<img id="{name}"' for name in EVERY_FIGURE)]]
+    assert places == sorted(places)
+    assert "left out" not in page
+
+
+def test_a_figure_without_data_is_left_out_and_the_page_says_how_to_get_it():
+    assert json.loads(run("report", vllm_log(), "--out", "a/b.md", "--json"))["figures"] == ["activity"]
+    shown, missing = Path("a/b.md").read_text().split("## Figures left out")
+    assert re.findall(r"\]\((.*)\)", shown) == ["b_figures/activity.png"]
+    assert Path("a/b_figures/activity.png").read_bytes().startswith(b"\x89PNG")
+    assert all(words in missing for words in ("waterfall", "diagnose sweep --url", "diagnose tune"))
+
+
+def test_a_tune_alone_and_the_oldest_run_format_have_reports(tuned):
+    text = run("report", tuned, "--out", "-")
+    assert text.index("Recommended (simulated): max_num_tokens 2,048") < text.index(
+        "--max-num-batched-tokens 2048"
+    )
+    old = json.loads(run("report", Path(__file__).parents[1] / "data/run-v1", "--json"))
+    assert old["figures"] == EVERY_FIGURE[:-1]
+
+
+def test_a_notebook_is_executed_and_finds_its_run_by_a_relative_path(hostile):
+    run("report", hostile, "--out", "pages/report.ipynb")
+    notebook = nbformat.read("pages/report.ipynb", 4)
+    nbformat.validate(notebook)
+    assert "kv_pool_exhausted" in notebook.cells[0].source
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert code[0].source.splitlines()[2:] == [f"run = batchscope.analyze({'../' + hostile.name!a})"]
+    assert sum("image/png" in output.get("data", {}) for cell in code for output in cell.outputs) == 5
+    for cell in notebook.cells:
+        assert_only_our_markup(cell.source if cell.cell_type == "markdown" else "")
+        assert "<script" not in json.dumps(cell.get("outputs"))
+    with pytest.raises(InputError, match="may hold your edits"):
+        run("report", hostile, "--out", "pages/report.ipynb")
+
+
+def assert_only_our_markup(text):
+    tokens = MARKDOWN.parse(text)
+    inline = [child for token in tokens for child in token.children or []]
+    assert not {token.type for token in tokens + inline} & {
+        "html_block",
+        "html_inline",
+        "link_open",
+        "image",
+        "em_open",
+    }
+    prose = " ".join(child.content for child in inline if child.type == "text")
+    assert not re.search(r"[$@\x1b\u202e]|#\d|://|:smile:", prose)
+    assert all(token.tag != "h1" for token in tokens[3:])
+
+
+def test_hostile_text_stays_text_in_markdown_and_on_the_terminal(hostile, fixed):
+    for text in (run("report", hostile, "--out", "-"), run("compare", fixed, hostile, "--out", "-")):
+        assert_only_our_markup(text)
+        assert "&lt;script&gt;document.title" in MARKDOWN.render(text)
+    loaded = batchscope.load(hostile)
+    for text in (run("compare", fixed, hostile), str(loaded), repr(loaded), str(loaded.findings[0])):
+        assert not re.search("[\x1b\u202e]|^# e", text, re.MULTILINE)
+    for shown in (loaded, loaded.findings, batchscope.compare(fixed, loaded)):
+        assert not re.search("<script|<img|<b>", shown._repr_html_())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *HOSTILE.replace("\x1b", "").replace("\u202e", "").split(),
+        *(
+            "1. x",
+            "- x",
+            "> x",
+            "---",
+            "===",
+            "a|b",
+            "a\\|b",
+            "|",
+            "`",
+            "``a`",
+            "`a b`,",
+            "a\\",
+            "_a_",
+            "~~a~~",
+        ),
+        *("&amp;", "www.e.test", "[a]: b", "<!--", "![a](b)", "(x).", "a_b 模型 -5%", "```"),
+    ],
+)
+def test_markdown_shows_exactly_what_it_was_given(text):
+    for source in (escape(text), f"| {escape(text, starts_line=False)} |\n| --- |"):
+        tokens = MARKDOWN.parse(source)
+        assert tokens[0].type == ("table_open" if source.endswith("|") else "paragraph_open")
+        (inline,) = (token for token in tokens if token.type == "inline")
+        assert {child.type for child in inline.children} <= {"text", "code_inline"}
+        assert "".join(child.content for child in inline.children) == text
+
+
+def test_prompts_keys_and_headers_stay_out(monkeypatch):
+    monkeypatch.setenv("BATCHSCOPE_API_KEY", "SECRET-key")
+    Path("prompts.jsonl").write_text('{"prompt": "SECRET prompt"}\n')
+    Path("launch.sh").write_text("HF_TOKEN=SECRET vllm serve org/model --api-key SECRET --max-num-seqs 32\n")
+    with serve("--device", "sim") as server:
+        folder = batchscope.sweep(
+            url=server.url,
+            concurrency=2,
+            dataset="prompts.jsonl",
+            osl=4,
+            header={"X-SECRET": "SECRET"},
+            extra_body={"user": "SECRET"},
+        ).folder
+    for inputs in ([folder], [vllm_log(), "launch.sh"]):
+        for form in ("html", "md", "csv", "perfetto"):
+            assert "SECRET" not in run("report", *inputs, "--out", "-", "--format", form)
+    assert "SECRET" not in run("compare", folder, "launch.sh", "--json")
+
+
+def test_a_launched_servers_last_words_stay_out(tuned, tmp_path):
+    result = json.loads((tuned / "result.json").read_text())
+    result["trials"][0] |= {"outcome": "failed", "error": "bad --api-key SECRET", "folder": "trial-64"}
+    (tmp_path / "result.json").write_text(json.dumps(result))
+    (tmp_path / "tune.json").write_bytes((tuned / "tune.json").read_bytes())
+    text = run("report", tmp_path, "--out", "-")
+    assert "SECRET" not in text
+    assert "see trial-64" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("server.log --out a.pdf", "ends in one of .html, .ipynb"),
+        ("server.log --out .", "ends in one of"),
+        ("server.log --out server.log --format md", "one of the inputs"),
+        (". --out table.csv", "one of the inputs"),
+        ("server.log --out server.log/a.html", "Cannot write"),
+        ("server.log --table requests", "has no requests .* It has samples"),
+        ("server.log --table rows", "no table 'rows'"),
+        ("server.log --table samples --out a.html", "only for CSV"),
+        ("server.log --out - --json", "both write to stdout"),
+        ("- --out a.ipynb", "must be files"),
+        ("table.csv --out a.json", "lines have times"),
+        ("absent.log", "Cannot read absent.log"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_changes_no_file(arguments, message):
+    vllm_log()
+    Path("table.csv").write_text("concurrency,tokens/s\n1,70\n50,190\n100,191\n")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(InputError, match=message):
+        run("report", *arguments.split())
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_stored_run_is_not_written_over(starved):
+    with pytest.raises(InputError, match="part of a stored run"):
+        run("report", starved, "--out", starved / "run.json")
