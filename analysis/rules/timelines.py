@@ -13,6 +13,7 @@ _LEAST_MEASURABLE_BATCH = 0.25  # below it, replies arrive too nearly at once to
 _LEVEL_SHARE = 0.8  # a batch whose mean is this near its peak sits at a limit
 _PREFILL_SHARE = 0.6  # of the time
 _SLOWED = 2
+_ROUNDS = 10  # requests a client, so that the drain is a small part
 _COLLECT = "sweep again with --metrics-url URL or --server-log FILE"
 _COLLECT_BESIDE = "analyze this again beside the server's log and launch command"
 
@@ -34,6 +35,8 @@ def describe(
         verdict = _queue(lightest, top, running, server, _COLLECT_BESIDE if tool else _COLLECT)
     else:
         verdict = _no_queue(top, series, measurable)
+        if tool and verdict.cause is not Cause.HEALTHY:
+            verdict = _mostly_drain(top, series) or verdict
     verdict.evidence.insert(0, describe_batch(top))
     return verdict
 
@@ -84,6 +87,18 @@ def _queue(lightest: Level, top: Level, running: float, server: ServerKind | Non
         value=value,
         fix=f"{advice}. To be sure of the limit first, {collect}",
         confirm=f"the effective batch rises above {cap:,}",
+    )
+
+
+def _mostly_drain(top: Level, series: Series | None) -> Verdict | None:
+    """Other tools' throughput includes the drain, so too few requests flatten a curve that still rises."""
+    in_flight = (top.requests_per_s or 0) * (top.latency_ms.mean or 0) / 1e3
+    if top.rate or not (series and series.curve) or in_flight >= _LEVEL_SHARE * top.effective_batch:
+        return None
+    return undetermined.verdict(
+        "the top level is too short to show whether throughput still rises",
+        [f"its throughput includes the drain, and with that only {in_flight:,.1f} requests were in flight"],
+        f"run it again with {_ROUNDS * top.concurrency:,} requests or more",
     )
 
 

@@ -14,7 +14,8 @@ from batchscope.analysis.readers.results.summary import Unusable
 _TOOLS = (aiperf, guidellm, batchscope_bench, trtllm_bench, vllm_bench)
 _MOST_BYTES = 1 << 31
 _MOST_RUNS = 1000
-_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
+_START = re.compile(rb'((?:\s*(?:```|//|#)[^\n]*\n){0,9})\s*(?:\[\s*)?\{\s*"')  # maybe in a code fence
+_CLOSING_FENCE = re.compile(rb"```\s*\Z")
 # Objects that were appended, or joined by cat. Inside one, a comma would stand between them.
 _SEAM = re.compile(rb'\}\s*(?=\{\s*")')
 _NOT_A_NUMBER = re.compile(rb"(?<=[\s:,\[])(?:NaN|-?Infinity)(?=\s*[,\]}])")  # as Python's json writes them
@@ -72,9 +73,16 @@ class ResultFile:
             else:
                 self._refuse(str(each), line, f"run {number} of " * (len(found) > 1))
 
+    def _unfenced(self) -> bytearray:
+        """Its lines keep their numbers."""
+        start = _START.match(self._data)
+        if not (start and start[1]):
+            return self._data
+        return bytearray(b"\n" * start[1].count(b"\n") + _CLOSING_FENCE.sub(b"", self._data[start.end(1) :]))
+
     def _documents(self) -> Iterator[tuple[int | None, bytes | bytearray]]:
         """Each with its first line, if there are several."""
-        data = self._data
+        data = self._unfenced()
         if self._tool is not vllm_bench or data[:64].lstrip().startswith(b"["):
             yield None, data
             return
@@ -119,5 +127,7 @@ def _describe_damage(text: bytes | bytearray, first_line: int, error: Exception)
         return "it is cut short, as by a run that was stopped or a copy that did not finish"
     if found:
         line = first_line + text.count(b"\n", 0, int(found[2]))
+        if "trailing characters" in found[1]:
+            return f"other text follows it at line {line:,}; give that as a file of its own"
         return f"its JSON is damaged at line {line:,} ({found[1].strip()})"
     return "its JSON is damaged" + " (it is not UTF-8)" * isinstance(error, UnicodeDecodeError)

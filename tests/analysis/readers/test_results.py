@@ -167,6 +167,13 @@ def test_a_long_drain_is_neither_a_queue_nor_a_slow_client():
     assert (causes(analysis), analysis.levels[0].effective_batch > 14) == (["healthy"], True)
 
 
+def test_a_curve_that_the_drain_flattens_is_no_full_device(save):
+    short = vllm_run(16, slots=16, num_prompts=16, completed=16, duration=1.9)
+    short |= {"total_input_tokens": 200 * 16, "total_output_tokens": 101 * 16}
+    (finding,) = analyze([save("runs.json", vllm_run(8, slots=16), short)]).findings
+    assert (finding.cause, "160 requests" in finding.fix) == ("undetermined", True)
+
+
 def test_a_load_that_the_tool_did_not_deliver_is_invalid():
     analysis = analyze([OTHER / "overloaded"])
     assert (causes(analysis), analysis.levels[0].valid) == (["client_limited"], False)
@@ -316,11 +323,12 @@ def test_no_prompt_key_header_url_or_command_gets_through(save):
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: f"```json\n{text}```\n".encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: json.dumps(json.loads(text), sort_keys=True, indent=4).encode(),
         lambda text: json.dumps(json.loads(text) | {"padding": "x" * 3_000_000}).encode(),
     ],
-    ids=["bom", "utf-16", "crlf", "gzip", "sorted", "long-line"],
+    ids=["bom", "utf-16", "crlf", "fenced", "gzip", "sorted", "long-line"],
 )
 @pytest.mark.parametrize(
     "path", [AIPERF_16, GUIDELLM / "sweep.json", DATA / "bench.json"], ids=lambda x: x.stem
@@ -337,6 +345,7 @@ def test_however_it_was_saved(tmp_path, path, encode):
         (AIPERF_16.read_text()[:700], "AIPerf cannot be used: it is cut short"),
         ((GUIDELLM / "sweep.json").read_text()[:-40], "GuideLLM cannot be used: it is cut short"),
         (AIPERF_16.read_text().replace('"request_count":', "request_count:"), "damaged at line 7"),
+        (AIPERF_16.read_text() + triton_line(), "other text follows it at line"),
         (vllm_run(4, duration=[1]), "at duration, expected float, got array"),
         (vllm_run(4, duration=-1), "at duration, expected float >= 0"),
         (vllm_run(4, duration=float("nan")), "duration is not a number"),
