@@ -77,7 +77,8 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 
     if levels:
         is_observed = any(report.is_loaded for report in reports)
-        return _with_timings(evidence, series, [] if says_little else findings, is_observed)
+        findings = _with_timings(evidence, series, [] if says_little else findings, is_observed)
+        return list(map(_as_simulated, findings)) if any(level.simulated for level in levels) else findings
     if tables and (says_little or series is None):
         curves = [_of_curve(curve_only.describe(table), table, "a table alone", False) for table in tables]
         curves.sort(key=lambda finding: _RANK.get(finding.cause, 0))
@@ -102,6 +103,12 @@ def diagnose_curves(curves: list[Imported], logs: list[ServerLog], clients: int 
         found.append([_of_import(finding, run, name) for finding in findings])
     found.sort(key=lambda findings: _RANK.get(findings[0].cause, 0))
     return [finding for findings in found for finding in findings]
+
+
+def _as_simulated(finding: Finding) -> Finding:
+    """Settings, or a log that does not say so, are of the simulator if the levels are."""
+    summary = finding.summary + " (simulated)" * (not finding.simulated)
+    return structs.replace(finding, summary=summary, simulated=True)
 
 
 def _of_import(finding: Finding, run: ImportedRun, name: str) -> Finding:

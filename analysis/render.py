@@ -108,5 +108,5 @@ def describe_spans(finding: Finding) -> str | None:
 
 def percentiles(stats: Stats, form: str, scale: float = 1.0) -> str:
     if stats.p50 is None or stats.p99 is None:
-        return "-"
+        return "-" if stats.mean is None else f"mean {stats.mean * scale:{form}}"
     return f"{stats.p50 * scale:{form}}/{stats.p99 * scale:{form}}"

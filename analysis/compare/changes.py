@@ -48,13 +48,13 @@ def _failed_percent(level: Level) -> tuple[float | None, float | None]:
 
 
 METRICS = {
-    "throughput": Metric("output tokens/s", lambda x: (x.output_tokens_per_s, x.output_tokens_per_s_ci95)),
+    "throughput": Metric("tokens/s", lambda x: (x.output_tokens_per_s, x.output_tokens_per_s_ci95)),
     "ttft": Metric(
-        "mean TTFT, ms", lambda x: (x.ttft_ms.mean, x.ttft_ms.ci95), _ASSUMED_TTFT_NOISE, _LEAST_NOISE_MS
+        "TTFT, ms", lambda x: (x.ttft_ms.mean, x.ttft_ms.ci95), _ASSUMED_TTFT_NOISE, _LEAST_NOISE_MS
     ),
-    "itl": Metric("mean ITL, ms", lambda x: (x.itl_ms.mean, x.itl_ms.ci95)),
+    "itl": Metric("ITL, ms", lambda x: (x.itl_ms.mean, x.itl_ms.ci95)),
     "latency": Metric(
-        "mean latency, ms", lambda x: (x.latency_ms.mean, x.latency_ms.ci95), _ASSUMED_NOISE, _LEAST_NOISE_MS
+        "latency, ms", lambda x: (x.latency_ms.mean, x.latency_ms.ci95), _ASSUMED_NOISE, _LEAST_NOISE_MS
     ),
     "failures": Metric("failed, %", _failed_percent),
 }

@@ -90,7 +90,7 @@ def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
         and top.at == _highest_load(baseline)
     ):
         lines.append(
-            f"For its fix, {baseline.name} was predicted to give {amount(rate.low)} to {amount(rate.high)}."
+            f"Estimated for the fix of {baseline.name}: {amount(rate.low)} to {amount(rate.high)} tokens/s."
         )
     if worse := dict.fromkeys(
         METRICS[x.metric].title.partition(",")[0] for x in some if x.verdict is Verdict.WORSE and x is not top

@@ -14,7 +14,9 @@ def opening(comparison: Comparison) -> list[Block]:
     first, *more = comparison.summary
     gate = comparison.regressions
     grounds = entries(("Also", more), ("Regressions", [] if gate is None else gate or ["none"]))
-    is_well = not gate and all(change.verdict is not Verdict.WORSE for change in comparison.changes)
+    is_well = not gate and all(
+        x.verdict is not Verdict.WORSE for x in comparison.changes if x.metric in ("throughput", "failures")
+    )
     return [
         Card(first, grounds, is_well),
         *(Paragraph(text, is_warning=True) for text in comparison.warnings),
@@ -51,13 +53,13 @@ def _table(baseline: str, changes: list[Change]) -> Table:
             METRICS[change.metric].title,
             *("~" * change.estimated + amount(value) for value in (change.baseline, change.value)),
             describe_change(change),
-            amount(change.noise) + "?" * change.noise_assumed,
             change.verdict.replace("_", " "),
+            amount(change.noise) + "?" * change.noise_assumed,
         ]
         for index, change in enumerate(changes)
     ]
     notes = [
-        "The noise is the largest difference that chance explains, in the figure's own unit.",
+        "Times are means. The noise is the most that chance explains, in the figure's own unit.",
         "? assumed: a level is too short, or its file too spare, to give its own interval."
         * any(change.noise_assumed for change in changes),
         "~ estimated: the server gave no token counts." * any(change.estimated for change in changes),
@@ -65,5 +67,5 @@ def _table(baseline: str, changes: list[Change]) -> Table:
         * any(change.verdict is Verdict.INVALID for change in changes),
         "Figures of a simulated run are among these." * changes[0].simulated,
     ]
-    header = ["load", "figure", baseline, changes[0].run, "change", "noise", "verdict"]
-    return Table(header, rows, list(filter(None, notes)), (0, 1, 6))
+    header = ["load", "figure", baseline, changes[0].run, "change", "verdict", "noise"]
+    return Table(header, rows, list(filter(None, notes)), (0, 1, 5))

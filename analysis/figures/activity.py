@@ -11,12 +11,13 @@ from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.period import Period
 from batchscope.analysis.server import Server
 from batchscope.analysis.tally import Floats
-from batchscope.records.finding import Cause, Finding
+from batchscope.records.finding import Finding
 from batchscope.records.load import Level
 from batchscope.records.server_log import Sample
 
 LEAST_SAMPLES = 3
 _BINS = 240
+_THINNED_BINS = 80  # so that each mean has enough samples
 _FEW_SAMPLES = 30
 _NEARLY_EMPTY = 0.05
 _TIME_UNITS = ((3 * 3600, 3600, "Hours"), (600, 60, "Minutes"), (0, 1, "Seconds"))
@@ -30,16 +31,20 @@ class _Binned(NamedTuple):
 
 class _Bins:
     def __init__(self, server: Server) -> None:
-        spikes = server.log.spikes
-        self._samples = server.samples + spikes
-        # Spikes would pull a mean their way, so they count only in a bin that has nothing else.
-        self._weights = np.array([1.0] * len(server.samples) + [1e-9] * len(spikes))
+        log = server.log
+        usual, extreme = (
+            (log.spread, log.spikes + server.samples) if log.spread else (server.samples, log.spikes)
+        )
+        self._samples = usual + extreme
+        # The second kind would pull a mean its way, so it counts only in a bin that has nothing else.
+        self._weights = np.array([1.0] * len(usual) + [1e-9] * len(extreme))
         self.is_timed = (
             all(s.time_s is not None for s in self._samples) and len({s.time_s for s in self._samples}) > 2
         )
         places = np.array([s.time_s if self.is_timed else s.line for s in self._samples], dtype=float)
         self.start, self.span = float(places.min()), max(float(np.ptp(places)), 1e-9)
-        bins = np.minimum((places - self.start) / self.span * _BINS, _BINS - 1).astype(int)
+        count = _BINS if server.log.thinning == 1 else _THINNED_BINS
+        bins = np.minimum((places - self.start) / self.span * count, count - 1).astype(int)
         self._bins = np.unique(bins, return_inverse=True)[1]
         self.unit, self.name = next((unit, name) for above, unit, name in _TIME_UNITS if self.span > above)
         if not self.is_timed:
@@ -76,16 +81,16 @@ def draw(server: Server, finding: Finding | None, levels: list[Level], caption: 
     for name, value, form, colour in lines:
         binned = bins.of(value)
         axes.plot(bins.x, binned.mean, form, color=colour, linewidth=1.4, marker=marker, label=name)
-        axes.fill_between(bins.x, binned.least, binned.most, color=colour, alpha=0.25, linewidth=0.5)
+        axes.fill_between(bins.x, binned.least, binned.most, color=colour, alpha=0.16, linewidth=0.5)
         most = max(most, float(np.nanmax(binned.most)))
     if (cap := server.settings.max_batch_size) and cap <= 1.1 * most:
         axes.axhline(cap, color=style.GREY, linewidth=1, label=f"batch limit {cap:,}")
     axes.set(ylabel="Requests", ylim=(0, 1.15 * most))
-    if finding and finding.cause not in (Cause.HEALTHY, Cause.UNDETERMINED):
+    if limit := style.limit_label(finding):
         waits = bins.of(lambda sample: bool(sample.waiting)).mean >= 0.5
         if waits.any():
             strip = {"transform": axes.get_xaxis_transform(), "color": style.ORANGE, "step": "mid"}
-            axes.fill_between(bins.x, 0.96, 1, where=waits.tolist(), label=f"{finding.cause} binds", **strip)  # type: ignore[arg-type]
+            axes.fill_between(bins.x, 0.96, 1, where=waits.tolist(), label=limit, **strip)  # type: ignore[arg-type]
     for level in levels if bins.is_timed else []:
         if not level.valid and bins.start <= level.end_s and level.start_s <= bins.start + bins.span:
             edges = ((time_s - bins.start) / bins.unit for time_s in (level.start_s, level.end_s))

@@ -7,13 +7,16 @@ from matplotlib.axes import Axes
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
+from batchscope.records.finding import Finding
 from batchscope.records.load import Level, Stats
 from batchscope.records.slo import Slo
 
 _PERCENTILES = (("p50", "o-", style.BLUE), ("p90", "s--", style.GREEN), ("p99", "^:", style.PINK))
 
 
-def draw_percentiles(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart | None:
+def draw_percentiles(
+    levels: list[Level], slo: Slo | None, finding: Finding | None, caption: str = ""
+) -> Chart | None:
     levels = sorted((x for x in levels if x.ttft_ms.p50 and x.itl_ms.p50), key=lambda x: x.concurrency)
     if not levels:
         return None
@@ -32,7 +35,7 @@ def draw_percentiles(levels: list[Level], slo: Slo | None, caption: str = "") ->
     right = 1.08 * top.concurrency
     by_itl.set(xlabel=style.load_axis_name(levels), xlim=(0, right))
     by_itl.locator_params(axis="x", integer=True)
-    if style.is_queued(top):
+    if (limit := style.limit_label(finding)) and style.is_queued(top):
         for axes in (by_ttft, by_itl):
             axes.axvspan(
                 top.effective_batch,
@@ -40,7 +43,7 @@ def draw_percentiles(levels: list[Level], slo: Slo | None, caption: str = "") ->
                 color=style.ORANGE,
                 alpha=0.13,
                 linewidth=0,
-                label="requests queue",
+                label=limit,
             )
     return style.finish(chart, style.caveats(levels, caption))
 
@@ -60,7 +63,9 @@ def _draw_panel(
     axes.set_ylabel(name)
 
 
-def draw_speed(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart | None:
+def draw_speed(
+    levels: list[Level], slo: Slo | None, finding: Finding | None, caption: str = ""
+) -> Chart | None:
     def place(level: Level) -> tuple[float, float]:
         return 1e3 / (level.itl_ms.mean or 1), level.output_tokens_per_s
 
@@ -84,9 +89,10 @@ def draw_speed(levels: list[Level], slo: Slo | None, caption: str = "") -> Chart
         color=style.BLUE,
         label=f"a level, with its {style.load_axis_name(levels).lower()}",
     )
-    if queued := [place(level) for level in levels if style.is_queued(level)]:
+    queued = [place(level) for level in levels if style.is_queued(level)]
+    if queued and (limit := style.limit_label(finding)):
         halo = {"color": style.ORANGE, "markersize": 22, "alpha": 0.3, "markeredgewidth": 0, "zorder": 1}
-        axes.plot(*zip(*queued, strict=True), "o", label="requests queue", **halo)  # type: ignore[arg-type]
+        axes.plot(*zip(*queued, strict=True), "o", label=limit, **halo)  # type: ignore[arg-type]
     if missed := [place(level) for level in levels if level.goodput and not level.goodput.meets_slo]:
         axes.plot(
             *zip(*missed, strict=True),

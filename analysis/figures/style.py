@@ -12,6 +12,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Level
 from batchscope.terminal import printable
 
@@ -167,6 +168,11 @@ def name_points(
 
 def load_axis_name(levels: Sequence[Level]) -> str:
     return "Requests in flight" if levels and (levels[0].rate or levels[0].speedup) else "Clients"
+
+
+def limit_label(finding: Finding | None) -> str | None:
+    is_limit = finding and finding.cause not in (Cause.HEALTHY, Cause.UNDETERMINED)
+    return f"{finding.cause} binds" if finding and is_limit else None
 
 
 def is_queued(level: Level) -> bool:

@@ -6,10 +6,8 @@ from batchscope.analysis.curve import Load, Series, highest, load_of
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
-from batchscope.records.finding import Cause, Finding, Prediction
+from batchscope.records.finding import Finding, Prediction
 from batchscope.records.load import Level
-
-_NO_LIMIT = (Cause.HEALTHY, Cause.UNDETERMINED)
 
 
 def draw(series: Series, levels: list[Level], finding: Finding | None, caption: str = "") -> Chart:
@@ -34,12 +32,10 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     style.mark_invalid(axes, levels, lambda level: (level.concurrency, level.output_tokens_per_s))
     if lower:
         _draw_batch(lower[0], levels, right)
-    if finding and finding.cause not in _NO_LIMIT and len(clients) > 1:
+    if (limit := style.limit_label(finding)) and len(clients) > 1:
         start = _binds_from(series, levels, gain)
         for each in (axes, *lower):
-            each.axvspan(
-                start, right, color=style.ORANGE, alpha=0.13, linewidth=0, label=f"{finding.cause} binds"
-            )
+            each.axvspan(start, right, color=style.ORANGE, alpha=0.13, linewidth=0, label=limit)
     chart.axes[-1].set_xlabel(style.load_axis_name(levels))
     chart.axes[-1].locator_params(axis="x", integer=True)
     estimated = "The batch is estimated." * any(level.effective_batch_estimated for level in levels)

@@ -11,6 +11,7 @@ from batchscope.records.load import Level
 
 _MOST_ROWS = 80
 _EXTREME_ROWS = 3
+_MOST_LIVES = 20  # of a request, in a level: on a longer time axis its bar would be a dot
 
 
 def draw(requests: Columns, level: Level) -> Chart:
@@ -29,6 +30,9 @@ def draw(requests: Columns, level: Level) -> Chart:
         title = f"{load}, a request takes {amount(float(np.median(end_s - start_s)))} s"
     chart, (axes,) = style.new_chart(title, stretch=1.7)
 
+    is_aligned = end_s.max() > _MOST_LIVES * np.median(end_s - start_s)
+    if is_aligned:
+        start_s, first_s, end_s = (times_s - start_s for times_s in (start_s, first_s, end_s))
     even = np.linspace(0, len(order) - 1, min(len(order), _MOST_ROWS)).round().astype(int)
     extremes = [np.argsort(values)[-_EXTREME_ROWS:] for values in (wait_s, end_s - start_s, ~done)]
     rows = np.unique(np.concatenate([even, *extremes]))
@@ -45,7 +49,7 @@ def draw(requests: Columns, level: Level) -> Chart:
             axes.barh(places, width_s, 0.8, left_s, color=colour, linewidth=0, label=name)
     axes.grid(visible=False, axis="y")
     axes.set(
-        xlabel="Seconds",
+        xlabel="Seconds since each was sent" if is_aligned else "Seconds",
         ylabel="Requests, in the order sent",
         yticks=[],
         ylim=(len(rows), -1),

@@ -1,12 +1,14 @@
-"""The extreme samples among those that thinning drops, so that a figure of a long log still shows them."""
+"""What a figure of a long log needs beside the bursts that thinning keeps: its extremes, and fair means."""
 
 import itertools
+import random
 from collections.abc import Callable
 
 from batchscope.records.server_log import Sample
 
 _BINS = 400
 _MOST_HELD = 16 * _BINS
+_MOST_SPREAD = 8000
 _HEIGHTS: tuple[Callable[[Sample], float], ...] = (
     lambda sample: sample.active,
     lambda sample: sample.waiting or 0,
@@ -34,3 +36,20 @@ class Spikes:
         bins = (list(group) for _, group in itertools.groupby(held, lambda s: (s.line - first) // width))
         tops = {id(top): top for samples in bins for top in (max(samples, key=key) for key in _HEIGHTS)}
         return sorted(tops.values(), key=lambda sample: sample.line)
+
+
+class Spread:
+    """Samples at random gaps. Bursts at even gaps can beat against a periodic load, as false waves."""
+
+    def __init__(self) -> None:
+        self.kept: list[Sample] = []
+        self.next_index = 0
+        self._mean_gap = 1
+        self._random = random.Random(0)
+
+    def add(self, sample: Sample) -> None:
+        """The one at `next_index`."""
+        self.kept.append(sample)
+        if len(self.kept) > _MOST_SPREAD:
+            self.kept, self._mean_gap = self.kept[::2], 2 * self._mean_gap
+        self.next_index += self._random.randrange(1, 2 * self._mean_gap)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from batchscope.analysis.readers.spikes import Spikes
+from batchscope.analysis.readers.spikes import Spikes, Spread
 from batchscope.records.server_log import Event, Sample, ServerLog
 
 _BURST = 64  # consecutive samples are kept together, since rules compare neighbours
@@ -20,7 +20,7 @@ class Track:
         self._recent: deque[Sample] = deque(maxlen=_MOST_RECENT)
         self._by_iteration: dict[int, Sample] = {}
         self._seen = 0
-        self._spikes = Spikes()
+        self._spikes, self._spread = Spikes(), Spread()
 
     @property
     def last(self) -> Sample | None:
@@ -45,6 +45,8 @@ class Track:
             self.log.samples.append(sample)
         else:
             self._spikes.add([sample])
+        if self._seen >= self._spread.next_index:
+            self._spread.add(sample)
         self._seen += 1
         self._recent.append(sample)
         if sample.iteration is not None:
@@ -64,6 +66,10 @@ class Track:
                 for sample in build(done, end):
                     self.add(sample)
             else:
+                while (index := done + max(0, self._spread.next_index - self._seen)) < end and (
+                    one := build(index, index + 1)
+                ):
+                    self._spread.add(one[0])
                 self._seen += end - done
                 self._recent.clear()
             done = end
@@ -87,7 +93,8 @@ class Track:
 
     def snapshot(self) -> ServerLog:
         self.log.recent = list(self._recent)
-        self.log.spikes = self._spikes.kept() if self.log.thinning > 1 else []
+        if self.log.thinning > 1:
+            self.log.spikes, self.log.spread = self._spikes.kept(), list(self._spread.kept)
         return self.log
 
     def _keeps(self, index: int) -> bool:

@@ -29,7 +29,8 @@ def _throughput(subject: Subject) -> list[Chart]:
 def _for_each_curve(draw: Callable[..., Chart | None]) -> Callable[[Subject], list[Chart]]:
     def draw_all(subject: Subject) -> list[Chart]:
         curves = list(subject.curves.items())[:_MOST_OF_A_KIND]
-        charts = (draw(levels, subject.slo, name * (len(curves) > 1)) for name, levels in curves)
+        finding = subject.finding if len(curves) == 1 else None
+        charts = (draw(levels, subject.slo, finding, name * (len(curves) > 1)) for name, levels in curves)
         return [chart for chart in charts if chart]
 
     return draw_all

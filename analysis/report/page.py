@@ -28,7 +28,7 @@ def report_page(subject: Subject, charts: Charts) -> Page:
 
 
 def title(subject: Subject) -> str:
-    return f"{'Diagnosis' if subject.findings else 'Tuning'} of {subject.name}"
+    return f"{'Diagnosis' if subject.findings else 'Tuning'}: {subject.name}"
 
 
 def tables(subject: Subject) -> list[Block]:

@@ -107,6 +107,7 @@ class ServerLog(Struct, kw_only=True):
     thinning: int = 1  # how many logged samples each kept one stands for
     recent: list[Sample] = field(default_factory=list)  # the last samples, never thinned
     spikes: list[Sample] = field(default_factory=list)  # the extremes of those that thinning dropped
+    spread: list[Sample] = field(default_factory=list)  # of a thinned log, single samples at random gaps
     events: list[Event] = field(default_factory=list)
     stages: dict[str, Stage] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

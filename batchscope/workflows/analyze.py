@@ -53,6 +53,18 @@ class Inputs:
         inputs.paths = list({path.resolve(): path for path in inputs.paths}.values())
         return inputs
 
+    def read(self) -> list[InputFile]:
+        files: list[InputFile] = []
+        for path in self.paths:
+            files.append(read_input_file(path, files[-1] if files else None))
+        if self.urls:
+            from batchscope.workflows.live_sources import MetricsUrl
+
+            for url in map(MetricsUrl, self.urls):
+                url.poll()
+                files.append(url.file)
+        return files
+
     def _add(self, path: Path) -> None:
         if path == STDIN or not path.is_dir():
             self.paths.append(path)
@@ -77,16 +89,7 @@ class Inputs:
 
 def analyze(names: Sequence[str | Path], clients: int | None = None) -> Analysis:
     inputs = Inputs.gather(names)
-    files: list[InputFile] = []
-    for path in inputs.paths:
-        files.append(read_input_file(path, files[-1] if files else None))
-    if inputs.urls:
-        from batchscope.workflows.live_sources import MetricsUrl
-
-        for url in map(MetricsUrl, inputs.urls):
-            url.poll()
-            files.append(url.file)
-    return conclude(inputs, files, clients)
+    return conclude(inputs, inputs.read(), clients)
 
 
 def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
@@ -96,7 +99,7 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
     manifest = inputs.run.read_manifest() if inputs.run else None
     logs += inputs.run.read_server_logs() if inputs.run else []
     server, kind = (manifest.server, manifest.load.search) if manifest else (None, None)
-    imported = _curves(files)
+    imported = imported_curves(files)
     runs = [curve.run for curve in imported]
     if imported and not inputs.run:
         levels = runs[0].levels if len(runs) == 1 else None
@@ -111,7 +114,7 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
     raise InputError(_describe_nothing(files))
 
 
-def _curves(files: list[InputFile]) -> list[Imported]:
+def imported_curves(files: list[InputFile]) -> list[Imported]:
     written = {file.source: file.tool_file for file in files if file.tool_file}
     timings = {source: each.timings for source, each in written.items() if each.timings}
     return curves([result for each in written.values() for result in each.results], timings)

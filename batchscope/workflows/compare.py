@@ -56,5 +56,5 @@ def write(comparison: Comparison, runs: list[Subject], to: Destination) -> None:
     figures: list[Block] = [Heading("Figures"), Pictures(charts)] if charts else []
     title = f"{', '.join(run.name for run in runs[1:])} against {runs[0].name}"
     to.write_page(
-        Page(f"Comparison of {title}", [*page.opening(comparison), *figures, *page.details(comparison)])
+        Page(f"Comparison: {title}", [*page.opening(comparison), *figures, *page.details(comparison)])
     )

@@ -107,6 +107,7 @@ class _Feed:
             samples=moved(log.samples),
             recent=moved(log.recent[-64:]),
             spikes=moved(log.spikes),
+            spread=moved(log.spread),
             events=events,
         )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves
 from batchscope.analysis.readers.input_file import InputFile
 from batchscope.analysis.report import settings
 from batchscope.analysis.report.subject import Settings, Subject
@@ -16,7 +16,7 @@ from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings
 from batchscope.records.slo import Slo
 from batchscope.records.tune import TuneFolder
-from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude
+from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude, imported_curves
 
 _MOST_NAMED = 3
 _MOST_LISTED = 12
@@ -31,11 +31,7 @@ def read_subject(
     others, subject = [name for name in names if not _tune_folder(name)], None
     if others or pasted:
         inputs = Inputs.gather(others)
-        analysis = (
-            conclude(inputs, [*(analyze(others).files if others else []), pasted], clients)
-            if pasted
-            else analyze(others, clients)
-        )
+        analysis = conclude(inputs, [*inputs.read(), *filter(None, [pasted])], clients)
         subject = _subject_of(analysis, _name(others) or "the pasted text", inputs.run)
     if tunes:
         return _with_tune(subject, tunes[0])
@@ -75,8 +71,8 @@ def read_each_curve(name: str | Path) -> list[Subject]:
     if len(whole.curves) > 1:
         bare = replace(whole, server_settings={})
         parts = [
-            replace(_with_imported(bare, [each]), findings=diagnose(Evidence(levels=each.levels)))
-            for each in analysis.imported
+            replace(_with_imported(bare, [each.run]), findings=diagnose_curves([each], [], None))
+            for each in imported_curves(analysis.files)
         ]
     elif not whole.curves and len(whole.tables) > 1:
         parts = [replace(whole, tables=[x], findings=diagnose(Evidence(tables=[x]))) for x in whole.tables]

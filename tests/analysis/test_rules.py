@@ -228,6 +228,10 @@ def test_the_rendered_finding():
         "            the client and the front end: 80 requests reached the engine",
         "  fix       remove max_tokens_in_paged_kv_cache from tensorrt_llm/config.pbtxt; if it is not set,",
         "              raise kv_cache_free_gpu_mem_fraction",
+        "  gain      cannot be predicted without step times: a log with precise timestamps or token rates, "
+        "or",
+        "              a table of tokens/s by clients",
+        "            raising max_num_tokens or max_batch_size instead gives nothing",
         '  confirm   "Max KV cache blocks" rises, and "Scheduled Requests" passes 3',
         "  next      batch_size_cap: max_batch_size lets 2,048 requests run at once",
     ]

@@ -9,6 +9,8 @@ import pytest
 from batchscope.errors import InputError
 from tests.reports.support import run
 
+RESULTS = Path(__file__).parents[1] / "data" / "results"
+
 
 def compare(*arguments, status=0):
     return json.loads(run("compare", *arguments, "--json", status=status))
@@ -114,6 +116,22 @@ def test_the_gate(made, other, flags, regression):
 def test_an_unfair_comparison_is_warned_of(made, other, warning):
     (found,) = compare(made("a"), made("b", **other))["warnings"]
     assert warning in found
+
+
+def test_two_tools_results_for_one_server_agree_and_each_is_diagnosed():
+    result = compare(RESULTS / "aiperf", RESULTS / "guidellm/concurrent.json", "--fail-on-regression")
+    assert [each["findings"][0]["cause"] for each in result["runs"]] == ["batch_size_cap"] * 2
+    assert at_16(result)["verdict"] == "within_noise"
+    assert any("measured by GuideLLM, and the baseline by AIPerf" in each for each in result["warnings"])
+    figures = json.loads(run("report", RESULTS / "aiperf", "--out", "r.md", "--json"))["figures"]
+    assert figures == ["throughput", "latency", "speed"]
+
+
+def test_a_file_with_two_runs_is_compared_with_itself_and_stays_simulated():
+    result = compare(RESULTS / "bench.json")
+    assert result["settings"] == {"max_batch_size": [4, 16]}
+    assert [each["simulated"] for each in result["runs"]] == [True, True]
+    assert all("(simulated)" in each["findings"][0]["summary"] for each in result["runs"])
 
 
 def test_tables_with_one_file_name_are_told_apart_and_exported(made):

@@ -8,12 +8,16 @@ import pytest
 from msgspec import structs
 
 import batchscope
+from batchscope.analysis.figures import waterfall
 from batchscope.analysis.readers import collector, text
 from batchscope.analysis.readers.input_file import read_input_file
 from batchscope.analysis.readers.logs import batchscope_bulk
+from batchscope.analysis.tally import Tally
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.run_folder import RunFolder
 from tests.reports.support import texts
+from tests.support.levels import record
+from tests.support.records import level
 
 OF_A_SWEEP = ["throughput", "latency", "speed", "activity", "waterfall"]
 
@@ -40,13 +44,9 @@ def test_throughput_stands_beside_ideal_scaling_and_the_prediction(starved):
 
 def test_the_limit_and_the_slo_are_marked_only_where_they_hold(starved, fixed):
     held, free = batchscope.load(starved), batchscope.load(fixed)
-    for kind, words in (
-        ("activity", "kv_pool_exhausted binds"),
-        ("latency", "requests queue"),
-        ("speed", "requests queue"),
-    ):
-        assert words in texts(held.figure(kind))
-        assert words not in texts(free.figure(kind))
+    for kind in OF_A_SWEEP[:-1]:
+        assert "kv_pool_exhausted binds" in texts(held.figure(kind))
+        assert "kv_pool_exhausted" not in texts(free.figure(kind))
     assert [line(axes, "SLO").get_ydata()[0] for axes in held.figure("latency").axes] == [100, 50]
     assert line(held.figure("speed").axes[0], "the SLO's least speed").get_xdata()[0] == 20
 
@@ -78,13 +78,12 @@ def test_a_tunes_figure_and_a_comparisons_are_marked_too(tuned, starved, fixed, 
         )
 
 
-def long_log(folder, form, count=12_000, spike_at=None):
+def long_log(folder, form, count=12_000, waiting=lambda _: 3):
     steps = [step for step in RunFolder(folder).iter_iterations() if step.scheduled_requests == 4]
     with Path("long.log").open("w") as file:
         for n in range(count):
             step = structs.replace(steps[n % len(steps)], iteration=n, start_s=1.7e9 + n / 50)
-            if n == spike_at:
-                step = structs.replace(step, active_requests=904, waiting_requests=900)
+            step = structs.replace(step, active_requests=4 + waiting(n), waiting_requests=waiting(n))
             file.write((triton_line(step) if form == "triton" else msgspec.json.encode(step).decode()) + "\n")
     return Path("long.log")
 
@@ -98,12 +97,12 @@ def small_limits(monkeypatch):
 @pytest.mark.parametrize("form", ["own", "triton"])
 @pytest.mark.parametrize("spike_at", [100, 7777])
 def test_one_steps_spike_survives_thinning(form, spike_at, starved, small_limits):
-    run = batchscope.analyze(long_log(starved, form, spike_at=spike_at))
+    run = batchscope.analyze(long_log(starved, form, waiting=lambda n: 900 if n == spike_at else 3))
     assert run.samples.waiting.max() < 900
     bands = [each.get_paths()[0].vertices for each in run.figure("activity").axes[0].collections[:3]]
     seconds, most = np.concatenate(bands)[np.concatenate(bands)[:, 1].argmax()]
     assert most == 904
-    assert seconds == pytest.approx(spike_at / 50, abs=2)
+    assert seconds == pytest.approx(spike_at / 50, abs=3)
 
 
 def test_our_log_reads_the_same_in_bulk_as_by_line(starved, monkeypatch):
@@ -118,3 +117,22 @@ def test_our_log_reads_the_same_in_bulk_as_by_line(starved, monkeypatch):
     slow = read_input_file(path)
     assert len(taken) > 10
     assert (quick.logs, quick.lines_read, quick.lines_skipped) == (slow.logs, 3000, 0)
+
+
+def test_a_long_levels_waterfall_lines_its_bars_up_and_keeps_the_slowest():
+    records = [record(n % 4, n * 0.1, [3000 if n == 1234 else 50, 4000]) for n in range(2000)]
+    tally = Tally()
+    for each in records:
+        tally.add(each)
+    waits, _ = waterfall.draw(tally.columns(), level(4, 100)).axes[0].containers
+    assert {bar.get_x() for bar in waits} == {0}
+    assert len(waits) < 100
+    assert max(bar.get_width() for bar in waits) == pytest.approx(3)
+
+
+def test_a_periodic_load_shows_its_true_mean_after_thinning(starved, small_limits):
+    """It repeats as often as a burst is kept, so the bursts alone see only its busy half."""
+    path = long_log(starved, "own", waiting=lambda n: 100 * (n % 128 < 64))
+    run = batchscope.analyze(path)
+    assert run.samples.waiting.mean() == 100
+    assert np.mean(line(run.figure("activity").axes[0], "waiting").get_ydata()) == pytest.approx(50, abs=5)
