@@ -5,17 +5,20 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from msgspec import structs
+
+from batchscope.engine.backends import load_weights
 from batchscope.engine.clock import Clock, VirtualClock, WallClock
 from batchscope.engine.core import EngineCore
 from batchscope.engine.executors.base import Executor
 from batchscope.engine.executors.simulated import SimulatedExecutor
 from batchscope.engine.memory import GIB
-from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint, find_checkpoint
+from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint
 from batchscope.engine.simulator.coasting import CoastingCore
 from batchscope.engine.simulator.estimate import profile_for
 from batchscope.engine.simulator.profile import Profile
 from batchscope.errors import InputError
-from batchscope.records.choices import Device, Quant
+from batchscope.records.choices import Backend, Device
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings
 from batchscope.runtime import now_s
@@ -43,25 +46,17 @@ class LoadedModel:
         self.device = choose_device(settings, notify)
         self.profile: Profile | None = None
         self._weights: Any = None
+        self.backend = Backend.NATIVE
         if self.device is Device.SIM:
             self.profile = _choose_profile(settings, notify)
             self.checkpoint = Checkpoint(self.profile.model, self.profile.config)
             return
-        is_cuda = self.device is Device.CUDA
-        name = settings.model or (LARGE_MODEL if is_cuda and _gpu_fits_large() else SMALL_MODEL)
-        notify(f"Loading {name}{' (random weights)' if name in PRESETS else ''} on {self.device}.")
-        self.checkpoint = find_checkpoint(name)
-        if is_cuda:
-            from batchscope.engine.executors import cuda
-
-            notify("Kernels are compiled on first use, which takes a few minutes once.")
-            self._weights = cuda.load_model(self.checkpoint, settings)
-        else:
-            from batchscope.engine.executors import cpu
-
-            if settings.quant is Quant.FP8:
-                notify("On a CPU fp8 is emulated: it shows the error, and runs slower.")
-            self._weights = cpu.load_model(self.checkpoint, settings)
+        name = settings.model or (
+            LARGE_MODEL if self.device is Device.CUDA and _gpu_fits_large() else SMALL_MODEL
+        )
+        is_random = name in PRESETS or settings.random_weights
+        notify(f"Loading {name}{' (random weights)' * is_random} on {self.device}.")
+        self.backend, self.checkpoint, self._weights = load_weights(name, settings, self.device, notify)
 
     @property
     def is_cpu(self) -> bool:
@@ -91,7 +86,13 @@ class LoadedModel:
             prefix_cache=settings.prefix_cache,
             quant=self.profile.quant if self.profile else settings.quant,
             frontend_limit=settings.frontend_limit,
+            backend=self.backend,
         )
+        if self.backend is Backend.AUTODEPLOY:
+            model = self._weights
+            info = structs.replace(
+                info, rmsnorm=model.kernels.rmsnorm, compile=model.is_compiled, passes=model.sites
+            )
         kind = CoastingCore if self.profile else EngineCore
         return kind(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
 
@@ -168,6 +169,10 @@ def _choose_profile(settings: EngineSettings, notify: Notify) -> Profile:
         notify(
             f"They are estimated, and true ones may be {profile.uncertainty:g} times longer or shorter. "
             "`diagnose calibrate` measures them."
+        )
+    if settings.backend is Backend.AUTODEPLOY or settings.rmsnorm or settings.compile or settings.dump_graph:
+        notify(
+            "The backend's settings change nothing here. `diagnose calibrate` measures a profile with them."
         )
     if not settings.fusion:
         notify("--no-fusion changes nothing here: the profile has one time for each step.")

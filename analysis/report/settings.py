@@ -22,10 +22,20 @@ kv_token_cap kv_block_cap kv_fraction policy chunked_prefill cuda_graphs max_gra
 overlap speculative frontend_limit
 """.split()  # noqa: SIM905
 _ENGINE = """
-max_num_tokens max_batch_size max_kv_tokens policy chunked_prefill cuda_graphs fusion prefix_cache backend
-frontend_limit host_ms stall_after
+max_num_tokens max_batch_size max_kv_tokens policy chunked_prefill cuda_graphs fusion prefix_cache
+random_weights frontend_limit host_ms stall_after
 """.split()  # noqa: SIM905
-_IN_EFFECT = ("model", "dtype", "quant", "max_seq_len", "tokens_per_block", "overlap")
+_IN_EFFECT = (
+    "model",
+    "dtype",
+    "quant",
+    "max_seq_len",
+    "tokens_per_block",
+    "overlap",
+    "backend",
+    "rmsnorm",
+    "compile",
+)
 _SERVERS_OWN = {
     *_SERVER,
     *_ENGINE,

@@ -51,7 +51,12 @@ class _Shared(TypedDict, total=False):
     processes: int
     device: str
     profile: PathLike
+    random_weights: bool
     backend: str
+    rmsnorm: str
+    compile: bool
+    dump_graph: PathLike
+    trust_remote_code: bool
     dtype: str
     quant: str
     tokens_per_block: int

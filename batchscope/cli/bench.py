@@ -27,6 +27,7 @@ _SPELLINGS = {
     "request_json": "unsupported",
     "model_path": "model",
     "pytorch": "native",
+    "_autodeploy": "autodeploy",
 }
 _WITH_UNDERSCORES = "max_batch_size max_num_tokens max_seq_len eos_id report_json output_json iteration_log"
 _SPELLINGS |= {name: name.replace("_", "-") for name in _WITH_UNDERSCORES.split()}

@@ -7,13 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import ENGINE_FLAGS, Json, takes_flags
+from batchscope.cli.flags import ENGINE_FLAGS, MODEL_KEYS, Json, takes_flags
 from batchscope.errors import InputError
 from batchscope.terminal import printable
 
-_FLAGS = {
-    key: ENGINE_FLAGS[key] for key in ("device", "model", "dtype", "quant", "tokens_per_block", "fusion")
-}
+_FLAGS = {key: ENGINE_FLAGS[key] for key in (*MODEL_KEYS, "tokens_per_block")}
 _MOST_SECONDS = 3600
 _POOR_FIT = 0.05
 

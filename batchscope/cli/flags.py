@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant
+from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant, RmsNorm
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else.")]
 
@@ -24,7 +24,15 @@ ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "device": (Device, option("Where steps run; sim is the simulator.", "auto")),
     "model": (str, option("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
     "profile": (str, option("The simulator's card (h100, h200, a100, l4...), or calibrate's file.", "h100")),
-    "backend": (Backend, option("Whose model code runs.", "native")),
+    "random_weights": (
+        bool,
+        option("Seeded random weights, so that --model needs only a config.json.", "off"),
+    ),
+    "backend": (Backend, option("Our Llama, or transformers' model with its graph rewritten.", "by model")),
+    "rmsnorm": (RmsNorm, option("With autodeploy, the kernel for RMSNorm.", "triton; torch on a CPU")),
+    "compile": (bool, option("With autodeploy, run torch.compile under the CUDA graphs.", "off")),
+    "dump_graph": (str, option("With autodeploy, write the graph after each pass here.", None, "FOLDER")),
+    "trust_remote_code": (bool, option("Run code from the model's own repository.", "off")),
     "dtype": (Dtype, option("Of the weights and the KV cache.", "auto")),
     "quant": (Quant, option("Hold the layers' weights, their inputs and the KV cache in 8 bits.", "none")),
     "max_num_tokens": (int, option("Most tokens in one step.", "8192")),
@@ -43,6 +51,20 @@ ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "stall_after": (int, option("Fault: hang after this many steps.", "0, off")),
 }
 
+# Those that choose a model and how it runs, as against its limits.
+MODEL_KEYS = (
+    "device",
+    "model",
+    "random_weights",
+    "backend",
+    "rmsnorm",
+    "compile",
+    "dump_graph",
+    "trust_remote_code",
+    "dtype",
+    "quant",
+    "fusion",
+)
 
 Command = Callable[..., None]
 

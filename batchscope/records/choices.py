@@ -23,7 +23,15 @@ class Quant(StrEnum):
 
 
 class Backend(StrEnum):
+    AUTO = "auto"
     NATIVE = "native"
+    AUTODEPLOY = "autodeploy"
+
+
+class RmsNorm(StrEnum):
+    FLASHINFER = "flashinfer"
+    TRITON = "triton"
+    TORCH = "torch"
 
 
 class Policy(StrEnum):

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from batchscope.records.choices import Device, Dtype, Policy, Quant
+from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant, RmsNorm
 
 ITERATION_LOG_VERSION = 1
 
@@ -51,6 +51,11 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     prefix_cache: bool = False
     quant: Quant = Quant.NONE
     frontend_limit: int = 0  # 0 is no limit
+    backend: Backend = Backend.NATIVE
+    # These are autodeploy's.
+    rmsnorm: RmsNorm | None = None
+    compile: bool = False
+    passes: dict[str, int] = {}  # the sites that each matched
 
 
 class IterationLogHeader(Struct, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from batchscope.records.choices import (
     Dtype,
     Policy,
     Quant,
+    RmsNorm,
     Search,
     WireProtocol,
 )
@@ -29,7 +30,12 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     device: Device = Device.AUTO
     model: str | None = None
     profile: str = "h100"
-    backend: Backend = Backend.NATIVE
+    random_weights: bool = False
+    backend: Backend = Backend.AUTO
+    rmsnorm: RmsNorm | None = None  # None is triton on a GPU, and torch on a CPU
+    compile: bool = False
+    dump_graph: str | None = None
+    trust_remote_code: bool = False
     dtype: Dtype = Dtype.AUTO
     quant: Quant = Quant.NONE
     max_num_tokens: Positive = 8192

@@ -22,7 +22,7 @@ def decode_work(batch: Batch, num_decodes: int) -> Ints:
     """The spans of context that the batch's first requests read, the longest request first.
 
     A context well above its share is split, so that a small batch still fills the device and one long
-    request does not hold up a large one. Two more columns give a request's first item and number of spans.
+    request does not hold up a large one. More columns give a request's first item, its spans and its length.
     """
     lengths = batch.lengths[:num_decodes]
     order = np.argsort(-lengths, kind="stable").astype(np.int32)  # so split requests come first
@@ -34,7 +34,7 @@ def decode_work(batch: Batch, num_decodes: int) -> Ints:
     starts = nth * sizes[owners]
     ends = np.minimum(starts + sizes[owners], lengths[owners])
     rows = order[owners]
-    return _items(rows, batch.block_indptr[rows], starts, ends, firsts, counts[owners])
+    return _items(rows, batch.block_indptr[rows], starts, ends, firsts, counts[owners], lengths[owners])
 
 
 def prompt_work(batch: Batch, num_decodes: int, group: int) -> Ints:

@@ -12,9 +12,10 @@ from torch import Tensor
 from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cpu_attention import CpuAttention
 from batchscope.engine.executors.sampler import sample
+from batchscope.engine.executors.trial_steps import compiling_steps
 from batchscope.engine.memory import CPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint
-from batchscope.engine.models.kernels import TorchKernels
+from batchscope.engine.models.kernels import Model, TorchKernels
 from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
 from batchscope.engine.plan import StepPlan, StepResult
@@ -24,15 +25,23 @@ from batchscope.records.settings import EngineSettings
 
 
 def load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Llama:
-    dtype, device = getattr(torch, _choose_dtype(settings.dtype)), torch.device("cpu")
-    kernels, free_bytes = TorchKernels(checkpoint.config), psutil.virtual_memory().available
-    return load_llama(checkpoint, kernels, dtype, device, free_bytes, is_fp8=settings.quant is Quant.FP8)
+    kernels, is_fp8 = TorchKernels(checkpoint.config), settings.quant is Quant.FP8
+    return load_llama(checkpoint, kernels, *placement(settings), is_fp8=is_fp8)
+
+
+def placement(settings: EngineSettings) -> tuple[torch.dtype, torch.device, int]:
+    """The weights' type and device, and the bytes that are free there."""
+    return (
+        getattr(torch, _choose_dtype(settings.dtype)),
+        torch.device("cpu"),
+        psutil.virtual_memory().available,
+    )
 
 
 class CpuExecutor:
     max_graph_batch_size = 0
 
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Llama | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Model | None = None) -> None:
         self._model = model or load_model(checkpoint, settings)
         config = checkpoint.config
         self.dtype = _choose_dtype(settings.dtype)
@@ -60,6 +69,9 @@ class CpuExecutor:
         # attention weighs masked slots by 0, and 0 x NaN is NaN.
         untouched = np.zeros(math.prod(shape) * dtype.itemsize, dtype=np.uint8)
         self._kv_cache = torch.from_numpy(untouched).view(dtype).view(shape)
+        if self._model.is_compiled:  # now, so that no request waits for it
+            for plan in compiling_steps(step_tokens, settings.max_batch_size, settings.tokens_per_block):
+                self.logits(plan)
 
     def logits(self, plan: StepPlan) -> Tensor:
         return self._logits(Batch.pack(plan, self._tokens_per_block))
@@ -78,7 +90,7 @@ class CpuExecutor:
     def _logits(self, batch: Batch) -> Tensor:
         token_ids = torch.from_numpy(batch.token_ids).long()
         token_ids[token_ids < 0] = self._last_tokens[token_ids[token_ids < 0]]
-        attention = CpuAttention(self._kv_cache, batch, self._model.kv_scales)
+        attention = CpuAttention(self._kv_cache, batch, self._model)
         positions, wanted = torch.from_numpy(batch.positions), torch.from_numpy(batch.yield_rows)
         return self._model.logits(self._model.forward(token_ids, positions, attention, wanted))
 

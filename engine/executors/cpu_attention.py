@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from batchscope.engine.executors.batch import Batch
 from batchscope.engine.models.fp8 import to_fp8
+from batchscope.engine.models.kernels import Model
 
 
 @dataclass(slots=True)
@@ -18,15 +19,15 @@ class _Group:
 
     rows: Tensor  # [requests, new tokens], into the step's tokens
     blocks: Tensor  # [requests, blocks], padded by repeating each request's last block
-    visible: Tensor  # [requests, 1, new tokens, blocks x tokens_per_block]
+    visible: dict[int, Tensor]  # by window: [requests, 1, new tokens, blocks x tokens_per_block]
 
 
 class CpuAttention:
     """One step's attention. The index arithmetic is done once and serves every layer."""
 
-    def __init__(self, kv_cache: Tensor, batch: Batch, kv_scales: list[tuple[float, float]] | None) -> None:
+    def __init__(self, kv_cache: Tensor, batch: Batch, model: Model) -> None:
         self._kv_cache = kv_cache
-        self._kv_scales = kv_scales
+        self._kv_scales, self._reaches = model.kv_scales, model.reaches
         self._slots = torch.from_numpy(batch.slots).long()
         tokens_per_block = kv_cache.shape[3]
 
@@ -42,8 +43,11 @@ class CpuAttention:
             width = num_blocks[requests].max()
             nth_block = np.minimum(np.arange(width), num_blocks[requests, None] - 1)
             table = batch.block_ids[batch.block_indptr[requests, None] + nth_block]
-            visible = np.arange(width * tokens_per_block) <= batch.positions[rows][:, None, :, None]
-            self._groups.append(_Group(*map(torch.from_numpy, (rows, table, visible))))
+            behind = batch.positions[rows][:, None, :, None] - np.arange(
+                width * tokens_per_block, dtype=np.int32
+            )
+            visible = {reach.window: reach.sees(torch.from_numpy(behind)) for reach in set(self._reaches)}
+            self._groups.append(_Group(torch.from_numpy(rows), torch.from_numpy(table), visible))
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         key_cache, value_cache = self._kv_cache[layer]
@@ -54,10 +58,10 @@ class CpuAttention:
             )
         key_cache.flatten(0, 1).index_copy_(0, self._slots, k)
         value_cache.flatten(0, 1).index_copy_(0, self._slots, v)
-        out = q.new_empty(q.shape)
+        out, (scale, window) = q.new_empty(q.shape), self._reaches[layer]
         for group in self._groups:
             keys, values = _gather(key_cache, group.blocks), _gather(value_cache, group.blocks)
-            out[group.rows] = _attend(q[group.rows], keys, values, group.visible)
+            out[group.rows] = attend(q[group.rows], keys, values, group.visible[window], scale)
         return out
 
 
@@ -66,11 +70,15 @@ def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
     return cache.index_select(0, blocks.flatten()).view(len(blocks), -1, *cache.shape[2:]).transpose(1, 2)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float | None) -> Tensor:
     requests, tokens, _, head_size = q.shape
     if tokens == 1:
         # The heads that share a KV head go in as rows of one query, so its keys are read once.
         grouped = q.view(requests, keys.shape[1], -1, head_size)
-        return functional.scaled_dot_product_attention(grouped, keys, values, visible).reshape(q.shape)
-    out = functional.scaled_dot_product_attention(q.transpose(1, 2), keys, values, visible, enable_gqa=True)
+        return functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(
+            q.shape
+        )
+    out = functional.scaled_dot_product_attention(
+        q.transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+    )
     return out.transpose(1, 2)

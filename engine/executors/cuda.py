@@ -21,7 +21,7 @@ from batchscope.engine.kernels.sampling import pick_tokens
 from batchscope.engine.memory import GPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.fp8 import FP8
-from batchscope.engine.models.kernels import Kernels, TorchKernels
+from batchscope.engine.models.kernels import Kernels, Model, Reach, TorchKernels
 from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
 from batchscope.engine.plan import StepPlan, StepResult
@@ -40,20 +40,26 @@ class PendingStep:
 
 @torch.inference_mode()
 def load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Llama:
-    dtype = getattr(torch, _choose_dtype(settings.dtype))
+    dtype, device, free_bytes = placement(settings)
     _check(checkpoint, settings)
-    config, device, is_fp8 = checkpoint.config, torch.device("cuda"), settings.quant is Quant.FP8
+    config, is_fp8 = checkpoint.config, settings.quant is Quant.FP8
     kernels: Kernels = (
         FusedKernels(config.rms_norm_eps, dtype, device, is_fp8=is_fp8)
         if settings.fusion
         else TorchKernels(config)
     )
-    return load_llama(checkpoint, kernels, dtype, device, torch.cuda.mem_get_info()[0], is_fp8=is_fp8)
+    return load_llama(checkpoint, kernels, dtype, device, free_bytes, is_fp8=is_fp8)
+
+
+def placement(settings: EngineSettings) -> tuple[torch.dtype, torch.device, int]:
+    """The weights' type and device, and the bytes that are free there."""
+    return getattr(torch, _choose_dtype(settings.dtype)), torch.device("cuda"), torch.cuda.mem_get_info()[0]
 
 
 class CudaExecutor:
     @torch.inference_mode()
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Llama | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Model | None = None) -> None:
+        _check(checkpoint, settings)
         self._model = model or load_model(checkpoint, settings)
         config = self._config = checkpoint.config
         self.dtype = _choose_dtype(settings.dtype)
@@ -68,12 +74,15 @@ class CudaExecutor:
         layouts = graph_layouts(step_requests, step_tokens, self._group) if settings.cuda_graphs else []
         self.max_graph_batch_size = step_requests if layouts else 0
         self._graphs: Graphs | None = None
+        self._reaches = self._model.reaches
 
         try:
             # Each id gives itself, and a negative one a token of the last step, which are kept at the end.
             self._token_table = torch.arange(config.vocab_size + step_requests, device=device)
             self._buffers = SpanBuffers.allocate(config.num_heads, config.head_size, device)
-            self._long_prompts = None if is_fp8 else LongPrompts(config, dtype)
+            # FlashInfer is planned once a step, for one scale and window.
+            is_plain = not is_fp8 and set(self._reaches) == {Reach()}
+            self._long_prompts = LongPrompts(config, dtype) if is_plain else None
             self._caches = self._allocate_kv_cache(num_blocks=1)
             largest = largest_step(step_tokens, step_requests, settings.tokens_per_block)
             step_bytes = self._profile(largest)
@@ -137,7 +146,9 @@ class CudaExecutor:
     def _forward(
         self, inputs: Inputs, wanted: Tensor | None = None, long_prompts: LongPrompts | None = None
     ) -> Tensor:
-        attention = CudaAttention(self._caches, self._buffers, self._torch_dtype, inputs, long_prompts)
+        attention = CudaAttention(
+            self._caches, self._reaches, self._buffers, self._torch_dtype, inputs, long_prompts
+        )
         return self._model.forward(self._token_table[inputs.token_ids], inputs.positions, attention, wanted)
 
     def _warm_up(self, step_tokens: int, step_requests: int, layouts: list[Layout]) -> None:
@@ -148,7 +159,9 @@ class CudaExecutor:
             self.collect(self.launch(plan))
         self._run_eagerly(self._prepare(plans[-1]), self._long_prompts)
         if layouts:
-            self._graphs = Graphs(layouts, self._forward, self._model.final_norm)
+            self._graphs = Graphs(
+                layouts, self._forward, self._model.hidden_row, rehearses=self._model.is_compiled
+            )
 
     def _allocate_kv_cache(self, num_blocks: int) -> list[LayerCache]:
         config = self._config

@@ -14,6 +14,7 @@ from batchscope.engine.kernels.chain import is_hopper, multiprocessors
 from batchscope.engine.kernels.rope import LayerCache, rotate_and_store
 from batchscope.engine.kernels.rows import Product
 from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.models.kernels import Reach
 
 HEAD_SIZES = (64, 128)
 
@@ -80,6 +81,7 @@ class LongPrompts:
 @dataclass(slots=True)
 class CudaAttention:
     caches: list[LayerCache]
+    reaches: list[Reach]
     buffers: SpanBuffers
     dtype: torch.dtype
     inputs: Inputs
@@ -89,7 +91,7 @@ class CudaAttention:
         return self.rotate_and_attend(layer, Product(torch.cat([q, k, v], dim=1).flatten(1)[None]), None)
 
     def rotate_and_attend(self, layer: int, qkv: Product, cos_sin: Tensor | None) -> Tensor:
-        inputs, cache = self.inputs, self.caches[layer]
+        inputs, cache, reach = self.inputs, self.caches[layer], self.reaches[layer]
         queries = rotate_and_store(qkv, cache, inputs.slots, inputs.positions, cos_sin, self.dtype)
         out = torch.empty_like(
             queries
@@ -97,12 +99,12 @@ class CudaAttention:
 
         def decodes() -> None:
             if len(inputs.decode_work):
-                attend_decodes(queries, out, cache, inputs.decode_work, inputs.block_ids, self.buffers)
+                attend_decodes(queries, out, cache, inputs.decode_work, inputs.block_ids, self.buffers, reach)
 
         if self.long_prompts:
             self.long_prompts.attend(queries, out, cache, beside=decodes)
             return out
         decodes()
         if len(inputs.prompt_work):
-            attend_prompts(queries, out, cache, inputs.prompt_work, inputs.block_ids)
+            attend_prompts(queries, out, cache, inputs.prompt_work, inputs.block_ids, reach)
         return out

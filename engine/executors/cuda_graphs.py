@@ -1,7 +1,7 @@
 """Steps replayed from CUDA graphs: one graph for each bucket of sizes, with and without prompts."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,39 @@ def graph_layouts(max_requests: int, max_tokens: int, group: int) -> list[Layout
     ]
 
 
+def capture(
+    forward: Callable[..., Tensor],
+    input_sets: Sequence[Sequence[Tensor]],
+    out: Tensor,
+    *,
+    rehearses: bool = False,
+) -> list[torch.cuda.CUDAGraph]:
+    """A graph for each set of any number of static inputs. It writes its result to the first rows of `out`.
+
+    One graph runs at a time, so they share a memory pool. Give the largest first, so that the others fit in
+    what it allocated. `rehearses` runs each once before, for code that compiles itself.
+    """
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    graphs = []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        functional.linear(out[:16], out[:16])  # cuBLAS must take this stream's workspace outside a graph
+        for inputs in input_sets:
+            if rehearses:
+                forward(*inputs)
+            graphs.append(graph := torch.cuda.CUDAGraph())
+            graph.capture_begin(pool=pool)
+            try:
+                result = forward(*inputs)
+                out[: len(result)] = result
+                del result  # for the next graph to reuse
+            finally:
+                graph.capture_end()
+            graph.replay()  # the first replay uploads it, which takes milliseconds
+    torch.cuda.synchronize()
+    return graphs
+
+
 class Graph(NamedTuple):
     layout: Layout
     inputs: Inputs
@@ -31,28 +64,18 @@ class Graph(NamedTuple):
 class Graphs:
     """A graph replays fixed addresses, so all graphs read one static buffer and write another."""
 
-    def __init__(self, layouts: list[Layout], forward: Callable[[Inputs], Tensor], row: Tensor) -> None:
+    def __init__(
+        self, layouts: list[Layout], forward: Callable[[Inputs], Tensor], row: Tensor, *, rehearses: bool
+    ) -> None:
         """`row` is like one row of what `forward` gives."""
         self._buffer = torch.zeros(_MOST_INPUTS, dtype=torch.int32, device="cuda")
         self._hidden = row.new_empty(max(layout.rows for layout in layouts), len(row))
         self._by_kind: dict[bool, list[Graph]] = {False: [], True: []}
-        # One graph runs at a time, so they share a memory pool. The largest is captured first, so that the
-        # others fit in what it allocated.
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            # cuBLAS must take this stream's workspace outside a graph.
-            functional.linear(self._hidden[:16], self._hidden[:16])
-            for layout in sorted(layouts, reverse=True):
-                graph = Graph(layout, layout.views(self._buffer), torch.cuda.CUDAGraph())
-                graph.graph.capture_begin(pool=pool)
-                try:
-                    self._hidden[: layout.rows] = forward(graph.inputs)
-                finally:
-                    graph.graph.capture_end()
-                self._by_kind[layout.prompt_items > 0].insert(0, graph)
-                graph.graph.replay()  # the first replay uploads it, which takes milliseconds
-        torch.cuda.synchronize()
+        layouts = sorted(layouts, reverse=True)
+        views = [layout.views(self._buffer) for layout in layouts]
+        graphs = capture(lambda *inputs: forward(Inputs(*inputs)), views, self._hidden, rehearses=rehearses)
+        for graph in map(Graph, layouts, views, graphs):
+            self._by_kind[graph.layout.prompt_items > 0].insert(0, graph)
 
     def find(self, inputs: HostInputs) -> Graph | None:
         needed = inputs.layout

@@ -31,3 +31,10 @@ def warm_up_steps(max_tokens: int, max_requests: int, tokens_per_block: int) -> 
         yield StepPlan([decode] * min(rows, max_requests), [])
         length = min(rows, max_tokens)
         yield StepPlan([], [trial_chunk(length, length, tokens_per_block, Sampling())])
+
+
+def compiling_steps(max_tokens: int, max_requests: int, tokens_per_block: int) -> Iterator[StepPlan]:
+    """torch.compile treats a size of 1 apart: one token, one prompt, and several of each."""
+    for tokens, requests in ((1, 1), (2, 1), (5, 2)):
+        if tokens <= max_tokens and requests <= max_requests:
+            yield largest_step(tokens, requests, tokens_per_block)

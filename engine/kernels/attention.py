@@ -12,8 +12,11 @@ from batchscope.engine.executors import attention_work
 from batchscope.engine.kernels.chain import chained, let_next_start, wait_for_previous
 from batchscope.engine.kernels.rope import LayerCache
 from batchscope.engine.models.fp8 import FP8
+from batchscope.engine.models.kernels import Reach
 
 _WORK_WIDTH = tl.constexpr(attention_work.WIDTH)
+# Finite, so that a tile or a span that lies wholly before a window fades to nothing, and not to NaN.
+_UNSEEN = tl.constexpr(-1e30)
 _MERGED_AT_ONCE = tl.constexpr(8)
 
 
@@ -35,12 +38,14 @@ def _attend(
     start: tl.tensor,
     end: tl.tensor,
     last_seen: tl.tensor,
+    first_seen: tl.tensor,
     score_scale: float,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
     MASKED: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold the context from `start` to `end` into a running softmax, in base 2."""
     nth, dims = tl.arange(0, TILE)[:, None], tl.arange(0, HEAD)[None, :]
@@ -64,6 +69,8 @@ def _attend(
         else:
             k, v = tl.load(keys + places), tl.load(values + places)
         scores = tl.dot(q, k.to(q.dtype).T) * score_scale
+        if WINDOW > 0:
+            scores = tl.where(tokens[None, :] >= first_seen, scores, _UNSEEN)
         if MASKED:
             scores = tl.where(tokens[None, :] <= last_seen, scores, -math.inf)
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -104,6 +111,7 @@ def _decode(
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One span of one request's context, for the query heads that share a KV head."""
@@ -115,14 +123,18 @@ def _decode(
     wait_for_previous(CHAINED)
     if end == 0:
         return
+    first_seen = start
+    if WINDOW > 0:
+        first_seen = tl.maximum(tl.load(fields + 6) - WINDOW, 0)
+        start = tl.maximum(start, tl.minimum(first_seen, end - 1) // TILE * TILE)
     heads, dims = tl.arange(0, ROWS), tl.arange(0, HEAD)[None, :]
     group = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * HEAD
     own, real = heads[:, None] * HEAD + dims, heads[:, None] < GROUP
     q, total, top, mass = _begin(queries + group + own, real, keys, ROWS, HEAD)
     keys, values = keys + kv_head * PAGE * HEAD, values + kv_head * PAGE * HEAD
     total, top, mass = _attend(
-        q, total, top, mass, keys, values, block_ids + table, start, end, end - 1, score_scale,
-        KV_HEADS, HEAD, PAGE, TILE, MASKED=True,
+        q, total, top, mass, keys, values, block_ids + table, start, end, end - 1, first_seen, score_scale,
+        KV_HEADS, HEAD, PAGE, TILE, MASKED=True, WINDOW=WINDOW,
     )  # fmt: skip
     total *= (value_scale / mass)[:, None]
     if num_spans == 1:
@@ -185,6 +197,7 @@ def _prompt(
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
+    WINDOW: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A run of one prompt's tokens, for the query heads that share a KV head."""
@@ -200,14 +213,17 @@ def _prompt(
     own, real = (tokens * KV_HEADS * GROUP + heads) * HEAD + tl.arange(0, HEAD)[None, :], start + tokens < end
     q, total, top, mass = _begin(queries + group + own, real, keys, ROWS, HEAD)
     keys, values = keys + kv_head * PAGE * HEAD, values + kv_head * PAGE * HEAD
-    seen_by_all = start // TILE * TILE
+    if WINDOW > 0:
+        masked_from = tl.maximum(start + 1 - WINDOW, 0) // TILE * TILE
+    else:
+        masked_from = start // TILE * TILE  # every query sees all before it
+        total, top, mass = _attend(
+            q, total, top, mass, keys, values, block_ids + table, 0, masked_from, 0, 0, score_scale,
+            KV_HEADS, HEAD, PAGE, TILE, MASKED=False, WINDOW=0,
+        )  # fmt: skip
     total, top, mass = _attend(
-        q, total, top, mass, keys, values, block_ids + table, 0, seen_by_all, 0, score_scale,
-        KV_HEADS, HEAD, PAGE, TILE, MASKED=False,
-    )  # fmt: skip
-    total, top, mass = _attend(
-        q, total, top, mass, keys, values, block_ids + table, seen_by_all, end, start + tokens, score_scale,
-        KV_HEADS, HEAD, PAGE, TILE, MASKED=True,
+        q, total, top, mass, keys, values, block_ids + table, masked_from, end, start + tokens,
+        start + tokens + 1 - WINDOW, score_scale, KV_HEADS, HEAD, PAGE, TILE, MASKED=True, WINDOW=WINDOW,
     )  # fmt: skip
     tl.store(out + group + own, total * (value_scale / mass)[:, None], real)
 
@@ -237,17 +253,25 @@ def _decode_tiling(num_rows: int, cache: LayerCache) -> Tiling:
 
 
 def attend_decodes(
-    queries: Tensor, out: Tensor, cache: LayerCache, work: Tensor, block_ids: Tensor, buffers: SpanBuffers
+    queries: Tensor,
+    out: Tensor,
+    cache: LayerCache,
+    work: Tensor,
+    block_ids: Tensor,
+    buffers: SpanBuffers,
+    reach: Reach,
 ) -> None:
     tiling = _decode_tiling(len(work) - attention_work.EXTRA_SPANS, cache)
     group = triton.next_power_of_2(queries.shape[1] // cache.keys.shape[1])
     extra = {"ROWS": max(16, group), "BLOCK": group * queries.shape[2]}
-    _launch(_decode, queries, out, cache, work, block_ids, *buffers, tiling=tiling, **extra)
+    _launch(_decode, queries, out, cache, work, block_ids, *buffers, tiling=tiling, reach=reach, **extra)
 
 
-def attend_prompts(queries: Tensor, out: Tensor, cache: LayerCache, work: Tensor, block_ids: Tensor) -> None:
+def attend_prompts(
+    queries: Tensor, out: Tensor, cache: LayerCache, work: Tensor, block_ids: Tensor, reach: Reach
+) -> None:
     rows = attention_work.PROMPT_ROWS
-    _launch(_prompt, queries, out, cache, work, block_ids, tiling=Tiling(32, 8, 5), ROWS=rows)
+    _launch(_prompt, queries, out, cache, work, block_ids, tiling=Tiling(32, 8, 5), reach=reach, ROWS=rows)
 
 
 def _launch(
@@ -258,6 +282,7 @@ def _launch(
     work: Tensor,
     *tensors: Tensor,
     tiling: Tiling,
+    reach: Reach,
     **sizes: int,
 ) -> None:
     _, kv_heads, page, head_size = cache.keys.shape
@@ -266,7 +291,7 @@ def _launch(
         out,
         cache.keys,
         cache.values,
-        cache.key_scale * math.log2(math.e) / math.sqrt(head_size),
+        cache.key_scale * math.log2(math.e) * (head_size**-0.5 if reach.scale is None else reach.scale),
         cache.value_scale,
         work,
         *tensors,
@@ -275,6 +300,7 @@ def _launch(
         HEAD=head_size,
         PAGE=page,
         TILE=tiling.tokens,
+        WINDOW=reach.window,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **sizes,

@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchscope.engine.models.config import ModelConfig, Rope, parse_config, parse_shape
+from batchscope.engine.models.config import ModelConfig, Rope, llama_json, parse_config, parse_shape
 from batchscope.errors import InputError
 
 LARGE_MODEL = "llama-3.1-8b"
@@ -36,38 +36,77 @@ _HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.s
 class Checkpoint:
     name: str
     config: ModelConfig
-    folder: Path | None = None  # None for a preset, whose weights are random
+    folder: Path | None = None  # None where the weights are random
     eos_token_ids: frozenset[int] = frozenset()
 
 
+@dataclass(frozen=True)
+class Source:
+    """A model as the user named it, before a backend is chosen and any weight is fetched."""
+
+    name: str
+    data: dict[str, Any]  # its config.json
+    config_path: Path | None = None
+    folder: Path | None = None  # of its weights and tokenizer, once they are here
+
+    @property
+    def is_random(self) -> bool:
+        return self.folder is None
+
+    def checkpoint(self, config: ModelConfig) -> Checkpoint:
+        if self.folder is None:
+            return Checkpoint(self.name, config)
+        generation = read_json(self.folder / "generation_config.json", optional=True)
+        eos = generation.get("eos_token_id", self.data.get("eos_token_id"))
+        return Checkpoint(
+            self.name, config, self.folder, frozenset([eos] if isinstance(eos, int) else eos or [])
+        )
+
+
 def find_checkpoint(name: str) -> Checkpoint:
-    if name in PRESETS:
-        return Checkpoint(name, PRESETS[name])
-    folder = Path(name).expanduser()
-    if folder.is_file():
-        raise InputError(f"{name} is a file. Give a folder with weights, or use --device sim.")
-    if not folder.is_dir():
-        folder = _download(name)
-    data = read_json(folder / "config.json")
-    config = parse_config(data, name)
-    if not (folder / "tokenizer.json").is_file():
-        raise InputError(f"{name} has no tokenizer.json. Save its tokenizer again with transformers.")
-    generation = read_json(folder / "generation_config.json", optional=True)
-    eos = generation.get("eos_token_id", data.get("eos_token_id"))
-    return Checkpoint(name, config, folder, frozenset([eos] if isinstance(eos, int) else eos or []))
+    """For the native backend."""
+    source = find_source(name)
+    config = parse_config(source.data, name)
+    return with_files(source).checkpoint(config)
 
 
-def find_shape(name: str) -> ModelConfig:
-    """From a preset, a config.json, a folder or the hub. It needs no weights."""
+def find_source(name: str) -> Source:
+    """From a preset, a config.json, a folder or the hub."""
     if name in PRESETS:
-        return PRESETS[name]
+        return Source(name, llama_json(PRESETS[name]))
     path = Path(name).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name
         path /= "config.json"
     elif not os.path.exists(path) and path.suffix != ".json":  # noqa: PTH110
-        with _fetching(name, "give --model a config.json"):
-            path = _download_config(name)
-    return parse_shape(read_json(path), name)
+        from huggingface_hub import hf_hub_download
+
+        with _fetching(name):
+            path = Path(hf_hub_download(name, "config.json"))
+    return Source(name, read_json(path), path)
+
+
+def with_files(source: Source, *, has_weights: bool = True, has_code: bool = False) -> Source:
+    """Fetches them, so refuse a model that cannot be served first. A preset has none."""
+    name, folder = source.name, Path(source.name).expanduser()
+    if name in PRESETS or not (has_weights or has_code):
+        return source
+    if folder.is_file() and has_weights:
+        raise InputError(f"{name} is a file. Give a folder with weights, or add --random-weights.")
+    if not folder.exists():
+        from huggingface_hub import snapshot_download
+
+        with _fetching(name):
+            folder = Path(
+                snapshot_download(name, allow_patterns=_HUB_FILES * has_weights + ["*.py"] * has_code)
+            )
+    if has_weights and not (folder / "tokenizer.json").is_file():
+        raise InputError(f"{name} has no tokenizer.json. Save its tokenizer again with transformers.")
+    return replace(source, folder=folder) if has_weights else source
+
+
+def find_shape(name: str) -> ModelConfig:
+    """It needs no weights."""
+    return PRESETS.get(name) or parse_shape(find_source(name).data, name)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -84,23 +123,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return data
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with _fetching(name, "give a folder to --model, or use --device sim"):
-        # Refuse a model that we cannot serve before fetching gigabytes of it.
-        parse_config(read_json(_download_config(name)), name)
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
-
-
-def _download_config(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(name, "config.json"))
-
-
 @contextlib.contextmanager
-def _fetching(name: str, other_way: str) -> Iterator[None]:
+def _fetching(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -110,5 +134,5 @@ def _fetching(name: str, other_way: str) -> Iterator[None]:
         raise InputError(
             f"The model {name!r} is not a folder or a preset ({', '.join(PRESETS)}), and it could not be "
             f"fetched from the Hugging Face hub: {reason}\nA gated model needs HF_TOKEN. With no network, "
-            f"{other_way}."
+            "give --model a folder, or for --device sim a config.json."
         ) from error

@@ -11,7 +11,10 @@ from batchscope.records.settings import Positive
 _OTHER_COSTS = (
     (("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), "a mixture of experts"),
     (("kv_lora_rank",), "latent attention"),
-    (("mamba_d_state", "ssm_state_size", "state_size", "linear_num_key_heads"), "recurrent layers"),
+    (
+        ("mamba_d_state", "ssm_state_size", "state_size", "linear_num_key_heads"),
+        "state-space or recurrent layers",
+    ),
     (("is_encoder_decoder",), "an encoder"),
 )
 
@@ -102,7 +105,9 @@ class _ConfigJson(msgspec.Struct, kw_only=True):
 def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
     """Refuse by name whatever the forward pass would get wrong."""
     if data.get("model_type") != "llama":
-        raise InputError(f"{name} has model_type {data.get('model_type')!r}; the engine serves 'llama'.")
+        raise InputError(
+            f"{name} has model_type {data.get('model_type')!r}; the native backend serves 'llama'."
+        )
     raw = _read_sizes(data, name)
     try:
         given = raw.rope_scaling or raw.rope_parameters or {}
@@ -112,9 +117,11 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
     except msgspec.ValidationError as error:
         raise InputError(f"The config.json of {name} is not usable: {error}.") from error
     if rope.rope_type not in ("default", "linear", "llama3"):
-        raise InputError(f"{name} uses {rope.rope_type!r} RoPE scaling; the engine has linear and llama3.")
+        raise InputError(
+            f"{name} uses {rope.rope_type!r} RoPE scaling; the native backend has linear and llama3."
+        )
     if raw.hidden_act != "silu":
-        raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the engine has 'silu'.")
+        raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the native backend has 'silu'.")
     return _config_of(raw, rope)
 
 
@@ -122,10 +129,28 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelConfig:
     """For the simulator, which needs only sizes: any decoder whose layers cost what Llama's do."""
     if isinstance(text := data.get("text_config"), dict):  # of a model that also sees images
         data = data | text
-    for keys, design in _OTHER_COSTS:
-        if any(data.get(key) for key in keys):
-            raise InputError(f"{name} has {design}, whose cost the simulator cannot estimate.")
+    if design := other_design(data):
+        raise InputError(f"{name} has {design}, whose cost the simulator cannot estimate.")
     return _config_of(_read_sizes(data, name), Rope())
+
+
+def other_design(data: dict[str, Any]) -> str | None:
+    """What sets it apart from a dense decoder."""
+    return next((design for keys, design in _OTHER_COSTS if any(data.get(key) for key in keys)), None)
+
+
+def llama_json(config: ModelConfig) -> dict[str, Any]:
+    """The config.json that `parse_config` would read as this."""
+    renamed = {
+        "num_layers": "num_hidden_layers",
+        "mlp_size": "intermediate_size",
+        "num_heads": "num_attention_heads",
+    }
+    renamed |= {"num_kv_heads": "num_key_value_heads", "head_size": "head_dim", "rope": "rope_parameters"}
+    renamed |= {"max_seq_len": "max_position_embeddings", "tied_embeddings": "tie_word_embeddings"}
+    return {"model_type": "llama"} | {
+        renamed.get(key, key): x for key, x in msgspec.to_builtins(config).items()
+    }
 
 
 def _read_sizes(data: dict[str, Any], name: str) -> _ConfigJson:

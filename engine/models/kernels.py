@@ -1,7 +1,7 @@
 """The stretches of a layer that a device may fuse, and their plain PyTorch forms."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,10 +32,49 @@ class Attention(Protocol):
         """Store this step's keys and values, then attend. All are [tokens, heads, head size]."""
 
 
+class Reach(NamedTuple):
+    """How one layer attends."""
+
+    scale: float | None = None  # of its scores; None is one over the root of the head size
+    window: int = 0  # the tokens that one sees, itself included; 0 is all before it
+
+    def sees(self, behind: Tensor) -> Tensor:
+        return (behind >= 0) & (behind < self.window) if self.window else behind >= 0
+
+
 @dataclass(slots=True)
 class Rotation:
     positions: Tensor
-    cos_sin: Tensor
+    cos_sin: Tensor | None  # None where the model has no RoPE, or applies its own
+
+    def apply(self, heads: Tensor) -> Tensor:
+        if self.cos_sin is None:
+            return heads
+        cos, sin = self.cos_sin.index_select(0, self.positions)[:, None].chunk(2, dim=-1)
+        first, second = heads.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+class Model(Protocol):
+    """What an executor runs."""
+
+    kv_scales: list[tuple[float, float]] | None  # of each layer's keys and values, in fp8
+
+    @property
+    def reaches(self) -> list[Reach]: ...
+
+    @property
+    def hidden_row(self) -> Tensor:
+        """Like one row of what `forward` gives."""
+
+    @property
+    def is_compiled(self) -> bool:
+        """So its first step of a kind is slow, and cannot be captured in a CUDA graph."""
+
+    def forward(self, token_ids: Tensor, positions: Tensor, attention: Any, wanted: Tensor | None) -> Tensor:
+        """The final hidden state of the wanted rows, or of all."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class Kernels(Protocol):
@@ -63,9 +102,7 @@ class TorchKernels:
         config = self._config
         heads = qkv(x).view(len(x), -1, config.head_size)
         rotated = heads[:, : config.num_heads + config.num_kv_heads]
-        cos, sin = rotation.cos_sin.index_select(0, rotation.positions)[:, None].chunk(2, dim=-1)
-        first, second = rotated.chunk(2, dim=-1)
-        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        rotated.copy_(rotation.apply(rotated))
         q, k, v = heads.split_with_sizes([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
         return attention(layer, q, k, v).flatten(1)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.models.config import ModelConfig
-from batchscope.engine.models.kernels import Attention, Kernels, Linear, Rotation
+from batchscope.engine.models.kernels import Attention, Kernels, Linear, Reach, Rotation
 
 
 @dataclass(slots=True)
@@ -30,12 +30,20 @@ class Llama:
     final_norm: Tensor
     head: Tensor
     cos_sin: Tensor
-    kv_scales: list[tuple[float, float]] | None  # of each layer's keys and values, in fp8
+    kv_scales: list[tuple[float, float]] | None
+    is_compiled = False
+
+    @property
+    def reaches(self) -> list[Reach]:
+        return [Reach()] * len(self.layers)
+
+    @property
+    def hidden_row(self) -> Tensor:
+        return self.final_norm
 
     def forward(
         self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: Tensor | None
     ) -> Tensor:
-        """The final hidden state of the wanted rows, or of all."""
         kernels, rotation = self.kernels, Rotation(positions, self.cos_sin)
         # Each residual add is fused with the norm that follows it, which belongs to the next layer.
         next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]

@@ -1,0 +1,50 @@
+"""Hold the rewritten graph against the model as its authors wrote it, before it serves anyone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchscope.engine.autodeploy.model import GraphModel
+from batchscope.engine.autodeploy.refusal import Unserved
+from batchscope.engine.autodeploy.source_model import first_line
+from batchscope.engine.executors.cpu_attention import attend
+
+_TOKENS = 24
+# Relative errors. Deep random weights amplify 16-bit rounding to about a tenth; a wrong graph gives about 1.
+_ROUNDING_32, _ROUNDING_16 = 0.002, 0.3
+
+
+class Check:
+    def __init__(self, model: Any, max_seq_len: int) -> None:
+        count, generator = min(_TOKENS, max_seq_len), torch.Generator().manual_seed(0)
+        vocab_size = model.get_input_embeddings().num_embeddings
+        self._tokens = torch.randint(vocab_size, (count,), generator=generator).to(model.device)
+        self._positions = torch.randperm(count, generator=generator).to(model.device)
+        self._allowed = _ROUNDING_32 if model.dtype == torch.float32 else _ROUNDING_16
+        try:
+            self._expected = model(input_ids=self._tokens[None], use_cache=False).logits[0]
+        except Exception as error:  # a model's own code may raise anything
+            raise Unserved(f"a forward pass that fails in transformers ({first_line(error)})") from error
+
+    def require(self, model: GraphModel) -> None:
+        """The tokens go in shuffled, which shows any layer but attention that reads a token's neighbours."""
+        positions = self._positions
+
+        def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            reach = model.reaches[layer]
+            seen = reach.sees(positions[:, None] - positions)[None, None]
+            return attend(q[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], seen, reach.scale)[0]
+
+        try:
+            logits = model.logits(model.forward(self._tokens[positions], positions, attention, None))
+        except (RuntimeError, IndexError) as error:
+            raise Unserved(f"a graph that does not run on a flat batch ({first_line(error)})") from error
+        ours, theirs = (
+            x.float() - x.float().mean(-1, keepdim=True) for x in (logits, self._expected[positions])
+        )
+        if not (difference := float((ours - theirs).norm() / theirs.norm())) <= self._allowed:
+            raise Unserved(
+                "layers that mix tokens outside attention, or attention unlike ours: the rewritten graph's "
+                f"logits differ from transformers' by {difference:.1%}"
+            )

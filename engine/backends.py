@@ -1,0 +1,76 @@
+"""Choose whose model code runs, and load the model with it."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from batchscope.engine.autodeploy.refusal import check_config
+from batchscope.engine.models.checkpoint import Checkpoint, Source, find_source, with_files
+from batchscope.engine.models.config import parse_config
+from batchscope.errors import InputError
+from batchscope.records.choices import Backend, Device, Quant, RmsNorm
+from batchscope.records.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from batchscope.engine.models.kernels import Model
+
+
+def load_weights(
+    name: str, settings: EngineSettings, device: Device, notify: Callable[[str], None]
+) -> tuple[Backend, Checkpoint, "Model"]:
+    source = find_source(name)
+    backend = _choose_backend(source, settings, notify)
+    if backend is Backend.AUTODEPLOY:
+        _check_autodeploy(source, settings, device)
+    elif given := [flag for flag in ("rmsnorm", "compile", "dump_graph") if getattr(settings, flag)]:
+        raise InputError(f"--{given[0].replace('_', '-')} needs --backend autodeploy.")
+    has_code = backend is Backend.AUTODEPLOY and settings.trust_remote_code
+    source = with_files(source, has_weights=not settings.random_weights, has_code=has_code)
+
+    if device is Device.CUDA:
+        from batchscope.engine.executors.cuda import load_model, placement
+
+        notify("Kernels are compiled on first use, which takes a few minutes once.")
+    else:
+        from batchscope.engine.executors.cpu import load_model, placement
+
+        if settings.quant is Quant.FP8:
+            notify("On a CPU fp8 is emulated: it shows the error, and runs slower.")
+    if backend is Backend.NATIVE:
+        checkpoint = source.checkpoint(parse_config(source.data, name))
+        return backend, checkpoint, load_model(checkpoint, settings)
+
+    from batchscope.engine.autodeploy.deploy import deploy
+
+    model = deploy(source, settings, *placement(settings), notify)
+    return backend, source.checkpoint(model.config), model
+
+
+def _choose_backend(source: Source, settings: EngineSettings, notify: Callable[[str], None]) -> Backend:
+    if settings.backend is Backend.AUTODEPLOY:
+        return settings.backend
+    try:
+        if "auto_map" in source.data:
+            raise InputError(f"{source.name} names code of its own.")
+        parse_config(source.data, source.name)
+    except InputError as error:
+        if settings.backend is Backend.NATIVE:
+            raise InputError(f"{error} Try --backend autodeploy.") from error
+        notify(f"{error} Using --backend autodeploy.")
+        return Backend.AUTODEPLOY
+    return Backend.NATIVE
+
+
+def _check_autodeploy(source: Source, settings: EngineSettings, device: Device) -> None:
+    """Before gigabytes are fetched."""
+    check_config(source.data, source.name)
+    if not find_spec("transformers"):
+        raise InputError(
+            "--backend autodeploy needs transformers: run pip install '.[engine]' in batchscope's folder."
+        )
+    if settings.quant is not Quant.NONE:
+        raise InputError(f"--quant {settings.quant} is the native backend's alone.")
+    if settings.rmsnorm not in (None, RmsNorm.TORCH) and device is not Device.CUDA:
+        raise InputError(f"--rmsnorm {settings.rmsnorm} is a GPU's kernel. On a CPU there is only torch.")
+    if settings.rmsnorm and not settings.fusion:
+        raise InputError("--no-fusion leaves the model's own RMSNorm in place, so leave out --rmsnorm.")
