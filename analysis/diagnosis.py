@@ -19,10 +19,9 @@ from batchscope.analysis.server import Server
 from batchscope.analysis.timeline import NO_FAULT, Episode, episodes
 from batchscope.records.finding import Cause, Confidence, Finding
 from batchscope.records.imported import ImportedRun
-from batchscope.records.load import Level
+from batchscope.records.load import Failure, Level
 from batchscope.records.server_log import ServerKind, ServerLog
 
-_FAILING_SHARE = 0.1
 _RANK = {Cause.ENGINE_STALLED: -1, Cause.COMPUTE_SATURATED: 2, Cause.UNDETERMINED: 3, Cause.HEALTHY: 4}
 _MOST_PLACES = 4
 _FIRST_DATED_S = 1e8
@@ -126,9 +125,16 @@ def _with_timings(
 ) -> list[Finding]:
     """Add what a sweep's clients saw to what the server showed."""
     top, basis = highest(evidence.levels), "the clients' timings alone"
-    if top.failed > _FAILING_SHARE * (top.failed + top.completed):
+    if top.is_failing:
         failing = _finding(undetermined.failing(top, evidence.tool), basis, top.simulated)
-        faults = [failing, *(finding for finding in findings if finding.cause is not Cause.HEALTHY)]
+        # Requests that are refused for what they ask never reach the engine, whatever the front end does.
+        are_refused = 2 * top.failures.get(Failure.REFUSED, 0) > top.failed
+        misread = (
+            (Cause.HEALTHY, Cause.FRONTEND_SERIALIZED, Cause.CLIENT_LIMITED)
+            if are_refused
+            else (Cause.HEALTHY,)
+        )
+        faults = [failing, *(finding for finding in findings if finding.cause not in misread)]
         return sorted(faults, key=lambda finding: finding.cause not in _FAIL_REQUESTS)
     lightest = min(evidence.levels, key=lambda level: level.concurrency)
     verdict = timelines.describe(lightest, top, series, evidence.server, evidence.tool)

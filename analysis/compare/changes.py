@@ -13,7 +13,7 @@ from batchscope.analysis.report.subject import Subject
 from batchscope.records.load import Level
 
 # A run's own interval misses what differs between runs, such as the card's clock.
-_LEAST_NOISE = 0.02
+_LEAST_NOISE, _LEAST_REPEATED_NOISE = 0.05, 0.01
 _LEAST_NOISE_MS = 1.0  # of TTFT and latency, which include the client's own delays
 _ASSUMED_NOISE = 0.07  # of throughput and ITL, where a run has no interval
 _ASSUMED_TTFT_NOISE = 0.2
@@ -31,6 +31,7 @@ class Reading(NamedTuple):
     value: float
     ci95: float | None = None
     valid: bool = True
+    is_repeated: bool = False
 
 
 class Metric(NamedTuple):
@@ -38,6 +39,25 @@ class Metric(NamedTuple):
     read: Callable[[Level], tuple[float | None, float | None]]
     assumed_noise: float = _ASSUMED_NOISE
     least_noise: float = 0.0  # in its own unit
+
+
+def _throughput(level: Level) -> tuple[float | None, float | None]:
+    """Equal requests end in waves, which widen the interval of slices in time but not that of latencies.
+
+    In a closed loop, throughput is the clients' tokens over their latency, so it is as certain as that.
+    """
+    rate, ci95, latency = level.output_tokens_per_s, level.output_tokens_per_s_ci95, level.latency_ms
+    if ci95 and latency.mean and latency.ci95 is not None and load_of(level).kind == "clients":
+        ci95 = min(ci95, rate * latency.ci95 / latency.mean)
+    return rate, ci95
+
+
+def _itl(level: Level) -> tuple[float | None, float | None]:
+    """Likewise, its mean is the latency after the first token over the tokens after it."""
+    ci95, latency, ttft = level.itl_ms.ci95, level.latency_ms.ci95, level.ttft_ms.ci95
+    if ci95 and latency is not None and ttft is not None and level.output_tokens > level.completed > 0:
+        ci95 = min(ci95, math.hypot(latency, ttft) / (level.output_tokens / level.completed - 1))
+    return level.itl_ms.mean, ci95
 
 
 def _failed_percent(level: Level) -> tuple[float | None, float | None]:
@@ -48,11 +68,11 @@ def _failed_percent(level: Level) -> tuple[float | None, float | None]:
 
 
 METRICS = {
-    "throughput": Metric("tokens/s", lambda x: (x.output_tokens_per_s, x.output_tokens_per_s_ci95)),
+    "throughput": Metric("tokens/s", _throughput),
     "ttft": Metric(
         "TTFT, ms", lambda x: (x.ttft_ms.mean, x.ttft_ms.ci95), _ASSUMED_TTFT_NOISE, _LEAST_NOISE_MS
     ),
-    "itl": Metric("ITL, ms", lambda x: (x.itl_ms.mean, x.itl_ms.ci95)),
+    "itl": Metric("ITL, ms", _itl),
     "latency": Metric(
         "latency, ms", lambda x: (x.latency_ms.mean, x.latency_ms.ci95), _ASSUMED_NOISE, _LEAST_NOISE_MS
     ),
@@ -109,7 +129,7 @@ def _pool(repeats: list[Reading]) -> Reading:
     values, intervals = [each.value for each in repeats], [each.ci95 for each in repeats]
     spread = max(values) - min(values)
     known = None if None in intervals and len(repeats) < 3 else max(spread, *(x or 0 for x in intervals))
-    return Reading(fmean(values), known, repeats[0].valid)
+    return Reading(fmean(values), known, repeats[0].valid, is_repeated=True)
 
 
 def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
@@ -145,7 +165,8 @@ def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
 def _noise(metric: Metric, one: Reading, two: Reading) -> float:
     """Half the width of the difference's 95% interval."""
     halves = [x.value * metric.assumed_noise / math.sqrt(2) if x.ci95 is None else x.ci95 for x in (one, two)]
-    return max(math.hypot(*halves), _LEAST_NOISE * one.value, metric.least_noise)
+    least = _LEAST_REPEATED_NOISE if one.is_repeated and two.is_repeated else _LEAST_NOISE
+    return max(math.hypot(*halves), least * one.value, metric.least_noise)
 
 
 def _judge(metric: str, one: Reading, two: Reading, noise: float) -> Verdict:

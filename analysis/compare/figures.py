@@ -1,6 +1,7 @@
 """A comparison's figures."""
 
 from batchscope.analysis.compare.changes import readings
+from batchscope.analysis.curve import load_of
 from batchscope.analysis.figures import overlay
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
@@ -16,6 +17,9 @@ def draw_all(runs: list[Subject]) -> dict[str, Chart]:
     kind = next((load.kind for found in every.values() for load in found), None)
     guessed = [run.name for run in runs if any(level.output_tokens_estimated for level in run.levels)]
     notes = [f"Token counts are estimated in {', '.join(guessed)}." * bool(guessed)]
+    notes += [
+        f"Over 10% failed in {run.name} at {load_of(x)}." for run in runs for x in run.levels if x.is_failing
+    ][:3]
 
     def lines(metric: str) -> overlay.Lines:
         return {

@@ -24,7 +24,7 @@ def parse_tolerances(text: str) -> Tolerances:
                 "that matters, as in throughput=5%,ttft=20%."
             )
         tolerances[name] = float(found[2]) / 100
-    return tolerances
+    return {**USUAL, **tolerances}
 
 
 def regressions(name: str, baseline: Subject, changes: list[Change], tolerances: Tolerances) -> list[str]:

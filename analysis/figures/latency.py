@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from matplotlib.axes import Axes
 
+from batchscope.analysis.curve import load_of
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
@@ -17,7 +18,7 @@ _PERCENTILES = (("p50", "o-", style.BLUE), ("p90", "s--", style.GREEN), ("p99", 
 def draw_percentiles(
     levels: list[Level], slo: Slo | None, finding: Finding | None, caption: str = ""
 ) -> Chart | None:
-    levels = sorted((x for x in levels if x.ttft_ms.p50 and x.itl_ms.p50), key=lambda x: x.concurrency)
+    levels = sorted((x for x in levels if x.ttft_ms.p50), key=lambda x: x.concurrency)
     if not levels:
         return None
     first, top = levels[0], levels[-1]
@@ -26,26 +27,24 @@ def draw_percentiles(
         start = f"goes from {amount(before.p50 or 0)} to" if len(levels) > 1 else "is"
         return f"{start} {amount(after.p50 or 0)} ms"
 
-    title = f"Median TTFT {change(first.ttft_ms, top.ttft_ms)}, and ITL {change(first.itl_ms, top.itl_ms)}"
-    chart, (by_ttft, by_itl) = style.new_chart(title, 2, stretch=0.9)
-    _draw_panel(
-        by_ttft, levels, lambda level: level.ttft_ms, slo.ttft_ms if slo else None, "Time to first token, ms"
+    has_gaps = bool(first.itl_ms.p50 and top.itl_ms.p50)  # one-token replies have none
+    title = (
+        f"Median TTFT {change(first.ttft_ms, top.ttft_ms)}"
+        + f", and ITL {change(first.itl_ms, top.itl_ms)}" * has_gaps
     )
-    _draw_panel(by_itl, levels, lambda level: level.itl_ms, slo.itl_ms if slo else None, "Between tokens, ms")
+    chart, panels = style.new_chart(title, 1 + has_gaps, stretch=0.9 if has_gaps else 1.2)
+    _draw_panel(
+        panels[0], levels, lambda x: x.ttft_ms, slo.ttft_ms if slo else None, "Time to first token, ms"
+    )
+    if has_gaps:
+        _draw_panel(panels[1], levels, lambda x: x.itl_ms, slo.itl_ms if slo else None, "Between tokens, ms")
     right = 1.08 * top.concurrency
-    by_itl.set(xlabel=style.load_axis_name(levels), xlim=(0, right))
-    by_itl.locator_params(axis="x", integer=True)
+    panels[-1].set(xlabel=style.load_axis_name(levels), xlim=(0, right))
+    panels[-1].locator_params(axis="x", integer=True)
     if (limit := style.limit_label(finding)) and style.is_queued(top):
-        for axes in (by_ttft, by_itl):
-            axes.axvspan(
-                top.effective_batch,
-                right,
-                color=style.ORANGE,
-                alpha=0.13,
-                linewidth=0,
-                label=limit,
-            )
-    return style.finish(chart, style.caveats(levels, caption))
+        for axes in panels:
+            axes.axvspan(top.effective_batch, right, color=style.ORANGE, alpha=0.13, linewidth=0, label=limit)
+    return style.finish(chart, [*style.caveats(levels, caption), style.name_loads(levels)])
 
 
 def _draw_panel(
@@ -87,7 +86,7 @@ def draw_speed(
         rates,
         "o-",
         color=style.BLUE,
-        label=f"a level, with its {style.load_axis_name(levels).lower()}",
+        label=f"a level, with its {load_of(levels[0]).kind}",
     )
     queued = [place(level) for level in levels if style.is_queued(level)]
     if queued and (limit := style.limit_label(finding)):
@@ -109,6 +108,6 @@ def draw_speed(
     axes.set(xlabel="A user's tokens/s, once the reply has begun", ylabel="Output tokens/s")
     axes.set(xlim=(0, 1.12 * max(*speeds, least_speed)), ylim=(0, 1.2 * max(*rates, 1)))
     style.name_points(
-        axes, [(*place(level), f"{level.concurrency:,}") for level in reversed(levels)], (0, 12)
+        axes, [(*place(level), f"{load_of(level).amount:,.8g}") for level in reversed(levels)], (0, 12)
     )
     return style.finish(chart, style.caveats(levels, caption))

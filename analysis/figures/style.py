@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import textwrap
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from matplotlib.axes import Axes
@@ -12,6 +13,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from batchscope.analysis.curve import load_of
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Level
 from batchscope.terminal import printable
@@ -30,6 +32,7 @@ _WIDTH_IN, _FRAME_IN, _PANEL_IN = 5.0, 1.5, 2.0
 _TITLE_CHARACTERS, _NOTE_CHARACTERS = 50, 66
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=ms\b|s\b|tokens/s|clients?\b)")
 _QUEUED = 0.8  # of the clients: a batch below it is held down
+_MOST_NAMED_LOADS = 12
 _DPI = 150
 _BACKING = {
     "facecolor": "white",
@@ -45,9 +48,14 @@ class Chart(Figure):
     title = ""
 
     def encode(self, kind: str) -> bytes:
-        self.savefig(
-            stream := io.BytesIO(), format=kind, dpi=_DPI, metadata={"Date": None} if kind == "svg" else None
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name's box shows in the figure itself
+            self.savefig(
+                stream := io.BytesIO(),
+                format=kind,
+                dpi=_DPI,
+                metadata={"Date": None} if kind == "svg" else None,
+            )
         return stream.getvalue()
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
@@ -121,6 +129,7 @@ def caveats(levels: Sequence[Level], caption: str = "", *, simulated: bool = Fal
         caption and f"{caption}.",
         "Simulated." * (simulated or any(level.simulated for level in levels)),
         "Token counts are estimated." * any(level.output_tokens_estimated for level in levels),
+        "Only requests that succeeded count." * any(level.is_failing for level in levels),
     ]
 
 
@@ -128,6 +137,13 @@ def mark_invalid(
     axes: Axes, levels: Sequence[Level], place: Callable[[Level], tuple[float | None, float | None]]
 ) -> None:
     mark_invalid_points(axes, [point for x in levels if not x.valid and None not in (point := place(x))])
+    mark_failing_points(axes, [point for x in levels if x.is_failing and None not in (point := place(x))])
+
+
+def mark_failing_points(axes: Axes, points: Sequence[tuple[float | None, float | None]]) -> None:
+    if points:
+        ring = {"color": RED, "markersize": 15, "fillstyle": "none", "markeredgewidth": 2}
+        axes.plot(*zip(*points, strict=True), "v", label="over 10% failed", **ring)  # type: ignore[arg-type]
 
 
 def mark_invalid_points(axes: Axes, points: Sequence[tuple[float | None, float | None]]) -> None:
@@ -166,6 +182,14 @@ def name_points(
             )
 
 
+def name_loads(levels: Sequence[Level]) -> str:
+    """An open loop is drawn by its requests in flight, which do not show what was asked for."""
+    loads = [load_of(level) for level in sorted(levels, key=lambda level: level.concurrency)]
+    if not loads or loads[0].kind == "clients" or len(loads) > _MOST_NAMED_LOADS:
+        return ""
+    return f"From the left: {', '.join(f'{load.amount:,.8g}' for load in loads)} {loads[0].kind}."
+
+
 def load_axis_name(levels: Sequence[Level]) -> str:
     return "Requests in flight" if levels and (levels[0].rate or levels[0].speedup) else "Clients"
 
@@ -176,4 +200,4 @@ def limit_label(finding: Finding | None) -> str | None:
 
 
 def is_queued(level: Level) -> bool:
-    return level.effective_batch < _QUEUED * level.concurrency
+    return level.effective_batch < min(_QUEUED * level.concurrency, level.concurrency - 1)

@@ -32,14 +32,18 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     style.mark_invalid(axes, levels, lambda level: (level.concurrency, level.output_tokens_per_s))
     if lower:
         _draw_batch(lower[0], levels, right)
-    if (limit := style.limit_label(finding)) and len(clients) > 1:
+    if (limit := style.limit_label(finding)) and (
+        len(clients) > 1 or (levels and style.is_queued(highest(levels)))
+    ):
         start = _binds_from(series, levels, gain)
         for each in (axes, *lower):
             each.axvspan(start, right, color=style.ORANGE, alpha=0.13, linewidth=0, label=limit)
     chart.axes[-1].set_xlabel(style.load_axis_name(levels))
     chart.axes[-1].locator_params(axis="x", integer=True)
     estimated = "The batch is estimated." * any(level.effective_batch_estimated for level in levels)
-    return style.finish(chart, [*style.caveats(levels, caption, simulated=is_simulated), estimated])
+    return style.finish(
+        chart, [*style.caveats(levels, caption, simulated=is_simulated), estimated, style.name_loads(levels)]
+    )
 
 
 def _title(series: Series, levels: list[Level]) -> str:
@@ -69,7 +73,7 @@ def _draw_prediction(axes: Axes, gain: Prediction, clients: int) -> float:
 
 def _draw_batch(axes: Axes, levels: list[Level], right: float) -> None:
     points = sorted((level.concurrency, level.effective_batch) for level in levels)
-    axes.plot([0, right], [0, right], "--", color=style.GREY)
+    axes.plot([0, right], [0, right], "--", color=style.GREY, label="ideal scaling")
     axes.plot(*zip(*points, strict=True), "o-", color=style.BLUE)
     axes.set(ylabel="Effective batch", ylim=(0, 1.35 * max(1, *(batch for _, batch in points))))
     style.name_points(axes, [(x, y, f"{y:,.1f}") for x, y in reversed(points)])

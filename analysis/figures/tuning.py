@@ -11,7 +11,7 @@ from batchscope.records.finding import Cause
 from batchscope.records.slo import Slo
 from batchscope.records.tune import Outcome, Trial, TuneResult
 
-_MOST_NAMED_LINES = 12
+_MOST_LINES = 6  # one for each colour
 _UNRUN = {
     Outcome.DOES_NOT_FIT: ("does not fit", "X"),
     Outcome.REFUSED: ("refused", "x"),
@@ -30,6 +30,12 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
     lines: dict[str, list[Trial]] = {}
     for trial in result.trials:
         lines.setdefault(describe_settings(trial.settings, knobs[1:]), []).append(trial)
+    ranked = sorted(
+        lines,
+        key=lambda name: max((t.settings == result.recommended, t.output_tokens_per_s) for t in lines[name]),
+    )
+    left_out = f"The best {_MOST_LINES} of {len(lines):,} curves." * (len(lines) > _MOST_LINES)
+    lines = {name: trials for name, trials in lines.items() if name in ranked[-_MOST_LINES:]}
     chosen = result.recommended and f"The best setting is {describe_settings(result.recommended, knobs)}"
     chart, (by_knob, by_ttft, by_itl) = style.new_chart(
         chosen or "No setting is recommended", 3, shares_x=False
@@ -67,7 +73,7 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
                 axes, [(ms, t.output_tokens_per_s, value_of(main, t)) for ms, t in points], (0, 10)
             )
     estimated = "The profile is an estimate." * result.estimated
-    return style.finish(chart, [*style.caveats(result.trials, caption), estimated])
+    return style.finish(chart, [*style.caveats(result.trials, caption), estimated, left_out])
 
 
 def _draw_lines(
@@ -81,8 +87,7 @@ def _draw_lines(
     for (name, trials), (colour, marker) in zip(lines.items(), style.styles(), strict=False):
         points = [(x, t) for t in trials if t.outcome is Outcome.RAN and (x := place(t)) is not None]
         xs, rates = [x for x, _ in points], [trial.output_tokens_per_s for _, trial in points]
-        label = name if len(lines) <= _MOST_NAMED_LINES else ""
-        axes.plot(xs, rates, marker=marker, color=colour, label=label, linewidth=width)
+        axes.plot(xs, rates, marker=marker, color=colour, label=name, linewidth=width)
         drawn += points
     for x, trial in drawn:
         point = x, trial.output_tokens_per_s
@@ -92,6 +97,9 @@ def _draw_lines(
             axes.plot(*point, "P", color=style.RED, markersize=11, label="invalid: load not delivered")
         elif trial.goodput and not trial.goodput.meets_slo:
             axes.plot(*point, "s", color=style.RED, markersize=12, fillstyle="none", label="misses the SLO")
+    style.mark_failing_points(
+        axes, [(x, trial.output_tokens_per_s) for x, trial in drawn if trial.is_failing]
+    )
     return drawn
 
 

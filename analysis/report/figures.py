@@ -66,7 +66,11 @@ def _tuning(subject: Subject) -> list[Chart]:
 
 
 def _how_to_stream(subject: Subject) -> str:
-    return "It needs streamed replies of two tokens or more." if subject.curves else f"{_SWEEP}."
+    return (
+        "It needs streamed replies, and for a user's speed two tokens or more."
+        if subject.curves
+        else f"{_SWEEP}."
+    )
 
 
 def _how_to_log(subject: Subject) -> str:

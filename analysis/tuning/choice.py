@@ -4,10 +4,16 @@ import math
 from dataclasses import dataclass
 
 from batchscope.records.choices import Policy
-from batchscope.records.tune import Outcome, Trial
+from batchscope.records.finding import Cause
+from batchscope.records.tune import Grid, Outcome, Trial
 
 _SIMULATED_TIE, _MEASURED_TIE = 0.01, 0.02  # of the best throughput
 _LATENCY_TIE = 0.05
+_LIFTED_BY = {
+    Cause.TOKEN_BUDGET_CAP: ("max_num_tokens",),
+    Cause.BATCH_SIZE_CAP: ("max_batch_size",),
+    Cause.KV_POOL_EXHAUSTED: ("max_kv_tokens", "kv_fraction"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,14 @@ def tie_margin(trial: Trial) -> float:
 
 def is_open_loop(trial: Trial) -> bool:
     return bool(trial.rate or trial.speedup)
+
+
+def was_lifted(trial: Trial, grid: Grid) -> bool:
+    """Whether other trials have tried its finding's fix, and so know better than the finding."""
+    if trial.limit is Cause.PREFILL_INTERFERENCE:
+        return trial.settings.max_num_tokens in grid.get("max_num_tokens", [])[1:]
+    knobs = _LIFTED_BY.get(trial.limit, ()) if trial.limit else ()
+    return any(getattr(trial.settings, knob) in grid.get(knob, [])[:-1] for knob in knobs)
 
 
 def recommend(trials: list[Trial], slo: str | None) -> Choice:

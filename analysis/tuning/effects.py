@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from batchscope.analysis.tuning.choice import is_open_loop, tie_margin
+from batchscope.analysis.tuning.choice import is_open_loop, tie_margin, was_lifted
 from batchscope.analysis.tuning.render import value_of
 from batchscope.records.finding import Cause
 from batchscope.records.tune import Grid, KnobEffect, Outcome, Trial
@@ -15,14 +15,17 @@ def knob_effects(trials: list[Trial], chosen: Trial, grid: Grid) -> list[KnobEff
     by_settings = {trial.settings: trial for trial in trials}
     return [
         _effect(
-            knob, [by_settings[structs.replace(chosen.settings, **{knob: value})] for value in values], chosen
+            knob,
+            [by_settings[structs.replace(chosen.settings, **{knob: value})] for value in values],
+            chosen,
+            grid,
         )
         for knob, values in grid.items()
         if len(values) > 1
     ]
 
 
-def _effect(knob: str, line: list[Trial], chosen: Trial) -> KnobEffect:
+def _effect(knob: str, line: list[Trial], chosen: Trial, grid: Grid) -> KnobEffect:
     """`line` is the trials that differ from the chosen one in this knob alone, by its rising value."""
     ran = [trial for trial in line if trial.outcome is Outcome.RAN and trial.valid]
     rates = [trial.output_tokens_per_s for trial in ran]
@@ -32,7 +35,7 @@ def _effect(knob: str, line: list[Trial], chosen: Trial) -> KnobEffect:
         span = f"from {value_of(knob, ran[0])} to {value_of(knob, ran[-1])}"
         sentences.append(
             f"{knob} is not the limit: {span}, throughput varies by {1 - min(rates) / max(rates):.1%}. "
-            + _what_binds(chosen)
+            + _what_binds(chosen, grid)
         )
     at = line.index(chosen)
     if knob == "policy":
@@ -83,7 +86,11 @@ def _changes(other: Trial, chosen: Trial) -> list[str]:
 
 
 def _open_ends(knob: str, line: list[Trial], chosen: Trial) -> list[str]:
-    is_uncapped = knob == "max_kv_tokens" and not chosen.settings.max_kv_tokens
+    # A cap that nothing reaches is as good as none. A budget also shapes the steps below it.
+    is_slack = knob != "max_num_tokens" and chosen.limit in (Cause.HEALTHY, Cause.COMPUTE_SATURATED)
+    is_uncapped = (knob == "max_kv_tokens" and not chosen.settings.max_kv_tokens) or (
+        is_slack and chosen is line[-1]
+    )
     for end, inner, further in ((line[-1], line[-2], "larger"), (line[0], line[1], "smaller")):
         gains = inner.output_tokens_per_s < (1 - tie_margin(end)) * end.output_tokens_per_s
         if end is chosen and gains and inner.outcome is Outcome.RAN and not is_uncapped:
@@ -91,11 +98,13 @@ def _open_ends(knob: str, line: list[Trial], chosen: Trial) -> list[str]:
     return []
 
 
-def _what_binds(chosen: Trial) -> str:
+def _what_binds(chosen: Trial, grid: Grid) -> str:
     finding = chosen.finding
     if finding is None or finding.cause is Cause.UNDETERMINED:
         return "The evidence does not show what is."
     if finding.cause is Cause.HEALTHY:
         load = "The arrivals set" if is_open_loop(chosen) else "The number of clients sets"
         return f"{load} the throughput."
+    if was_lifted(chosen, grid):
+        return f"The trial shows {finding.cause}, but those that lift it are no faster."
     return f"What binds is {finding.cause}" + (f": change {finding.knob}." if finding.knob else ".")

@@ -6,6 +6,7 @@ from functools import partial
 
 from batchscope.analysis.render import align, percentiles, render_finding
 from batchscope.analysis.servers import DIALECTS
+from batchscope.analysis.tuning.choice import was_lifted
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Stats
 from batchscope.records.server_log import ServerKind
@@ -66,8 +67,9 @@ def describe_choice(result: TuneResult) -> str:
 
 
 def remaining_limit(result: TuneResult) -> Finding | None:
-    finding = next((trial.finding for trial in result.trials if trial.settings == result.recommended), None)
-    return finding if finding and finding.cause not in _NEEDS_NO_FIX else None
+    chosen = next((trial for trial in result.trials if trial.settings == result.recommended), None)
+    is_open = chosen and chosen.limit not in _NEEDS_NO_FIX and not was_lifted(chosen, result.grid)
+    return chosen.finding if chosen and is_open else None
 
 
 def titled_config(result: TuneResult) -> list[tuple[str, list[str]]]:

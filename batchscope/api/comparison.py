@@ -1,6 +1,5 @@
 """Runs side by side."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from batchscope.analysis.report.html import to_fragment
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.report.text import to_text
 from batchscope.api.finding import WIDTH
-from batchscope.api.options import PathLike
+from batchscope.api.options import PathLike, as_name
 from batchscope.api.run import Run, to_frame
 from batchscope.errors import InputError
 from batchscope.workflows import compare as workflow
@@ -73,8 +72,8 @@ def compare(
     *runs: Run | PathLike, names: Sequence[str] | None = None, tolerance: str | None = None
 ) -> Comparison:
     """Set runs beside the first, as `diagnose compare` does. A tolerance is like "throughput=5%,ttft=20%"."""
-    tolerances = None if tolerance is None else gate.parse_tolerances(tolerance)
+    tolerances = None if tolerance is None else gate.parse_tolerances(str(tolerance))
     subjects = workflow.gather(
-        [run._subject if isinstance(run, Run) else os.fspath(run) for run in runs], names
+        [run._subject if isinstance(run, Run) else as_name(run) for run in runs], names
     )
     return Comparison(subjects, comparison.compare(subjects, tolerances))

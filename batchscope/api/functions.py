@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from batchscope.analysis.readers.input_file import parse_lines
-from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags
+from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name
 from batchscope.api.run import Run
 from batchscope.errors import InputError
 from batchscope.records.run_folder import RunFolder
@@ -58,7 +58,7 @@ def analyze(*paths: PathLike, text: str | None = None, concurrency: int | None =
     """
     if concurrency is not None and not concurrency >= 1:
         raise InputError(f"concurrency must be 1 or more, not {concurrency!r}.")
-    names = [os.fspath(path) for path in paths]
+    names = list(map(as_name, paths))
     pasted = None if text is None else parse_lines(text.splitlines(), "pasted text")
     # The working folder may change before a report is asked for.
     kept = [str(Path(name).absolute()) if os.path.lexists(name) else name for name in names]
@@ -67,7 +67,7 @@ def analyze(*paths: PathLike, text: str | None = None, concurrency: int | None =
 
 def load(folder: PathLike) -> Run:
     """Open the folder that a sweep or a tune left."""
-    path = Path(folder)
+    path = Path(as_name(folder))
     if not (RunFolder(path).exists() or TuneFolder(path).exists()):
         raise InputError(f"{path} is not a run folder or a tune folder. `analyze` reads other files.")
     return analyze(path)

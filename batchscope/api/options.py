@@ -100,6 +100,14 @@ def as_flags(options: Mapping[str, object], known: Iterable[str]) -> tuple[Flags
     }
 
 
+def as_name(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"Expected a path, not a {type(path).__name__}. Give several as separate arguments, as in *paths."
+        )
+    return str(os.fspath(path))
+
+
 def _plain(value: Any) -> Any:
     """Notebooks hold paths, ranges and numpy's numbers."""
     if isinstance(value, os.PathLike):

@@ -27,9 +27,7 @@ def compare(
     ] = False,
     tolerance: Annotated[
         str | None,
-        option(
-            "The figures to gate, as in throughput=5%,ttft=20%. Turns the gate on.", "throughput=5%", "LIST"
-        ),
+        option("Bounds, as in throughput=10%,ttft=20%. Turns the gate on.", "throughput=5%", "LIST"),
     ] = None,
     out: Annotated[
         Path | None, option("Also write a .html, .md or .csv file; - is Markdown on stdout.", None, "FILE")

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+_FAILING_SHARE = 0.1
+
 
 class Failure(StrEnum):
     CONNECTION = "connection"
@@ -89,6 +91,11 @@ class Goodput(Struct, frozen=True, kw_only=True):
     meets_slo: bool
 
 
+def are_failing(failed: int, completed: int) -> bool:
+    """So many that the others' figures mean little."""
+    return failed > _FAILING_SHARE * (failed + completed)
+
+
 class Level(Struct, frozen=True, kw_only=True):
     """docs/sweep.md defines each figure."""
 
@@ -123,3 +130,7 @@ class Level(Struct, frozen=True, kw_only=True):
     end_s: float
     audit: Audit | None = None
     simulated: bool
+
+    @property
+    def is_failing(self) -> bool:
+        return are_failing(self.failed, self.completed)

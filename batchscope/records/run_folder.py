@@ -1,5 +1,6 @@
 """The folder that a sweep leaves behind. docs/formats.md describes the format."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.stored import Versioned, append_line, decode, make_folder, read_lines, write_json
 
 FORMAT_VERSION = 1
+_LONGEST_RECORD_BYTES = 1 << 21
 _HEADER_START = b'{"batchscope_iteration_log"'
 
 
@@ -96,6 +98,16 @@ class RunFolder:
 
     def iter_requests(self, from_byte: int = 0) -> Iterator[RequestRecord]:
         return read_lines(self._requests_path, RequestRecord, from_byte)
+
+    def has_requests_past(self, levels: int) -> bool:
+        """Only the file's end is read, so that a finished run pays nothing for the question."""
+        if not (size := self.requests_bytes):
+            return False
+        with self._requests_path.open("rb") as stream:
+            stream.seek(max(0, size - _LONGEST_RECORD_BYTES))
+            return any(
+                int(level) >= levels for level in re.findall(rb'(?m)^\{"level": ?(\d+)', stream.read())
+            )
 
     def iter_iterations(self) -> Iterator[Iteration]:
         return read_lines(self.iterations_path, Iteration, skip=_HEADER_START)

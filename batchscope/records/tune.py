@@ -42,6 +42,15 @@ class Outcome(StrEnum):
     FAILED = "failed"  # the server did not start, or died
 
 
+def as_trials_compare(level: Level) -> Level:
+    """An open loop's window depends on its latencies, and so holds other arrivals in each trial."""
+    if not (level.rate or level.speedup) or level.overall_output_tokens_per_s is None:
+        return level
+    return structs.replace(
+        level, output_tokens_per_s=level.overall_output_tokens_per_s, output_tokens_per_s_ci95=None
+    )
+
+
 class Trial(Level, frozen=True, kw_only=True):
     settings: Tuned
     outcome: Outcome = Outcome.RAN
@@ -54,7 +63,13 @@ class Trial(Level, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, level: Level, settings: Tuned, finding: Finding, **more: Any) -> Self:
-        return cls(**structs.asdict(level), settings=settings, limit=finding.cause, finding=finding, **more)
+        return cls(
+            **structs.asdict(as_trials_compare(level)),
+            settings=settings,
+            limit=finding.cause,
+            finding=finding,
+            **more,
+        )
 
     @classmethod
     def unmeasured(

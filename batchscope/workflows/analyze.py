@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves
+from batchscope.analysis.early_end import with_early_end
 from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.readers.results.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
@@ -14,6 +15,7 @@ from batchscope.records.finding import Finding
 from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Level
 from batchscope.records.run_folder import RunFolder
+from batchscope.records.settings import LoadSettings
 from batchscope.workflows import search
 
 
@@ -105,6 +107,13 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
         levels = runs[0].levels if len(runs) == 1 else None
         return Analysis(diagnose_curves(imported, logs, clients), levels, files, imported=runs)
     findings = diagnose(Evidence(logs, levels or [], tables, clients, server))
+    if (
+        findings
+        and inputs.run
+        and manifest
+        and _ended_early(inputs.run, manifest.load, done := len(levels or []))
+    ):
+        findings = with_early_end(findings, done, (x for x in inputs.run.iter_requests() if x.level >= done))
     # The server's side is taken to be of the run folder.
     if findings := findings + diagnose_curves(imported, [], clients):
         found = search.conclude(kind, levels) if kind and levels else None
@@ -112,6 +121,11 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
     if inputs.run:
         raise InputError(f"{inputs.run.path} holds no finished level and no iteration.")
     raise InputError(_describe_nothing(files))
+
+
+def _ended_early(run: RunFolder, load: LoadSettings, finished: int) -> bool:
+    planned = () if load.search else load.concurrency or load.rate or load.speedup or ()
+    return finished < len(planned) or run.has_requests_past(finished)
 
 
 def imported_curves(files: list[InputFile]) -> list[Imported]:

@@ -11,6 +11,7 @@ from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.report.trace import has_trace, write_trace
 from batchscope.errors import InputError
 from batchscope.records.choices import ReportFormat
+from batchscope.terminal import notify
 from batchscope.workflows.destination import Destination
 
 
@@ -82,3 +83,5 @@ def _write_table(subject: Subject, to: Destination, table: str | None) -> None:
     assert chosen
     with to.open() as stream:
         write_csv(rows.TABLES[chosen](subject), stream)
+    if chosen == "requests" and subject.requests and any(record.error for record in subject.requests()):
+        notify("The error column holds the server's own words, which may repeat a prompt.")

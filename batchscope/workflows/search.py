@@ -8,7 +8,6 @@ from batchscope.records.load import Level
 
 _KNEE_SHARE = 0.9  # of the best throughput
 _CLOSE_ENOUGH = 1.1
-_FAILING_SHARE = 0.1
 _MOST_LEVELS = 32
 _LEAST_RATE = 0.05
 
@@ -97,4 +96,4 @@ def _has_stopped_rising(levels: list[Level]) -> bool:
     top = levels[-1]
     lower = next((level for level in reversed(levels) if 1.5 * _amount(level) <= _amount(top)), levels[-2])
     gain = top.output_tokens_per_s / max(lower.output_tokens_per_s, 1e-9)
-    return is_flat(gain, _amount(top) / _amount(lower)) or top.failed > _FAILING_SHARE * top.completed
+    return is_flat(gain, _amount(top) / _amount(lower)) or top.is_failing

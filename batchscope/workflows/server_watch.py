@@ -140,11 +140,12 @@ class ServerWatch:
 
     def warn_of_silence(self, load: LoadSettings) -> None:
         """A source that the user named, and that gave nothing, is most likely the wrong one."""
+        has_samples = any(log.samples for log in self.logs())
         for name, feed in (
             (load.metrics_url, self._metrics_feed),
             (load.server_log, self._tail and self._tail[1]),
         ):
-            if name and feed and not any(log.samples for log in feed.logs()):
+            if name and feed and not (feed.logs() and has_samples):
                 notify(f"warning: {name} showed nothing of the server's batch during the sweep.")
 
     def _find_metrics(self, url: str | None) -> Address | None:

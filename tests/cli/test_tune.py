@@ -227,3 +227,26 @@ def test_bad_input_is_refused_by_name_and_leaves_nothing(arguments, message, tmp
     result = invoke(*arguments)
     assert isinstance(result.exception, InputError) and message in str(result.exception)
     assert result.stdout == "" and not list(tmp_path.glob("runs/*"))
+
+
+def test_an_open_loop_that_keeps_up_is_tuned_for_latency():
+    flags = ["--profile", "a100", "--rate", 4, "--isl", "100-4000", "--osl", "10-300"]
+    result = run("--max-num-tokens", "256,4096", *flags)
+    rates, latencies = by_budget(result, "output_tokens_per_s"), by_budget(result, "latency_ms")
+    assert rates[256] == pytest.approx(rates[4096], rel=0.01)
+    assert latencies[256]["mean"] < 0.8 * latencies[4096]["mean"]
+    assert result["recommended"]["max_num_tokens"] == 256
+
+
+def test_no_fix_is_advised_that_other_trials_have_tried():
+    text = invoke("--max-num-tokens", "512,2048", "--rate", 200, "--isl", 2000, "--duration", 1).stdout
+    assert "token_budget_cap" in text
+    assert "change --max-num-tokens" not in text
+    assert ("What still binds" in text) == ("max_num_tokens 2,048." in text)
+    assert "try larger" not in invoke("--max-batch-size", "4,32", *SMALL).stdout
+
+
+def test_prompts_that_are_too_long_are_not_blamed_on_the_front_end():
+    flags = ["--isl", "500-3000", "--no-chunked-prefill", "--requests", 300]
+    (trial,) = run("--max-num-tokens", 512, *flags)["trials"]
+    assert (trial["limit"], trial["failed"] > 250) == ("undetermined", True)

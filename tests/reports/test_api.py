@@ -79,6 +79,8 @@ def test_a_tune_takes_numpys_values_and_recommends_keywords():
         (lambda: batchscope.tune(max_num_tokens=[]), "is empty"),
         (lambda: batchscope.analyze(), "Name a run folder"),
         (lambda: batchscope.analyze(text="hello"), "No server's log line"),
+        (lambda: batchscope.analyze(["a"]), "not a list"),
+        (lambda: batchscope.compare("a", "b", tolerance=0.05), "Bad term"),
         (lambda: batchscope.load("."), "not a run folder"),
     ],
 )

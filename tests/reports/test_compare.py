@@ -25,7 +25,11 @@ def at_16(result, metric="throughput"):
 def made(fixed, copy_of):
     def make(name, rate=1000.0, ci95=30.0, ttft=100.0, load=None, **more):
         def level(stored):
-            stored |= {"output_tokens_per_s": 1000.0, "output_tokens_per_s_ci95": 0.0}
+            stored |= {
+                "output_tokens_per_s": 1000.0,
+                "output_tokens_per_s_ci95": 0.0,
+                "latency_ms": {"mean": 500.0},
+            }
             if stored["concurrency"] == 16:
                 figures = {"output_tokens_per_s": rate, "output_tokens_per_s_ci95": ci95}
                 stored |= figures | {"ttft_ms": {"mean": ttft, "ci95": 3.0}} | more
@@ -61,8 +65,13 @@ def test_a_difference_is_judged_against_both_runs_intervals(made, rate, ci95, no
     assert change["noise_assumed"] == (ci95 is None)
 
 
+def test_waves_do_not_hide_a_loss_that_the_latencies_show(made):
+    steady = {"latency_ms": {"mean": 500.0, "ci95": 5.0}}
+    assert at_16(compare(made("a", ci95=400, **steady), made("b", 700, 400, **steady)))["verdict"] == "worse"
+
+
 def test_steady_runs_still_have_some_noise_and_a_lower_latency_is_better(made):
-    result = compare(made("a", ci95=0), made("b", 1015, 0, ttft=80))
+    result = compare(made("a", ci95=0), made("b", 1045, 0, ttft=80))
     assert (at_16(result)["verdict"], at_16(result, "ttft")["verdict"]) == ("within_noise", "better")
 
 
@@ -82,6 +91,7 @@ def test_repeats_of_a_load_widen_its_noise(made):
         ({"rate": 955}, ["--fail-on-regression"], None),
         ({"rate": 900}, ["--tolerance", "15%"], None),
         ({"rate": 900, "ci95": 200}, ["--fail-on-regression"], None),
+        ({"rate": 900}, ["--tolerance", "ttft=20%"], "throughput is 10.0% worse"),
         ({"ttft": 150}, ["--fail-on-regression"], None),
         ({"ttft": 150}, ["--tolerance", "throughput=5%, ttft=20%"], "ttft is 50.0% worse"),
         (

@@ -66,6 +66,16 @@ def test_simulated_estimated_and_invalid_levels_are_marked(kind, fixed, copy_of)
     assert ("counts are estimated" in marked) == (kind != "activity")  # which has the server's counts alone
 
 
+def test_failing_levels_open_loops_and_one_token_replies_show_as_such(fixed, copy_of):
+    failing = batchscope.load(copy_of(fixed, "failing", level=lambda x: x | {"failed": 100}))
+    assert all("over 10% failed" in texts(failing.figure(kind)) for kind in OF_A_SWEEP[:3])
+    paced = batchscope.load(
+        copy_of(fixed, "paced", level=lambda x: x | {"rate": x["concurrency"] * 2.5, "itl_ms": {}})
+    )
+    assert all("From the left: 5, 40 req/s." in texts(paced.figure(kind)) for kind in OF_A_SWEEP[:2])
+    assert len(paced.figure("latency").axes) == 1
+
+
 def test_a_tunes_figure_and_a_comparisons_are_marked_too(tuned, starved, fixed, copy_of):
     assert "Simulated. The profile is an estimate." in texts(batchscope.load(tuned).figure("tuning"))
     flawed = copy_of(

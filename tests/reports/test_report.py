@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 import batchscope
 from batchscope.analysis.report.markdown import escape
 from batchscope.errors import InputError
-from tests.reports.conftest import HOSTILE
+from tests.reports.conftest import HOSTILE, edit_lines
 from tests.reports.support import run
 from tests.support import lines
 from tests.support.processes import serve
@@ -58,6 +58,21 @@ def test_a_tune_alone_and_the_oldest_run_format_have_reports(tuned):
     )
     old = json.loads(run("report", Path(__file__).parents[1] / "data/run-v1", "--json"))
     assert old["figures"] == EVERY_FIGURE[:-1]
+
+
+@pytest.mark.parametrize("load", [{}, {"concurrency": None}])
+@pytest.mark.parametrize("failure", [None, "cut_stream"])
+def test_a_sweep_that_ended_early_is_not_taken_for_a_whole_one(fixed, copy_of, load, failure):
+    cut = copy_of(fixed, "cut", load=load)
+    (cut / "levels.jsonl").write_text((cut / "levels.jsonl").read_text().splitlines()[0] + "\n")
+    edit_lines(cut / "requests.jsonl", lambda x: x["level"] and x | {"failure": failure})
+    findings = batchscope.load(cut).findings
+    words = (
+        "the sweep ended in its level 2, where 32 of 32 requests failed" if failure else "(unfinished sweep)"
+    )
+    assert words in findings[0].summary
+    assert not failure or "healthy" not in [each.cause for each in findings]
+    assert "sweep" not in batchscope.load(fixed).findings[0].summary
 
 
 def test_a_notebook_is_executed_and_finds_its_run_by_a_relative_path(hostile):

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, models
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from batchscope.engine.models.checkpoint import find_checkpoint
 from batchscope.engine.request import Request
@@ -21,7 +21,13 @@ VOCAB_SIZE = 512
 
 
 def save_random_llama(folder, **shape):
-    """Gives the checkpoint and its float32 reference. The weights are exact in bfloat16."""
+    """Gives the checkpoint and its float32 reference."""
+    model = save_random_model(folder, "llama", **shape)
+    return find_checkpoint(str(folder)), model
+
+
+def save_random_model(folder, kind, **shape):
+    """Gives its float32 reference. The weights are exact in bfloat16."""
     defaults = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -31,13 +37,14 @@ def save_random_llama(folder, **shape):
         "num_key_value_heads": 2,
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-5,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**defaults | shape)).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **defaults | shape), attn_implementation="eager").eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # Large enough for attention to be uneven, so that a wrong key or position changes the logits.
-            if "norm" in name:
+            if "norm" in name or "ln_" in name:
                 weight.uniform_(0.5, 1.5)
             else:
                 weight.normal_(std=1.2 * weight.shape[-1] ** -0.5)
@@ -46,7 +53,7 @@ def save_random_llama(folder, **shape):
     Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB_SIZE)}, "w0")).save(
         str(folder / "tokenizer.json")
     )
-    return find_checkpoint(str(folder)), model
+    return model
 
 
 def random_prompts(lengths):

@@ -26,7 +26,7 @@ from batchscope.records.load import Audit, Level, Plan
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.slo import Slo
-from batchscope.records.tune import Outcome, Trial, Tuned
+from batchscope.records.tune import Outcome, Trial, Tuned, as_trials_compare
 from batchscope.runtime import old_objects_frozen
 from batchscope.workflows.plans import plan_level
 from batchscope.workflows.progress import progress_bar
@@ -107,7 +107,7 @@ class EngineTrials:
         """Throughput follows step times in proportion, until it meets what an open loop offers."""
         if self.model.profile is None or (factor := self.model.profile.uncertainty) == 1:
             return None
-        rate, most = level.output_tokens_per_s, math.inf
+        rate, most = as_trials_compare(level).output_tokens_per_s, math.inf
         if not self._plan.concurrency:
             starts_s = tally.columns().start_s
             most = max(rate, level.output_tokens / max(float(starts_s.max() - starts_s.min()), 1e-9))
