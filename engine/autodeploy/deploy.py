@@ -9,7 +9,7 @@ import torch
 
 from batchscope.engine.autodeploy.check import Check
 from batchscope.engine.autodeploy.export import export
-from batchscope.engine.autodeploy.graph import Rewrite, arg, shape
+from batchscope.engine.autodeploy.graph import Rewrite, arg, aten, shape
 from batchscope.engine.autodeploy.graph_kernels import GraphKernels
 from batchscope.engine.autodeploy.model import GraphModel
 from batchscope.engine.autodeploy.passes.last_tokens import split_head
@@ -69,6 +69,8 @@ def _rewrite(load: Callable[[], Any], settings: EngineSettings) -> GraphModel:
 
     dump = Path(settings.dump_graph) if settings.dump_graph else None
     sites = run_passes(rewrite, fuses=settings.fusion, dump=dump)
+    if rewrite.calls(aten.arange):  # those of a fixed length are constants by now
+        raise Unserved("positions that it counts itself, and not from position_ids")
     vocab_size = shape(arg(rewrite.output, 0))[-1]
     if vocab_size > len(embedding):
         raise Unserved("more logits than tokens")

@@ -12,7 +12,8 @@ from batchscope.engine.autodeploy.refusal import Unserved
 from batchscope.engine.autodeploy.source_model import first_line
 
 _INTERFACE = "batchscope"
-_SEEN_ROWS = 4
+_OWN_ATTENTION = "no attention that goes through transformers' attention interface"
+_SEEN_ROWS = 8
 # What models pass on to attention and our kernels may ignore. The window is read from the mask.
 _HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "output_attentions"}
 _VARIANTS = {
@@ -38,8 +39,9 @@ def _(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scale: float) -> Ten
 
 
 def probed_positions(max_seq_len: int, device: torch.device) -> Tensor:
-    """The last, and some before it that no chunk size divides alike."""
-    return (max_seq_len - 1) // (torch.arange(_SEEN_ROWS, device=device) ** 2 + 1)
+    """The last, and others at growing gaps, so that a chunked mask cannot pass for a window."""
+    n = torch.arange(_SEEN_ROWS, device=device)
+    return (max_seq_len - 1 - n - n * (n - 1) * max_seq_len // 47).clamp(min=0)
 
 
 class _Logits(torch.nn.Module):
@@ -57,7 +59,7 @@ class _Logits(torch.nn.Module):
 
 @torch.no_grad()
 def export(model: Any, max_seq_len: int) -> fx.GraphModule:
-    """The batch and the tokens are dynamic. The graph shares the model's weights."""
+    """The graph shares the model's weights."""
 
     def mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
         rows, first = (
@@ -68,23 +70,39 @@ def export(model: Any, max_seq_len: int) -> fx.GraphModule:
             first, first, rows[:, None], torch.arange(max_seq_len, device=model.device)[None]
         )
 
-    transformers.AttentionInterface.register(_INTERFACE, _mark_attention)
+    def attention(*arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+        marked.append(True)
+        return _mark_attention(*arguments, **keywords)
+
+    marked: list[bool] = []
+    transformers.AttentionInterface.register(_INTERFACE, attention)
     transformers.AttentionMaskInterface.register(_INTERFACE, mask)
     model.config._attn_implementation = _INTERFACE
-    # Sizes of 0 and 1, and equal ones, would be taken as fixed.
-    inputs = tuple(torch.zeros(2, 3, dtype=torch.long, device=model.device) for _ in range(2))
-    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     try:
-        program = torch.export.export(_Logits(model), inputs, dynamic_shapes=(sizes, sizes), strict=False)
-        if any(
-            getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-            for node in program.graph.nodes
-        ):
-            program = program.run_decompositions({})  # the passes rely on no value changing
+        module = trace(_Logits(model), model.device)
     except Unserved:
         raise
     except Exception as error:  # a model's own code may raise anything
-        raise Unserved(f"code that torch.export cannot follow ({first_line(error)})") from error
+        what = (
+            "code that torch.export cannot follow"
+            if marked
+            else f"{_OWN_ATTENTION}, or other code that fails before it"
+        )
+        raise Unserved(f"{what} ({first_line(error)})") from error
+    if not marked:
+        raise Unserved(_OWN_ATTENTION)
+    return module
+
+
+def trace(module: torch.nn.Module, device: torch.device) -> fx.GraphModule:
+    """It takes token ids and positions, whose batch and tokens are dynamic."""
+    # Sizes of 0 and 1, and equal ones, would be taken as fixed.
+    inputs = tuple(torch.zeros(2, 3, dtype=torch.long, device=device) for _ in range(2))
+    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    program = torch.export.export(module, inputs, dynamic_shapes=(sizes, sizes), strict=False)
+    schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
+    if any(schema and schema.is_mutable for schema in schemas):
+        program = program.run_decompositions({})  # the passes rely on no value changing
     return _with_weights(program)
 
 

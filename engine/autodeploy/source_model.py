@@ -42,8 +42,8 @@ def _config(source: Source, trusts_code: bool) -> Any:
     auto: Any = transformers.AutoConfig
     data = dict(source.data)
     kind = data.pop("model_type", None)
-    if "auto_map" in data and trusts_code:
-        return auto.from_pretrained(source.config_path, trust_remote_code=True)
+    if "auto_map" in data and trusts_code and source.config_path:
+        return auto.from_pretrained(source.config_path.parent, trust_remote_code=True)
     if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
         data.pop("auto_map", None)
         return transformers.CONFIG_MAPPING[kind].from_dict(data)

@@ -67,13 +67,16 @@ def build(checkpoint, **settings):
 
 
 def assert_within_rounding(model, lengths, outputs, **settings):
-    """Our error against float32 may be at most 1.5 times that of transformers in the same 16-bit type."""
     checkpoint, reference = model
-    executor, settings = build(checkpoint, **settings)
+    return check_logits(*build(checkpoint, **settings), reference, checkpoint.folder, lengths, outputs)
+
+
+def check_logits(executor, settings, reference, folder, lengths, outputs):
+    """Our error against float32 may be at most 1.5 times that of transformers in the same 16-bit type."""
     prompts = random_prompts(lengths) if isinstance(lengths[0], int) else lengths
     tokens, logits, plans = decode_greedily(executor, settings, prompts, outputs)
     exact = copy.deepcopy(reference).cuda()
-    rounded = type(reference).from_pretrained(checkpoint.folder, dtype=getattr(torch, executor.dtype)).cuda()
+    rounded = type(reference).from_pretrained(folder, dtype=getattr(torch, executor.dtype)).cuda()
     theirs = [
         last_logits(rounded, sequence, len(rows)) for sequence, rows in zip(tokens, logits, strict=True)
     ]

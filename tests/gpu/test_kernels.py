@@ -12,6 +12,7 @@ from batchscope.engine.executors.cuda_inputs import HostInputs, Layout
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import trial_chunk
 from batchscope.engine.models.fp8 import FP8
+from batchscope.engine.models.kernels import Reach
 from batchscope.engine.plan import StepPlan
 from batchscope.engine.request import Request, Sampling, Sequence
 
@@ -81,10 +82,18 @@ def test_silu_and_mul(width, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "page", "kv_dtype"),
-    [(8, 2, 128, 32, DTYPE), (9, 3, 64, 5, DTYPE), (2, 2, 64, 128, DTYPE), (8, 2, 128, 32, FP8)],
+    ("heads", "kv_heads", "head_size", "page", "kv_dtype", "reach"),
+    [
+        (8, 2, 128, 32, DTYPE, Reach()),
+        (9, 3, 64, 5, DTYPE, Reach()),
+        (2, 2, 64, 128, DTYPE, Reach()),
+        (8, 2, 128, 32, FP8, Reach()),
+        (4, 2, 64, 32, DTYPE, Reach(window=32)),  # whole spans of the long context lie before it
+        (4, 1, 64, 16, DTYPE, Reach(scale=0.05, window=300)),
+        (2, 2, 64, 5, DTYPE, Reach(window=1)),
+    ],
 )
-def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_dtype):
+def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_dtype, reach):
     """Decodes, some of them split, beside whole and resumed prompts, padded as in a graph."""
     from batchscope.engine.executors.cuda_attention import CudaAttention
     from batchscope.engine.kernels.attention import SpanBuffers
@@ -112,7 +121,7 @@ def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_
     product, exact = random_product(1, layout.rows, (heads + 2 * kv_heads) * head_size)
     angles = randn(2500, head_size // 2, dtype=torch.float32)
     buffers = SpanBuffers.allocate(heads, head_size, torch.device(DEVICE))
-    attention = CudaAttention([cache], buffers, DTYPE, inputs)
+    attention = CudaAttention([cache], [reach], buffers, DTYPE, inputs)
     out, again = (
         attention.rotate_and_attend(0, product, torch.cat([angles.cos(), angles.sin()], dim=1))
         for _ in range(2)
@@ -134,9 +143,12 @@ def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_
     for chunk, first in zip(chunks, batch.token_indptr.tolist(), strict=False):
         slots = [chunk.sequence.blocks[at // page] * page + at % page for at in range(chunk.end)]
         own = slice(first, first + chunk.end - chunk.start)
-        visible = torch.arange(chunk.end, device=DEVICE) <= inputs.positions[own, None]
+        behind = inputs.positions[own, None] - torch.arange(chunk.end, device=DEVICE)
+        visible = (behind >= 0) & (behind < (reach.window or chunk.end))
         operands = (each.transpose(0, 1) for each in (q[own], stored[0][slots], stored[1][slots]))
-        expected = functional.scaled_dot_product_attention(*operands, visible, enable_gqa=True)
+        expected = functional.scaled_dot_product_attention(
+            *operands, visible, scale=reach.scale, enable_gqa=True
+        )
         assert_rows_close(out[own], expected.transpose(0, 1), 0.012)
 
 

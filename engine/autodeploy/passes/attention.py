@@ -27,8 +27,6 @@ from batchscope.engine.models.kernels import Reach
 
 def page_attention(rewrite: Rewrite) -> int:
     sites = rewrite.calls(torch.ops.batchscope.dense_attention)
-    if not sites:
-        raise Unserved("no attention that goes through transformers' attention interface")
     for layer, node in enumerate(sites):
         q, k, v, seen, scale = (arg(node, index) for index in range(5))
         heads = Heads(shape(q)[1], shape(k)[1], shape(q)[3])
