@@ -11,7 +11,7 @@ from batchscope.engine.autodeploy.source_model import first_line
 from batchscope.engine.executors.cpu_attention import attend
 
 _TOKENS = 24
-# Relative errors. Deep random weights amplify 16-bit rounding to about a tenth; a wrong graph gives about 1.
+# Relative errors. The preset's 32 random layers differ by 0.06 in bfloat16; a wrong graph, by about 1.
 _ROUNDING_32, _ROUNDING_16 = 0.002, 0.3
 
 

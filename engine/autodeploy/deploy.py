@@ -1,6 +1,5 @@
 """From a transformers model to one that the executors can run."""
 
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,12 +34,10 @@ def deploy(
     notify: Callable[[str], None],
 ) -> GraphModel:
     try:
-        model = _rewrite(
-            lambda: load_source_model(
-                source, dtype, device, free_bytes, trusts_code=settings.trust_remote_code
-            ),
-            settings,
+        original = load_source_model(
+            source, dtype, device, free_bytes, trusts_code=settings.trust_remote_code
         )
+        model = _rewrite(original, settings)
     except Unserved as error:
         raise error.of(source.name) from error
     notify(f"Sites that each pass matched: {', '.join(f'{name} {n}' for name, n in model.sites.items())}.")
@@ -54,9 +51,7 @@ def deploy(
     return model
 
 
-def _rewrite(load: Callable[[], Any], settings: EngineSettings) -> GraphModel:
-    """It loads the model itself, since fusing frees the old weights only if no caller holds them."""
-    original = load()
+def _rewrite(original: Any, settings: EngineSettings) -> GraphModel:
     max_seq_len = getattr(original.config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(max_seq_len, int) or max_seq_len < 2:
         raise Unserved("no max_position_embeddings, as with state-space layers or ALiBi")
@@ -64,15 +59,17 @@ def _rewrite(load: Callable[[], Any], settings: EngineSettings) -> GraphModel:
     embedding, head = original.get_input_embeddings().weight, original.get_output_embeddings()
     is_tied = head is not None and head.weight is embedding
     rewrite = Rewrite(export(original, max_seq_len), max_seq_len)
-    del original, head
-    gc.collect()
+    num_tokens = len(embedding)
+    # Export's caches keep the model alive. Fusing frees weights only if the graph alone has them.
+    for parameter in original.parameters():
+        parameter.data = parameter.new_empty(0)
 
     dump = Path(settings.dump_graph) if settings.dump_graph else None
     sites = run_passes(rewrite, fuses=settings.fusion, dump=dump)
     if rewrite.calls(aten.arange):  # those of a fixed length are constants by now
         raise Unserved("positions that it counts itself, and not from position_ids")
     vocab_size = shape(arg(rewrite.output, 0))[-1]
-    if vocab_size > len(embedding):
+    if vocab_size > num_tokens:
         raise Unserved("more logits than tokens")
     logits = split_head(rewrite)
     hidden = arg(rewrite.output, 0)

@@ -6,9 +6,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from typer.testing import CliRunner
 
 from batchscope.cli.main import app
+from batchscope.engine.autodeploy import deploy
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, find_source
 from batchscope.engine.models.config import parse_config
 from batchscope.errors import InputError
@@ -66,6 +68,20 @@ def test_an_unknown_model_takes_autodeploy_and_says_so(qwen, tmp_path):
     dumps = [path.read_text() for path in sorted((tmp_path / "dump").iterdir())]
     assert len(dumps) == 1 + len(core.info.passes)
     assert ("rsqrt" in dumps[0], "rsqrt" in dumps[-1], "add_rms_norm" in dumps[-1]) == (True, False, True)
+
+
+def test_weights_that_were_joined_are_not_held_twice(qwen, monkeypatch):
+    storages, load = {}, deploy.load_source_model
+
+    def watched(*given, **more):
+        model = load(*given, **more)
+        storages.update({name: StorageWeakRef(x.untyped_storage()) for name, x in model.named_parameters()})
+        return model
+
+    monkeypatch.setattr(deploy, "load_source_model", watched)
+    core, _ = deployed(qwen[0], random_weights=True)
+    freed = {name.split(".")[-2] for name, storage in storages.items() if storage.expired()}
+    assert (freed, core.busy) == ({"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}, False)
 
 
 def test_the_preset_is_the_same_model_to_both_backends():
