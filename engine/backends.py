@@ -24,6 +24,8 @@ def load_weights(
         _check_autodeploy(source, settings, device)
     elif given := [flag for flag in ("rmsnorm", "compile", "dump_graph") if getattr(settings, flag)]:
         raise InputError(f"--{given[0].replace('_', '-')} needs --backend autodeploy.")
+    if source.has_own_code and not (backend is Backend.AUTODEPLOY and settings.trust_remote_code):
+        notify("The model's own code is not used. That takes --backend autodeploy with --trust-remote-code.")
     has_code = backend is Backend.AUTODEPLOY and settings.trust_remote_code
     source = with_files(source, has_weights=not settings.random_weights, has_code=has_code)
 
@@ -50,7 +52,7 @@ def _choose_backend(source: Source, settings: EngineSettings, notify: Callable[[
     if settings.backend is Backend.AUTODEPLOY:
         return settings.backend
     try:
-        if "auto_map" in source.data:
+        if source.has_own_code and settings.backend is Backend.AUTO:
             raise InputError(f"{source.name} names code of its own.")
         parse_config(source.data, source.name)
     except InputError as error:

@@ -35,7 +35,7 @@ class Check:
 
         def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             reach = model.reaches[layer]
-            seen = reach.sees(positions[:, None] - positions)[None, None]
+            seen = reach.sees(positions[:, None], positions)[None, None]
             return attend(q[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], seen, reach.scale)[0]
 
         tokens, is_last = self._tokens[positions], positions == len(positions) - 1

@@ -58,7 +58,7 @@ def _rewrite(original: Any, settings: EngineSettings) -> GraphModel:
     check, parameters = Check(original, max_seq_len), original.num_parameters()
     embedding, head = original.get_input_embeddings().weight, original.get_output_embeddings()
     is_tied = head is not None and head.weight is embedding
-    rewrite = Rewrite(export(original, max_seq_len), max_seq_len)
+    rewrite = Rewrite(export(original, max_seq_len), max_seq_len, original.dtype)
     num_tokens = len(embedding)
     # Export's caches keep the model alive. Fusing frees weights only if the graph alone has them.
     for parameter in original.parameters():

@@ -1,5 +1,6 @@
 """Export a model to a graph of token ids and positions, in which each attention is one node."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -126,7 +127,8 @@ def _mark_attention(
 
 def _with_weights(program: torch.export.ExportedProgram) -> fx.GraphModule:
     """An exported program takes its weights as inputs, and checks sizes that we will not keep to."""
-    module: fx.GraphModule = program.graph_module
+    # A copy, since export's caches would keep the weights of its own module alive.
+    module = fx.GraphModule(program.graph_module, copy.deepcopy(program.graph))
     stored = {**program.state_dict, **program.constants}
     graph = module.graph
     nodes = {node.name: node for node in graph.find_nodes(op="placeholder")}

@@ -20,8 +20,8 @@ class Heads(NamedTuple):
 
 
 class Rewrite:
-    def __init__(self, module: fx.GraphModule, max_seq_len: int) -> None:
-        self.module, self.graph, self.max_seq_len = module, module.graph, max_seq_len
+    def __init__(self, module: fx.GraphModule, max_seq_len: int, dtype: torch.dtype) -> None:
+        self.module, self.graph, self.max_seq_len, self.dtype = module, module.graph, max_seq_len, dtype
         self.token_ids, self.positions = self.graph.find_nodes(op="placeholder")
         self.heads: Heads | None = None
         self.reaches: list[Reach] = []  # of each attention

@@ -35,5 +35,5 @@ class GraphKernels:
 
     def attend(self, heads: list[Tensor], rotation: Rotation, attention: Any, layer: int) -> Tensor:
         q, k, v = heads
-        out: Tensor = attention(layer, rotation.apply(q), rotation.apply(k), v)
+        out: Tensor = attention(layer, rotation.apply(q).to(q.dtype), rotation.apply(k).to(k.dtype), v)
         return out

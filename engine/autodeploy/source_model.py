@@ -35,6 +35,10 @@ def load_source_model(
     if missing := sorted(loaded["missing_keys"]):  # transformers would fill them with random numbers
         named = ", ".join(missing[:_MOST_NAMED]) + ", ..." * (len(missing) > _MOST_NAMED)
         raise InputError(f"The weights of {source.name} lack {named}. Is a shard missing?")
+    if source.has_own_code and not trusts_code and (unused := sorted(loaded["unexpected_keys"])):
+        raise InputError(
+            f"Only the code of {source.name} itself uses {unused[0]}. To run it, add --trust-remote-code."
+        )
     return model.to(device).eval().requires_grad_(False)
 
 

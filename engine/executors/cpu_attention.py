@@ -37,16 +37,17 @@ class CpuAttention:
             zip(num_tokens.tolist(), num_blocks.tolist(), strict=True)
         ):
             alike[tokens, blocks.bit_length()].append(request)  # so padding never doubles a context
-        self._groups = []
+        self._groups, by_window = [], {reach.window: reach for reach in self._reaches}
         for (tokens, _), requests in alike.items():
             rows = batch.token_indptr[requests, None] + np.arange(tokens)
             width = num_blocks[requests].max()
             nth_block = np.minimum(np.arange(width), num_blocks[requests, None] - 1)
             table = batch.block_ids[batch.block_indptr[requests, None] + nth_block]
-            behind = batch.positions[rows][:, None, :, None] - np.arange(
-                width * tokens_per_block, dtype=np.int32
+            positions = (
+                torch.from_numpy(batch.positions[rows])[:, None, :, None],
+                torch.arange(width * tokens_per_block),
             )
-            visible = {reach.window: reach.sees(torch.from_numpy(behind)) for reach in set(self._reaches)}
+            visible = {window: reach.sees(*positions) for window, reach in by_window.items()}
             self._groups.append(_Group(torch.from_numpy(rows), torch.from_numpy(table), visible))
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

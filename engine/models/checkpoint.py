@@ -53,6 +53,11 @@ class Source:
     def is_random(self) -> bool:
         return self.folder is None
 
+    @property
+    def has_own_code(self) -> bool:
+        classes = self.data.get("auto_map")
+        return isinstance(classes, dict) and "AutoModelForCausalLM" in classes
+
     def checkpoint(self, config: ModelConfig) -> Checkpoint:
         if self.folder is None:
             return Checkpoint(self.name, config)

@@ -38,8 +38,9 @@ class Reach(NamedTuple):
     scale: float | None = None  # of its scores; None is one over the root of the head size
     window: int = 0  # the tokens that one sees, itself included; 0 is all before it
 
-    def sees(self, behind: Tensor) -> Tensor:
-        return (behind >= 0) & (behind < self.window) if self.window else behind >= 0
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """By their positions."""
+        return (keys <= queries) & (keys > queries - self.window) if self.window else keys <= queries
 
 
 @dataclass(slots=True)
@@ -48,11 +49,12 @@ class Rotation:
     cos_sin: Tensor | None  # None where the model has no RoPE, or applies its own
 
     def apply(self, heads: Tensor) -> Tensor:
+        """The result may be wider than their type."""
         if self.cos_sin is None:
             return heads
         cos, sin = self.cos_sin.index_select(0, self.positions)[:, None].chunk(2, dim=-1)
         first, second = heads.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 class Model(Protocol):

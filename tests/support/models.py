@@ -40,7 +40,9 @@ def save_random_model(folder, kind, **shape):
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **defaults | shape), attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, **defaults | shape), attn_implementation="eager"
+    ).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # Large enough for attention to be uneven, so that a wrong key or position changes the logits.

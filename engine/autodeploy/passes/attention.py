@@ -45,8 +45,8 @@ def _window(rewrite: Rewrite, mask: Node | None) -> int:
     seen, length = rewrite.value(mask), rewrite.max_seq_len
     if seen is not None and seen.dtype == torch.bool:
         window = int(seen[0].sum())
-        behind = probed_positions(length, seen.device)[:, None] - torch.arange(length, device=seen.device)
-        if window and torch.equal(seen, Reach(window=window).sees(behind)):
+        rows, keys = probed_positions(length, seen.device)[:, None], torch.arange(length, device=seen.device)
+        if window and torch.equal(seen, Reach(window=window).sees(rows, keys)):
             return window % length
     raise Unserved("an attention mask that is neither causal nor a sliding window")
 

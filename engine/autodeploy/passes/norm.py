@@ -24,7 +24,7 @@ _OURS = (ops.rms_norm, ops.add_rms_norm)
 
 
 def match_rms_norm(rewrite: Rewrite) -> int:
-    sites = 0
+    sites, dtype = 0, rewrite.dtype
     for node in rewrite.calls(aten.mul, aten.rms_norm):
         if not (found := _norm(node)):
             continue
@@ -35,13 +35,14 @@ def match_rms_norm(rewrite: Rewrite) -> int:
         ):
             result = user  # some models round only after the gain
         gain = rewrite.value(weight)
+        if x.meta["val"].dtype != dtype:  # the kernels give the model's type
+            continue
         if (
             gain is not None
             and gain.shape == shape(x)[-1:]
             and form(result) == form(x)
             and isinstance(eps, float)
         ):
-            dtype = x.meta["val"].dtype
             weight = weight if gain.dtype == dtype else rewrite.constant(gain.to(dtype), "gain")
             rewrite.replace(result, ops.rms_norm.default, x, weight, eps)
             sites += 1

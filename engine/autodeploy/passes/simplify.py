@@ -27,14 +27,14 @@ def simplify(rewrite: Rewrite) -> int:
     sites = 0
     for node in list(rewrite.graph.nodes):
         if node.op == "call_function" and (
-            simpler := _same(node) or _respelled(rewrite, node) or _folded(rewrite, node)
+            simpler := _same(rewrite, node) or _respelled(rewrite, node) or _folded(rewrite, node)
         ):
             node.replace_all_uses_with(simpler)
             sites += 1
     return sites
 
 
-def _same(node: Node) -> Node | None:
+def _same(rewrite: Rewrite, node: Node) -> Node | None:
     """The input that it gives unchanged."""
     source = node.args[0] if node.args else None
     if is_call(node, aten.cat):
@@ -50,13 +50,11 @@ def _same(node: Node) -> Node | None:
             return None
     elif not (is_cast(node) or is_call(node, aten.alias, aten.detach, *_RESHAPES)):
         return None
-    if isinstance(source, Node) and form(source) == form(node) and _device(source) in (_device(node), "meta"):
-        return source
-    return None
-
-
-def _device(node: Node) -> str:
-    return str(node.meta["val"].device.type)
+    if not (isinstance(source, Node) and form(source) == form(node)):
+        return None
+    value = rewrite.value(source)
+    device = (source.meta["val"] if value is None else value).device
+    return source if device.type == node.meta["val"].device.type else None
 
 
 def _respelled(rewrite: Rewrite, node: Node) -> Node | None:

@@ -31,7 +31,7 @@ class Toy(torch.nn.Module):
 
 def rewritten(body, *passes):
     """Gives the graph, and the sites of the last pass."""
-    rewrite = Rewrite(export.trace(Toy(body), torch.device("cpu")), LENGTH)
+    rewrite = Rewrite(export.trace(Toy(body), torch.device("cpu")), LENGTH, torch.float32)
     for each in (simplify.simplify, *passes):
         sites = each(rewrite)
         rewrite.tidy()
@@ -83,6 +83,7 @@ def test_linear(alpha, sites):
         (lambda m, x, _: rms(m, x), 1),
         (lambda m, x, _: functional.rms_norm(x, [WIDTH], m.gain, 1e-5), 1),
         (lambda m, x, _: rms(m, x, power=4), 0),
+        (lambda m, x, _: rms(m, x.double().sin()), 0),
         (lambda m, x, _: rms(m, x, dim=1), 0),
         (lambda m, x, _: m.gain * ((x + 1) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)), 0),
     ],

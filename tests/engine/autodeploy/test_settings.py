@@ -1,5 +1,6 @@
 """Which backend runs, what reaches it, and what it refuses."""
 
+import gc
 import json
 import shutil
 
@@ -68,6 +69,22 @@ def test_an_unknown_model_takes_autodeploy_and_says_so(qwen, tmp_path):
     dumps = [path.read_text() for path in sorted((tmp_path / "dump").iterdir())]
     assert len(dumps) == 1 + len(core.info.passes)
     assert ("rsqrt" in dumps[0], "rsqrt" in dumps[-1], "add_rms_norm" in dumps[-1]) == (True, False, True)
+
+
+def test_an_engine_that_is_dropped_frees_its_weights(tmp_path):
+    save_random_model(tmp_path, "gpt2", num_hidden_layers=1)
+    core, _ = deployed(tmp_path)
+    storages = [StorageWeakRef(each.untyped_storage()) for each in core.executor._model.body.buffers()]
+    del core
+    gc.collect()
+    assert {storage.expired() for storage in storages} == {True}
+
+
+def test_a_llama_that_names_its_own_code_may_still_run_natively(qwen, tmp_path):
+    folder = edited(qwen[0], tmp_path / "m", model_type="llama", auto_map={"AutoModelForCausalLM": "a.B"})
+    said = []
+    assert deployed(folder, said.append, backend=Backend.NATIVE)[0].info.backend == "native"
+    assert any("own code is not used" in line for line in said)
 
 
 def test_weights_that_were_joined_are_not_held_twice(qwen, monkeypatch):
@@ -162,6 +179,11 @@ def test_compile_gives_the_same_logits_and_no_request_waits_for_it(qwen, monkeyp
         ({"model_type": "bloom"}, {"random_weights": True}, "attention interface"),
         ({"model_type": "none"}, {}, "does not know"),
         ({"num_hidden_layers": 2, "layer_types": None}, {}, r"lack model\.layers\.1"),
+        (
+            {"model_type": "llama", "auto_map": {"AutoModelForCausalLM": "a.B"}},
+            {},
+            "uses .*bias. To run it, add",
+        ),
         ({"intermediate_size": 96}, {}, "transformers cannot load"),
         ({}, {"backend": Backend.NATIVE}, "Try --backend autodeploy"),
         ({}, {"quant": Quant.FP8}, "native backend's alone"),
