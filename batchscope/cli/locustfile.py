@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -168,6 +169,17 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _interrupt_between_greenlets() -> None:
+    """Python raises Ctrl-C in whichever greenlet is running, which would die with its records half sent."""
+    main = gevent.getcurrent()
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C waits for nothing
+        gevent.get_hub().loop.run_callback_threadsafe(main.throw, KeyboardInterrupt)
+
+    signal.signal(signal.SIGINT, interrupt)
+
+
 def _begin(environment: Any, **_: object) -> None:
     options = environment.parsed_options
     # Users are only counted in a stepped run, so their rate of spawning does not matter.
@@ -178,9 +190,13 @@ def _begin(environment: Any, **_: object) -> None:
         gevent.spawn(_exit_with_parent)
     if not isinstance(environment.runner, MasterRunner):
         LlmUser.worker = Worker(environment)
-    if isinstance(environment.runner, WorkerRunner):
-        return
-    test = _Test(environment)
+    if not isinstance(environment.runner, WorkerRunner):
+        _lead(environment)
+    _interrupt_between_greenlets()  # last, so that a model's loading can be interrupted at once
+
+
+def _lead(environment: Any) -> None:
+    options, test = environment.parsed_options, _Test(environment)
     environment.events.test_start.add_listener(test.start)
     environment.events.test_stopping.add_listener(test.stop)
     environment.events.quitting.add_listener(test.stop)

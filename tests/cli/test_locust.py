@@ -18,6 +18,8 @@ from batchscope.records.run_folder import RunFolder
 from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
 from tests.support.servers import Completions, serving
 
+pytestmark = pytest.mark.real_time
+
 LOCUSTFILE = Path(__file__).parents[2] / "scenarios" / "llm.py"
 SMALL = ("--isl", 8, "--osl", 10)
 
@@ -73,6 +75,25 @@ def test_ctrl_c_on_a_master_and_its_workers_gives_the_findings(tmp_path):
     assert ("Run folder" in output, "Traceback" in output, "were lost" in output) == (True, False, False), (
         output
     )
+
+
+def test_ctrl_c_that_lands_in_a_users_request_gives_the_findings(tmp_path):
+    locustfile = tmp_path / "interrupted.py"
+    locustfile.write_text(
+        "import itertools, signal, locust\n"
+        "from batchscope.cli.locustfile import LlmUser\n"
+        "ended = itertools.count()\n"
+        "@locust.events.request.add_listener\n"
+        "def interrupt(**_):\n"
+        "    if next(ended) == 60:\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+    )
+    flags = ("--headless", "-u", 4, "-r", 4, "-t", "60s", *SMALL, "--out", tmp_path / "run")
+    with serving(*Completions().routes) as url, locust("-H", url, *flags, locustfile=locustfile) as process:
+        output, _ = process.communicate()
+    assert ("Run folder" in output, "Traceback" in output) == (True, False), output
+    (level,) = RunFolder(tmp_path / "run").read_levels()
+    assert level.failed == 0 < level.completed < 100
 
 
 def test_in_the_web_ui_each_count_of_users_is_a_level(tmp_path):
