@@ -9,7 +9,7 @@ from batchscope.engine.memory import describe_memory
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.models.config import parse_config
 from batchscope.errors import InputError
-from batchscope.records.choices import Device
+from batchscope.records.choices import Backend, Device
 from batchscope.records.settings import EngineSettings
 from benchmarks.closed_loop import VirtualClock
 from tests.support.models import save_random_llama
@@ -103,4 +103,4 @@ def test_a_checkpoint_that_would_be_served_wrongly_is_refused(tmp_path, change, 
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
-        start(device=Device.CPU, model=str(tmp_path))
+        start(device=Device.CPU, backend=Backend.NATIVE, model=str(tmp_path))
