@@ -10,7 +10,7 @@ run: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
 
 test: .venv/.dev-$(ENGINE_EXTRA)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-gpu: .venv/.dev-$(ENGINE_EXTRA)
 	@test $(ENGINE_EXTRA) = gpu || { echo "nvidia-smi lists no GPU."; exit 2; }

@@ -1,10 +1,34 @@
+import functools
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("loadgroup", False):
+        for item in items:
+            item.add_marker(
+                pytest.mark.xdist_group("clock" if item.get_closest_marker("real_time") else "cpu")
+            )
+
+
+@functools.cache
+def give_way():
+    """`make test` has a worker for each group. The one without deadlines takes what the other leaves."""
+    import torch
+
+    os.nice(19)
+    threads = max(1, torch.get_num_threads() // 2)
+    torch.set_num_threads(threads)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
 def pytest_runtest_setup(item):
+    if item.nodeid.endswith("@cpu"):
+        give_way()
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -13,6 +13,8 @@ import pytest
 from tests.support.lines import vllm_metrics, vllm_run
 from tests.support.processes import COMMAND, diagnose, diagnose_json
 
+pytestmark = pytest.mark.real_time
+
 HEALTHY = "\n".join(vllm_run(*[(9, 0, 5)] * 3)) + "\n"
 FULL = "\n".join(vllm_run(*[(14, 50, 99)] * 8, start=100)) + "\n"
 FOLLOW = ("--follow", "--interval", "0.05")

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, serve, wait_until
 
+pytestmark = pytest.mark.real_time
+
 SCENARIO = Path(__file__).parents[2] / "scenarios" / "kv-cap.yaml"
 TINY = ["--device", "sim", "--isl", "8", "--osl", "4"]
 STATS = {"mean", "p50", "p90", "p99", "ci95"}

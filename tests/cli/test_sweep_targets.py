@@ -14,6 +14,8 @@ from tests.support import lines
 from tests.support.processes import diagnose, diagnose_json, serve
 from tests.support.servers import Completions, answering, serving
 
+pytestmark = pytest.mark.real_time
+
 SCENARIOS = Path(__file__).parents[2] / "scenarios"
 SMALL = ("--isl", 8, "--osl", 20)
 

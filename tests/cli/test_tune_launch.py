@@ -15,6 +15,8 @@ from batchscope.cli.main import app
 from batchscope.errors import InputError, ServerError
 from tests.support.processes import COMMAND, diagnose_json, has_ended, wait_until
 
+pytestmark = pytest.mark.real_time
+
 PYTHON = shlex.quote(sys.executable)
 SERVE = f"{shlex.join(COMMAND)} serve --device sim --port {{port}} --max-num-tokens {{max_num_tokens}}"
 LOAD = ["--concurrency", "8", "--requests", "16", "--isl", "256", "--osl", "4"]

@@ -98,6 +98,7 @@ def test_the_profile_predicts_workloads_that_it_did_not_time(profiles, load, eng
     assert predicted.output_tokens_per_s_range is None
 
 
+@pytest.mark.real_time
 def test_a_cpu_is_calibrated_tuned_and_verified(tmp_path):
     save_random_llama(tmp_path / "model")
     flags = [

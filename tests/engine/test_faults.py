@@ -16,6 +16,8 @@ from batchscope.records.settings import EngineSettings
 from tests.engine.clients import CHAT, COMPLETIONS, LONG, TRITON, open_stream, post_and_hold
 from tests.support.processes import diagnose, has_ended, serve, wait_until
 
+pytestmark = pytest.mark.real_time
+
 ENDLESS = {"prompt": [1], "max_tokens": LONG}
 
 

@@ -12,6 +12,8 @@ import pytest
 from tests.engine.clients import CHAT, COMPLETIONS, TRITON, post_and_hold
 from tests.support.processes import diagnose, diagnose_json, has_ended, serve, wait_until
 
+pytestmark = pytest.mark.real_time
+
 
 @pytest.fixture(scope="module")
 def sim():

@@ -18,6 +18,8 @@ from batchscope.records.load import Plan
 from batchscope.records.settings import LoadSettings
 from tests.support.servers import DONE, Completions, answering, serving
 
+pytestmark = pytest.mark.real_time
+
 
 def load_url(url, plan, **settings):
     target = Target(base_url=url, protocol=WireProtocol.OPENAI_COMPLETIONS, model="m")

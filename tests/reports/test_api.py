@@ -21,6 +21,8 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.runtime import run_network_loop
 from tests.support.records import triton_line
 
+pytestmark = pytest.mark.real_time
+
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 

@@ -9,6 +9,8 @@ import pytest
 from batchscope.errors import InputError
 from tests.reports.support import run
 
+pytestmark = pytest.mark.real_time
+
 RESULTS = Path(__file__).parents[1] / "data" / "results"
 
 

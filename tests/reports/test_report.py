@@ -16,6 +16,8 @@ from tests.reports.support import run
 from tests.support import lines
 from tests.support.processes import serve
 
+pytestmark = pytest.mark.real_time
+
 EVERY_FIGURE = ["throughput", "latency", "speed", "activity", "waterfall", "tuning"]
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
