@@ -2,7 +2,9 @@ PYTHON ?= python3
 ARGS ?=
 BIN := .venv/bin
 ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo engine)
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Most installed modules are never imported, so bytecode is written on first use.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-gpu bench lint
 
@@ -22,8 +24,8 @@ bench: .venv/.$(ENGINE_EXTRA)
 lint: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p batchscope
-	$(BIN)/mypy benchmarks
+	nice -n 19 $(BIN)/mypy -p batchscope
+	nice -n 19 $(BIN)/mypy benchmarks
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=/path/to/python")'

@@ -1,9 +1,16 @@
 import functools
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, as would every process that the Ctrl-C tests start.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
