@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.processes import LATE_LOOPS
+
 
 def pytest_configure():
     # A shell's background job ignores SIGINT, as would every process that the Ctrl-C tests start.
@@ -13,29 +15,47 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+class MachineStalledError(AssertionError):
+    """A test failed after a sweep had, rightly, declared its own level invalid."""
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("loadgroup", False):
-        for item in items:
-            item.add_marker(
-                pytest.mark.xdist_group("clock" if item.get_closest_marker("real_time") else "cpu")
-            )
+    for item in items:
+        is_real_time = item.get_closest_marker("real_time")
+        if is_real_time:
+            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=MachineStalledError.__name__))
+        if config.getoption("loadgroup", False):
+            item.add_marker(pytest.mark.xdist_group("clock" if is_real_time else "cpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    LATE_LOOPS.clear()
+    try:
+        return (yield)
+    except Exception as error:
+        if LATE_LOOPS:
+            raise MachineStalledError(LATE_LOOPS[0]) from error
+        raise
 
 
 @functools.cache
-def give_way():
+def share_the_cores(group):
     """`make test` has a worker for each group. The one without deadlines takes what the other leaves."""
     import torch
 
-    os.nice(19)
+    if group == "cpu":
+        os.nice(19)
+    # torch's threads spin while they wait for one that has no core.
     threads = max(1, torch.get_num_threads() // 2)
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
 def pytest_runtest_setup(item):
-    if item.nodeid.endswith("@cpu"):
-        give_way()
+    if group := item.get_closest_marker("xdist_group"):
+        share_the_cores(*group.args)
     if item.get_closest_marker("gpu"):
         import torch
 

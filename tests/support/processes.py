@@ -14,12 +14,16 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "batchscope"]
+# What the generator's audit said during this test, if the machine held it up.
+LATE_LOOPS = []
 
 
 def diagnose(*arguments, **options):
-    return subprocess.run(
+    done = subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
     )
+    LATE_LOOPS.extend(re.findall(r"its event loop ran [\d.,]+ ms late", done.stdout))
+    return done
 
 
 def diagnose_json(*arguments, **options):
