@@ -9,33 +9,25 @@ import msgspec
 import yaml
 
 from batchscope.errors import InputError
+from batchscope.records.file_bytes import read_whole
+from batchscope.records.safe_yaml import LARGEST_YAML_BYTES, Loader, PastLimit, Room
 
 S = TypeVar("S", bound=msgspec.Struct)
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is set twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+_LONGEST_PROBLEM = 200
 
 
 def read_yaml(path: Path, kind: type[S], prepare: Callable[[Any], Any] = lambda data: data) -> S:
+    text = read_whole(path, LARGEST_YAML_BYTES, "YAML")  # as bytes, so that PyYAML honours a BOM
     try:
-        with path.open("rb") as stream:  # as bytes, so that PyYAML honours a BOM
-            data = yaml.load(stream, _Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        data = Loader(text, Room()).get_single_data()
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not UTF-8 text (at byte {error.position}); save it as UTF-8.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from error
+    except yaml.MarkedYAMLError as error:
+        place = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else path
+        if isinstance(error, PastLimit):
+            raise InputError(f"{place}: {error.problem}. Write the settings out plainly.") from error
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{place} is not valid YAML: {problem[:_LONGEST_PROBLEM]}.") from error
     try:
         return validated(prepare(data), kind)
     except InputError as error:
@@ -53,7 +45,7 @@ def validated(data: object, kind: type[S]) -> S:
 
 
 def suggest_name(name: str, known: list[str]) -> str:
-    nearest = difflib.get_close_matches(name, known, n=1)
+    nearest = difflib.get_close_matches(name[:_LONGEST_PROBLEM], known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(known)}."
 
 

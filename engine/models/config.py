@@ -1,13 +1,14 @@
 """A Llama-family model's shape, read from config.json without torch or transformers."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from batchscope.errors import InputError
 from batchscope.records.settings import Positive
 
+_Scale = Annotated[float, msgspec.Meta(gt=0, le=1e15)]  # so not NaN either
 _OTHER_COSTS = (
     (("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), "a mixture of experts"),
     (("kv_lora_rank",), "latent attention"),
@@ -20,12 +21,12 @@ _OTHER_COSTS = (
 
 
 class Rope(msgspec.Struct, frozen=True):
-    rope_theta: float = 10_000.0
+    rope_theta: _Scale = 10_000.0
     rope_type: str = "default"
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    factor: _Scale = 1.0
+    low_freq_factor: _Scale = 1.0
+    high_freq_factor: _Scale = 4.0
+    original_max_position_embeddings: Positive = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ class _ConfigJson(msgspec.Struct, kw_only=True):
     num_key_value_heads: Positive | None = None
     head_dim: Positive | None = None
     max_position_embeddings: Positive = 2048
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1e-6
     hidden_act: str = "silu"
     rope_theta: float = 10_000.0
     rope_scaling: dict[str, Any] | None = None  # before transformers 5
@@ -114,12 +115,14 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
         rope = msgspec.convert(
             {"rope_theta": raw.rope_theta, "rope_type": given.get("type", "default"), **given}, Rope
         )
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"The config.json of {name} is not usable: {error}.") from error
     if rope.rope_type not in ("default", "linear", "llama3"):
         raise InputError(
             f"{name} uses {rope.rope_type!r} RoPE scaling; the native backend has linear and llama3."
         )
+    if raw.num_attention_heads % (raw.num_key_value_heads or 1):
+        raise InputError(f"The config.json of {name} is not usable: its KV heads do not divide its heads.")
     if raw.hidden_act != "silu":
         raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the native backend has 'silu'.")
     return _config_of(raw, rope)
@@ -158,7 +161,7 @@ def _read_sizes(data: dict[str, Any], name: str) -> _ConfigJson:
         raise InputError(f"{name} is quantized. Give the 16-bit or 32-bit model; --quant fp8 quantizes it.")
     try:
         raw = msgspec.convert(data, _ConfigJson)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"The config.json of {name} is not usable: {error}.") from error
     if not raw.head_dim and raw.hidden_size < raw.num_attention_heads:
         raise InputError(f"The config.json of {name} is not usable: its heads have no size.")

@@ -1,12 +1,11 @@
 """Files of requests, recognised by content: trtllm-bench's, ShareGPT, plain prompts, and traces."""
 
+import codecs
 import csv
-import gzip
 import io
 import itertools
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -15,16 +14,22 @@ import msgspec
 from msgspec import Meta, Struct
 
 from batchscope.errors import InputError
+from batchscope.records.file_bytes import LARGEST_JSON_BYTES, LONGEST_LINE_BYTES, read_expanded, spell_size
 
 MOONCAKE_BLOCK_TOKENS = 512
-_Count = Annotated[int, Meta(ge=0, le=10_000_000)]
-_Ids = list[Annotated[int, Meta(ge=0)]]
+_MOST_TOKENS = 10_000_000
+_BLOCK_BYTES = 1 << 20
+_Count = Annotated[int, Meta(ge=0, le=_MOST_TOKENS)]
+_Ids = list[Annotated[int, Meta(ge=0, lt=1 << 32)]]
 _COLUMNS = {
     "time": ("timestamp", "time", "arrivaltime"),
     "input": ("contexttokens", "inputtokens", "inputlength", "prompttokens", "requesttokens"),
     "output": ("generatedtokens", "outputtokens", "outputlength", "responsetokens"),
 }
 _MOST_TITLE_ROWS = 10
+_LATEST_S = 1e12
+_LONGEST_HEADER = 1 << 16
+_SECONDS = re.compile(r"[0-9]{1,19}(?:[.,][0-9]+)?")
 _KINDS = "prompt, input_ids, conversations, messages or input_length"
 
 
@@ -88,10 +93,18 @@ class _Entry(Struct, gc=False):
     hash_ids: list[int] = []
 
 
+_ENTRY = msgspec.json.Decoder(_Entry, strict=False)
+_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])  # so that only one entry's turns are in memory at a time
+
+
 def read_dataset(path: Path) -> Dataset:
-    text = _read_text(path).lstrip("\ufeff")
-    is_json = re.match(r"\s*[\[{]", text)
-    found = list(_json_rows(path, text) if is_json else _trace_rows(path, text))
+    try:
+        with path.open("rb") as stream:
+            found = list(_rows(path, _texts(path, stream)))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Give a part of it.") from None
     for entry, row in enumerate(found, 1):
         if row:
             row.entry = entry
@@ -106,39 +119,81 @@ def read_dataset(path: Path) -> Dataset:
     return Dataset(rows, len(found) - len(rows))
 
 
-def _read_text(path: Path) -> str:
+def _texts(path: Path, stream: io.BufferedReader) -> Iterator[str]:
+    """The file in parts, with every line ended by LF."""
+    blocks = read_expanded(stream, str(path), _BLOCK_BYTES)
+    first, offset = next(blocks, b""), 0
+    encoding = "utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    for block in itertools.chain([first], blocks, [b""]):
+        try:
+            yield decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            at = offset + len(block) - len(error.object) + error.start
+            raise InputError(f"{path} is not UTF-8 text (at byte {at}); save it as UTF-8.") from error
+        offset += len(block)
+
+
+def _lines(path: Path, texts: Iterable[str]) -> Iterator[str]:
+    unended: list[str] = []
+    number, length = 1, 0
+    for text in itertools.chain(texts, ["\n"]):
+        first, *others = text.split("\n")
+        unended.append(first)
+        if (length := length + len(first)) > LONGEST_LINE_BYTES:
+            raise InputError(
+                f"{path}:{number} is over {spell_size(LONGEST_LINE_BYTES)}, the limit for a line. "
+                "Give one request on each line."
+            )
+        if others:
+            yield "".join(unended)
+            yield from others[:-1]
+            unended, number, length = others[-1:], number + len(others), len(others[-1])
+
+
+def _rows(path: Path, texts: Iterator[str]) -> Iterator[Row | None]:
+    head = next(texts).lstrip("\ufeff")
+    opening, texts = head.lstrip()[:1], itertools.chain([head], texts)
+    if opening == "[":
+        return _array_rows(path, texts)
+    return (_json_rows if opening == "{" else _trace_rows)(path, _lines(path, texts))
+
+
+def _array_rows(path: Path, texts: Iterable[str]) -> Iterator[Row | None]:
+    data = bytearray()
+    for text in texts:
+        data += text.encode()
+        if len(data) > LARGEST_JSON_BYTES:
+            raise InputError(
+                f"{path} is over {spell_size(LARGEST_JSON_BYTES)}, the limit for a JSON array. "
+                "Give one request on each line."
+            )
+    for number, entry in enumerate(_decode(data, _ARRAY, str(path)), 1):
+        place = f"Entry {number} of {path}"
+        yield _row(_decode(entry, _ENTRY, place), place)
+
+
+def _json_rows(path: Path, lines: Iterator[str]) -> Iterator[Row | None]:
+    for number, line in enumerate(lines, 1):
+        if text := line.lstrip("\ufeff").strip():
+            place = f"{path}:{number}"
+            yield _row(_decode(text, _ENTRY, place), place)
+
+
+def _decode(text: Any, decoder: msgspec.json.Decoder[Any], place: str) -> Any:
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
-
-
-def _json_rows(path: Path, text: str) -> Iterator[Row | None]:
-    if re.match(r"\s*\[", text):
-        for number, entry in enumerate(_decode(text, list[_Entry], str(path)), 1):
-            yield _row(entry, f"Entry {number} of {path}")
-        return
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if line.strip():
-            yield _row(_decode(line.lstrip("\ufeff"), _Entry, f"{path}:{number}"), f"{path}:{number}")
-
-
-def _decode(text: str, kind: Any, place: str) -> Any:
-    try:
-        return msgspec.json.decode(text, type=kind, strict=False)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return decoder.decode(text)
+    except msgspec.DecodeError as error:
         raise InputError(f"{place} is not a request in JSON: {error}.") from error
+    except RecursionError:
+        raise InputError(f"{place} is nested past Python's limit, of about 1,000 levels.") from None
 
 
 def _row(entry: _Entry, place: str) -> Row | None:
     lengths = (entry.output_tokens, entry.output_length, entry.max_tokens)
     stamp = entry.timestamp
     if isinstance(stamp, str):
-        stamp = _time_s(stamp, place) * (1e3 if "-" in stamp else 1)
+        stamp = _time_s(stamp, place) * (1 if _SECONDS.fullmatch(stamp) else 1e3)
     row = Row(
         prompt=entry.input_ids or entry.logits or entry.prompt or entry.text,
         input_tokens=entry.input_length,
@@ -156,19 +211,21 @@ def _row(entry: _Entry, place: str) -> Row | None:
     return row
 
 
-def _trace_rows(path: Path, text: str) -> Iterator[Row | None]:
-    for delimiter in ",;\t":
-        table = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        try:
-            for cells in itertools.islice(table, _MOST_TITLE_ROWS):
-                names = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
-                at = {key: names.index(n) for key, known in _COLUMNS.items() for n in known if n in names}
-                if {"input", "output"} <= at.keys() and "{" not in cells[0]:
-                    for row in (row for row in table if any(map(str.strip, row)) and row != cells):
-                        yield _trace_row(row, at, len(cells), f"{path}:{table.line_num}")
-                    return
-        except csv.Error as error:
-            raise InputError(f"{path}:{table.line_num} is not CSV: {error}.") from error
+def _trace_rows(path: Path, lines: Iterator[str]) -> Iterator[Row | None]:
+    head = list(itertools.islice(lines, _MOST_TITLE_ROWS))
+    for delimiter, (index, line) in itertools.product(",;\t", enumerate(head)):
+        cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter), [])
+        names = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
+        at = {key: names.index(n) for key, known in _COLUMNS.items() for n in known if n in names}
+        if {"input", "output"} <= at.keys() and "{" not in line:
+            table = csv.reader(itertools.chain(head[index:], lines), delimiter=delimiter)
+            try:
+                header = next(table)
+                for row in (row for row in table if any(map(str.strip, row)) and row != header):
+                    yield _trace_row(row, at, len(header), f"{path}:{index + table.line_num}")
+            except csv.Error as error:
+                raise InputError(f"{path}:{index + table.line_num} is not CSV: {error}.") from error
+            return
     raise InputError(
         f"{path} is neither JSON with {_KINDS} in each entry, nor a table with the columns TIMESTAMP, "
         "ContextTokens and GeneratedTokens."
@@ -182,20 +239,22 @@ def _trace_row(cells: list[str], at: dict[str, int], width: int, place: str) -> 
     for cell in (cells[at["input"]].strip(), cells[at["output"]].strip()):
         # A count is whole, so a mark before three digits groups thousands.
         found = re.fullmatch(r"([0-9]{1,7}|[0-9]{1,3}(?:[^\w-][0-9]{3}){1,2})(?:[.,]0{1,2})?", cell)
-        if not found:
-            raise InputError(f"{place}: {cell!r} is not a count of tokens.")
-        counts.append(int(re.sub(r"\D", "", found[1])))
+        if not found or (count := int(re.sub(r"\D", "", found[1]))) > _MOST_TOKENS:
+            raise InputError(f"{place}: {cell[:40]!r} is not a count of tokens, up to {_MOST_TOKENS:,}.")
+        counts.append(count)
     offset_s = _time_s(cells[at["time"]].strip(), place) if "time" in at else None
+    if offset_s and offset_s >= _LATEST_S:
+        raise InputError(f"{place}: {offset_s:.0f} is too late for a time in seconds. Is it in milliseconds?")
     return Row(input_tokens=counts[0], output_tokens=counts[1], offset_s=offset_s)
 
 
 def _time_s(cell: str, place: str) -> float:
-    if re.fullmatch(r"[0-9]{1,12}(?:[.,][0-9]+)?", cell):
+    if _SECONDS.fullmatch(cell):
         return float(cell.replace(",", "."))
     try:
         moment = datetime.fromisoformat(cell)
     except ValueError:
         raise InputError(
-            f"{place}: {cell!r} is neither seconds nor a time like 2024-05-10 09:30:00.25."
+            f"{place}: {cell[:40]!r} is neither seconds nor a time like 2024-05-10 09:30:00.25."
         ) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

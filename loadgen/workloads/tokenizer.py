@@ -1,8 +1,12 @@
 """The tokenizer that the user named, for exact lengths and for counts that a server does not give."""
 
+import codecs
 from pathlib import Path
 
 from batchscope.errors import InputError
+from batchscope.records.file_bytes import read_whole
+
+_LARGEST_BYTES = 256 << 20
 
 
 class Tokenizer:
@@ -15,7 +19,9 @@ class Tokenizer:
                 from huggingface_hub import hf_hub_download
 
                 path = Path(hf_hub_download(name, "tokenizer.json"))
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(
+                read_whole(path, _LARGEST_BYTES, "a tokenizer").removeprefix(codecs.BOM_UTF8)
+            )
         except Exception as error:  # tokenizers raises nothing narrower
             reason = str(error).partition("\n")[0]
             raise InputError(
@@ -25,7 +31,10 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
     def count(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=False))
+        try:
+            return len(self._tokenizer.encode(text, add_special_tokens=False))
+        except Exception as error:  # as where it has no token for an unknown word
+            raise InputError(f"--tokenizer cannot encode {text[:40]!r}: {error}") from error
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids))

@@ -1,0 +1,76 @@
+"""The bytes of users' files, within the limits that docs/inputs.md states."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchscope.errors import InputError
+
+GZIP_MAGIC = b"\x1f\x8b"
+LONGEST_LINE_BYTES = 64 << 20
+LARGEST_JSON_BYTES = 2 << 30  # of a text that is decoded whole
+MOST_EXPANSION = 100
+ALWAYS_EXPANDED_BYTES = 16 << 20
+
+
+def spell_size(size_bytes: int) -> str:
+    power = min(3, (size_bytes.bit_length() - 1) // 10)
+    return f"{size_bytes / 1024**power:g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def read_whole(path: Path, most_bytes: int, what: str) -> bytes:
+    """It may be a pipe or a device, which states no size."""
+    data = bytearray()
+    try:
+        with path.open("rb") as stream:
+            while len(data) <= most_bytes and (part := stream.read(1 << 20)):
+                data += part
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > most_bytes:
+        raise InputError(
+            f"{path} is over {spell_size(most_bytes)}, the limit for {what}. Is it the right file?"
+        )
+    return bytes(data)
+
+
+def read_expanded(stream: io.BufferedReader, name: str, block_bytes: int) -> Iterator[bytes]:
+    """Blocks, with gzip undone."""
+    try:
+        if stream.peek(2).startswith(GZIP_MAGIC):
+            yield from _gunzip(_Counted(stream), name, block_bytes)
+        else:
+            yield from iter(lambda: stream.read(block_bytes), b"")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+class _Counted(io.RawIOBase):
+    """A pipe cannot tell its position."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._stream, self.bytes_read = stream, 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._stream.read(size)
+        self.bytes_read += len(data)
+        return data
+
+
+def _gunzip(packed: _Counted, name: str, block_bytes: int) -> Iterator[bytes]:
+    archive, total_bytes = gzip.GzipFile(fileobj=packed, mode="rb"), 0
+    held: list[bytes] = []  # parsing is far slower than expanding, so it waits while this may be a bomb
+    while block := archive.read(block_bytes):
+        held.append(block)
+        total_bytes += len(block)
+        if total_bytes <= MOST_EXPANSION * packed.bytes_read:
+            yield from held
+            held = []
+        elif total_bytes > ALWAYS_EXPANDED_BYTES:
+            raise InputError(
+                f"{name} expands to over {MOST_EXPANSION} times its size, the limit for gzip past "
+                f"{spell_size(ALWAYS_EXPANDED_BYTES)}. If you trust it, decompress it first."
+            )
+    yield from held
