@@ -61,7 +61,7 @@ class Collector:
     ) -> Track:
         """`stated` holds the settings that the sample's own line gave."""
         start, stated = self._start(server, host), stated or {}
-        tracks = start.tracks.setdefault(engine, [])
+        tracks = start.tracks.get(engine, [])
         fitting = [track for track in tracks if _agrees(track.log.settings, stated)]
         if track := next((track for track in reversed(fitting) if track.has(sample)), None):
             return track

@@ -1,5 +1,6 @@
 """Read one file, recognising each thing in it by its content."""
 
+import contextlib
 import io
 import os
 import re
@@ -33,6 +34,7 @@ from batchscope.analysis.readers.results.tool_file import ToolFile
 from batchscope.analysis.readers.scanner import Scanner
 from batchscope.analysis.readers.text import Decoder, read_blocks, strip_decoration
 from batchscope.errors import InputError
+from batchscope.records.file_bytes import LONGEST_LINE_BYTES, spell_size
 from batchscope.records.server_log import ServerKind, ServerLog
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 _LEAST_BULK_BYTES = 1 << 15  # a paste is read before numpy would have loaded
 STDIN = Path("-")
 _LOGGED_PROMPT = re.compile("Received request|Receive: obj=")  # a user may ask about any command
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]{1,32}")  # in short runs, as normalising accents is quadratic
 _LONGEST_DOCUMENT = 1 << 17  # commands, configs and tables are looked for this far into a file
 
 
@@ -65,6 +68,8 @@ class InputFile:
         self._rows: deque[Rows] = deque()
         self._document: Document | None = None
         self._last_taken = 0
+        self._unended: list[bytes] = []  # the parts of a line that has outgrown a block
+        self._line_bytes = 0
         self.tool_file: ToolFile | None = None
         self.left_out: str | None = None  # why, of what a load tool wrote beside its result
 
@@ -95,6 +100,25 @@ class InputFile:
             self._num_lines += block.count(b"\n")
             return
         self._collector.share_read = min(1.0, self._bytes_read / (self.size_bytes or 1))
+        # A long line waits for its end, so that one past the limit costs no parsing.
+        self._unended.append(block)
+        end = block.find(b"\n")
+        self._line_bytes += len(block) if end < 0 else end
+        if self._line_bytes > LONGEST_LINE_BYTES:
+            raise InputError(
+                f"{self.source}:{self._num_lines + 1} is over {spell_size(LONGEST_LINE_BYTES)}, the limit "
+                "for a line. If this is a log, break the line, as `fold` does."
+            )
+        if end >= 0:
+            self._line_bytes = 0
+            self._add_unended()
+
+    def _add_unended(self) -> None:
+        blocks, self._unended = self._unended, []
+        for block in blocks:
+            self._add_lines(block)
+
+    def _add_lines(self, block: bytes) -> None:
         first, whole_to_line = self._num_lines + 1, 0
         if (
             self._document
@@ -133,6 +157,7 @@ class InputFile:
             self.problems, self.left_out = tool_file.problems, tool_file.left_out
             self.lines_read = self._num_lines if tool_file.results or tool_file.timings else 0
             return
+        self._add_unended()
         self._scan(None)
         for reader in self._readers:
             reader.finish()
@@ -156,7 +181,8 @@ class InputFile:
 
     def _read_document(self, block: bytes, numbers: Sequence[int]) -> None:
         # Web pages and input methods give no-break spaces and full-width digits.
-        text = unicodedata.normalize("NFKC", block[:_LONGEST_DOCUMENT].decode(errors="replace"))
+        text = block[:_LONGEST_DOCUMENT].decode(errors="replace")
+        text = _NOT_ASCII.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)[:_LONGEST_DOCUMENT]
         head = text.replace("\x00", "").split("\n")[:-1]
         by_number = dict(zip(numbers, head, strict=False))
         lines = [by_number.get(number, "") for number in range(1, max(by_number, default=0) + 1)]
@@ -183,6 +209,10 @@ def read_input_file(path: Path, before: InputFile | None = None) -> InputFile:
             return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), file)
         with path.open("rb") as stream:
             file.size_bytes = os.fstat(stream.fileno()).st_size
+            with contextlib.suppress(
+                OSError
+            ):  # logrotate's copytruncate leaves a hole as long as the old log
+                file.size_bytes -= stream.seek(0, os.SEEK_DATA)
             return _read(stream, file)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -195,9 +225,12 @@ def parse_lines(lines: Iterable[str], source: str) -> InputFile:
 
 def _read(stream: io.BufferedReader, file: InputFile) -> InputFile:
     decoder = Decoder()
-    for block in read_blocks(stream, file.source, decoder):
-        file.add(block)
-    file.finish()
+    try:
+        for block in read_blocks(stream, file.source, decoder):
+            file.add(block)
+        file.finish()
+    except MemoryError:
+        raise InputError(f"{file.source} does not fit in memory. Give a part of it.") from None
     if file.tool_file:
         file.tool_file.release()
     if decoder.is_binary:

@@ -8,7 +8,7 @@ from batchscope.records.choices import Policy
 from batchscope.records.server_log import ServerKind
 
 Parse = Callable[[str], Any]  # gives None for a value that sets nothing
-_COUNT = re.compile(r"(\d{1,15}(?:_\d{3})*)(?:\.(\d{1,6}))?([kKmM]?)", re.ASCII)
+_COUNT = re.compile(r"(\d{1,15}(?:_\d{3}){0,4})(?:\.(\d{1,6}))?([kKmM]?)", re.ASCII)
 _SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _TRUE, _FALSE = ("", "true", "1", "on", "yes", "enable"), ("false", "0", "off", "no", "disable")
 _UNSET = ("none", "null", "~")

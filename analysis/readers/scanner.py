@@ -13,6 +13,8 @@ from batchscope.analysis.readers.squeeze import GAP, squeeze, squeeze_lines
 _LONGEST_RECORD = 1 << 15  # a server's dump of its arguments runs to many kB
 _LONGEST_PREFIX = 300
 _LONGEST_HEAD = 4096  # from an object's brace to its marker
+_MOST_INSIDE = 8  # markers in a weak one's record, so that no text is read over and over
+_MOST_HOSTS = 1000  # readers keep some state for each
 _BRACE = re.compile(r"[{}]")
 
 
@@ -23,6 +25,7 @@ class Record:
     own_prefix: str  # the part of `before` that is on its line
     line: int
     length: int  # of the text that is its own: a handler raises it as it reads
+    hosts: set[str]  # that its file has named so far
 
     @cached_property
     def time_s(self) -> float | None:
@@ -30,7 +33,10 @@ class Record:
 
     @cached_property
     def host(self) -> str:
-        return prefixes.host(self.own_prefix) or prefixes.host(self.before)
+        host = prefixes.host(self.own_prefix) or prefixes.host(self.before)
+        if len(self.hosts) < _MOST_HOSTS:
+            self.hosts.add(host)
+        return host if host in self.hosts else ""
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if found := pattern.match(self.text):
@@ -58,6 +64,7 @@ class Scanner:
         self._starts: list[int] = []  # of each line in the text
         self._numbers: list[int] = []
         self._done = 0  # records that start before this offset have been given out
+        self._hosts: set[str] = set()
 
     def add(self, data: bytes, line_numbers: Sequence[int]) -> None:
         lines = squeeze_lines(data)
@@ -78,11 +85,13 @@ class Scanner:
         ends = [start for start, marker, _ in hits if not marker.is_weak] + [len(text) + 1]
         previous_end = 0
         taken: list[int] = []
-        for start, marker, is_object in hits:
+        for number, (start, marker, is_object) in enumerate(hits):
             if start >= limit:
                 break
             longest = _LONGEST_HEAD if marker.is_weak else _LONGEST_RECORD
             end = min(ends[bisect_right(ends, start)], start + longest, len(text))
+            if marker.is_weak and number + _MOST_INSIDE < len(hits):
+                end = min(end, hits[number + _MOST_INSIDE][0])
             closed = _closing(text, start, end) if is_object else None
             index = bisect_right(self._starts, start) - 1
             reach = max(min(previous_end, start), start - _LONGEST_PREFIX)
@@ -92,6 +101,7 @@ class Scanner:
                 own_prefix=text[self._starts[index] : min(start, self._starts[index] + _LONGEST_PREFIX)],
                 line=self._numbers[index],
                 length=closed - start if closed else 1,
+                hosts=self._hosts,
             )
             before_record(record.line)
             if marker.read(record):
@@ -124,8 +134,9 @@ class Scanner:
         cut = max(0, limit - _LONGEST_HEAD)
         index = max(0, bisect_right(self._starts, cut) - 1)
         self._text, self._done = self._text[cut:], limit - cut
-        self._starts = [max(0, start - cut) for start in self._starts[index:]]
-        del self._numbers[:index]
+        # Empty lines share an offset with the next, and would pile up.
+        kept = dict(zip(self._starts[index:], self._numbers[index:], strict=True))
+        self._starts, self._numbers = [max(0, start - cut) for start in kept], list(kept.values())
 
 
 def _opening(text: str, floor: int, at: int) -> int | None:

@@ -1,16 +1,14 @@
 """Blocks of UTF-8 lines from a file, however it was saved."""
 
 import codecs
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
 
-from batchscope.errors import InputError
+from batchscope.records import file_bytes
 
 BLOCK_BYTES = 1 << 21
-GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = file_bytes.GZIP_MAGIC
 # As a terminal gets it, as JSON and `cat -v` and journald spell it, and as a browser shows it.
 _ESCAPES = (b"\x1b", b"\\u001b", b"\\u001B", b"^[", b"#033", "\ufffd".encode(), "\u241b".encode())
 _COLOUR = re.compile(b"(?:" + b"|".join(map(re.escape, _ESCAPES)) + rb")\[[0-9;?]{0,32}[A-HJKhlm]")
@@ -59,18 +57,15 @@ def strip_decoration(data: bytes) -> bytes:
 
 def read_blocks(stream: io.BufferedReader, name: str, decoder: Decoder) -> Iterator[bytes]:
     """Also undoes gzip. Stops where the bytes turn out not to be text, as in a model's weights."""
-    try:
-        raw = gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(GZIP_MAGIC) else stream
-        data = raw.read(BLOCK_BYTES)
-        while data:
-            following = raw.read(BLOCK_BYTES)
-            block = decoder.decode(data, final=not following)
-            if decoder.is_binary:
-                return
-            yield block
-            data = following
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name}: {error}.") from error
+    blocks = file_bytes.read_expanded(stream, name, BLOCK_BYTES)
+    data = next(blocks, b"")
+    while data:
+        following = next(blocks, b"")
+        block = decoder.decode(data, final=not following)
+        if decoder.is_binary:
+            return
+        yield block
+        data = following
 
 
 def _looks_binary(probe: bytes) -> bool:

@@ -77,7 +77,7 @@ def _eager_steps(period: Period) -> Verdict | None:
     graph_ms = median(rates.step_ms(s) or 0 for s in graphed if s.scheduled >= 0.8 * largest)
     eager_ms = median(rates.step_ms(s) or 0 for s in timed if s.scheduled <= 1.25 * smallest)
     # A larger batch takes longer in any case, but far less than in proportion.
-    if eager_ms < _EAGER_SLOWDOWN * graph_ms * max(1, smallest / largest) ** 0.5:
+    if eager_ms < _EAGER_SLOWDOWN * graph_ms * max(1, smallest / max(1, largest)) ** 0.5:
         return None
     evidence = (
         f"a step of {smallest:,} takes {eager_ms:,.1f} ms without a graph, and one of {largest:,} "

@@ -46,7 +46,7 @@ def _fills(period: Period, step: Sample, budget: int) -> bool:
     settings, held, pool = period.settings, period.holds_back(step), period.pool
     spare = budget - (step.tokens or 0)
     # Chunks are cut at block boundaries, so this is as full as a step gets.
-    block = settings.tokens_per_block or min(_USUAL_BLOCK, budget // 8)
+    block = settings.tokens_per_block or min(_USUAL_BLOCK, max(1, budget // 8))
     if settings.chunked_prefill is not False and spare < block:
         if step.context_tokens:
             is_cut = not spare or step.context_tokens % block == 0  # else whole prompts just happened to fit

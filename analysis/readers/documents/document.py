@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from batchscope.analysis.readers.collector import Collector
 from batchscope.analysis.readers.documents.shell import Word
 from batchscope.analysis.readers.options import Options
+from batchscope.records.safe_yaml import Room
 from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import Authority, Origin
 
@@ -16,6 +17,7 @@ class Document:
     taken: set[int] = field(default_factory=set)  # the numbers of the lines that were read
     problems: list[str] = field(default_factory=list)  # why something that looked readable was not
     notes: list[str] = field(default_factory=list)
+    room: Room = field(default_factory=Room)
 
     @property
     def text(self) -> str:

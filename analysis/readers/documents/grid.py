@@ -8,6 +8,7 @@ from dataclasses import dataclass
 _DELIMITERS = ("|", "\t", ";", ",", "  ", " ")
 _RULE = re.compile(r"[\s|+:=,;\"\u2500-\u257f-]*")
 _LONGEST_ROW = 4000
+_MOST_SUBHEADINGS = 12  # rows of units, rules and empty rows between a header and its figures
 
 
 @dataclass
@@ -45,6 +46,8 @@ def _rows_from(lines: list[str], start: int, delimiter: str, header: list[str]) 
     rows: list[Row] = []
     end = start
     for index in range(start, len(lines)):
+        if not rows and index - start > _MOST_SUBHEADINGS:
+            break
         line = lines[index][:_LONGEST_ROW]
         cells = _split(line, delimiter)
         if _RULE.fullmatch(line) or cells == header or (line.startswith("#") and delimiter != "|"):

@@ -1,12 +1,15 @@
 """Settings from commands that launch, build, configure or load a server."""
 
+import functools
 import itertools
 import re
 
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.programs import PROGRAMS, TELLTALES, Job, Program, find_version
-from batchscope.analysis.readers.documents.shell import Command, Shell, Word
+from batchscope.analysis.readers.documents.shell import MOST_VARIABLES, Command, Shell, Word
 from batchscope.analysis.readers.options import Options, count, normal_name
+from batchscope.records.file_bytes import spell_size
+from batchscope.records.safe_yaml import MOST_ADDED_BYTES
 from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import Authority, Origin
 
@@ -19,20 +22,27 @@ _ENVIRONMENT_PREFIXES = {ServerKind.TGI: "", ServerKind.LLAMACPP: "llama_arg_"}
 _SHORT_CLIENT_FLAGS = {"c": "clients", "u": "clients", "o": "output_len"}
 _LEAST_PROSE_WORDS = 4
 _MOST_NESTING = 3
+_LONGEST_LIST = 8000  # characters
 
 
 class LaunchReader:
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._text = "\n".join(document.lines)  # a version may be named anywhere
+        text = "\n".join(document.lines)  # a version may be named anywhere
+        self._version_of = functools.cache(lambda server: find_version(server, text))
         self._background_requests = 0
 
     def read_script(self) -> None:
-        text, shell = self._document.text, Shell()
+        text, shell = self._document.text, Shell(self._document.room)
         if _ANY_FLAG.search(text):
             for command in shell.commands(text, 1):
                 self.read(command)
             self._document.taken.update(shell.assignments.values() if self._document.taken else ())
+        if self._document.room.is_spent:
+            self._document.problems.append(
+                f"its variables and aliases add over {spell_size(MOST_ADDED_BYTES)}, which is the limit, so "
+                "later ones are not filled in"
+            )
 
     def read(self, command: Command, depth: int = 0) -> bool:
         # A Dockerfile or a Python script gives the words as a list.
@@ -40,7 +50,7 @@ class LaunchReader:
         environment = command.environment | _docker_environment(words)
         for word in words:  # the text of `bash -c`
             if depth < _MOST_NESTING and " -" in word.text and not word.text.startswith(("-", "{")):
-                shell = Shell({name: value.text for name, value in environment.items()})
+                shell = Shell(self._document.room, {name: value.text for name, value in environment.items()})
                 inner = [
                     self.read(Command(part.words, environment | part.environment), depth + 1)
                     for part in shell.commands(word.text, word.line)
@@ -83,7 +93,7 @@ class LaunchReader:
         document, server, part = self._document, program.server, f"line {name.line}"
         builds = program.job is Job.BUILD
         document.state_options(server, part, Options("build" if builds else server), flags)
-        version = find_version(server, name.text) or find_version(server, self._text)
+        version = find_version(server, name.text) or self._version_of(server)
         if server is ServerKind.LLAMACPP and version is None and name.text.endswith("/server"):
             version = (0,)  # the program's name until mid-2024
         document.state(server, part, "version", version, name.line)
@@ -158,7 +168,7 @@ def _split_flags(words: list[Word]) -> tuple[dict[str, Word], list[Word]]:
             name = normal_name(flag[1]) if flag[2] is None else None
         elif name and not re.match(r"\d?[<>]|&>", word.text) and not _HIDDEN_FLAGS.search(word.text):
             so_far = flags[name].text
-            if so_far and not word.text.isdecimal():
+            if so_far and not (word.text.isdecimal() and len(so_far) < _LONGEST_LIST):
                 name = None
                 loose.append(word)
             else:  # a list, as of graph sizes, runs on
@@ -175,7 +185,11 @@ def _docker_environment(words: list[Word]) -> dict[str, Word]:
         for before, word in itertools.pairwise(words)
         if before.text in ("-e", "--env") or word.text.startswith("--env=")
     )
-    return {name: Word(value, line) for name, given, value, line in pairs if given}
+    return {
+        name: Word(value, line)
+        for name, given, value, line in itertools.islice(pairs, MOST_VARIABLES)
+        if given
+    }
 
 
 def _triton_model(text: str, flags: dict[str, Word]) -> str | None:

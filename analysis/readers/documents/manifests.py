@@ -9,8 +9,9 @@ import yaml
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.launch import LaunchReader
 from batchscope.analysis.readers.documents.programs import TELLTALES
-from batchscope.analysis.readers.documents.shell import Command, Shell, Word
+from batchscope.analysis.readers.documents.shell import MOST_VARIABLES, Command, Shell, Word
 from batchscope.analysis.readers.options import Options, count, normal_name
+from batchscope.records.safe_yaml import Loader, PastLimit
 from batchscope.records.server_log import ServerKind
 
 _KEY = re.compile(r"\s*(?:- )?[\"']?[\w./-]+[\"']?:(?:\s|$)")
@@ -22,7 +23,6 @@ _WANTED = {
     *(name for names in TELLTALES.values() for name in names),
 }
 _NESTED_ONLY = "cuda_graph_config"  # its max_batch_size is not the engine's
-_MOST_NODES = 100_000
 
 
 def read_manifests(document: Document, launches: LaunchReader) -> None:
@@ -30,10 +30,11 @@ def read_manifests(document: Document, launches: LaunchReader) -> None:
         text = textwrap.dedent("\n".join(document.lines[first - 1 : last]).expandtabs(2))
         try:
             # Nodes, not objects: they have line numbers, and no tag is ever constructed.
-            roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root]
-        except (yaml.YAMLError, RecursionError) as error:
-            if mark := getattr(error, "problem_mark", None):
-                document.problems.append(f"line {first + mark.line} is not valid YAML")
+            roots = list(Loader(text, document.room).roots())
+        except yaml.YAMLError as error:
+            if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+                why = f"skipped, as {error.problem}" if isinstance(error, PastLimit) else "not valid YAML"
+                document.problems.append(f"line {first + mark.line} is {why}")
             continue
         read = [_Manifest(document, launches, first).read(root) for root in roots]
         if any(read):
@@ -96,7 +97,9 @@ class _Manifest:
                 if is_list and " " in item.value.strip():  # a script, or a flag with its value
                     words.append(Word(item.value, line))
                 else:
-                    commands = Shell(variables).commands(item.value.replace("$$", "$"), line)
+                    commands = Shell(self._document.room, variables).commands(
+                        item.value.replace("$$", "$"), line
+                    )
                     words += [word for command in commands for word in command.words]
         return bool(words) and self._launches.read(Command(words, environment))
 
@@ -111,8 +114,8 @@ class _Manifest:
             elif {"name", "value"} <= (entries := _entries(item)).keys():
                 pairs.append((entries["name"].value, entries["value"].value, self._line(entries["value"])))
         return {
-            name: Word(Shell().fill(value), line)
-            for name, value, line in pairs
+            name: Word(Shell(self._document.room).fill(value), line)
+            for name, value, line in pairs[:MOST_VARIABLES]
             if isinstance(name, str) and isinstance(value, str)
         }
 
@@ -129,7 +132,7 @@ def _mappings(root: yaml.Node) -> Iterator[tuple[str, dict[str, yaml.Node]]]:
     """Each mapping once, outer ones first, with the key that it stands under."""
     queue, seen = [("", root)], set()
     for parent, node in queue:
-        if id(node) in seen or len(queue) > _MOST_NODES:
+        if id(node) in seen:
             continue
         seen.add(id(node))
         if isinstance(node, yaml.SequenceNode):

@@ -1,6 +1,7 @@
 """Triton's config.pbtxt: one model's, several pasted together, or a fragment."""
 
 import re
+from bisect import bisect_left
 
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.shell import Word
@@ -10,9 +11,9 @@ from batchscope.records.server_log import ServerKind
 _COMMENT = re.compile(r'^((?:[^"#\n]|"[^"\n]*")*)#.*', re.MULTILINE)
 # An input's or a step's name is inside braces, and so never first on a line after a model's last one.
 _STRUCTURE = re.compile(r'"[^"\n]*"|[{}\[\]]|\bname\s*:\s*"([^"\n]*)"')
-_PARAMETER = re.compile(r'key\s*:\s*"(\w+)"[\s,;]*value\s*:?\s*\{\s*string_value\s*:\s*"([^"\n]*)"')
+_PARAMETER = re.compile(r'key\s*:\s*"(\w+)"[\s,;]*value[\s:]*\{\s*string_value\s*:\s*"([^"\n]*)"')
 _DECOUPLED = re.compile(r"\bdecoupled\s*:\s*(\w+)")
-_INSTANCES = re.compile(r"\binstance_group\s*:?\s*\[?\s*\{[^{}]{0,400}?\bcount\s*:\s*(\d+)")
+_INSTANCES = re.compile(r"\binstance_group[\s:\[]*\{[^{}]{0,400}?\bcount\s*:\s*(\d+)")
 _SIGNS = re.compile(r"string_value\s*:|instance_group|ensemble_scheduling")
 
 
@@ -21,9 +22,10 @@ def read_pbtxt(document: Document) -> None:
     if not _SIGNS.search(text):
         return
     text = _COMMENT.sub(r"\1", text)
-    models = _find_models(text)
+    models, first_line = _find_models(text), 1
     for (name, start), (_, end) in zip(models, [*models[1:], ("", len(text))], strict=True):
-        _read_model(document, name, text[start:end], text.count("\n", 0, start) + 1)
+        _read_model(document, name, text[start:end], first_line)
+        first_line += text.count("\n", start, end)
 
 
 def _find_models(text: str) -> list[tuple[str, int]]:
@@ -36,8 +38,10 @@ def _find_models(text: str) -> list[tuple[str, int]]:
 
 
 def _read_model(document: Document, name: str, text: str, first_line: int) -> None:
+    breaks = [found.start() for found in re.finditer("\n", text)]
+
     def word(found: re.Match[str], group: int) -> Word:
-        return Word(found[group], first_line + text.count("\n", 0, found.start(group)))
+        return Word(found[group], first_line + bisect_left(breaks, found.start(group)))
 
     server = ServerKind.TRITON
     # An unfilled ${...} is normal: the backend warns, and takes the default.

@@ -3,10 +3,12 @@
 `shlex` gives no line numbers, expands nothing, and fails on the first apostrophe in the prose around a paste.
 """
 
-import math
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from batchscope.records.safe_yaml import Room
 
 _TOKEN = re.compile(
     r"""(?P<space>[ \t\r\xa0]+|[\\^][ \t\r]*\n|[ \t]`[ \t\r]*\n)
@@ -20,12 +22,17 @@ _TOKEN = re.compile(
     |(?P<other>.)""",
     re.VERBOSE | re.DOTALL,
 )
-_PART = re.compile(r""""((?:\\.|[^"\\])*)"|(?<![A-Za-z])'([^']*)'|((?:[^"']|(?<=[A-Za-z])')+|.)""", re.DOTALL)
+_PART = re.compile(
+    r""""((?:\\.|[^"\\])*)"|(?<![A-Za-z])'([^']*)'|((?:\\.|[^"']|(?<=[A-Za-z])')+|.)""", re.DOTALL
+)
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?:\[[@*]\])?(?::?([-=])([^{}]*))?\}|\((\w+)\)|([A-Za-z_]\w*))")
 _ARITHMETIC = re.compile(r"\$\(\(([\w\s*+/]{1,200})\)\)")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARING = ("export", "local", "readonly", "declare", "set", "ENV", "ARG")
-_LONGEST_VALUE = 1 << 14  # variables that double each other must not fill the memory
+_OPENING = ("do", "then", "else", "{", "(", "$", ">")
+_LONGEST_VALUE = 1 << 14
+_MOST_COPIES = 10**9
+MOST_VARIABLES = 500  # of an environment, which each command gets a copy of
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,11 @@ class Command:
 
 
 class Shell:
-    def __init__(self, variables: dict[str, str] | None = None) -> None:
+    def __init__(self, room: Room, variables: dict[str, str] | None = None) -> None:
+        self._room = room
         self._variables = dict(variables or {})
         self._exported: dict[str, Word] = {}
-        self._loops: list[int] = []  # how many times each open loop runs
+        self._copies = [1]  # how many times the script's top, and each open loop's body, runs
         self.assignments: dict[str, int] = {}  # the line of each variable that was used
         self._lines: dict[str, int] = {}
         self._open_branches = 0
@@ -70,25 +78,24 @@ class Shell:
 
     def _finish(self, words: list[Word], *, background: bool, guarded: bool) -> Command | None:
         self._open_branches += sum({"then": 1, "fi": -1, "elif": -1}.get(word.text, 0) for word in words[:1])
-        while words and words[0].text in ("do", "then", "else", "{", "(", "$", ">"):
-            words = words[1:]
+        words = list(itertools.dropwhile(lambda word: word.text in _OPENING, words))
         texts = [word.text for word in words]
-        if texts[:1] == ["done"]:
-            self._loops = self._loops[:-1]
+        if texts[:1] == ["done"] and len(self._copies) > 1:
+            self._copies.pop()
         if texts[:1] == ["for"] and texts[2:3] == ["in"]:
             self._begin_loop(texts[1], texts[3:])
             return None
         declared = bool(texts) and texts[0] in _DECLARING
         own: dict[str, Word] = {}
         for word in words[declared:]:
-            if (found := _ASSIGNMENT.fullmatch(word.text.removeprefix("Environment="))) is None:
+            found = _ASSIGNMENT.fullmatch(word.text.removeprefix("Environment="))
+            if found is None or len(own) >= MOST_VARIABLES:
                 break
             name, appends, value = found.groups()
             value = f"{self._variables.get(name, '')} {value}" if appends else value
             own[name] = Word(value[:_LONGEST_VALUE], word.line)
         if declared + len(own) < len(words):
-            copies = math.prod(self._loops) if background else 0
-            return Command(words, self._exported | own, copies)
+            return Command(words, self._exported | own, self._copies[-1] if background else 0)
         for name, word in own.items():
             if not guarded and self._open_branches <= 0:
                 self._undecided.discard(name)
@@ -96,14 +103,15 @@ class Shell:
                 self._undecided.add(name)
             self._variables[name] = f"${name}" if name in self._undecided else word.text
         self._lines |= {name: word.line for name, word in own.items()}
-        self._exported |= own if declared else {}
+        self._exported |= own if declared and len(self._exported) < MOST_VARIABLES else {}
         return None
 
     def _begin_loop(self, name: str, items: list[str]) -> None:
         """The loop's variable takes its largest value: that is the top of a sweep."""
         numbers = [int(number) for number in re.findall(r"\d{1,9}", " ".join(items), re.ASCII)]
         is_range = any(".." in item or "seq" in item for item in items)
-        self._loops.append(max(numbers, default=1) if is_range else len(items))
+        times = max(numbers, default=1) if is_range else len(items)
+        self._copies.append(min(_MOST_COPIES, self._copies[-1] * times))
         if numbers:
             self._variables[name] = str(max(numbers))
 
@@ -128,14 +136,14 @@ class Shell:
         if name in self._lines:
             self.assignments[name] = self._lines[name]
         if name in self._variables and (self._variables[name] or not variable[2]):
-            return self._variables[name]
+            return self._variables[name] if self._room.take(len(self._variables[name])) else variable[0]
         return variable[3] if variable[2] else variable[0]
 
     def _calculate(self, expression: re.Match[str]) -> str:
         total = 0
         for term in expression[1].split("+"):
             product = 1
-            for operator, name in re.findall(r"([*/]?)\s*(\w+)", term):
+            for operator, name in re.findall(r"([*/]?)(\w+)", "".join(term.split())):
                 value = self._variables.get(name, name)
                 if not re.fullmatch(r"[1-9]\d{0,11}", value, re.ASCII):
                     return expression[0]

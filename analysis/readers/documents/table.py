@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
 from batchscope.analysis.curve import Point, Series
@@ -28,18 +28,23 @@ _MEASURES = {
 }
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0}
 _HINT = re.compile(f"{_CLIENTS}|{_RATE}|latency")
+_MOST_CELLS = 50_000
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Column:
     heading: str
     cells: list[str]
 
-    @property
+    @cached_property
+    def has_whole_number(self) -> bool:
+        return any(map(str.isdecimal, self.cells))
+
+    @cached_property
     def words(self) -> str:
         return _words(f"{self.heading} {next(filter(None, map(numbers.unit_of, self.cells)), '')}")
 
-    @property
+    @cached_property
     def measure(self) -> str | None:
         return next((name for name, words in _MEASURES.items() if re.search(words, self.words)), None)
 
@@ -50,7 +55,11 @@ def read_tables(document: Document) -> list[Series]:
         return []
     found = []
     for grid in find_grids(text.split("\n"), _is_header):
-        if series := _Table(document, grid).series():
+        if len(grid.rows) * len(grid.rows[0].cells) > _MOST_CELLS:
+            document.problems.append(
+                f"the table at line {grid.rows[0].line} is skipped, as it has over {_MOST_CELLS:,} cells"
+            )
+        elif series := _Table(document, grid).series():
             found += series
             document.taken.update(range(grid.rows[0].line, grid.rows[-1].line + 1))
     return found
@@ -116,8 +125,10 @@ class _Table:
                     f"the table at line {header.line} has no throughput or latency heading"
                 )
                 return []
-            for column in columns:
-                column.heading += " (throughput)" if any(map(numbers.is_number, column.cells)) else ""
+            columns = [
+                _Column(c.heading + " (throughput)" * any(map(numbers.is_number, c.cells)), c.cells)
+                for c in columns
+            ]
         self._refuse_ragged_rows()
         return [
             series
@@ -167,9 +178,7 @@ class _Table:
             return None
         if rate is None:
             throughput = level / latency_s if latency_s else None  # each client has one request in flight
-        elif (throughput := self._number(rate.cells[row], beside=rate.cells)) and re.search(
-            _EACH, rate.words
-        ):
+        elif (throughput := self._number(rate.cells[row], column=rate)) and re.search(_EACH, rate.words):
             throughput *= level
         return Point(int(level), throughput, ttft_s, itl_s, latency_s) if throughput else None
 
@@ -182,14 +191,14 @@ class _Table:
         # With no unit, the field's habit: token times in ms, whole requests in s.
         return value * _SECONDS.get(unit, 1.0 if column.measure == "latency" else 1e-3)
 
-    def _number(self, cell: str, *, whole: bool = False, beside: Sequence[str] = ()) -> float | None:
+    def _number(self, cell: str, *, whole: bool = False, column: _Column | None = None) -> float | None:
         may_be_grouped = self._mark is None and re.fullmatch(r"\d{1,3}[.,]\d{3}", cell)
         if whole and may_be_grouped and not cell.endswith(".000"):
             return float(re.sub("[.,]", "", cell))
         # Semicolons and tabs are what spreadsheets with decimal commas save, so only those leave it open.
         is_open = self._grid.delimiter == ";" or (self._grid.delimiter == "\t" and "," in cell)
         # Whatever prints three decimals prints them in every row.
-        is_open |= bool(may_be_grouped) and "." in cell and any(map(str.isdecimal, beside))
+        is_open |= bool(may_be_grouped and "." in cell and column and column.has_whole_number)
         try:
             return numbers.parse(cell, self._mark or (None if is_open else "."))
         except numbers.AmbiguousNumberError:
@@ -229,7 +238,7 @@ def _likeness_to_clients(column: _Column) -> tuple[bool, bool, bool, bool]:
 def _preference(column: _Column) -> tuple[bool, bool, bool, bool]:
     """Output tokens for the whole server are what the curve should show."""
     words = column.words
-    counts_requests = re.search(r"\b(?:rps|qps)\b|(?:req\w*|infer\w*|quer\w*) ?(?:/|per |throughput)", words)
+    counts_requests = re.search(r"\b(?:rps|qps)\b|(?:req|infer|quer)\w{0,12} ?(?:/|per |throughput)", words)
     is_output = not re.search(r"input|prompt|prefill|\bpp\b", words)
     is_tokens = not counts_requests or "tok" in words
     return (
@@ -245,7 +254,7 @@ def _groups(clients: _Column, columns: list[_Column]) -> dict[str, list[int]]:
     count = len(clients.cells)
     labels = [c for c in columns if not c.measure and 1 < len(set(c.cells)) <= count // 2]
     groups: dict[str, list[int]] = defaultdict(list)
+    repeats = len(set(clients.cells)) < count
     for row in range(count):
-        repeats = len(set(clients.cells)) < count
         groups[", ".join(f"{c.heading} {c.cells[row]}".strip() for c in labels if repeats)].append(row)
     return groups

@@ -12,13 +12,16 @@ from batchscope.analysis.readers.logs.metric_names import METRICS
 from batchscope.analysis.readers.logs.scrape import Reading, Readings, add_scrape
 from batchscope.analysis.readers.scanner import Marker, Record, pattern
 from batchscope.analysis.readers.squeeze import GAP
+from batchscope.errors import InputError
 from batchscope.records.server_log import ServerKind
 
 _VALUE = rf"(?:\{{([^{{}}]{{0,4000}})\}})?({NUMBER})(?![\d.])(?:{GAP}(\d{{13}}))?"
-_LABEL = re.compile(r"(\w+)=([^,]*)")
+_LABEL = re.compile(r"\b(\w+)=([^,]*)")
 _CPU = pattern(rf"process_cpu_seconds_total{_VALUE}")
 _ENGINE_LABELS = ("instance", "pod", "model", "model_name", "engine", "dp_rank")
 _RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank")
+_MOST_ENGINES = 2000  # each of Triton's models counts as one
+_MOST_SERIES = 100_000  # any one that comes again shows the next scrape
 
 
 @dataclass
@@ -36,6 +39,7 @@ class PrometheusReader(LogReader):
         self._scrape = _Scrape()
         self._previous: Readings = {}
         self._in_other_files: Readings = {}
+        self._engines: set[str] = set()
 
     def follow(self, other: "PrometheusReader") -> None:
         self._in_other_files = other._in_other_files | other._previous
@@ -74,6 +78,12 @@ class PrometheusReader(LogReader):
         if concept is None:
             return True
         engine = " ".join(f"{name}={labels[name]}" for name in _ENGINE_LABELS if name in labels)
+        self._engines.add(engine)
+        if len(self._engines) > _MOST_ENGINES:
+            raise InputError(
+                f"{self.collector.source} has the metrics of over {_MOST_ENGINES:,} engines and models, "
+                "which is the limit. Give those of one deployment."
+            )
         reading = self._scrape.readings.setdefault((server, engine), Reading(labels=labels))
         # Series that differ by an outcome or a method add up. Ranks each report the same batch.
         ranks = tuple(labels.get(name) for name in _RANK_LABELS)
@@ -83,7 +93,8 @@ class PrometheusReader(LogReader):
                 float(found[3]) if first == family else 0
             )
             reading.lines.setdefault(concept, record.line)
-            reading.labels |= labels if concept == "cache_config" else {}
+            if concept == "cache_config" and reading.lines[concept] == record.line:
+                reading.labels |= labels
         return True
 
     def _read_cpu(self, record: Record) -> bool:
@@ -96,6 +107,7 @@ class PrometheusReader(LogReader):
         """A series that comes again starts the next scrape."""
         if (family, labels) in self._scrape.series:
             self.finish()
-        self._scrape.series.add((family, labels))
+        if len(self._scrape.series) < _MOST_SERIES:
+            self._scrape.series.add((family, labels))
         if self._scrape.time_s is None:
             self._scrape.time_s = int(time_ms) / 1e3 if time_ms else record.time_s

@@ -53,7 +53,7 @@ def add_scrape(collector: Collector, readings: Readings, previous: Readings) -> 
         if any(not concept.startswith(("stage", "cache_config")) for concept in reading.values):
             tracks.append(_add_reading(collector, server, engine, reading, previous.get((server, engine))))
     if stages:
-        triton = [track for track in tracks if track.log.server is ServerKind.TRITON]
+        triton = {track for track in tracks if track.log.server is ServerKind.TRITON}
         for track in triton or [collector.track(ServerKind.TRITON, _HOST, "metrics")]:
             track.log.stages |= stages
 

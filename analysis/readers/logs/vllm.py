@@ -10,7 +10,7 @@ from batchscope.analysis.readers.scanner import Marker, Record, pattern
 from batchscope.records.server_log import Event, EventKind, Sample, ServerKind
 from batchscope.records.server_settings import Authority, Origin
 
-_ENGINE = pattern(r"(?:Engine (\d{3})|(\d+) Engines Aggregated):$")
+_ENGINE = pattern(r"(?:Engine (\d{3})|\d Engines Aggregated):$")
 _KV_USAGE = pattern(rf"KV cache usage:({NUMBER})%")  # the first is the device's, whatever its name
 _STEP = pattern(
     r"Iteration\((\d{1,15})\):(\d{1,9}) context requests,(\d{1,9}) context tokens,"

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from batchscope.analysis.readers.results.result import Figure, Timing
 
-SIGN = re.compile(rb'\s*\{\s*"metadata"\s*:\s*\{[^{}]*"request_start_ns"[^{}]*\}\s*,\s*"metrics"')
+SIGN = re.compile(rb'\s*\{\s*"metadata"\s*:\s*\{(?=[^{}]*"request_start_ns")[^{}]*\}\s*,\s*"metrics"')
 
 
 class _Value(Struct):
@@ -46,7 +46,7 @@ class Records:
         self._statuses: Counter[int | None] = Counter()  # of the requests that failed
 
     def add(self, block: bytes) -> None:
-        for line in block.splitlines():
+        for line in filter(None, block.splitlines()):
             try:
                 record = _DECODER.decode(line)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

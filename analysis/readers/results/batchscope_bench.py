@@ -1,6 +1,8 @@
 """What `diagnose bench` writes with --report-json: levels already, with the engine's settings."""
 
-from msgspec import structs
+from collections.abc import Iterator
+
+from msgspec import structs, to_builtins
 
 from batchscope.analysis.readers.results.result import Result, known
 from batchscope.analysis.readers.results.summary import Unusable
@@ -19,6 +21,9 @@ class _Run(Level, frozen=True, kw_only=True):
     def result(self, source: str) -> Result:
         if self.concurrency < 1 or self.completed < 1 or self.output_tokens < 1:
             raise Unusable("a run has no request")
+        # A level's own types take any number, since we write it.
+        if bad := next(_out_of_range(to_builtins(self), ""), None):
+            raise Unusable(f"{bad} is negative, out of range or not a number")
         info = self.settings
         server = known(
             device=info.device_name,
@@ -42,6 +47,14 @@ class _Run(Level, frozen=True, kw_only=True):
         return Result(
             source=source, tool=TOOL, model=info.model, figures=level, server=server, server_kind=kind
         )
+
+
+def _out_of_range(value: object, name: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from _out_of_range(member, key)
+    elif isinstance(value, int | float) and value and not 1e-15 <= value <= 1e15:
+        yield name
 
 
 class Report(_Run, frozen=True, kw_only=True):

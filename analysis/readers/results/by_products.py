@@ -23,7 +23,7 @@ _SIGNS = [
                 rb'\{"gpu_index"\s*:',
                 rb"# AIPerf |Metric,avg,min,|Timeslice,|metric,mean,std,min,max,cv,",
                 rb"[^\n]*_avg_mean,\w+_avg_std,",
-                rb"(?s)\d{4}-[\d :.,-]+ - .{0,2000}?"
+                rb"(?s)\d{4}-[\d :.,-]{1,40} - .{0,2000}?"
                 rb" - (?:system_controller|SystemController|aiperf\.[\w.]+) - ",
             ),
         ),

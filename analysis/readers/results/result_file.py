@@ -1,6 +1,7 @@
 """Recognise a load tool's JSON by its start, and decode only the keys that we use."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -10,14 +11,16 @@ import msgspec
 from batchscope.analysis.readers.results import aiperf, batchscope_bench, guidellm, trtllm_bench, vllm_bench
 from batchscope.analysis.readers.results.result import Result
 from batchscope.analysis.readers.results.summary import Unusable
+from batchscope.errors import InputError
+from batchscope.records.file_bytes import LARGEST_JSON_BYTES, spell_size
 
 _TOOLS = (aiperf, guidellm, batchscope_bench, trtllm_bench, vllm_bench)
-_MOST_BYTES = 1 << 31
 _MOST_RUNS = 1000
 _START = re.compile(rb'((?:\s*(?:```|//|#)[^\n]*\n){0,9})\s*(?:\[\s*)?\{\s*"')  # maybe in a code fence
 _CLOSING_FENCE = re.compile(rb"```\s*\Z")
 # Objects that were appended, or joined by cat. Inside one, a comma would stand between them.
-_SEAM = re.compile(rb'\}\s*(?=\{\s*")')
+# A run that was killed leaves its line unclosed, and the next is appended after it.
+_SEAM = re.compile(rb'\}\s*(?=\{\s*")|\n(?=\{")')
 _NOT_A_NUMBER = re.compile(rb"(?<=[\s:,\[])(?:NaN|-?Infinity)(?=\s*[,\]}])")  # as Python's json writes them
 
 
@@ -26,7 +29,6 @@ class ResultFile:
 
     def __init__(self, source: str, tool: ModuleType) -> None:
         self._source, self._tool, self._data = source, tool, bytearray()
-        self._is_too_large = False
         self.results: list[Result] = []
         self.problems: list[str] = []
 
@@ -38,15 +40,15 @@ class ResultFile:
         return cls(source, tool) if tool else None
 
     def add(self, block: bytes) -> None:
-        self._is_too_large |= len(self._data) + len(block) > _MOST_BYTES
-        if not self._is_too_large:
-            self._data += block
+        if len(self._data) + len(block) > LARGEST_JSON_BYTES:
+            raise InputError(
+                f"{self._source} is over {spell_size(LARGEST_JSON_BYTES)}, the limit for a result. "
+                "Save it without each request's record."
+            )
+        self._data += block
 
     def finish(self) -> None:
         self.results, self.problems = [], []
-        if self._is_too_large:
-            self._refuse("it is over 2 GiB; save it without each request's record", None)
-            return
         for line, text in self._documents():
             try:
                 decoded = _decode(text, self._tool.Report)
@@ -54,7 +56,9 @@ class ResultFile:
                     self._take(report.results(self._source), line)
             except msgspec.ValidationError as error:
                 self._refuse(_describe_mismatch(text, error), line)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            except RecursionError:
+                self._refuse("its JSON is nested past Python's limit, of about 1,000 levels", line)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 self._refuse(_describe_damage(text, line or 1, error), line)
             except Unusable as error:
                 self._refuse(str(error), line)
@@ -86,10 +90,10 @@ class ResultFile:
         if self._tool is not vllm_bench or data[:64].lstrip().startswith(b"["):
             yield None, data
             return
-        # A run that was killed leaves its line unclosed, and the next is appended after it.
-        seams = {found.end() for found in _SEAM.finditer(data)}
-        seams |= {found.end() for found in re.finditer(rb'\n(?=\{")', data)}
-        line, starts = 1, [0, *sorted(seams)]
+        # One more than is kept, so that `finish` says that some were not.
+        seams = deque((found.end() for found in _SEAM.finditer(data)), _MOST_RUNS + 1)
+        starts = [*seams] if len(seams) > _MOST_RUNS else [0, *seams]
+        line = 1 + data.count(b"\n", 0, starts[0])
         for start, end in zip(starts, [*starts[1:], len(data)], strict=True):
             if (text := data[start:end]).strip():
                 yield line if seams else None, text
@@ -121,7 +125,7 @@ def _describe_mismatch(text: bytes | bytearray, error: Exception) -> str:
 
 
 def _describe_damage(text: bytes | bytearray, first_line: int, error: Exception) -> str:
-    found = re.search(r"(?:: )?([^:]*) \(byte (\d+)\)", str(error))
+    found = re.search(r"([^:]{0,99}) \(byte (\d+)\)", str(error))
     # A string that was cut runs into the newline that ends every file that we read.
     if "truncated" in str(error) or (found and not text[int(found[2]) : int(found[2]) + 64].strip()):
         return "it is cut short, as by a run that was stopped or a copy that did not finish"
