@@ -1,7 +1,7 @@
 """What every wire format provides."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
@@ -10,8 +10,11 @@ from batchscope.records.load import Failure
 
 Prompt = str | list[int]
 E = TypeVar("E", bound="Event")
+MOST_TOKENS = 20_000_000  # twice the longest prompt or reply that can be asked for
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)]
 
 _LONGEST_ERROR = 500
+_LARGEST_ERROR_BYTES = 1 << 20  # it may echo the prompt
 
 
 @dataclass(slots=True)
@@ -97,11 +100,13 @@ def merged(fields: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 def error_text(body: bytes) -> str:
     """The message in any server's error body."""
+    body = body[:_LARGEST_ERROR_BYTES]
     try:
         value = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        value = body.decode(errors="replace")
-    for key in ("error", "message"):
-        if isinstance(value, dict) and value.get(key):
-            value = value[key]
-    return " ".join(str(value).split())[:_LONGEST_ERROR]
+        for key in ("error", "message"):
+            if isinstance(value, dict) and value.get(key):
+                value = value[key]
+        text = str(value)
+    except (ValueError, RecursionError):
+        text = body.decode(errors="replace")
+    return " ".join(text.split())[:_LONGEST_ERROR]

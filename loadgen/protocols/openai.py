@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply
+from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply, Tokens
 from batchscope.records.load import Failure
 
 
@@ -22,8 +22,8 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Tokens | None = None
+    completion_tokens: Tokens | None = None
 
 
 class _Chunk(Event, gc=False):
@@ -32,8 +32,8 @@ class _Chunk(Event, gc=False):
     # Until late 2024, llama.cpp answered in its own format.
     content: str | None = None
     stop: bool = False
-    tokens_evaluated: int | None = None
-    tokens_predicted: int | None = None
+    tokens_evaluated: Tokens | None = None
+    tokens_predicted: Tokens | None = None
 
 
 class OpenAiWire(JsonWire[_Chunk]):

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply
+from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply, Tokens
 
 
 class _Token(msgspec.Struct, gc=False):
@@ -12,8 +12,8 @@ class _Token(msgspec.Struct, gc=False):
 
 
 class _Details(msgspec.Struct, gc=False):
-    generated_tokens: int | None = None
-    input_length: int | None = None
+    generated_tokens: Tokens | None = None
+    input_length: Tokens | None = None
 
 
 class _Event(Event, gc=False):

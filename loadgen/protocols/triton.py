@@ -3,13 +3,14 @@
 from typing import Any
 from urllib.parse import quote
 
-from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply
+from batchscope.loadgen.protocols.base import MOST_TOKENS, Event, Job, JsonWire, Reply, Tokens
+from batchscope.records.load import Failure
 
 
 class Output(Event, gc=False):
     text_output: str | list[str] | None = None
-    num_input_tokens: int | None = None
-    num_output_tokens: int | None = None
+    num_input_tokens: Tokens | None = None
+    num_output_tokens: Tokens | None = None
 
 
 def inputs(job: Job, *, stream: bool) -> dict[str, Any]:
@@ -33,6 +34,10 @@ def read_output(output: Output, time_s: float, reply: Reply) -> None:
     reply.input_tokens = output.num_input_tokens or reply.input_tokens
     if output.num_output_tokens is not None:
         reply.output_tokens = (reply.output_tokens or 0) + output.num_output_tokens
+    # The counts add up, and gRPC's are not checked as they are decoded.
+    if (most := max(reply.input_tokens or 0, reply.output_tokens or 0)) > MOST_TOKENS:
+        reply.failure, reply.error = Failure.STREAM_ERROR, f"malformed event: it counts {most:,} tokens"
+        reply.input_tokens = reply.output_tokens = None
 
 
 class TritonWire(JsonWire[Output]):
