@@ -8,7 +8,9 @@ from batchscope.records.iteration import EngineInfo
 
 
 class RequestRefused(Exception):
-    """The request is at fault, so the client gets a 400 with this message."""
+    """The client gets this message, and the status."""
+
+    status = 400
 
 
 @dataclass(frozen=True, kw_only=True)

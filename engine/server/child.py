@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -34,7 +35,9 @@ def run_child(module: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]
             try:
                 child.wait(_GRACE_S)
             except subprocess.TimeoutExpired:
-                child.kill()
+                pass
+            finally:
+                _kill_group(child.pid)
 
 
 async def start_child(module: str, *arguments: str, **options: Any) -> asyncio.subprocess.Process:
@@ -51,6 +54,7 @@ async def stop_child(child: asyncio.subprocess.Process) -> None:
         child.kill()
         await child.wait()
     finally:
+        _kill_group(child.pid)
         assert child.stdin
         child.stdin.close()
 
@@ -61,9 +65,21 @@ def exit_with_parent() -> None:
     def watch() -> None:
         while os.read(0, 1):
             pass
-        os._exit(1)
+        end_own_group()
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def end_own_group() -> None:
+    """With whatever this child has started, such as a kernel's compiler."""
+    if os.getpgrp() == os.getpid():
+        _kill_group(os.getpid())
+    os._exit(1)
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def _command(module: str, arguments: tuple[str, ...]) -> list[str]:

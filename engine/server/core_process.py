@@ -5,6 +5,7 @@ Arguments: the descriptor of a socket to the front end, and the settings as JSON
 
 import contextlib
 import gc
+import re
 import socket
 import sys
 import traceback
@@ -100,8 +101,18 @@ def main(descriptor: str, settings_json: str) -> None:
     except InputError as error:
         link.sendall(frame(Failed(str(error), bad_input=True)))
     except Exception as error:
-        traceback.print_exc()
-        link.sendall(frame(Failed(f"The engine core failed: {error!r}", bad_input=False)))
+        link.sendall(frame(Failed(_describe(error), bad_input=False)))
+
+
+def _describe(error: Exception) -> str:
+    # torch has a class for the GPU's, and on the CPU raises a plain RuntimeError.
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        return (
+            "The engine ran out of memory. Stop what else uses the device, or lower --kv-fraction or "
+            "--max-num-tokens."
+        )
+    traceback.print_exc()
+    return f"The engine core failed: {error!r}"
 
 
 if __name__ == "__main__":

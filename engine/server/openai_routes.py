@@ -9,7 +9,14 @@ from aiohttp import web
 from msgspec import Struct
 
 from batchscope.engine.limits import RequestRefused
-from batchscope.engine.server.http import event, json_response, read_body, service_of, stream_events
+from batchscope.engine.server.http import (
+    event,
+    json_response,
+    read_body,
+    send_reply,
+    service_of,
+    stream_events,
+)
 from batchscope.engine.server.service import (
     Generation,
     Job,
@@ -97,25 +104,27 @@ async def models(request: web.Request) -> web.Response:
 
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
-    service, body = service_of(request), await read_body(request, _Completion)
-    prompt: Any = body.prompt
-    if isinstance(prompt, list) and not all(isinstance(token, int) for token in prompt):
-        if len(prompt) > 1:
-            raise RequestRefused(f"Send one prompt a request, not {len(prompt)}.")
-        prompt = prompt[0]
-    token_ids = await service.tokenize(prompt) if isinstance(prompt, str) else prompt
-    return await _answer(request, service, body, token_ids, _COMPLETION_MAX_TOKENS)
+    service = service_of(request)
+    async with read_body(request, _Completion) as body:
+        prompt: Any = body.prompt
+        if isinstance(prompt, list) and not all(isinstance(token, int) for token in prompt):
+            if len(prompt) > 1:
+                raise RequestRefused(f"Send one prompt a request, not {len(prompt)}.")
+            prompt = prompt[0]
+        token_ids = await service.tokenize(prompt) if isinstance(prompt, str) else prompt
+        return await _answer(request, service, body, token_ids, _COMPLETION_MAX_TOKENS)
 
 
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    service, body = service_of(request), await read_body(request, _Chat)
-    if not body.messages:
-        raise RequestRefused("messages is empty.")
-    if body.max_completion_tokens is not None:
-        body.max_tokens = body.max_completion_tokens
-    token_ids = await service.tokenize([{"role": m.role, "content": m.text} for m in body.messages])
-    return await _answer(request, service, body, token_ids, _CHAT_MAX_TOKENS)
+    service = service_of(request)
+    async with read_body(request, _Chat) as body:
+        if not body.messages:
+            raise RequestRefused("messages is empty.")
+        if body.max_completion_tokens is not None:
+            body.max_tokens = body.max_completion_tokens
+        token_ids = await service.tokenize([{"role": m.role, "content": m.text} for m in body.messages])
+        return await _answer(request, service, body, token_ids, _CHAT_MAX_TOKENS)
 
 
 async def _answer(
@@ -154,7 +163,7 @@ async def _answer(
             return await stream_events(request, _events(generation, job, body, envelope), error_body)
         text = await generation.whole_text()
     content = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
-    return json_response(envelope | _choices(content, generation) | _usage(job, generation))
+    return await send_reply(request, envelope | _choices(content, generation) | _usage(job, generation))
 
 
 async def _events(

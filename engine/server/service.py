@@ -13,6 +13,7 @@ from msgspec import Meta
 from batchscope.engine.limits import Limits, RequestRefused, check_token_ids
 from batchscope.engine.request import FinishReason, Request, Sampling
 from batchscope.engine.server.core_link import CoreLink, Mailbox
+from batchscope.engine.server.guards import MOST_OPEN_BODY_BYTES, MOST_OPEN_PROMPT_TOKENS, Access, Budget
 from batchscope.engine.server.messages import Ready
 from batchscope.engine.server.metrics import Metrics
 from batchscope.engine.text.detokenizer import Detokenizer
@@ -87,6 +88,7 @@ class Service:
         self.marks: dict[str, object] = {"simulated": True} if ready.info.simulated else {}
         self.link = link
         self._request_ids = itertools.count()
+        self._prompt_tokens = Budget(MOST_OPEN_PROMPT_TOKENS, "tokens of prompts")
         self._slots = asyncio.Semaphore(ready.info.frontend_limit or sys.maxsize)
 
     async def tokenize(self, prompt: str | list[Message]) -> list[int]:
@@ -111,7 +113,7 @@ class Service:
         """Leaving early, as a disconnect or a stop string does, frees the request's blocks."""
         self.limits.check(len(job.prompt), job.max_tokens)
         check_token_ids(job.prompt, self.info.vocab_size)
-        async with self._slot():
+        async with self._slot(len(job.prompt)):
             request = Request(
                 next(self._request_ids), job.prompt, job.max_tokens, job.sampling, job.stop_token_ids
             )
@@ -123,27 +125,31 @@ class Service:
                 self.metrics.count_request(generation.finish_reason or "abort")
 
     @contextlib.asynccontextmanager
-    async def _slot(self) -> AsyncIterator[None]:
+    async def _slot(self, prompt_tokens: int) -> AsyncIterator[None]:
         """Wait, in arrival order, until frontend_limit lets another request into the engine."""
-        self.metrics.frontend_queued_requests += 1
-        try:
-            await self._slots.acquire()
-        except asyncio.CancelledError:
-            self.metrics.count_request("abort")
-            raise
-        finally:
-            self.metrics.frontend_queued_requests -= 1
-        try:
-            yield
-        finally:
-            self._slots.release()
+        with self._prompt_tokens.holding(prompt_tokens):
+            self.metrics.frontend_queued_requests += 1
+            try:
+                await self._slots.acquire()
+            except asyncio.CancelledError:
+                self.metrics.count_request("abort")
+                raise
+            finally:
+                self.metrics.frontend_queued_requests -= 1
+            try:
+                yield
+            finally:
+                self._slots.release()
 
 
-@dataclass
 class State:
     """The ports open before the model has loaded, so that one in use is reported at once."""
 
-    service: Service | None = None  # None while the model loads
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.service: Service | None = None  # None while the model loads
+        self.requests = Budget(access.max_open_requests, "open requests (--max-open-requests)")
+        self.body_bytes = Budget(MOST_OPEN_BODY_BYTES, "bytes of requests")
 
     @property
     def is_ready(self) -> bool:

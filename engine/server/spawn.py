@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from batchscope.engine.server.child import exit_with_parent, require_posix, run_child
+from batchscope.engine.server.guards import Access
 from batchscope.errors import BatchscopeError, InputError, ServerError
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import EngineInfo
@@ -68,9 +69,9 @@ def _main(settings_json: str, log_path: str, *options: str) -> None:
         report(_Report(Addresses(url, grpc_url)))
 
     settings = msgspec.json.decode(settings_json, type=EngineSettings)
-    grpc_port = 0 if _GRPC in options else None
+    access = Access(grpc_port=0 if _GRPC in options else None)
     try:
-        run_network_loop(serve(settings, 0, grpc_port, Path(log_path), LogFormat.JSONL, on_ready))
+        run_network_loop(serve(settings, access, Path(log_path), LogFormat.JSONL, on_ready))
     except BatchscopeError as error:
         report(_Report(error=str(error), bad_input=isinstance(error, InputError)))
 

@@ -6,7 +6,14 @@ from aiohttp import web
 
 from batchscope.engine.limits import RequestRefused
 from batchscope.engine.server import ensemble
-from batchscope.engine.server.http import event, json_response, read_body, service_of, stream_events
+from batchscope.engine.server.http import (
+    event,
+    json_response,
+    read_body,
+    send_reply,
+    service_of,
+    stream_events,
+)
 
 routes = web.RouteTableDef()
 
@@ -26,7 +33,12 @@ async def metadata(request: web.Request) -> web.Response:
 @routes.post(_MODEL + _VERB)
 @routes.post(f"{_MODEL}/versions/{ensemble.VERSION}{_VERB}")
 async def generate(request: web.Request) -> web.StreamResponse:
-    service, body = service_of(request), await read_body(request, dict[str, Any])
+    async with read_body(request, dict[str, Any]) as body:
+        return await _answer(request, body)
+
+
+async def _answer(request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
+    service = service_of(request)
     parameters = body.get("parameters")  # Triton takes inputs here as well as at the top level
     inputs = ensemble.parse(parameters | body if isinstance(parameters, dict) else body)
     as_events = request.match_info["verb"] == "generate_stream"
@@ -37,4 +49,4 @@ async def generate(request: web.Request) -> web.StreamResponse:
         if as_events:
             events = (event(envelope | outputs) async for outputs in reply)
             return await stream_events(request, events, error_body)
-        return json_response(envelope | await anext(reply))
+        return await send_reply(request, envelope | await anext(reply))
