@@ -1,9 +1,11 @@
-"""The bytes of users' files, within the limits that docs/inputs.md states."""
+"""The bytes and lines of users' files, within the limits that docs/inputs.md states."""
 
+import codecs
 import gzip
 import io
+import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from batchscope.errors import InputError
@@ -13,6 +15,7 @@ LONGEST_LINE_BYTES = 64 << 20
 LARGEST_JSON_BYTES = 2 << 30  # of a text that is decoded whole
 MOST_EXPANSION = 100
 ALWAYS_EXPANDED_BYTES = 16 << 20
+_BLOCK_BYTES = 1 << 20
 
 
 def spell_size(size_bytes: int) -> str:
@@ -25,7 +28,7 @@ def read_whole(path: Path, most_bytes: int, what: str) -> bytes:
     data = bytearray()
     try:
         with path.open("rb") as stream:
-            while len(data) <= most_bytes and (part := stream.read(1 << 20)):
+            while len(data) <= most_bytes and (part := stream.read(_BLOCK_BYTES)):
                 data += part
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -45,6 +48,38 @@ def read_expanded(stream: io.BufferedReader, name: str, block_bytes: int) -> Ite
             yield from iter(lambda: stream.read(block_bytes), b"")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def read_text(path: Path, stream: io.BufferedReader) -> Iterator[str]:
+    """The file in parts, with every line ended by LF."""
+    blocks = read_expanded(stream, str(path), _BLOCK_BYTES)
+    first, offset = next(blocks, b""), 0
+    encoding = "utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    for block in itertools.chain([first], blocks, [b""]):
+        try:
+            yield decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            at = offset + len(block) - len(error.object) + error.start
+            raise InputError(f"{path} is not UTF-8 text (at byte {at}); save it as UTF-8.") from error
+        offset += len(block)
+
+
+def split_lines(path: Path, texts: Iterable[str]) -> Iterator[str]:
+    unended: list[str] = []
+    number, length = 1, 0
+    for text in itertools.chain(texts, ["\n"]):
+        first, *others = text.split("\n")
+        unended.append(first)
+        if (length := length + len(first)) > LONGEST_LINE_BYTES:
+            raise InputError(
+                f"{path}:{number} is over {spell_size(LONGEST_LINE_BYTES)}, the limit for a line. "
+                "Give one record on each line."
+            )
+        if others:
+            yield "".join(unended)
+            yield from others[:-1]
+            unended, number, length = others[-1:], number + len(others), len(others[-1])
 
 
 class _Counted(io.RawIOBase):

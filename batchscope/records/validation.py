@@ -1,6 +1,7 @@
 """Turn users' mappings into typed records, with errors in the user's terms."""
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,11 +28,20 @@ def read_yaml(path: Path, kind: type[S], prepare: Callable[[Any], Any] = lambda 
         if isinstance(error, PastLimit):
             raise InputError(f"{place}: {error.problem}. Write the settings out plainly.") from error
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{place} is not valid YAML: {problem[:_LONGEST_PROBLEM]}.") from error
+        raise InputError(f"{place} is not valid YAML: {problem[:_LONGEST_PROBLEM]}.{_hint(text)}") from error
+    if data is None:
+        raise InputError(f"{path} holds no settings.")
     try:
         return validated(prepare(data), kind)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{path}: {error}{_hint(text)}") from error
+
+
+def _hint(text: bytes) -> str:
+    """What an editor does not show."""
+    if re.search(rb"(?m)(?:^ *|:)\xc2\xa0", text):
+        return " It has no-break spaces, as from a web page; make them plain ones."
+    return " Indent with spaces, not tabs." if re.search(rb"(?m)^ *\t", text) else ""
 
 
 def validated(data: object, kind: type[S]) -> S:

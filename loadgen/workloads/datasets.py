@@ -1,8 +1,7 @@
 """Files of requests, recognised by content: trtllm-bench's, ShareGPT, plain prompts, and traces."""
 
-import codecs
+import contextlib
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -14,11 +13,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import LARGEST_JSON_BYTES, LONGEST_LINE_BYTES, read_expanded, spell_size
+from batchscope.records.file_bytes import LARGEST_JSON_BYTES, read_text, spell_size, split_lines
 
 MOONCAKE_BLOCK_TOKENS = 512
 _MOST_TOKENS = 10_000_000
-_BLOCK_BYTES = 1 << 20
 _Count = Annotated[int, Meta(ge=0, le=_MOST_TOKENS)]
 _Ids = list[Annotated[int, Meta(ge=0, lt=1 << 32)]]
 _COLUMNS = {
@@ -28,6 +26,8 @@ _COLUMNS = {
 }
 _MOST_TITLE_ROWS = 10
 _LATEST_S = 1e12
+_LOCAL_TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4} \d\d?:\d\d:\d\d([.,]\d{1,6})?( [AP]M)?", re.ASCII)
+_DAY_NUMBERS = range(43_831, 54_789)  # a spreadsheet's, for 2020 to 2049
 _LONGEST_HEADER = 1 << 16
 _SECONDS = re.compile(r"[0-9]{1,19}(?:[.,][0-9]+)?")
 _KINDS = "prompt, input_ids, conversations, messages or input_length"
@@ -71,6 +71,10 @@ class _Turn(Struct, gc=False):
     content: str | list[_Part] | None = None
 
     @property
+    def is_user(self) -> bool:
+        return (self.speaker or self.role or "").strip().lower() in ("human", "user")
+
+    @property
     def text(self) -> str | None:
         content = self.content
         return (
@@ -100,7 +104,7 @@ _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])  # so that only one entry's tur
 def read_dataset(path: Path) -> Dataset:
     try:
         with path.open("rb") as stream:
-            found = list(_rows(path, _texts(path, stream)))
+            found = list(_rows(path, read_text(path, stream)))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except MemoryError:
@@ -119,44 +123,14 @@ def read_dataset(path: Path) -> Dataset:
     return Dataset(rows, len(found) - len(rows))
 
 
-def _texts(path: Path, stream: io.BufferedReader) -> Iterator[str]:
-    """The file in parts, with every line ended by LF."""
-    blocks = read_expanded(stream, str(path), _BLOCK_BYTES)
-    first, offset = next(blocks, b""), 0
-    encoding = "utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    for block in itertools.chain([first], blocks, [b""]):
-        try:
-            yield decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            at = offset + len(block) - len(error.object) + error.start
-            raise InputError(f"{path} is not UTF-8 text (at byte {at}); save it as UTF-8.") from error
-        offset += len(block)
-
-
-def _lines(path: Path, texts: Iterable[str]) -> Iterator[str]:
-    unended: list[str] = []
-    number, length = 1, 0
-    for text in itertools.chain(texts, ["\n"]):
-        first, *others = text.split("\n")
-        unended.append(first)
-        if (length := length + len(first)) > LONGEST_LINE_BYTES:
-            raise InputError(
-                f"{path}:{number} is over {spell_size(LONGEST_LINE_BYTES)}, the limit for a line. "
-                "Give one request on each line."
-            )
-        if others:
-            yield "".join(unended)
-            yield from others[:-1]
-            unended, number, length = others[-1:], number + len(others), len(others[-1])
-
-
 def _rows(path: Path, texts: Iterator[str]) -> Iterator[Row | None]:
-    head = next(texts).lstrip("\ufeff")
+    head = ""
+    while not head.strip() and len(head) < _LONGEST_HEADER and (text := next(texts, None)) is not None:
+        head += text.lstrip("\ufeff")
     opening, texts = head.lstrip()[:1], itertools.chain([head], texts)
     if opening == "[":
         return _array_rows(path, texts)
-    return (_json_rows if opening == "{" else _trace_rows)(path, _lines(path, texts))
+    return (_json_rows if opening == "{" else _trace_rows)(path, split_lines(path, texts))
 
 
 def _array_rows(path: Path, texts: Iterable[str]) -> Iterator[Row | None]:
@@ -206,9 +180,53 @@ def _row(entry: _Entry, place: str) -> Row | None:
         if all(value is None for value in (row.prompt, entry.prompt, entry.input_ids, entry.input_length)):
             raise InputError(f"{place} has no {_KINDS}.")
         return row
-    said = itertools.dropwhile(lambda turn: (turn.speaker or turn.role) not in ("human", "user"), turns)
+    said = itertools.dropwhile(lambda turn: not turn.is_user, turns)
     row.prompt, row.reply, *_ = [*(turn.text for turn in said), None, None]
     return row
+
+
+class _Clock:
+    """A trace's times, perhaps as a spreadsheet saved them."""
+
+    def __init__(self) -> None:
+        self._orders = ["%Y/%m/%d", "%m/%d/%Y", "%d/%m/%Y"]  # those that fit every date so far
+        self._firsts_s: dict[str, float] = {}
+        self._first_number: float | None = None
+        self._may_be_days, self._has_fraction = True, False
+
+    def read(self, cell: str, place: str) -> float:
+        if cell[4:5] != "-" and (found := _LOCAL_TIME.fullmatch(cell)):
+            return self._read_local(found, place)
+        if (time_s := _time_s(cell, place)) >= _LATEST_S:
+            raise InputError(f"{place}: {cell[:40]} is too late for a time in seconds. Is it in ms?")
+        if self._may_be_days:
+            self._first_number = self._first_number or time_s
+            self._may_be_days = int(time_s) in _DAY_NUMBERS and abs(time_s - self._first_number) < 31
+            self._has_fraction |= not time_s.is_integer()
+        return time_s
+
+    def refuse_day_numbers(self, path: Path) -> None:
+        if self._may_be_days and self._has_fraction:
+            raise InputError(
+                f"{path}: a time such as {self._first_number} may be seconds, or a spreadsheet's count of "
+                "days. Write the times like 2024-05-10 09:30:00.25, or as seconds from 0."
+            )
+
+    def _read_local(self, found: re.Match[str], place: str) -> float:
+        """Only the gaps matter, so the order of day and month may stay open while it changes none."""
+        text = found[0].replace(found[1], "/", 2).replace(",", ".")
+        clock = ("%I" if found[3] else "%H") + ":%M:%S" + ".%f" * bool(found[2]) + " %p" * bool(found[3])
+        times_s = {}
+        for order in self._orders:
+            with contextlib.suppress(ValueError):
+                times_s[order] = datetime.strptime(text, f"{order} {clock}").replace(tzinfo=UTC).timestamp()
+        self._orders, self._firsts_s = list(times_s), self._firsts_s or times_s
+        gaps_s = {round(time_s - self._firsts_s[order], 6) for order, time_s in times_s.items()}
+        if len(gaps_s) != 1:
+            raise InputError(
+                f"{place}: which is the day in {found[0]!r} is unclear. Write it like 2024-05-10 09:30:00.25."
+            )
+        return next(iter(self._firsts_s.values())) + gaps_s.pop()
 
 
 def _trace_rows(path: Path, lines: Iterator[str]) -> Iterator[Row | None]:
@@ -220,11 +238,12 @@ def _trace_rows(path: Path, lines: Iterator[str]) -> Iterator[Row | None]:
         if {"input", "output"} <= at.keys() and "{" not in line:
             table = csv.reader(itertools.chain(head[index:], lines), delimiter=delimiter)
             try:
-                header = next(table)
+                header, clock = next(table), _Clock()
                 for row in (row for row in table if any(map(str.strip, row)) and row != header):
-                    yield _trace_row(row, at, len(header), f"{path}:{index + table.line_num}")
+                    yield _trace_row(row, at, len(header), clock, f"{path}:{index + table.line_num}")
             except csv.Error as error:
                 raise InputError(f"{path}:{index + table.line_num} is not CSV: {error}.") from error
+            clock.refuse_day_numbers(path)
             return
     raise InputError(
         f"{path} is neither JSON with {_KINDS} in each entry, nor a table with the columns TIMESTAMP, "
@@ -232,7 +251,7 @@ def _trace_rows(path: Path, lines: Iterator[str]) -> Iterator[Row | None]:
     )
 
 
-def _trace_row(cells: list[str], at: dict[str, int], width: int, place: str) -> Row:
+def _trace_row(cells: list[str], at: dict[str, int], width: int, clock: _Clock, place: str) -> Row:
     if len(cells) <= max(at.values()) or any(map(str.strip, cells[width:])):
         raise InputError(f"{place} has {len(cells)} cells under {width} headings.")
     counts = []
@@ -242,9 +261,7 @@ def _trace_row(cells: list[str], at: dict[str, int], width: int, place: str) -> 
         if not found or (count := int(re.sub(r"\D", "", found[1]))) > _MOST_TOKENS:
             raise InputError(f"{place}: {cell[:40]!r} is not a count of tokens, up to {_MOST_TOKENS:,}.")
         counts.append(count)
-    offset_s = _time_s(cells[at["time"]].strip(), place) if "time" in at else None
-    if offset_s and offset_s >= _LATEST_S:
-        raise InputError(f"{place}: {offset_s:.0f} is too late for a time in seconds. Is it in milliseconds?")
+    offset_s = clock.read(cells[at["time"]].strip(), place) if "time" in at else None
     return Row(input_tokens=counts[0], output_tokens=counts[1], offset_s=offset_s)
 
 

@@ -202,7 +202,7 @@ def test_the_real_azure_traces(samples):
         ('{"prompt":""}', "holds no request"),
         (AZURE.replace("1200", "n/a"), "data:2: 'n/a' is not a count"),
         (AZURE.replace("1200", "1,200"), "data:2 has 4 cells"),
-        (AZURE.replace("2023-11-16", "16/11/2023"), "data:2: .* is neither seconds nor a time"),
+        (AZURE.replace("2023-11-16", "Nov 16"), "data:2: .* is neither seconds nor a time"),
     ],
 )
 def test_a_bad_dataset_names_the_line(tmp_path, text, words):
