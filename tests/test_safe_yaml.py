@@ -68,7 +68,6 @@ def test_a_scenario_saved_on_windows_is_read_with_its_aliases(scenario, encoding
         ("load: {concurrency: 0x" + "f" * 5000 + "}", "Bad concurrency"),
         ("load:\n\tisl: 8", "s.yaml:2 .* Indent with spaces"),
         ("load:\n\xa0\xa0isl: 8", "no-break spaces"),
-        ("# nothing", "holds no settings"),
     ],
     ids=itertools.count(),
 )

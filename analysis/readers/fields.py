@@ -10,6 +10,7 @@ NUMBER = r"\d{1,18}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?"
 _FIELD = re.compile(r"(?:^|(?<=[,{]))([^,:={}]{1,64})[:=]([^,{}]{0,64})([,{}]?)")
 _NUMBER = re.compile(NUMBER, re.ASCII)
 _LONGEST_LINE = 1500
+MOST_COUNTED = 1e15  # a larger count is damage, and may not fit numpy's integers
 
 
 class Fields:
@@ -44,7 +45,7 @@ class Fields:
 
     def count(self, key: str, unit: str = "", *, may_end_line: bool = False) -> int | None:
         number = self.number(key, unit, may_end_line=may_end_line)
-        return None if number is None else int(number)
+        return None if number is None or number > MOST_COUNTED else int(number)
 
     def flag(self, key: str) -> bool | None:
         value = (self.text(key) or "").lower()

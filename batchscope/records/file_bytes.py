@@ -13,7 +13,7 @@ from batchscope.errors import InputError
 GZIP_MAGIC = b"\x1f\x8b"
 LONGEST_LINE_BYTES = 64 << 20
 LARGEST_JSON_BYTES = 2 << 30  # of a text that is decoded whole
-MOST_EXPANSION = 100
+MOST_EXPANSION = 200  # a stalled server's log reaches 130, and gzip itself about 1,000
 ALWAYS_EXPANDED_BYTES = 16 << 20
 _BLOCK_BYTES = 1 << 20
 
@@ -88,24 +88,25 @@ class _Counted(io.RawIOBase):
     def __init__(self, stream: io.BufferedReader) -> None:
         self._stream, self.bytes_read = stream, 0
 
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(size)
+    def read(self, size: int = 1 << 13) -> bytes:
+        data = self._stream.read(min(size, 1 << 13))  # gzip would read far ahead of what it has expanded
         self.bytes_read += len(data)
         return data
 
 
 def _gunzip(packed: _Counted, name: str, block_bytes: int) -> Iterator[bytes]:
     archive, total_bytes = gzip.GzipFile(fileobj=packed, mode="rb"), 0
-    held: list[bytes] = []  # parsing is far slower than expanding, so it waits while this may be a bomb
+    held: list[bytes] = []  # parsing is far slower than expanding, so it waits for the first check
     while block := archive.read(block_bytes):
         held.append(block)
         total_bytes += len(block)
-        if total_bytes <= MOST_EXPANSION * packed.bytes_read:
-            yield from held
-            held = []
-        elif total_bytes > ALWAYS_EXPANDED_BYTES:
+        if total_bytes <= ALWAYS_EXPANDED_BYTES:
+            continue
+        if total_bytes > MOST_EXPANSION * packed.bytes_read:
             raise InputError(
                 f"{name} expands to over {MOST_EXPANSION} times its size, the limit for gzip past "
                 f"{spell_size(ALWAYS_EXPANDED_BYTES)}. If you trust it, decompress it first."
             )
+        yield from held
+        held = []
     yield from held

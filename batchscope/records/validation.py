@@ -29,8 +29,6 @@ def read_yaml(path: Path, kind: type[S], prepare: Callable[[Any], Any] = lambda 
             raise InputError(f"{place}: {error.problem}. Write the settings out plainly.") from error
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"{place} is not valid YAML: {problem[:_LONGEST_PROBLEM]}.{_hint(text)}") from error
-    if data is None:
-        raise InputError(f"{path} holds no settings.")
     try:
         return validated(prepare(data), kind)
     except InputError as error:

@@ -97,7 +97,7 @@ def test_a_spreadsheets_dates_give_the_same_gaps(rows, times):
         ('{"prompt": "a", "b": ' + "[" * 100_000, "data:1 is nested past"),
         ("[" * 100_000, "data is nested past"),
         (b'{"prompt": "caf\xe9"}', r"not UTF-8 text \(at byte 15\)"),
-        (gzip.compress(b'{"prompt":"a"}\n' * 70_000) * 40, "data expands to over 100 times"),
+        (gzip.compress(b'{"prompt":"a"}\n' * 70_000) * 40, "data expands to over 200 times"),
     ],
     ids=itertools.count(),
 )

@@ -41,4 +41,5 @@ class Document:
                         place, Authority.ASKED, f"{name} is {word.text[:60]}, which is not defined, at"
                     )
                     self.collector.settings(server, part).state_unknown(setting, origin)
+                    self.taken.add(word.line)
         return bool(found)

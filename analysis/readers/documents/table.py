@@ -10,6 +10,7 @@ from batchscope.analysis.curve import Point, Series
 from batchscope.analysis.readers.documents import numbers
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.grid import Grid, Row, find_grids
+from batchscope.analysis.readers.fields import MOST_COUNTED
 from batchscope.errors import InputError
 
 _CLIENTS = (
@@ -174,7 +175,7 @@ class _Table:
         ttft_s, itl_s, latency_s = (
             self._seconds(times.get(name), row) for name in ("ttft", "itl", "latency")
         )
-        if not level or level < 1 or level != int(level):
+        if not level or not 1 <= level <= MOST_COUNTED or level != int(level):
             return None
         if rate is None:
             throughput = level / latency_s if latency_s else None  # each client has one request in flight

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from batchscope.analysis.curve import Point, Series
 from batchscope.analysis.readers.collector import Collector
-from batchscope.analysis.readers.fields import NUMBER
+from batchscope.analysis.readers.fields import MOST_COUNTED, NUMBER
 from batchscope.analysis.readers.logs.base import LogReader
 from batchscope.analysis.readers.scanner import Marker, Record, pattern
 from batchscope.records.server_log import ServerKind
@@ -51,9 +51,8 @@ class LoadToolReader(LogReader):
         return Series([points[clients] for clients in sorted(points)], place=place) if points else None
 
     def _read(self, name: str, record: Record) -> bool:
-        if (found := record.match(_VALUE)) is None:
+        if (found := record.match(_VALUE)) is None or (value := float(found[1])) > MOST_COUNTED:
             return False
-        value = float(found[1])
         if name == "clients" and len(self._runs) < _MOST_RUNS:
             self._runs.append({})
             self._first_line = self._first_line or record.line

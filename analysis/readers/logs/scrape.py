@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from batchscope.analysis.readers.collector import Collector
-from batchscope.analysis.readers.fields import share
+from batchscope.analysis.readers.fields import MOST_COUNTED, share
 from batchscope.analysis.readers.logs.triton import step_tokens
 from batchscope.analysis.readers.options import Options
 from batchscope.analysis.readers.track import Track
@@ -32,7 +32,8 @@ class Reading:
         return self.lines.get("scheduled") or min(self.lines.values())
 
     def count(self, concept: str) -> int | None:
-        return None if concept not in self.values else round(self.values[concept])
+        value = self.values.get(concept)
+        return None if value is None or value > MOST_COUNTED else round(value)
 
     def stands_where(self, other: "Reading") -> bool:
         names = [name for name in _PROGRESS if name in self.values]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from batchscope.analysis.readers.fields import MOST_COUNTED
 from batchscope.records.load import Audit, Level, Stats
 
 AT_THE_CAP = 0.8  # a load that keeps this share of its cap in flight has become a closed loop
@@ -50,6 +51,8 @@ class Summary:
             raise Unusable("no output token was counted, and only text generation can be diagnosed")
         if self.completed and not (self.duration_s >= 1e-6 and self.latency_ms.mean):
             raise Unusable("the run's duration or its latencies are missing")
+        if self.in_flight > MOST_COUNTED:
+            raise Unusable("its figures put an impossible number of requests in flight")
 
     @property
     def tokens_per_s(self) -> float:

@@ -124,7 +124,10 @@ def test_the_layout_of_a_pbtxt_changes_nothing():
 
 
 def test_a_step_of_no_request_and_a_budget_of_one_token_are_judged():
-    steps = [lines.sglang_decode(8 * (at % 2), 0, 0.2, output=50, graph=not at % 2, at=at) for at in range(8)]
-    assert findings_of(*steps)[0].server == "sglang"
+    steps = [lines.trtllm_statistics(n, queued=0, scheduled=count) for n, count in enumerate([0, 5, 5, 5])]
+    for step in steps:
+        step["inflightBatchingStats"]["numContextRequests"] = 0
+    graphs = "cuda_graph_config: {max_batch_size: 2}"
+    assert findings_of(graphs, *map(json.dumps, steps))[0].server == "trtllm"
     step = json.loads(TEXTS["ours"][1]) | {"max_num_tokens": 1, "tokens_per_block": 0, "context_tokens": 2}
     assert findings_of(json.dumps(step | {"waiting_requests": 5}))[0].cause == "token_budget_cap"

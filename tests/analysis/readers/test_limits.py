@@ -59,7 +59,7 @@ def test_the_hole_that_log_rotation_leaves_is_no_line(tmp_path):
 @pytest.mark.parametrize("unit", [b"\0", b"\n", LINE.encode()], ids=["zeros", "newlines", "a line"])
 def test_a_gzip_bomb_is_refused_before_any_of_it_is_parsed(read_bytes, monkeypatch, unit):
     monkeypatch.setattr(input_file.InputFile, "add", lambda *_: pytest.fail("it was parsed"))
-    with pytest.raises(InputError, match=r"log expands to over 100 times its size.*decompress it"):
+    with pytest.raises(InputError, match=r"log expands to over 200 times its size.*decompress it"):
         read_bytes(gzip.compress(unit * ((1 << 20) // len(unit))) * 40)
 
 
@@ -124,6 +124,20 @@ def test_numbers_that_a_script_multiplies_stay_in_range():
     script = "for i in {1..999999999}; do\n" * 600 + "curl -s http://h/generate &"
     assert only_log(script).settings.clients == 10**9
     assert settings_of(f"vllm serve m --max-model-len 1{'_000' * 120} --max-num-seqs 4").max_seq_len is None
+
+
+def test_an_impossible_count_is_left_out():
+    (table,) = read("clients,tok/s", "1e99,70", "8,90").series
+    assert [point.concurrency for point in table.points] == [8]
+    assert batches(read(lines.vllm("1e99", 30, 20.0, output=5), LINE)) == [(2, 8)]
+    assert batches(read("vllm:num_requests_running 1e99")) == []
+    assert read("Maximum request concurrency: 1e99", "Output token throughput (tok/s): 9").series == []
+    result = vllm_run(4, duration=1e-6, mean_ttft_ms=1e15)
+    assert "impossible number of requests" in read(json.dumps(result)).problems[0]
+
+
+def test_a_flag_that_is_set_to_an_unknown_variable_counts_as_read():
+    assert read("run --max-num-seqs $N").lines_read == 1
 
 
 def test_a_hang_after_too_many_engines_is_still_reported():
