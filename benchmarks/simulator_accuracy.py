@@ -2,7 +2,8 @@
 
 diagnose calibrate --out profile.yaml && python -m benchmarks.simulator_accuracy profile.yaml
 
-Calibration times single steps, so none of these workloads is used for fitting.
+Calibration times single steps, so none of these workloads is used for fitting. Replace any that comes to
+shape the step-time model, so that they stay a test of it.
 """
 
 import argparse
@@ -36,27 +37,25 @@ def _closed(clients: int, requests: int, isl: str, osl: str) -> dict[str, Any]:
 
 _EVICTS = {"policy": "max_utilization", "prefix_cache": False}
 _ON_A_GPU = [
-    Workload("One client", _closed(1, 8, "200", "100")),
-    Workload("Chat", _closed(48, 240, "lognormal:400,300", "40-260")),
-    Workload("Many clients", _closed(700, 2100, "50-200", "50-150")),
-    Workload(
-        "Starved pool", _closed(80, 160, "100-300", "30-90"), {"max_kv_tokens": 2560, "tokens_per_block": 64}
-    ),
-    Workload("Batch cap", _closed(64, 192, "300", "40-120"), {"max_batch_size": 20}),
-    Workload("Thrashing", _closed(100, 250, "50-150", "100-400"), {"max_kv_tokens": 14_000, **_EVICTS}),
-    Workload("Static batches", _closed(60, 180, "250", "20-200"), {"policy": "static_batch"}),
-    Workload("Small chunks", _closed(40, 160, "500-1500", "50-100"), {"max_num_tokens": 200}),
-    Workload("Chunked", _closed(50, 150, "1500-3500", "50-150"), {"max_num_tokens": 1500}),
-    Workload("Long prompts", _closed(10, 30, "6000-14000", "60")),
+    Workload("Two clients", _closed(2, 12, "600", "40-140")),
+    Workload("Chat", _closed(72, 288, "lognormal:300,250", "30-200")),
+    Workload("Many clients", _closed(450, 1125, "80-240", "40-120")),
+    Workload("Starved pool", _closed(50, 125, "200-500", "40-100"), {"max_kv_tokens": 6000}),
+    Workload("Batch cap", _closed(100, 250, "100-400", "50-110"), {"max_batch_size": 36}),
+    Workload("Thrashing", _closed(70, 175, "100-300", "80-280"), {"max_kv_tokens": 15_000, **_EVICTS}),
+    Workload("Static batches", _closed(90, 270, "180", "20-140"), {"policy": "static_batch"}),
+    Workload("Small chunks", _closed(30, 105, "400-1800", "40-100"), {"max_num_tokens": 384}),
+    Workload("Chunked", _closed(32, 80, "2000-4000", "50-130"), {"max_num_tokens": 2500}),
+    Workload("Long prompts", _closed(5, 13, "9000-20000", "50")),
     Workload(
         "Unchunked",
-        _closed(24, 96, "100:3,9000:1", "80"),
-        {"max_num_tokens": 12_000, "chunked_prefill": False},
+        _closed(30, 90, "300:4,7000:1", "40-100"),
+        {"max_num_tokens": 10_000, "chunked_prefill": False},
     ),
-    Workload("Shared prefix", _closed(90, 450, "1800", "40-120") | {"prefix_tokens": 1600, "prefixes": 3}),
-    Workload("Open loop", {"rate": 35, "requests": 250, "isl": "200-800", "osl": "50-150"}),
-    Workload("No overlap", _closed(120, 480, "150", "60-140"), {"overlap": False}),
-    Workload("No graphs", _closed(20, 80, "150", "50-110"), {"cuda_graphs": False}),
+    Workload("Shared prefix", _closed(70, 280, "3000", "50-130") | {"prefix_tokens": 2700, "prefixes": 2}),
+    Workload("Open loop", {"rate": 55, "requests": 275, "isl": "100-600", "osl": "40-120"}),
+    Workload("No overlap", _closed(56, 224, "100-400", "50-130"), {"overlap": False}),
+    Workload("No graphs", _closed(44, 154, "220", "40-100"), {"cuda_graphs": False}),
 ]
 _ON_A_CPU = [
     Workload("One client", _closed(1, 6, "40", "20")),
@@ -67,11 +66,12 @@ _ON_A_CPU = [
     Workload("Long prompts", _closed(3, 9, "500-900", "10")),
 ]
 _SWEEPS = {
+    # The pool is small, as beside a larger model, so that what a budget takes from it shows.
     Device.CUDA: (
-        _closed(128, 384, "500-1500", "50-150"),
-        (128, 256, 512, 1024, 2048, 8192, 65_536, 400_000),
+        Workload("", _closed(48, 108, "500-1500", "80-200"), {"kv_fraction": 0.06}),
+        (96, 256, 1024, 4096, 32_768, 262_144),
     ),
-    Device.CPU: (_closed(16, 32, "40-120", "12"), (8, 32, 128, 1024)),
+    Device.CPU: (Workload("", _closed(16, 32, "40-120", "12")), (8, 32, 128, 1024)),
 }
 
 
@@ -120,8 +120,8 @@ def print_workloads(pair: Pair) -> None:
 
 
 def print_sweep(pair: Pair) -> None:
-    load, budgets = _SWEEPS[pair.device]
-    pairs = [pair.run(Workload(f"Budget {budget}", load, {"max_num_tokens": budget})) for budget in budgets]
+    (_, load, engine), budgets = _SWEEPS[pair.device]
+    pairs = [pair.run(Workload(f"Budget {n}", load, engine | {"max_num_tokens": n})) for n in budgets]
     rows = [
         [
             f"{budget:,}",

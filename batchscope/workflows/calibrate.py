@@ -18,7 +18,7 @@ from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from batchscope.terminal import notify
 
-_COMPARED_TOKENS = 8192
+_COMPARED_TOKENS = 16_384
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,21 @@ from batchscope.records.settings import EngineSettings
 
 _BUDGETS = (16_384, 4096, 1024)  # the largest that fits is measured
 _MOST_REQUESTS = 2048
-_MEMORY_POINTS = ((512, 256), (4096, 256), (4096, 2048), (16_384, 256))  # tokens and requests
+# Tokens and requests.
+_MEMORY_POINTS = ((512, 256), (4096, 256), (4096, 2048), (16_384, 256), (32_768, 256))
 _SHORT_TOKENS = 128
+# Requests, their context and how many prefixes they have between them.
+_SHARED_PREFIXES = (
+    (16, 2048, 1),
+    (64, 1024, 2),
+    (64, 2048, 4),
+    (128, 1024, 1),
+    (32, 8192, 2),
+    (128, 2048, 16),
+)
 _UNGRAPHED_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _LARGE_SIZES = (1280, 1536, 1792, 2048, 2560, 3072, 4096, 6144, 8192, 12_288, 16_384)
-_SPARE_SHARE = 0.3  # of a family's time: for setting shapes up, and for its largest ones
+_SPARE_SHARE = 0.45  # of a family's time: for setting shapes up, and for its largest ones
 _CHEAP_SHARE = 0.01  # of the time: such a shape is worth running over for
 _IDLE_EVERY = 4
 
@@ -108,8 +118,8 @@ def _families(info: EngineInfo) -> list[Family]:
     small = graph_sizes.mixed_rows(info.max_num_tokens) if has_graphs else _UNGRAPHED_SIZES[5:]
     prompts = [Shape(prompts=1, new_tokens=size) for size in small]
     prompts += [Shape(prompts=size // _SHORT_TOKENS, new_tokens=_SHORT_TOKENS) for size in _LARGE_SIZES]
-    long = [Shape(prompts=1, new_tokens=size) for size in _LARGE_SIZES[1::2] + _LARGE_SIZES[-1:]]
-    long += [Shape(prompts=count, new_tokens=size) for count in (2, 4, 8) for size in (512, 1024, 2048)]
+    long = [Shape(prompts=1, new_tokens=size) for size in (1536, 2048, 3072, 6144, 8192, 12_288)]
+    long += [Shape(prompts=count, new_tokens=size) for count in (2, 4) for size in (512, 1024, 2048)]
     long += [
         Shape(prompts=1, new_tokens=size, seen_tokens=seen // block * block)
         for size in (64, 256, 1024, 4096)
@@ -120,16 +130,21 @@ def _families(info: EngineInfo) -> list[Family]:
         for batch in (1, 4, 16, 32, 64, 128, 256, 512)
         for context in (32, 512, 2048, 8192, 32_768)
     ]
+    shared = [
+        Shape(batch, context, prefixes=prefixes, prefix_tokens=(context - _SHORT_TOKENS) // block * block)
+        for batch, context, prefixes in _SHARED_PREFIXES
+    ]
     mixed = [
         Shape(batch, context, count, size)
         for batch, context in ((4, 128), (16, 512), (64, 256), (64, 2048), (128, 1024), (512, 256))
         for count, size in ((1, 32), (1, 128), (3, 128), (1, 960), (1, 1984), (2, 2048))
     ]
     return [
-        Family("prompts", 0.24, prompts),
-        Family("long and chunked prompts", 0.2, sorted(long, key=_work)),
-        Family("decodes by batch", 0.26, [Shape(batch, _SHORT_TOKENS) for batch in batches]),
-        Family("decodes by context", 0.14, sorted(contexts, key=_work)),
+        Family("prompts", 0.23, prompts),
+        Family("long and chunked prompts", 0.22, sorted(long, key=_work)),
+        Family("decodes by batch", 0.22, [Shape(batch, _SHORT_TOKENS) for batch in batches]),
+        Family("decodes by context", 0.13, sorted(contexts, key=_work)),
+        Family("decodes that share a prefix", 0.04, [shape for shape in shared if shape.prefix_tokens]),
         Family("mixed steps", 0.16, sorted(mixed, key=_work)),
     ]
 
@@ -143,7 +158,8 @@ def _work(shape: Shape) -> float:
 
 _WITHOUT_GRAPHS = Family(
     "steps without CUDA graphs",
-    0.05,
-    [Shape(batch, _SHORT_TOKENS) for batch in (1, 8, 32, 128, 256)]
-    + [Shape(batch, _SHORT_TOKENS, 1, _SHORT_TOKENS) for batch in (0, 8, 32, 128)],
+    0.06,
+    [Shape(batch, _SHORT_TOKENS) for batch in (1, 8, 32, 64, 96, 192, 256)]
+    + [Shape(batch, _SHORT_TOKENS, 1, _SHORT_TOKENS) for batch in (0, 8, 128, 256)]
+    + [Shape(batch, _SHORT_TOKENS, 1, 32) for batch in (0, 16, 64)],
 )

@@ -28,6 +28,8 @@ class Shape(NamedTuple):
     prompts: int = 0
     new_tokens: int = 0
     seen_tokens: int = 0  # of each prompt, before this step; a whole number of blocks
+    prefixes: int = 0  # that the decodes share
+    prefix_tokens: int = 0  # a whole number of blocks
 
     @property
     def tokens(self) -> int:
@@ -84,8 +86,10 @@ class Probe:
         seen = self._tokens(shape.seen_tokens)
         if seen:
             self._pretend([Request(next(self._ids), [*seen, 0], 1)])
+        prefixes = itertools.cycle([self._tokens(shape.prefix_tokens) for _ in range(shape.prefixes or 1)])
+        own = shape.decode_context - shape.prefix_tokens
         decodes = [
-            Request(next(self._ids), self._tokens(shape.decode_context), _MOST_STEPS)
+            Request(next(self._ids), next(prefixes) + self._tokens(own), _MOST_STEPS)
             for _ in range(shape.decodes)
         ]
         self._pretend(decodes)
@@ -156,6 +160,8 @@ def _sum_up(
         *(sizes if shape.prompts else (shape.decodes, 1, context)),
         _rounded(device_ms),
         *decodes,
+        prefixes=shape.prefixes,
+        prefix_tokens=shape.prefix_tokens,
         graph_rows=graph_rows or 0,
         host_ms=_rounded(host_ms),
         idle_ms=_rounded(median(t.step_ms for t in serial) - device_ms) if serial else None,

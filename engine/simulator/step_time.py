@@ -4,6 +4,7 @@ import bisect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,11 @@ from batchscope.engine.simulator.step_shape import StepShape
 _FEW_KNEES_ROWS = [0, 128, 256, 512]
 _DETAILED_STEPS = 40  # enough for a knee at each measured size, and for the finer terms
 _HEAD_KNEE_ROWS = 256
-_LEAST_MS = 0.05  # errors are relative, and so would be huge around a time of 0
+_MEMORY_TERMS = 3
+# A GPU's matmuls take rows by the tile. Smaller steps are measured closely enough to show it.
+_TILE_ROWS, _LEAST_TILED_ROWS = 128, 1024
+_CACHED_KV_TOKENS = 6144  # about what a GPU's L2 cache keeps of one layer
+_LAUNCH_KNEES_ROWS = (64, 128, 256)  # up to each, other kernels run, whose launches cost more
 
 _Terms = Callable[[StepShape], tuple[float, ...]]
 
@@ -28,14 +33,16 @@ class DeviceTime:
         steps = [step for step in steps if not step.waits_for_host]
         shapes = [StepShape.of_measured(step) for step in steps]
         is_detailed = len(steps) >= _DETAILED_STEPS
-        self._terms: _Terms = _fine_terms if is_detailed else _coarse_terms
-        sizes = sorted({shape.rows for shape in shapes})
+        knows_sharing = any(shape.reread_kv_tokens for shape in shapes)
+        self._terms: _Terms = partial(_fine_terms, knows_sharing) if is_detailed else _coarse_terms
+        self._tile_rows = _TILE_ROWS if any(shape.graph_rows for shape in shapes) else 1
+        sizes = sorted(set(map(self._rows, shapes)))
         # The last slope carries on beyond what was measured, so it must rest on a long span.
         knees = sizes if is_detailed else _FEW_KNEES_ROWS
         self._knees = [0, *(rows for rows in knees if sizes[0] < rows <= sizes[-1] // 2)]
         spans = list(itertools.pairwise([*self._knees, np.inf]))
         table = [
-            [1, *(max(0, min(shape.rows, top) - knee) for knee, top in spans), *self._terms(shape)]
+            [1, *(max(0, min(self._rows(shape), top) - knee) for knee, top in spans), *self._terms(shape)]
             for shape in shapes
         ]
         fixed_ms, *costs_ms = _fit(table, [step.ms for step in steps])
@@ -44,33 +51,55 @@ class DeviceTime:
         self._at_knees_ms = list(itertools.accumulate(rises_ms, initial=fixed_ms))
 
     def ms(self, shape: StepShape) -> float:
-        rows = shape.rows
+        rows = self._rows(shape)
         span = bisect.bisect_right(self._knees, rows) - 1
         matmuls_ms = self._at_knees_ms[span] + self._slopes_ms[span] * (rows - self._knees[span])
         return matmuls_ms + _dot(self._costs_ms, self._terms(shape))
+
+    def _rows(self, shape: StepShape) -> int:
+        if shape.graph_rows or shape.rows < _LEAST_TILED_ROWS:
+            return shape.rows
+        return -(-shape.rows // self._tile_rows) * self._tile_rows
 
 
 class HostTime:
     """The host's work for a step, and the part of it that the device waits for without overlap."""
 
     def __init__(self, steps: list[MeasuredStep]) -> None:
-        self._busy_costs_ms = _fit_host([(s, s.host_ms) for s in steps if s.host_ms is not None])
-        self._idle_costs_ms = _fit_host([(s, s.idle_ms) for s in steps if s.idle_ms is not None])
+        busy = [(step, step.host_ms, step.host_ms) for step in steps if step.host_ms is not None]
+        # It is the difference of two times as long as the step, and so errs as they do.
+        idle = [(step, step.idle_ms, step.ms) for step in steps if step.idle_ms is not None]
+        self._terms = partial(_host_terms, sum(not step.graph_rows for step, _, _ in busy) >= _DETAILED_STEPS)
+        self._busy_costs_ms, self._idle_costs_ms = self._fit(busy), self._fit(idle)
         self.is_known = bool(self._busy_costs_ms or self._idle_costs_ms)
 
     def ms(self, shape: StepShape) -> tuple[float, float]:
         """Before the device can start, and after."""
-        terms = _host_terms(shape)
+        terms = self._terms(shape)
         before_ms = _dot(self._idle_costs_ms, terms)
         return before_ms, max(0.0, _dot(self._busy_costs_ms, terms) - before_ms)
+
+    def _fit(self, timed: list[tuple[MeasuredStep, float, float]]) -> list[float]:
+        """Each step comes with its time, and the time that its error is relative to."""
+        if not timed:
+            return []
+        steps, measured, sizes = zip(*timed, strict=True)
+        rows = [self._terms(StepShape.of_measured(step)) for step in steps]
+        width = max(map(len, rows))
+        return _fit([row + (0,) * (width - len(row)) for row in rows], measured, sizes)
 
 
 def step_bytes(profile: Profile, tokens: int, requests: int) -> int:
     """Without measurements, the model's shape gives it."""
     if not (points := profile.step_memory):
         return profile.config.step_values(tokens, requests) * profile.value_bytes
+    # The logits and the layers' activations take memory in turn, and the longest steps show the latter alone.
+    points, layers_gib = sorted(points, key=lambda point: point.tokens), 0.0
+    if len(points) > _MEMORY_TERMS + 1 and (last := points[-1]).tokens > (before := points[-2]).tokens:
+        slope_gib = (last.gib - before.gib) / (last.tokens - before.tokens)
+        points, layers_gib = points[:-1], last.gib + slope_gib * (tokens - last.tokens)
     costs_gib = _fit([[1, point.tokens, point.requests] for point in points], [point.gib for point in points])
-    return int(GIB * _dot(costs_gib, (1, tokens, min(tokens, requests))))
+    return int(GIB * max(layers_gib, _dot(costs_gib, (1, tokens, min(tokens, requests)))))
 
 
 def _coarse_terms(shape: StepShape) -> tuple[float, ...]:
@@ -78,15 +107,21 @@ def _coarse_terms(shape: StepShape) -> tuple[float, ...]:
     return requests, kv_tokens, shape.attended_pairs
 
 
-def _fine_terms(shape: StepShape) -> tuple[float, ...]:
+def _fine_terms(knows_sharing: bool, shape: StepShape) -> tuple[float, ...]:
     is_long = shape.has_long_prompts  # another kernel then runs them, with the decodes beside it
+    reread = min(shape.reread_kv_tokens, shape.decode_kv_tokens) if knows_sharing and not is_long else 0
+    cached = reread and reread * min(1, _CACHED_KV_TOKENS / shape.shared_kv_tokens)
     return (
         shape.decodes,
-        shape.decode_kv_tokens * (not is_long),
+        (shape.decode_kv_tokens - reread) * (not is_long),
+        reread - cached,
+        cached,
         shape.decode_kv_tokens * is_long,
         shape.prompts > 0,
         shape.prompts,
-        shape.prompt_kv_tokens,
+        shape.prompt_kv_tokens * (not is_long),
+        shape.prompt_kv_tokens * is_long,
+        is_long,
         shape.attended_pairs * (not is_long),
         shape.attended_pairs * is_long,
         shape.yields,
@@ -97,31 +132,35 @@ def _fine_terms(shape: StepShape) -> tuple[float, ...]:
     )
 
 
-def _host_terms(shape: StepShape) -> tuple[float, ...]:
-    return (
+def _host_terms(is_detailed: bool, shape: StepShape) -> tuple[float, ...]:
+    every = (
         1,
         shape.decodes,
         shape.decode_kv_tokens,
         shape.prompts,
         shape.prompt_tokens,
-        not shape.graph_rows,
-        shape.has_long_prompts,
+        shape.prompt_kv_tokens,
     )
+    if shape.graph_rows:
+        return every  # the other costs are of launching each kernel
+    if not is_detailed:
+        return *every, 1, shape.has_long_prompts
+    few_rows = (shape.rows <= rows for rows in _LAUNCH_KNEES_ROWS)
+    is_mixed = shape.decodes > 0 and shape.prompts > 0
+    return *every, 1, is_mixed, shape.has_long_prompts, shape.decodes == 0, *few_rows
 
 
-def _fit_host(timed: list[tuple[MeasuredStep, float]]) -> list[float]:
-    table = [_host_terms(StepShape.of_measured(step)) for step, _ in timed]
-    return _fit(table, [max(_LEAST_MS, ms) for _, ms in timed]) if timed else []
-
-
-def _fit(table: Sequence[Sequence[float]], measured: list[float]) -> list[float]:
-    """Each column's cost, for the least relative error."""
-    terms = np.array(table, dtype=float) / np.array(measured)[:, None]
+def _fit(
+    table: Sequence[Sequence[float]], measured: Sequence[float], sizes: Sequence[float] = ()
+) -> list[float]:
+    """Each column's cost, for the least error relative to `sizes`, or else to what was measured."""
+    weights = 1 / np.array(sizes or measured)
+    terms = np.array(table, dtype=float) * weights[:, None]
     scale = np.maximum(terms.max(axis=0), 1e-12)
     kept = terms.any(axis=0)
     while True:  # a negative cost would make more work take less: drop that term and fit again
         costs = np.zeros(len(kept))
-        costs[kept] = np.linalg.lstsq((terms / scale)[:, kept], np.ones(len(measured)), rcond=None)[0]
+        costs[kept] = np.linalg.lstsq((terms / scale)[:, kept], weights * measured, rcond=None)[0]
         if costs.min() >= 0:
             return [float(cost) for cost in costs / scale]
         kept[costs.argmin()] = False

@@ -9,7 +9,8 @@ from batchscope.engine.build import LoadedModel
 from batchscope.engine.executors import simulated
 from batchscope.engine.simulator.calibration import calibrate
 from batchscope.engine.simulator.estimate import profile_for
-from batchscope.engine.simulator.profile import write_profile
+from batchscope.engine.simulator.profile import StepMemory, write_profile
+from batchscope.engine.simulator.step_time import step_bytes
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from tests.support.models import save_random_llama
@@ -24,7 +25,7 @@ class MadeUpDevice:
     def ms(self, shape):
         tiles = math.ceil(shape.rows / 64) * 64
         matmuls = math.hypot(4.6, 0.02 * tiles) + math.hypot(0.35, 0.0016 * shape.yields)
-        kv_ms = (shape.decode_kv_tokens + shape.prompt_kv_tokens) * 4.3e-5
+        kv_ms = (shape.decode_kv_tokens - 0.6 * shape.reread_kv_tokens + shape.prompt_kv_tokens) * 4.3e-5
         return matmuls + kv_ms + shape.seen_pairs * (1.3e-6 if shape.has_long_prompts else 2.5e-6)
 
 
@@ -82,6 +83,7 @@ def test_calibration_covers_graphs_long_prompts_and_the_host(profiles):
             {"concurrency": 40, "isl": "50", "osl": "50-200"},
             {"max_kv_tokens": 3000, "policy": "max_utilization"},
         ),
+        ({"concurrency": 50, "isl": "2500", "osl": "40-90", "prefix_tokens": 2300, "prefixes": 3}, {}),
         ({"concurrency": 40, "isl": "4000", "osl": "30"}, {"max_num_tokens": 600_000}),
     ],
 )
@@ -130,3 +132,11 @@ def test_a_cpu_is_calibrated_tuned_and_verified(tmp_path):
         assert predicted["simulated"] and not measured["simulated"]
         assert predicted["output_tokens"] == measured["output_tokens"] == 8 * 32
         assert measured["engine"]["max_num_tokens"] == each["settings"]["max_num_tokens"]
+
+
+def test_long_steps_take_the_memory_that_the_longest_measured_ones_imply():
+    sizes = [(512, 256), (4096, 256), (4096, 2048), (16_384, 256), (32_768, 256)]
+    points = [StepMemory(*size, max(0.6 + size[1] / 4096, size[0] / 16_384)) for size in sizes]
+    profile = msgspec.structs.replace(profile_for(EngineSettings()), step_memory=points)
+    assert step_bytes(profile, 262_144, 256) == pytest.approx(16 << 30)
+    assert step_bytes(profile, 512, 256) == pytest.approx(0.66 * 2**30, rel=0.1)
