@@ -39,6 +39,7 @@ class Tally:
         self.count = self.resent = self.input_tokens = self.asked_input_tokens = self.asked_output_tokens = 0
         self.failures: Counter[Failure] = Counter()
         self.first_failed: RequestRecord | None = None
+        self.last_failed: RequestRecord | None = None
         self.input_estimated = self.output_estimated = False
 
     @property
@@ -51,7 +52,7 @@ class Tally:
         start_s, first_s, last_s, tokens = record.start_s, np.nan, np.nan, np.nan
         if record.failure:
             self.failures[record.failure] += 1
-            self.first_failed = self.first_failed or record
+            self.first_failed, self.last_failed = self.first_failed or record, record
         else:
             tokens = record.output_tokens
             if chunks_ms := record.chunks_ms:

@@ -21,6 +21,12 @@ class ServerError(BatchscopeError):
     exit_status = 3
 
 
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:  # a full disk, a folder that cannot be written
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
+
+
 def refuse_newer_format(place: object, version: int, supported: int) -> None:
     if version > supported:
         raise InputError(

@@ -1,7 +1,11 @@
-"""Plain text for the terminal."""
+"""Plain text for the terminal, and the signals that come from it."""
 
+import contextlib
 import re
+import signal
 import sys
+from collections.abc import Iterator
+from types import FrameType
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -14,3 +18,20 @@ def printable(text: str) -> str:
 def notify(message: str) -> None:
     """Progress goes to stderr: stdout is for results."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def termination_as_interrupt() -> Iterator[None]:
+    """A `kill` or a closed terminal then ends things in order, as Ctrl-C does."""
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        handler = signal.getsignal(signal.SIGINT)  # asyncio's cancels its task
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # only the main thread may
+            for number in numbers:
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield

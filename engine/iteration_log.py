@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from io import RawIOBase
+from io import FileIO
 from pathlib import Path
 from typing import Self
 
@@ -14,10 +14,11 @@ from batchscope.errors import InputError, ServerError
 from batchscope.records import triton
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
+from batchscope.records.stored import append_whole
 
 
 class IterationLog:
-    def __init__(self, stream: RawIOBase, log_format: LogFormat) -> None:
+    def __init__(self, stream: FileIO, log_format: LogFormat) -> None:
         self._stream = stream
         self._format = log_format
 
@@ -43,7 +44,7 @@ class IterationLog:
 
     def _write_line(self, line: bytes) -> None:
         try:
-            self._stream.write(line + b"\n")
+            append_whole(self._stream, line + b"\n")
         except OSError as error:
             raise ServerError(f"Cannot write the iteration log: {error.strerror}.") from error
 

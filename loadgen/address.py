@@ -1,16 +1,24 @@
 """Where a server is, and the credentials to reach it with. Nothing is ever sent to another address."""
 
+import contextlib
 import http.client
 import os
 import re
+import socket
 import ssl
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 from urllib.parse import SplitResult, quote, urlsplit
+
+from msgspec import structs
 
 from batchscope.errors import InputError, ServerError
 from batchscope.records.settings import LoadSettings
 
+HIDDEN = "(hidden)"
+_SECRET_NAME = re.compile(r"(?i)api.?key|secret|passw|authorization|^(access.?|auth.?)?token$|^key$")
 _KEY_VARIABLES = ("BATCHSCOPE_API_KEY", "OPENAI_API_KEY")
 _HEADER = re.compile(r"\s*([\w!#%&'*+.^`|~-]+)\s*:\s*([^\r\n\0]*?)\s*", re.ASCII)
 _PROBE_TIMEOUT_S = 15
@@ -41,8 +49,24 @@ def key_variable(load: LoadSettings) -> str | None:
     return load.api_key_env or None
 
 
-def hide_headers(headers: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"{header.partition(':')[0]}: (hidden)" for header in headers)
+def without_secrets(load: LoadSettings) -> LoadSettings:
+    """As it may be stored."""
+
+    def hidden(fields: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: HIDDEN if _SECRET_NAME.search(name) else hidden(value) if isinstance(value, dict) else value
+            for name, value in fields.items()
+        }
+
+    headers = tuple(f"{header.partition(':')[0]}: {HIDDEN}" for header in load.header)
+    return structs.replace(load, header=headers, extra_body=hidden(load.extra_body))
+
+
+def reason_of(error: Exception) -> str:
+    """asyncio words a refused connection as "Connect call failed"."""
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or str(error)[:200] or type(error).__name__
 
 
 @dataclass
@@ -50,6 +74,7 @@ class Address:
     parts: SplitResult
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     ca_file: str | None = None
+    query: str = field(default="", repr=False)  # it may hold a key, so it is no part of `url`
 
     def __post_init__(self) -> None:
         self.tls: ssl.SSLContext | None = None
@@ -86,34 +111,64 @@ class Address:
         return self.parts.port or (443 if self.tls else 80)
 
     def get(self, path: str = "", timeout_s: float = _PROBE_TIMEOUT_S) -> tuple[int, bytes]:
-        """Blocks. It follows no redirect and uses no proxy."""
+        """Blocks, for `timeout_s` in all. It follows no redirect and uses no proxy."""
         if self.tls:
             connection: http.client.HTTPConnection = http.client.HTTPSConnection(
                 self.host, self.port, timeout=timeout_s, context=self.tls
             )
         else:
             connection = http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)
+        target = (self.parts.path + path or "/") + f"?{self.query}" * bool(self.query)
         try:
-            headers = {name: value.encode() for name, value in self.headers.items()}
-            connection.request("GET", self.parts.path + path or "/", headers=headers)
-            response = connection.getresponse()
-            return response.status, response.read(_LARGEST_PROBE_BYTES)
+            connection.connect()
+            with _cut_after(connection.sock, timeout_s):
+                headers = {name: value.encode() for name, value in self.headers.items()}
+                connection.request("GET", target, headers=headers)
+                response = connection.getresponse()
+                return response.status, response.read(_LARGEST_PROBE_BYTES)
         except ssl.SSLCertVerificationError as error:
             raise InputError(
                 f"The certificate of {self.url} is not trusted: {error.verify_message}. Give --ca-file."
             ) from error
+        except TimeoutError as error:
+            raise ServerError(f"{self.url}{path} gave no complete answer in {timeout_s:g} s.") from error
         except (OSError, http.client.HTTPException) as error:
-            reason = self.redact(str(error)[:200]) or "no answer in time"
-            raise ServerError(f"Cannot reach {self.url}{path}: {reason}.") from error
+            raise ServerError(f"Cannot reach {self.url}{path}: {self.redact(reason_of(error))}.") from error
         finally:
             connection.close()
 
     def redact(self, text: str) -> str:
-        """Some servers repeat a wrong key in their error."""
-        for value in self.headers.values():
+        """Some servers repeat a wrong key in their error, which may then have been cut short."""
+        for value in (*self.headers.values(), self.query):
             if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "(hidden)")
+                text = text.replace(secret, HIDDEN)
+                at = text.find(secret[:_SHORTEST_SECRET], max(0, len(text) - len(secret)))
+                text = text[:at] + HIDDEN if at >= 0 and secret.startswith(text[at:]) else text
         return text
+
+
+@contextlib.contextmanager
+def _cut_after(stream: socket.socket, timeout_s: float) -> Iterator[None]:
+    """A socket's own timeout begins again with each byte, so a reply that drips would never meet it."""
+    was_cut = threading.Event()
+
+    def cut() -> None:
+        was_cut.set()
+        with contextlib.suppress(OSError):
+            stream.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(timeout_s, cut)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    except Exception:
+        if not was_cut.is_set():
+            raise
+    finally:
+        timer.cancel()
+    if was_cut.is_set():
+        raise TimeoutError
 
 
 def _variable(name: str) -> str:

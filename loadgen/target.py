@@ -15,7 +15,8 @@ from batchscope.records.iteration import EngineInfo
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import LoadSettings
 
-_DOWN_STATUSES = (502, 503, 504)
+NO_REDIRECTS = "Redirects are not followed, so that a key goes nowhere else. Give the final address as --url."
+_DOWN_STATUSES, _TOO_MANY = (502, 503, 504), 429
 _TRITON_MODELS = ["ensemble", "tensorrt_llm_bls"]
 _OWNERS = {
     "batchscope": ServerKind.BATCHSCOPE,
@@ -75,6 +76,10 @@ def discover(url: str, load: LoadSettings) -> Target:
     answer = f"{base}/v1/models answered {status} ({address.redact(error_text(body))})"
     if status in _DOWN_STATUSES:
         raise ServerError(f"The server is not ready: {answer}.")
+    if 300 <= status < 400 and not (protocol and model):
+        raise InputError(f"{base}/v1/models answered {status}. {NO_REDIRECTS}")
+    if status == _TOO_MANY and not (protocol and model):
+        raise ServerError(f"The server is turning requests away: {answer}.")
     if status in (401, 403) and not (protocol and model):
         raise InputError(f"{answer}. Put the key in BATCHSCOPE_API_KEY, or give --api-key-env or --header.")
     listed = _listed_model(_object(status, body), model)

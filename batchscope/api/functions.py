@@ -15,17 +15,22 @@ from batchscope.workflows.subjects import read_subject
 
 
 def sweep(
-    *, scenario: PathLike | None = None, out: PathLike | None = None, **options: Unpack[SweepOptions]
+    *,
+    scenario: PathLike | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    **options: Unpack[SweepOptions],
 ) -> Run:
     """Load `url`, or else the built-in engine, at each level, as `diagnose sweep` does.
 
     Each flag is a keyword: `sweep(url="http://127.0.0.1:8000", concurrency=[1, 50, 100], isl=512)`.
     """
     from batchscope.workflows import sweep as workflow
-    from batchscope.workflows.scenario import settle
+    from batchscope.workflows.resume import settle_sweep
 
-    settled = settle(_path(scenario), *as_flags(options, SweepOptions.__annotations__))
-    return load(workflow.sweep(settled, _path(out)).folder)
+    flags = as_flags(options, SweepOptions.__annotations__)
+    settled, folder = settle_sweep(_path(scenario), *flags, _path(out), resume=resume)
+    return load(workflow.sweep(settled, folder, resume=resume).folder)
 
 
 def tune(

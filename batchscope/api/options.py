@@ -33,6 +33,7 @@ class _Shared(TypedDict, total=False):
     model: str | None
     stream: bool
     timeout: float
+    stall_timeout: float
     api_key_env: str
     header: Mapping[str, str] | Iterable[str]
     extra_body: Mapping[str, Any]

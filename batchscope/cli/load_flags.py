@@ -33,6 +33,7 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
     "protocol": (WireProtocol, option("The wire format.", "detected")),
     "stream": (bool, option("Stream the replies.", "on")),
     "timeout": (float, option("Seconds until a request counts as failed.", "600")),
+    "stall_timeout": (float, option("The same, while the server sends nothing at all.", "60, if streaming")),
     "api_key_env": (str, option("The variable with the key.", "BATCHSCOPE_API_KEY, OPENAI_API_KEY", "NAME")),
     "header": (
         list[str],

@@ -20,15 +20,18 @@ from locust.runners import MasterRunner, WorkerRunner
 from batchscope.cli.flags import ENGINE_FLAGS
 from batchscope.cli.load_flags import LOAD_FLAGS
 from batchscope.cli.output import print_sweep
-from batchscope.errors import BatchscopeError, InputError
+from batchscope.errors import BatchscopeError, InputError, describe
 from batchscope.loadgen.drivers.locust_master import LocustDriver, Workers
 from batchscope.loadgen.drivers.locust_worker import LlmUser, Worker
 from batchscope.records.choices import WireProtocol
+from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import Scenario
 from batchscope.terminal import printable
+from batchscope.workflows.locust_launch import SCENARIO_VARIABLE
 from batchscope.workflows.locust_users import UserLevels
+from batchscope.workflows.outcome import claim_folder, conclude
 from batchscope.workflows.scenario import settle
-from batchscope.workflows.session import Session, conclude, open_session
+from batchscope.workflows.session import Session, open_session
 from batchscope.workflows.sweep import Levels
 
 __all__ = ["LlmUser"]
@@ -62,9 +65,18 @@ class _Test:
                     or "grpc" in (scenario.load.url or "")[:4]
                 ):
                     _let_grpc_yield()
-                self._session = self._stack.enter_context(open_session(scenario, out))
+                self._session = self._stack.enter_context(self._opened(scenario, out))
             return True
         return False
+
+    @contextlib.contextmanager
+    def _opened(self, scenario: Scenario, out: Path | None) -> Iterator[Session]:
+        is_claimed = self._options.for_sweep  # by `diagnose sweep`
+        with (
+            contextlib.nullcontext(RunFolder(out)) if out and is_claimed else claim_folder(out) as run,
+            open_session(scenario, run) as session,
+        ):
+            yield session
 
     @property
     def is_stepped(self) -> bool:
@@ -115,7 +127,7 @@ class _Test:
     def _scenario(self) -> Scenario:
         options = self._options
         if options.for_sweep:
-            return msgspec.json.decode(Path(options.for_sweep).read_bytes(), type=Scenario)
+            return msgspec.json.decode(os.environ[SCENARIO_VARIABLE], type=Scenario)
         load, engine = (
             {n: v for n in names if (v := getattr(options, n)) not in ("", None)}
             for names in (_LOAD, _ENGINE)
@@ -131,9 +143,10 @@ class _Test:
         except (BatchscopeError, OSError) as error:
             self._environment.process_exit_code = getattr(error, "exit_status", InputError.exit_status)
             if self._options.for_sweep:
-                Path(self._options.for_sweep).with_name("error").write_text(printable(str(error)))
+                with contextlib.suppress(OSError):
+                    Path(self._options.for_sweep).write_text(printable(describe(error)))
             else:
-                _log.error(printable(str(error)))
+                _log.error(printable(describe(error)))
 
 
 def _let_grpc_yield() -> None:

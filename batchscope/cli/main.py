@@ -16,8 +16,8 @@ from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
 from batchscope.cli.tune import tune
-from batchscope.errors import BatchscopeError, InputError
-from batchscope.terminal import notify
+from batchscope.errors import BatchscopeError, InputError, describe
+from batchscope.terminal import notify, termination_as_interrupt
 
 _INTERRUPTED = 130
 
@@ -47,12 +47,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     try:
-        app(prog_name="diagnose")
-    except BatchscopeError as error:
-        notify(f"error: {error}")
-        sys.exit(error.exit_status)
-    except OSError as error:  # a full disk, a folder that cannot be written
-        notify(f"error: {error}")
-        sys.exit(InputError.exit_status)
+        with termination_as_interrupt():
+            app(prog_name="diagnose")
+    except (BatchscopeError, OSError) as error:
+        notify(f"error: {describe(error)}")
+        sys.exit(getattr(error, "exit_status", InputError.exit_status))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

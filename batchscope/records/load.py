@@ -81,6 +81,7 @@ class Audit(Struct, frozen=True, kw_only=True):
     delivered_concurrency: float | None = None
     late_share: float | None = None  # of an open loop's requests
     resent: int = 0
+    gave_up: bool = False  # on a server that had stopped answering
     problems: list[str] = []  # why the level is invalid
 
 

@@ -1,6 +1,7 @@
 """The folder that a sweep leaves behind. docs/formats.md describes the format."""
 
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
@@ -8,15 +9,17 @@ from typing import Self
 import msgspec
 
 from batchscope.errors import refuse_newer_format
+from batchscope.records import stored
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import EngineInfo, Iteration
 from batchscope.records.load import Level, RequestRecord
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings, LoadSettings
-from batchscope.records.stored import Versioned, append_line, decode, make_folder, read_lines, write_json
+from batchscope.records.stored import Versioned, append_line, decode, read_lines, write_json
 
 FORMAT_VERSION = 1
 _LONGEST_RECORD_BYTES = 1 << 21
+_LEVEL = re.compile(rb'(?m)^\{"level": ?(\d{1,9})')
 _HEADER_START = b'{"batchscope_iteration_log"'
 
 
@@ -31,6 +34,7 @@ class Manifest(Versioned, frozen=True, kw_only=True):
     server: ServerKind | None = None
     prompt_seed: int | None = None
     caption: str = ""
+    resumed: tuple[str, ...] = ()  # when
 
 
 class RunFolder:
@@ -41,25 +45,61 @@ class RunFolder:
         self.plot_path = path / "sweep.png"
         self._manifest_path = path / "run.json"
         self._requests_path = path / "requests.jsonl"
+        self._unfinished_path = path / "unfinished.jsonl"
         self._levels_path = path / "levels.jsonl"
         self._findings_path = path / "findings.json"
         self._server_path = path / "server.json"
 
     @classmethod
-    def create(cls, path: Path | None) -> Self:
-        path, made_by_us = make_folder(path)
+    def create(cls, path: Path | None, *, resume: bool = False) -> Self:
+        """With `resume`, what an earlier sweep left there is taken up, if it left anything."""
+        if resume and path and ((run := cls(path)).exists() or run._has_only_begun()):
+            return run
+        path, made_by_us = stored.make_folder(path)
         return cls(path, made_by_us=made_by_us)
 
     def exists(self) -> bool:
         return self._manifest_path.is_file()
 
+    def _has_only_begun(self) -> bool:
+        return self.iterations_path.is_file() and list(self.path.iterdir()) == [self.iterations_path]
+
     def discard_if_unused(self) -> None:
         """A sweep that measured nothing must not block the same --out on the next try."""
-        if all(record.failure for record in self.iter_requests()):
+        is_kept = self._unfinished_path.exists() or self._levels_path.exists()
+        if not is_kept and all(record.failure for record in self.iter_requests()):
             for path in (self._manifest_path, self.iterations_path, self._requests_path, self._server_path):
                 path.unlink(missing_ok=True)
             if self._made_by_us and not any(self.path.iterdir()):
                 self.path.rmdir()
+
+    def drop_half_lines(self) -> None:
+        for path in (self._requests_path, self._levels_path, self.iterations_path, self._unfinished_path):
+            stored.drop_half_line(path)
+
+    def set_unfinished_aside(self) -> None:
+        """A level that was cut short runs again whole, so its first requests move to their own file."""
+        if not self.requests_bytes:
+            return
+        finished, size = len(self.read_levels()), 0
+        with self._requests_path.open("r+b") as stream:
+            for line in stream:
+                if (found := _LEVEL.match(line)) and int(found[1]) >= finished:
+                    with self._unfinished_path.open("ab") as aside:
+                        stream.seek(size)
+                        shutil.copyfileobj(stream, aside)
+                    stream.truncate(size)
+                    break
+                size += len(line)
+        for path in (self._findings_path, self.plot_path):
+            path.unlink(missing_ok=True)
+
+    def count_requests(self) -> int:
+        count = 0
+        for path in filter(Path.exists, (self._requests_path, self._unfinished_path)):
+            with path.open("rb") as stream:
+                count += sum(1 for _ in stream)
+        return count
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self._manifest_path, manifest)
@@ -74,10 +114,7 @@ class RunFolder:
         write_json(self._findings_path, list(findings))
 
     def write_server_logs(self, logs: list[ServerLog]) -> None:
-        """Replaced whole, so that a kill leaves the one before."""
-        draft = self._server_path.with_suffix(".part")
-        draft.write_bytes(msgspec.json.encode(logs))
-        draft.replace(self._server_path)
+        stored.write_whole(self._server_path, msgspec.json.encode(logs))
 
     def read_server_logs(self) -> list[ServerLog]:
         path = self._server_path
@@ -105,9 +142,7 @@ class RunFolder:
             return False
         with self._requests_path.open("rb") as stream:
             stream.seek(max(0, size - _LONGEST_RECORD_BYTES))
-            return any(
-                int(level) >= levels for level in re.findall(rb'(?m)^\{"level": ?(\d+)', stream.read())
-            )
+            return any(int(level) >= levels for level in _LEVEL.findall(stream.read()))
 
     def iter_iterations(self) -> Iterator[Iteration]:
         return read_lines(self.iterations_path, Iteration, skip=_HEADER_START)

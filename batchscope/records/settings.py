@@ -76,6 +76,7 @@ class LoadSettings(Struct, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool = True
     timeout_s: Seconds = field(default=600.0, name="timeout")
+    stall_timeout_s: Seconds | None = field(default=None, name="stall_timeout")
     api_key_env: str | None = None
     header: tuple[str, ...] = ()
     extra_body: dict[str, Any] = {}

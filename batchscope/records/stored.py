@@ -1,8 +1,13 @@
 """The folders and JSON files that results are kept in."""
 
+import contextlib
 import itertools
+import mmap
+import os
+import sys
 from collections.abc import Iterator
 from datetime import datetime
+from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,16 +25,43 @@ class Versioned(msgspec.Struct, frozen=True):
 
 def make_folder(path: Path | None) -> tuple[Path, bool]:
     """`path`, or else a new folder under runs/, and whether it is new. One that holds anything is refused."""
-    if path is None:
-        path = unused(RUNS / f"{datetime.now():%Y%m%d-%H%M%S}")
+    chosen = path or unused(RUNS / f"{datetime.now():%Y%m%d-%H%M%S}")
     try:
-        is_new = not path.exists()
-        path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
-            raise InputError(f"{path} is not empty. Choose another --out, or remove it first.")
+        try:
+            chosen.mkdir(parents=True)
+            return chosen, True
+        except FileExistsError:
+            if path is None and chosen.exists():  # another run has just taken the name
+                return make_folder(None)
+        if any(chosen.iterdir()):
+            hint = (
+                " Add --resume to go on with it, or choose" if (chosen / "run.json").exists() else " Choose"
+            )
+            raise InputError(f"{chosen} is not empty.{hint} another --out.")
     except OSError as error:
-        raise InputError(f"Cannot make the run folder {path}: {error.strerror}.") from error
-    return path, is_new
+        raise InputError(f"Cannot make the run folder {chosen}: {error.strerror}.") from error
+    return chosen, False
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The system lifts the lock however its holder ends."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"{folder} is being written by another process.") from error
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def unused(path: Path) -> Path:
@@ -39,18 +71,45 @@ def unused(path: Path) -> Path:
 
 def drop_half_line(path: Path) -> None:
     """What is appended next must not be joined to what a kill left unfinished."""
-    if path.exists():
+    if path.exists() and path.stat().st_size:
         with path.open("r+b") as stream:
-            stream.truncate(stream.read().rfind(b"\n") + 1)
+            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                size = data.rfind(b"\n") + 1
+            stream.truncate(size)
 
 
 def write_json(path: Path, value: object) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A kill or a full disk leaves the file as it was."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def append_line(path: Path, value: object) -> None:
-    with path.open("ab") as stream:
-        stream.write(msgspec.json.encode(value) + b"\n")
+    with path.open("ab", buffering=0) as stream:
+        append_whole(stream, msgspec.json.encode(value) + b"\n")
+
+
+def append_whole(stream: FileIO, data: bytes) -> None:
+    """All or nothing: on a full disk, part of a line would spoil the next one."""
+    written = 0
+    try:
+        while written < len(data):
+            written += stream.write(data[written:] if written else data)
+    except OSError as error:
+        with contextlib.suppress(OSError):  # a pipe cannot take anything back
+            stream.truncate(os.fstat(stream.fileno()).st_size - written)
+        raise OSError(error.errno, error.strerror, str(stream.name)) from error
 
 
 def read_lines(path: Path, kind: type[T], from_byte: int = 0, *, skip: bytes | None = None) -> Iterator[T]:
@@ -72,5 +131,5 @@ def read_lines(path: Path, kind: type[T], from_byte: int = 0, *, skip: bytes | N
 def decode(text: bytes, kind: type[T], place: str) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{place} is damaged, or is not part of a run folder: {error}.") from error

@@ -17,6 +17,7 @@ from batchscope.records.load import Level
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings
 from batchscope.workflows import search
+from batchscope.workflows.plans import next_value
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,8 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
         levels = runs[0].levels if len(runs) == 1 else None
         return Analysis(diagnose_curves(imported, logs, clients), levels, files, imported=runs)
     findings = diagnose(Evidence(logs, levels or [], tables, clients, server))
-    if (
-        findings
-        and inputs.run
-        and manifest
-        and _ended_early(inputs.run, manifest.load, done := len(levels or []))
-    ):
+    if findings and inputs.run and manifest and is_unfinished(inputs.run, manifest.load, levels or []):
+        done = len(levels or [])
         findings = with_early_end(findings, done, (x for x in inputs.run.iter_requests() if x.level >= done))
     # The server's side is taken to be of the run folder.
     if findings := findings + diagnose_curves(imported, [], clients):
@@ -123,9 +120,8 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
     raise InputError(_describe_nothing(files))
 
 
-def _ended_early(run: RunFolder, load: LoadSettings, finished: int) -> bool:
-    planned = () if load.search else load.concurrency or load.rate or load.speedup or ()
-    return finished < len(planned) or run.has_requests_past(finished)
+def is_unfinished(run: RunFolder, load: LoadSettings, levels: list[Level]) -> bool:
+    return next_value(load, levels) is not None or run.has_requests_past(len(levels))
 
 
 def imported_curves(files: list[InputFile]) -> list[Imported]:

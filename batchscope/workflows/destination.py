@@ -29,6 +29,7 @@ _STORED = {
         "server.json",
         "levels.jsonl",
         "requests.jsonl",
+        "unfinished.jsonl",
         "iterations.jsonl",
     ),
     "tune.json": ("tune.json", "result.json", "trials.jsonl", "verified.jsonl"),

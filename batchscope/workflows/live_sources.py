@@ -1,25 +1,22 @@
 """Inputs that keep giving: a growing file, a pipe, a metrics URL."""
 
 import base64
-import http.client
 import os
 import queue
 import stat
 import sys
 import threading
 import time
-import urllib.error
-import urllib.parse
-import urllib.request
 from pathlib import Path
 from typing import IO, Protocol
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.readers.text import BLOCK_BYTES, GZIP_MAGIC, Decoder
 from batchscope.errors import InputError, ServerError
+from batchscope.loadgen.address import Address, parse_url
 
 _TIMEOUT_S = 10
-_LARGEST_REPLY_BYTES = 1 << 26
 _MOST_QUEUED_READS = 256
 
 
@@ -132,51 +129,34 @@ class Pipe:
             self._reads.put(b"")
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Only the address that the user named is contacted."""
-
-    def redirect_request(self, *arguments: object, **options: object) -> None:
-        return None
-
-
 class MetricsUrl:
     has_ended = False
 
     def __init__(self, url: str) -> None:
         try:
-            parts = urllib.parse.urlsplit(url)
-            if not parts.hostname or parts.port == 0:
-                raise ValueError("it has no host")
+            parts = urlsplit(url)
         except ValueError as error:
-            raise InputError(f"That is not a valid URL: {error}.") from error
-        credentials, _, address = parts.netloc.rpartition("@")
-        parts = parts._replace(netloc=address, path="/metrics" if parts.path in ("", "/") else parts.path)
-        self._request = urllib.request.Request(parts.geturl())
-        if credentials:
-            token = base64.b64encode(urllib.parse.unquote_to_bytes(credentials)).decode()
-            self._request.add_header("Authorization", f"Basic {token}")
-        self.file = InputFile(parts._replace(query="", fragment="").geturl())  # a query may hold a key
-        self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({}))
+            raise InputError("A URL must be an address such as http://127.0.0.1:8000.") from error
+        credentials, _, host = parts.netloc.rpartition("@")
+        bare = parse_url(parts._replace(netloc=host, query="").geturl(), "A URL")
+        token = base64.b64encode(unquote_to_bytes(credentials)).decode()
+        self._address = Address(
+            bare._replace(path=bare.path or "/metrics"),
+            {"Authorization": f"Basic {token}"} if credentials else {},
+            query=quote(parts.query, safe="=&%+/:,[]"),
+        )
+        self.file = InputFile(self._address.url)
 
     def poll(self) -> None:
-        name = self.file.source
-        try:
-            with self._opener.open(self._request, timeout=_TIMEOUT_S) as reply:
-                body = reply.read(_LARGEST_REPLY_BYTES)
-        except urllib.error.HTTPError as error:
-            if error.code in (404, 501):
-                raise InputError(
-                    f"{name} answered {error.code}. llama-server needs --metrics, SGLang "
-                    "--enable-metrics, and "
-                    "Triton serves them on port 8002."
-                ) from error
-            raise (ServerError if error.code >= 500 else InputError)(
-                f"{name} answered {error.code}."
-            ) from error
-        except (http.client.InvalidURL, UnicodeError) as error:
-            raise InputError(f"{name} is not a valid URL.") from error
-        except (OSError, http.client.HTTPException) as error:
-            raise ServerError(f"Cannot read {name}: {getattr(error, 'reason', error)}.") from error
+        status, body = self._address.get(timeout_s=_TIMEOUT_S)
+        answer = f"{self.file.source} answered {status}."
+        if status in (404, 501):
+            raise InputError(
+                f"{answer} llama-server needs --metrics, SGLang --enable-metrics, and Triton serves them on "
+                "port 8002."
+            )
+        if status != 200:
+            raise (ServerError if status >= 500 else InputError)(answer)
         self.file.metrics.clock_s = time.time()
         self.file.add(Decoder().decode(body, final=True))
         self.file.finish()

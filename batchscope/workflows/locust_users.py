@@ -60,7 +60,7 @@ class UserLevels:
         for index, level in enumerate(self._levels):
             if level.tally.count:
                 if not any(other.tally.completed for other in self._levels):
-                    self._session.check_server(level.tally)
+                    self._session.check_server(level.tally, level.audit)
                 plan = Plan(level=index, concurrency=level.users)
                 self._session.finish_level(plan, level.tally, level.audit, level.from_byte)
 

@@ -4,14 +4,27 @@ import math
 
 from msgspec import structs
 
-from batchscope.records.load import Plan
-from batchscope.records.settings import LoadSettings
+from batchscope.records.load import Level, Plan
+from batchscope.records.settings import MOST_CLIENTS, LoadSettings
 from batchscope.terminal import notify
+from batchscope.workflows import search
 
 LEAST_GAP_S = 0.0006  # between two starts: about what a request costs the client and the server to begin
 _ROUNDS, _LEAST_REQUESTS = 3, 8
 _CPU_ROUNDS, _CPU_LEAST_REQUESTS = 2, 4
 _OPEN_LOOP_S = 20
+_MOST_SEARCHED = 4096
+
+
+def next_value(load: LoadSettings, done: list[Level]) -> float | None:
+    """The next level's clients, rate or speed. None when the sweep is over."""
+    stated = load.rate or load.concurrency or load.speedup or ()
+    if load.search is None:
+        return stated[len(done)] if len(done) < len(stated) else None
+    if not done:
+        return min(stated, default=1)
+    most = max(stated) if len(stated) > 1 else max((_MOST_SEARCHED, *stated))
+    return search.next_load(load.search, done, min(most, MOST_CLIENTS))
 
 
 def plan_level(load: LoadSettings, level: int, value: float, *, replays: bool, on_cpu: bool) -> Plan:

@@ -20,8 +20,11 @@ Flags = dict[str, Any]  # by scenario key; only those that the user gave
 _LEVEL_KEYS = ("concurrency", "rate", "speedup")
 
 
-def settle(path: Path | None, load_flags: Flags, engine_flags: Flags) -> Scenario:
-    scenario = read_yaml(path, Scenario, _accept_shorthand) if path else Scenario()
+def settle(
+    path: Path | None, load_flags: Flags, engine_flags: Flags, base: Scenario | None = None
+) -> Scenario:
+    """`base` stands in where there is no file."""
+    scenario = read_yaml(path, Scenario, _accept_shorthand) if path else base or Scenario()
     # Levels given as flags replace the file's, of whatever kind.
     cleared = dict.fromkeys(_LEVEL_KEYS) if load_flags.keys() & _LEVEL_KEYS else {}
     if "header" in load_flags:

@@ -27,8 +27,12 @@ def _amount(level: Level) -> float:
 
 def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
     """None when the search is over."""
-    if len(levels) >= _MOST_LEVELS:
-        return None
+    wanted = _wanted_load(kind, levels, most) if len(levels) < _MOST_LEVELS else None
+    # An invalid level does not narrow the search, which would ask for it again and again.
+    return None if wanted in [_amount(level) for level in levels] else wanted
+
+
+def _wanted_load(kind: Search, levels: list[Level], most: float) -> float | None:
     is_whole = not (levels[0].rate or levels[0].speedup)
     low, high, is_bounded = _bracket(kind, levels)
     if not is_bounded:

@@ -4,6 +4,7 @@ While load runs, bytes are only put aside: parsing them would delay the clients'
 """
 
 import contextlib
+import math
 import tempfile
 import threading
 from bisect import bisect_left
@@ -27,7 +28,7 @@ from batchscope.workflows.live_sources import Tail
 
 _INTERVAL_S = 0.4
 _LONG_RUN_S, _LONG_INTERVAL_S = 120, 2.0
-_SCRAPE_TIMEOUT_S = 5
+_SCRAPE_TIMEOUT_S, _STUCK_S = 5, 1
 _SETTINGS_PATHS = {
     ServerKind.LLAMACPP: ["/props"],
     ServerKind.SGLANG: ["/server_info", "/get_server_info"],
@@ -130,6 +131,8 @@ class ServerWatch:
             feed.read_old(tail)
             self._tail = tail, feed
         self._tail_lock = threading.Lock()
+        self._missed: list[str] = []  # why, for each scrape
+        self._asked_s = math.inf  # of the scrape that is under way
         for work in (self._scrape, self._follow, self._fetch_settings):
             threading.Thread(target=self._quietly, args=(work,), daemon=True).start()
         stack.callback(self._stopped.set)
@@ -140,6 +143,9 @@ class ServerWatch:
 
     def warn_of_silence(self, load: LoadSettings) -> None:
         """A source that the user named, and that gave nothing, is most likely the wrong one."""
+        is_stuck = now_s() - self._asked_s > _STUCK_S
+        if self._metrics and (missed := self._missed + ["It was still not answering at the end."] * is_stuck):
+            notify(f"warning: {self._metrics.url} missed {len(missed):,} of its scrapes. {missed[0]}")
         has_samples = any(log.samples for log in self.logs())
         for name, feed in (
             (load.metrics_url, self._metrics_feed),
@@ -169,8 +175,12 @@ class ServerWatch:
         return self._feeds[-1]
 
     def _quietly(self, work: Callable[[], None]) -> None:
-        with contextlib.suppress(BatchscopeError, ValueError):  # the spool closes when the sweep ends
+        try:
             work()
+        except (BatchscopeError, ValueError):  # the spool closes when the sweep ends
+            pass
+        except OSError as error:
+            notify(f"warning: the server's side is no longer recorded: {error.strerror}.")
 
     def _ticks(self) -> Iterator[None]:
         start_s = now_s()
@@ -181,12 +191,18 @@ class ServerWatch:
         if self._metrics is None or self._metrics_feed is None:
             return
         for _ in self._ticks():
-            with contextlib.suppress(BatchscopeError):  # a busy server may miss a scrape
+            self._asked_s = now_s()
+            try:
                 status, body = self._metrics.get(timeout_s=_SCRAPE_TIMEOUT_S)
-                if status == 200:
-                    self._metrics_feed.put(body, now_s())
-                elif status < 500 or status == 501:
-                    return
+            except BatchscopeError as error:  # a busy server may miss a scrape
+                self._missed.append(str(error))
+                continue
+            finally:
+                self._asked_s = math.inf
+            if status == 200:
+                self._metrics_feed.put(body, now_s())
+            elif (status < 500 and status != 429) or status == 501:
+                return
 
     def _follow(self) -> None:
         for _ in self._ticks() if self._tail else ():

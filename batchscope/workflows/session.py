@@ -3,30 +3,28 @@
 import contextlib
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import structs
 
 from batchscope.analysis.audit import is_distorted
-from batchscope.analysis.curve import Series
 from batchscope.analysis.levels import summarize_level
 from batchscope.analysis.tally import Tally
 from batchscope.engine.limits import Limits, RequestRefused
 from batchscope.engine.server.spawn import spawn_server
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import hide_headers, key_variable
+from batchscope.loadgen.address import key_variable, without_secrets
 from batchscope.loadgen.drivers.requester import Requester, Setup
-from batchscope.loadgen.target import discover
+from batchscope.loadgen.target import NO_REDIRECTS, discover
 from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Audit, Failure, Level, Plan
 from batchscope.records.run_folder import FORMAT_VERSION, Manifest, RunFolder
-from batchscope.records.settings import Scenario
+from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.records.slo import Slo
 from batchscope.terminal import notify
-from batchscope.workflows.analyze import Analysis, analyze
 from batchscope.workflows.environment import describe_environment
+from batchscope.workflows.resume import resumed_manifest
 from batchscope.workflows.search import describe_load
 from batchscope.workflows.server_watch import ServerWatch
 
@@ -38,43 +36,13 @@ class AllRefused(InputError):
     """The server is up, and will take none of these requests."""
 
 
-@dataclass(frozen=True)
-class Sweep:
-    folder: Path
-    caption: str
-    analysis: Analysis
-
-
 @contextlib.contextmanager
-def open_session(scenario: Scenario, out: Path | None) -> Iterator["Session"]:
-    run = RunFolder.create(out)
-    try:
-        with contextlib.ExitStack() as stack:
-            session = Session(stack, scenario, run)
-            yield session
-            session.watch.warn_of_silence(scenario.load)
-    except BaseException:
-        abandon(run)
-        raise
-
-
-def abandon(run: RunFolder) -> None:
-    run.discard_if_unused()
-    if run.exists():
-        notify(f"The requests so far are in {run.path}. Levels finished: {len(run.read_levels())}.")
-
-
-def conclude(run: RunFolder) -> Sweep:
-    # matplotlib is slow to load, so it must not come before the first request.
-    from batchscope.analysis.figures import throughput
-
-    analysis, caption = analyze([run.path]), run.read_manifest().caption
-    run.write_findings(analysis.findings)
-    if series := Series.of(levels := analysis.levels or []):
-        run.plot_path.write_bytes(
-            throughput.draw(series, levels, analysis.findings[0], caption).encode("png")
-        )
-    return Sweep(run.path, caption, analysis)
+def open_session(scenario: Scenario, run: RunFolder) -> Iterator["Session"]:
+    """A folder that holds a run already is resumed."""
+    with contextlib.ExitStack() as stack:
+        session = Session(stack, scenario, run)
+        yield session
+        session.watch.warn_of_silence(scenario.load)
 
 
 class Session:
@@ -93,12 +61,26 @@ class Session:
             )
             self._url = engine.grpc_url or engine.url
         target = discover(self._url, load)
+        earlier = run.read_manifest() if run.exists() else None
+        sent_before = run.count_requests()
         # A second sweep must not find the first one's prompts in a cache, unless the user asks for the same.
-        self.setup = Setup(load, target, secrets.randbits(48) if load.seed is None else load.seed)
+        seed = secrets.randbits(48) if load.seed is None else (load.seed + (sent_before << 20)) % 2**63
+        self.setup = Setup(load, target, seed, sent_before)
         self.requester = Requester(self.setup)
         self._check_lengths()
         self.watch = ServerWatch(stack, load, target, self.requester.address)
-        self._write_manifest(scenario)
+        self._earlier_logs = run.read_server_logs()
+        self._manifest = self._describe(scenario)
+        if earlier:
+            self._manifest = resumed_manifest(earlier, self._manifest, run.path)
+            run.set_unfinished_aside()
+        run.write_manifest(self._manifest)
+        at = f" from level {len(run.read_levels()) + 1}" if earlier else ""
+        notify(f"Sweeping {self._manifest.caption}{at}.")
+
+    def store_levels(self, load: LoadSettings) -> None:
+        stored = structs.replace(self._manifest.load, concurrency=load.concurrency, speedup=load.speedup)
+        self.run.write_manifest(structs.replace(self._manifest, load=stored))
 
     def label(self, plan: Plan) -> str:
         return (
@@ -106,17 +88,23 @@ class Session:
             + " (simulated)" * self.setup.target.simulated
         )
 
-    def check_server(self, tally: Tally) -> None:
-        if (failed := tally.first_failed) is None:
+    def check_server(self, tally: Tally, audit: Audit) -> None:
+        """Raises unless the level is one to keep."""
+        if not tally.count:
+            raise ServerError("The Locust workers were lost before any request had ended.")
+        if (first := tally.first_failed) is None or (last := tally.last_failed) is None:
             return
         if not tally.completed:
-            kind = AllRefused if failed.failure is Failure.REFUSED else ServerError
-            raise kind(f"Every request failed. The first: {failed.error}{self._hint(failed.error or '')}")
+            kind = AllRefused if first.failure is Failure.REFUSED else ServerError
+            raise kind(f"Every request failed. The first: {first.error}{self._hint(first.error or '')}")
         target = self.setup.target
         try:
             discover(self._url, structs.replace(self.load, protocol=target.protocol, model=target.model))
         except ServerError as error:
-            raise ServerError(f"The server went away in mid-level: {failed.error}") from error
+            raise ServerError(f"The server went away in mid-level: {first.error}. {error}") from error
+        if audit.gave_up:
+            back = " It answers again, so it may have restarted." * (last.failure is Failure.CONNECTION)
+            raise ServerError(f"The server stopped serving in mid-level: {last.error}.{back}")
 
     def finish_level(self, plan: Plan, tally: Tally, audit: Audit, from_byte: int) -> Level:
         """`from_byte` is where the level's records begin in the run folder."""
@@ -124,7 +112,7 @@ class Session:
         level = summarize_level(plan, tally, records, audit, self._slo, simulated=self.setup.target.simulated)
         self.run.append_level(level)
         if logs := self.watch.logs():
-            self.run.write_server_logs(logs)
+            self.run.write_server_logs(self._earlier_logs + logs)
         self._report(level, tally, self.label(plan))
         return level
 
@@ -142,11 +130,9 @@ class Session:
             except RequestRefused as error:
                 raise AllRefused(f"The engine cannot serve --isl {isl} --osl {osl}. {error}") from error
 
-    def _write_manifest(self, scenario: Scenario) -> None:
+    def _describe(self, scenario: Scenario) -> Manifest:
         load, target, workload = self.load, self.setup.target, self.requester.workload
-        load = structs.replace(
-            load, protocol=target.protocol, model=target.model, header=hide_headers(load.header)
-        )
+        load = structs.replace(without_secrets(load), protocol=target.protocol, model=target.model)
         if load.dataset:
             requests = f"the {len(workload.rows):,} requests of {Path(load.dataset).name}"
         else:
@@ -156,30 +142,33 @@ class Session:
         caption = f"{target.model} {place}, {requests}, {target.protocol}" + ", not streamed" * (
             not load.stream
         )
-        self.run.write_manifest(
-            Manifest(
-                format_version=FORMAT_VERSION,
-                created=datetime.now(UTC).isoformat(timespec="seconds"),
-                description=scenario.description,
-                simulated=target.simulated,
-                load=load,
-                engine=None if load.url else scenario.engine,
-                engine_info=target.engine_info,
-                environment=describe_environment(),
-                server=target.server,
-                prompt_seed=self.setup.prompt_seed,
-                caption=caption,
-            )
+        return Manifest(
+            format_version=FORMAT_VERSION,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            description=scenario.description,
+            simulated=target.simulated,
+            load=load,
+            engine=None if load.url else scenario.engine,
+            engine_info=target.engine_info,
+            environment=describe_environment(),
+            server=target.server,
+            prompt_seed=self.setup.prompt_seed,
+            caption=caption,
         )
-        notify(f"Sweeping {caption}.")
 
     def _hint(self, error: str) -> str:
         if name := next((name for name in _OPTIONAL_FIELDS if name in error), None):
             return f"""\nTo leave that field out, add --extra-body '{{"{name}": null}}'."""
         if error.startswith(("HTTP 401", "HTTP 403")):
             return "\nPut the key in BATCHSCOPE_API_KEY, or give --api-key-env or --header."
-        if error.startswith("HTTP 404") and self.setup.target.protocol is WireProtocol.OPENAI_COMPLETIONS:
-            return "\nCheck --model. A server that only chats needs --protocol openai-chat."
+        if error.startswith("HTTP 3"):
+            return f"\n{NO_REDIRECTS}"
+        if error.startswith("HTTP 429"):
+            return "\nThe server, or a gateway before it, limits its load. Send less, or raise that limit."
+        if error.startswith("HTTP 404"):
+            only_chats = " A server that only chats needs --protocol openai-chat."
+            is_plain = self.setup.target.protocol is WireProtocol.OPENAI_COMPLETIONS
+            return "\nCheck --model, and the path in --url." + only_chats * is_plain
         return "\nThat model needs --no-stream." if "decoupled" in error else ""
 
     def _report(self, level: Level, tally: Tally, label: str) -> None:

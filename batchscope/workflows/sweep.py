@@ -1,70 +1,71 @@
 """Plan each level of a sweep, and have a driver run it."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import structs
 
 from batchscope.analysis.tally import Tally
+from batchscope.errors import InputError
 from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
 from batchscope.loadgen.drivers.progress import Driver
 from batchscope.records.choices import Device, DriverKind
 from batchscope.records.load import Level, Plan, RequestRecord
-from batchscope.records.settings import MOST_CLIENTS, Scenario
-from batchscope.workflows import search
-from batchscope.workflows.plans import LEAST_GAP_S, plan_level
+from batchscope.records.settings import Scenario
+from batchscope.terminal import notify
+from batchscope.workflows.outcome import OnEarlyEnd, Sweep, claim_folder, conclude
+from batchscope.workflows.plans import LEAST_GAP_S, next_value, plan_level
 from batchscope.workflows.progress import progress_bar
-from batchscope.workflows.session import Session, Sweep, conclude, open_session
+from batchscope.workflows.session import Session, open_session
 
 _USUAL_LEVELS = (1, 50, 100)
 _OPEN_LOOP_WARMUP = 4
-_MOST_SEARCHED = 4096
 _RAMP_SHARE = 0.05  # of a level's time, and the drain takes as much
 
 
-def sweep(scenario: Scenario, out: Path | None) -> Sweep:
-    if scenario.load.driver is DriverKind.LOCUST:
-        from batchscope.workflows.locust_launch import sweep_with_locust
+def sweep(
+    scenario: Scenario, out: Path | None, *, resume: bool = False, on_early_end: OnEarlyEnd | None = None
+) -> Sweep:
+    with claim_folder(out, resume=resume, on_early_end=on_early_end) as run:
+        if next_value(scenario.load, done := run.read_levels()) is None and done:
+            notify(f"{run.path} has all its levels already.")
+        elif scenario.load.driver is DriverKind.LOCUST:
+            from batchscope.workflows.locust_launch import run_with_locust
 
-        return sweep_with_locust(scenario, out)
-    with open_session(scenario, out) as session:
-        Levels(session, AsyncioDriver(session.requester)).run()
-    return conclude(session.run)
+            run_with_locust(scenario, run)
+        else:
+            with open_session(scenario, run) as session:
+                Levels(session, AsyncioDriver(session.requester)).run()
+        return conclude(run)
 
 
 class Levels:
     def __init__(self, session: Session, driver: Driver) -> None:
-        self._session, self._driver, self._load = session, driver, session.load
+        load = session.load
+        if not (load.concurrency or load.rate or load.speedup):
+            if session.requester.workload.is_trace:
+                load = structs.replace(load, speedup=(1,))
+            else:
+                load = structs.replace(load, concurrency=(1,) if load.search else _USUAL_LEVELS)
+            session.store_levels(load)  # so that the folder shows whether the sweep was finished
+        self._session, self._driver, self._load = session, driver, load
         self._done: list[Level] = []
         self._added_tokens = 0
         self._service_s: float | None = None  # of a request that waits for no other
+        for level in session.run.read_levels():
+            self._learn(level)
 
     def run(self) -> None:
-        for plan in self._plans():
+        while value := next_value(self._load, self._done):
+            plan = self._plan(value)
             self._warm_up(plan)
             plan = structs.replace(plan, stagger_s=self._stagger_s(plan), added_tokens=self._added_tokens)
-            self._done.append(self._measure(plan))
+            self._learn(self._measure(plan))
 
-    def _plans(self) -> Iterator[Plan]:
-        load = self._load
-        replays = self._session.requester.workload.is_trace and not (load.concurrency or load.rate)
-        stated = load.rate or load.concurrency or load.speedup
-        if load.search is None:
-            for value in stated or ((1,) if replays else _USUAL_LEVELS):
-                yield self._plan(value, replays)
-            return
-        stated = stated or (1,)
-        most = max(stated) if len(stated) > 1 else max(_MOST_SEARCHED, stated[0])
-        next_value: float | None = min(stated)
-        while next_value:
-            yield self._plan(next_value, replays)
-            next_value = search.next_load(load.search, self._done, min(most, MOST_CLIENTS))
-
-    def _plan(self, value: float, replays: bool) -> Plan:
+    def _plan(self, value: float) -> Plan:
         info = self._session.setup.target.engine_info
         on_cpu = info is not None and info.device is Device.CPU
-        return plan_level(self._load, len(self._done), value, replays=replays, on_cpu=on_cpu)
+        return plan_level(self._load, len(self._done), value, replays=bool(self._load.speedup), on_cpu=on_cpu)
 
     def _stagger_s(self, plan: Plan) -> float:
         """Equal requests that start together also end together, and queue in the client and the server."""
@@ -100,8 +101,8 @@ class Levels:
                 self._time(record)
                 advance()
 
-            self._driver.run(warmup, on_record)
-        self._session.check_server(tally)
+            audit = self._driver.run(warmup, on_record)
+        self._session.check_server(tally, audit)
         if tally.completed:
             self._added_tokens += round((tally.input_tokens - tally.asked_input_tokens) / tally.completed)
 
@@ -122,9 +123,13 @@ class Levels:
                 advance()
 
             audit = self._driver.run(plan, on_record)
-        session.check_server(tally)
-        level = session.finish_level(plan, tally, audit, from_byte)
+        if not (tally.count or audit.lost_workers):
+            raise InputError(f"No request was due in {label}. Give a longer --duration.")
+        session.check_server(tally, audit)
+        return session.finish_level(plan, tally, audit, from_byte)
+
+    def _learn(self, level: Level) -> None:
+        self._done.append(level)
         if level.latency_ms.mean:
             queued_ms = (level.ttft_ms.mean or 0) - (level.least_ttft_ms or 0)
             self._service_s = (level.latency_ms.mean - queued_ms) / 1e3
-        return level

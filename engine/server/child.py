@@ -25,9 +25,9 @@ def require_posix() -> None:
 
 
 @contextlib.contextmanager
-def run_child(module: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
+def run_child(module: str, *arguments: str, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """For a parent with no asyncio loop. The child's stdout is a pipe."""
-    with subprocess.Popen(_command(module, arguments), stdout=subprocess.PIPE, **_TIES) as child:
+    with subprocess.Popen(_command(module, arguments), stdout=subprocess.PIPE, **_TIES, **options) as child:
         try:
             yield child
         finally:

@@ -24,7 +24,7 @@ class AsyncioDriver:
 class _LevelRun:
     def __init__(self, requester: Requester, plan: Plan, on_record: OnRecord) -> None:
         self._requester, self._plan, self._on_record = requester, plan, on_record
-        self._progress = Progress(plan, requester.load)
+        self._progress = Progress(plan, requester)
         self._connections = asyncio.Semaphore(self._progress.connections)
         self._jobs = requester.workload.jobs(plan)
 

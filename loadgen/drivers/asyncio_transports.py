@@ -2,14 +2,24 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
+from batchscope.loadgen.drivers.deadlines import Deadlines
 from batchscope.loadgen.drivers.requester import IDLE_S, Requester
 from batchscope.loadgen.protocols.base import Job, Reply
 from batchscope.loadgen.protocols.http import Response
 from batchscope.runtime import now_s
 
 _CONNECTING_AT_ONCE = 64  # more would overflow a small listen queue, and cost a second each
+
+
+@contextlib.asynccontextmanager
+async def _bounded(deadlines: Deadlines) -> AsyncIterator[None]:
+    call_later = asyncio.get_running_loop().call_later
+    async with asyncio.timeout(None) as timeout:
+        with deadlines.watching(lambda *call: call_later(*call).cancel, lambda: timeout.reschedule(0)):
+            yield
 
 
 class _Connection(asyncio.Protocol):
@@ -33,8 +43,8 @@ class _Connection(asyncio.Protocol):
             self._response.feed_end()
             self._end()
 
-    async def exchange(self, request: bytes) -> Response:
-        response = self._response = Response()
+    async def exchange(self, request: bytes, response: Response) -> Response:
+        self._response = response
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         try:
             if self.is_open and not self.transport.is_closing():
@@ -79,18 +89,18 @@ class HttpTransport:
     async def send(self, job: Job) -> tuple[Reply, float]:
         """The reply, and when it ended."""
         requester, resent = self._requester, False
-        request = requester.http_request(job)
+        request, sent_s = requester.http_request(job), now_s()
         try:
-            async with asyncio.timeout(requester.load.timeout_s):
+            async with _bounded(requester.deadlines):
                 if connection := self._take():
                     written_s = now_s()
-                    response = await connection.exchange(request)
+                    response = await connection.exchange(request, requester.response_to(job, request))
                     resent = requester.was_closing(response, written_s, connection.connect_s)
                 if connection is None or resent:
                     connection = await self._connect()
-                    response = await connection.exchange(request)
+                    response = await connection.exchange(request, requester.response_to(job, request))
         except OSError as error:
-            return requester.unanswered(error), now_s()
+            return requester.unanswered(error, sent_s), now_s()
         end_s = now_s()
         if requester.reuses_connections:
             self._keep(connection)
@@ -141,17 +151,21 @@ class GrpcTransport:
 
         from batchscope.loadgen.protocols.triton_grpc import failure_of
 
-        wire, timeout_s = self._requester.grpc_wire, self._requester.load.timeout_s
+        requester, wire, sent_s = self._requester, self._requester.grpc_wire, now_s()
         assert wire
-        responses = []
+        responses: list[tuple[float, Any]] = []
+        call = self._stub.ModelStreamInfer(iter([wire.request(job)]), metadata=self._metadata)
         try:
-            call = self._stub.ModelStreamInfer(
-                iter([wire.request(job)]), timeout=timeout_s, metadata=self._metadata
-            )
-            async for response in call:
-                responses.append((now_s(), response))
+            async with _bounded(requester.deadlines):
+                async for response in call:
+                    if endless := requester.take_response(job, response, responses):
+                        return endless, now_s()
         except grpc.RpcError as error:
             return failure_of(error, had_begun=bool(responses)), now_s()
+        except TimeoutError as error:
+            return requester.unanswered(error, sent_s), now_s()
+        finally:
+            call.cancel()
         end_s = now_s()
         return wire.decode(responses), end_s
 

@@ -1,10 +1,14 @@
 """Send one request and wait for its reply, in a Locust worker."""
 
 import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import gevent
 
+from batchscope.loadgen.drivers.deadlines import Cancel, Deadlines
 from batchscope.loadgen.drivers.requester import IDLE_S, Requester
 from batchscope.loadgen.protocols.base import Job, Reply
 from batchscope.loadgen.protocols.http import Response
@@ -13,14 +17,24 @@ from batchscope.runtime import now_s
 _READ_BYTES = 1 << 16
 
 
+def _bounded(deadlines: Deadlines) -> AbstractContextManager[None]:
+    waiter = gevent.getcurrent()
+
+    def call_later(delay_s: float, call: Callable[[], None]) -> Cancel:
+        timer = gevent.get_hub().loop.timer(delay_s)
+        timer.start(call, update=True)
+        return lambda: timer.close()
+
+    return deadlines.watching(call_later, lambda: waiter.throw(TimeoutError()))
+
+
 @dataclass
 class _Connection:
     socket: socket.socket
     connect_s: float
     idle_since_s: float = 0.0
 
-    def exchange(self, request: bytes) -> Response:
-        response = Response()
+    def exchange(self, request: bytes, response: Response) -> Response:
         try:
             self.socket.sendall(request)
             while data := self.socket.recv(_READ_BYTES):
@@ -44,18 +58,18 @@ class HttpTransport:
     def send(self, job: Job) -> tuple[Reply, float]:
         """The reply, and when it ended."""
         requester, resent = self._requester, False
-        request = requester.http_request(job)
+        request, sent_s = requester.http_request(job), now_s()
         try:
-            with gevent.Timeout(requester.load.timeout_s, TimeoutError):
+            with _bounded(requester.deadlines):
                 if connection := self._take():
                     written_s = now_s()
-                    response = connection.exchange(request)
+                    response = connection.exchange(request, requester.response_to(job, request))
                     resent = requester.was_closing(response, written_s, connection.connect_s)
                 if connection is None or resent:
                     connection = self._connect()
-                    response = connection.exchange(request)
+                    response = connection.exchange(request, requester.response_to(job, request))
         except OSError as error:
-            return requester.unanswered(error), now_s()
+            return requester.unanswered(error, sent_s), now_s()
         end_s = connection.idle_since_s = now_s()
         if requester.reuses_connections and connection.socket.fileno() >= 0:
             self._idle.append(connection)
@@ -96,19 +110,19 @@ class GrpcTransport:
 
         from batchscope.loadgen.protocols.triton_grpc import failure_of
 
-        wire, timeout_s = self._requester.grpc_wire, self._requester.load.timeout_s
+        requester, wire, sent_s = self._requester, self._requester.grpc_wire, now_s()
         assert wire
-        responses = []
-        call = self._stub.ModelStreamInfer(
-            iter([wire.request(job)]), timeout=timeout_s, metadata=self._metadata
-        )
+        responses: list[tuple[float, Any]] = []
+        call = self._stub.ModelStreamInfer(iter([wire.request(job)]), metadata=self._metadata)
         try:
-            for response in call:
-                responses.append((now_s(), response))
+            with _bounded(requester.deadlines):
+                for response in call:
+                    if endless := requester.take_response(job, response, responses):
+                        return endless, now_s()
         except grpc.RpcError as error:
             return failure_of(error, had_begun=bool(responses)), now_s()
         except TimeoutError as error:
-            return self._requester.unanswered(error), now_s()
+            return requester.unanswered(error, sent_s), now_s()
         finally:
             call.cancel()
         end_s = now_s()

@@ -72,7 +72,7 @@ class Worker:
         self._tasks.spawn(self._tick)
 
     def _begin(self, plan: Plan) -> Progress:
-        self._plan, self._progress = plan, Progress(plan, self._requester.load)
+        self._plan, self._progress = plan, Progress(plan, self._requester)
         self._connections = BoundedSemaphore(self._progress.connections)
         self._jobs = self._requester.workload.jobs(plan)
         return self._progress

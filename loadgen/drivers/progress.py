@@ -5,16 +5,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from msgspec import structs
+
+from batchscope.loadgen.drivers.requester import Requester
 from batchscope.records.load import Audit, Failure, Plan, RequestRecord
-from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s, raise_open_files_limit
 
 TICK_S = 0.02
 _TIMER_GRAIN_S = 0.001
 _OTHER_FILES = 48
 _MOST_OPEN_REQUESTS = 25_000  # of an open loop; one address has about 28,000 ports to call from
-# A dead server fails requests at once. A level stops after this many such failures in a row, for each client.
+# A level stops after this many failures in a row, for each client, of the kinds that a dead server gives.
 _HOPELESS_FAILURES_PER_CLIENT = 3
+_HANG_WEIGHT = 1.5  # each takes long, so two will do
 _LEAST_OPEN_CLIENTS = 10
 _SHORTEST_FAILURE_S = 0.05
 OnRecord = Callable[[RequestRecord], None]
@@ -49,8 +52,8 @@ class LoopMeter:
 
 
 class Progress:
-    def __init__(self, plan: Plan, load: LoadSettings) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, requester: Requester) -> None:
+        self._plan, self._deadlines, load = plan, requester.deadlines, requester.load
         self.clients = range(plan.part, plan.concurrency or 0, plan.parts)
         files = raise_open_files_limit()
         self.connections = max(1, (files or 1 << 20) - _OTHER_FILES)
@@ -58,9 +61,9 @@ class Progress:
             self.connections = min(self.connections, max(1, plan.share_of(load.max_connections)))
         elif not plan.concurrency:
             self.connections = min(self.connections, _MOST_OPEN_REQUESTS)
-        self._lacked_connections = self._has_record = False
+        self._lacked_connections = self._has_record = self._has_completed = False
         self._chose_stagger = load.stagger_s is None
-        self._failure_streak = 0
+        self._failure_streak = 0.0
         self._left: float = math.inf
         if plan.requests and plan.concurrency:
             # In proportion to the clients, so that workers run out together.
@@ -94,8 +97,15 @@ class Progress:
     def count(self, record: RequestRecord) -> float:
         """Gives the seconds that its client should pause: a server that sheds load must not be hammered."""
         self._has_record = True
-        is_instant = record.failure in (Failure.CONNECTION, Failure.REFUSED)
-        self._failure_streak = self._failure_streak + 1 if is_instant else 0
+        self._has_completed |= record.failure is None
+        if record.failure is Failure.TIMEOUT and self._deadlines.is_silent:
+            self._failure_streak += _HANG_WEIGHT
+        elif record.failure is Failure.CONNECTION or (
+            record.failure is Failure.REFUSED and not self._has_completed
+        ):
+            self._failure_streak += 1
+        else:
+            self._failure_streak = 0
         return max(0.0, _SHORTEST_FAILURE_S - (record.end_s - record.start_s)) if record.failure else 0.0
 
     @property
@@ -105,4 +115,5 @@ class Progress:
         )
 
     def audit(self) -> Audit:
-        return self.meter.audit(self.connections if self._lacked_connections else None)
+        audit = self.meter.audit(self.connections if self._lacked_connections else None)
+        return structs.replace(audit, gave_up=self.is_hopeless)

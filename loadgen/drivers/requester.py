@@ -1,18 +1,20 @@
 """What every driver does before and after its I/O: build a request, and turn its answer into a record."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from batchscope.loadgen.address import Address
+from batchscope.loadgen.address import Address, reason_of
+from batchscope.loadgen.drivers.deadlines import Deadlines
 from batchscope.loadgen.protocols.base import Job, JsonWire, Reply, error_text, failed
-from batchscope.loadgen.protocols.http import Response, post_head
+from batchscope.loadgen.protocols.http import Response, endless, most_events, post_head
 from batchscope.loadgen.protocols.openai import OpenAiWire
 from batchscope.loadgen.protocols.tgi import TgiWire
 from batchscope.loadgen.protocols.triton import TritonWire
 from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads.workload import Workload
-from batchscope.records.choices import WireProtocol
+from batchscope.records.choices import Device, WireProtocol
 from batchscope.records.load import Failure, Plan, RequestRecord
 from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
@@ -31,6 +33,7 @@ class Setup(Struct, frozen=True):
     load: LoadSettings
     target: Target
     prompt_seed: int
+    sent_before: int = 0  # requests of the run that this one resumes
 
 
 class Requester:
@@ -38,6 +41,10 @@ class Requester:
         self.load, target = setup.load, setup.target
         self.address = Address.of(target.base_url, setup.load)
         self.workload = Workload(setup.load, target, setup.prompt_seed, lane, lanes)
+        self.workload.skip(setup.sent_before)
+        on_cpu = target.engine_info is not None and target.engine_info.device is Device.CPU
+        self.deadlines = Deadlines(self.load, is_slow=on_cpu)
+        self._extra_tokens = _most_tokens_in(self.load.extra_body)
         self.reuses_connections = True
         self.grpc_wire: GrpcWire | None = None
         if target.protocol is WireProtocol.TRITON_GRPC:
@@ -53,6 +60,16 @@ class Requester:
     def http_request(self, job: Job) -> bytes:
         body = self._wire.body(job)
         return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
+
+    def response_to(self, job: Job, request: bytes) -> Response:
+        return Response(max(job.max_tokens, self._extra_tokens), len(request), self.deadlines)
+
+    def take_response(self, job: Job, response: Any, responses: list[tuple[float, Any]]) -> Reply | None:
+        """Add one of a gRPC stream. Gives a failure once the stream is taken to be endless."""
+        self.deadlines.heard_s = time_s = now_s()
+        responses.append((time_s, response))
+        tokens = max(job.max_tokens, self._extra_tokens)
+        return failed(Failure.STREAM_ERROR, endless(tokens)) if len(responses) > most_events(tokens) else None
 
     def was_closing(self, response: Response, written_s: float, connect_s: float) -> bool:
         """Whether a kept connection was already being closed, so that the server never saw the request.
@@ -82,10 +99,10 @@ class Requester:
             return failed(Failure.CUT_STREAM, "the connection closed in mid-reply")
         return self._wire.decode(response.reads)
 
-    def unanswered(self, error: OSError) -> Reply:
+    def unanswered(self, error: OSError, sent_s: float) -> Reply:
         if isinstance(error, TimeoutError) and error.errno is None:
-            return failed(Failure.TIMEOUT, str(error) or f"no complete answer in {self.load.timeout_s:g} s")
-        return failed(Failure.CONNECTION, str(error) or type(error).__name__)
+            return failed(Failure.TIMEOUT, str(error) or self.deadlines.describe(sent_s))
+        return failed(Failure.CONNECTION, reason_of(error))
 
     def record(
         self, plan: Plan, client: int, job: Job, times_s: tuple[float, float, float], reply: Reply
@@ -118,6 +135,17 @@ class Requester:
         if self.workload.tokenizer:
             return min(job.max_tokens, self.workload.count_tokens("".join(reply.texts)))
         return len(reply.texts) if self.load.stream else job.max_tokens
+
+
+def _most_tokens_in(fields: dict[str, Any]) -> int:
+    """--extra-body may ask for longer replies than the job does, under any server's name for that."""
+    nested = (_most_tokens_in(value) for value in fields.values() if isinstance(value, dict))
+    own = (
+        value
+        for name, value in fields.items()
+        if isinstance(value, int) and re.search("tokens|predict", name)
+    )
+    return max((0, *own, *nested))
 
 
 def _json_wire(target: Target, load: LoadSettings) -> JsonWire[Any]:

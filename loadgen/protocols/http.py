@@ -4,12 +4,25 @@ A general client wakes a task for every chunk. Here a chunk costs one timestamp,
 keep hundreds of streams on time.
 """
 
+from typing import Protocol
+
 import httptools
 
 from batchscope.loadgen.protocols.sse import Read
 from batchscope.runtime import now_s
 
 _LARGEST_REPLY_BYTES = 1 << 28
+_MOST_BYTES_PER_EVENT = 4096  # twenty log probabilities take about half of it
+_MOST_READS_PER_EVENT = 16
+
+
+def most_events(max_tokens: int) -> int:
+    """Past it a stream is taken to be endless. A server that overruns max_tokens by a reply is not."""
+    return 4 * max_tokens + 1024
+
+
+def endless(max_tokens: int) -> str:
+    return f"the stream does not end: it ran far past the {max_tokens:,} tokens that were asked for"
 
 
 def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
@@ -21,9 +34,17 @@ def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
     return f"POST {path} HTTP/1.1\r\n{''.join(by_name.values())}Content-Length: ".encode()
 
 
+class Listener(Protocol):
+    heard_s: float
+
+
 class Response:
     __slots__ = (
         "_is_framed",
+        "_listener",
+        "_max_tokens",
+        "_most_bytes",
+        "_most_reads",
         "_now_s",
         "_parser",
         "error",
@@ -34,7 +55,13 @@ class Response:
         "status",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int, request_bytes: int, listener: Listener) -> None:
+        self._listener = listener
+        self._max_tokens, self._most_reads = max_tokens, most_events(max_tokens)
+        # A reply may repeat the prompt.
+        self._most_bytes = (
+            min(self._most_reads * _MOST_BYTES_PER_EVENT, _LARGEST_REPLY_BYTES) + 8 * request_bytes
+        )
         self.reads: list[Read] = []
         self.status = self.size = 0
         self.is_whole = self.keep_alive = self._is_framed = False
@@ -54,10 +81,18 @@ class Response:
                 False,
             )
             return True
-        if self.size > _LARGEST_REPLY_BYTES:
-            self.error = f"the reply passed {_LARGEST_REPLY_BYTES >> 20} MiB without ending"
+        if self.size > self._most_bytes or (
+            len(self.reads) > self._most_reads and self._has_too_many_events()
+        ):
+            self.error, self.keep_alive = endless(self._max_tokens), False
             return True
         return self.is_whole
+
+    def _has_too_many_events(self) -> bool:
+        """A read may be only a piece of an event, or a comment that keeps a queued request alive."""
+        most, self._most_reads = most_events(self._max_tokens), 2 * self._most_reads
+        events = b"".join([data for _, data in self.reads]).count(b"\ndata:")
+        return events >= most or len(self.reads) > _MOST_READS_PER_EVENT * most
 
     def feed_end(self) -> None:
         """The server closed the connection, which ends a body that has no length."""
@@ -75,6 +110,7 @@ class Response:
         self.status, self.keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
 
     def on_body(self, data: bytes) -> None:
+        self._listener.heard_s = self._now_s  # not for headers, which a server that hangs may still send
         self.reads.append((self._now_s, data))
 
     def on_message_complete(self) -> None:

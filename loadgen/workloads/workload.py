@@ -60,6 +60,12 @@ class Workload:
         self._ids = Prompts(ids, prompt_seed, lane, _MOST_LANES)
         self._made_up = self._ids if info and self._takes_ids else self._words  # ids make a length exact
         self._next_row = lane if lane < lanes else len(self.rows) + lane
+        self._has_replayed = False
+
+    def skip(self, requests: int) -> None:
+        """Go on after those of an earlier start, whose prompts the server may have cached."""
+        self._next_row += requests
+        self._has_replayed = requests > 0
 
     @property
     def is_trace(self) -> bool:
@@ -101,7 +107,8 @@ class Workload:
             if plan.duration_s and offset_s >= plan.duration_s:
                 return
             if plan.speedup:
-                yield offset_s, self._of_row(self.rows[index], str(plan.level), plan.level > 0, plan, rng)
+                is_repeat = plan.level > 0 or self._has_replayed
+                yield offset_s, self._of_row(self.rows[index], str(plan.level), is_repeat, plan, rng)
             else:
                 yield offset_s, next(jobs)
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import socket
 import subprocess
 import time
@@ -13,18 +12,20 @@ from pathlib import Path
 from msgspec import structs
 
 from batchscope.analysis.readers.input_file import read_input_file
+from batchscope.engine.server.child import run_child
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address
 from batchscope.loadgen.target import discover, split_url
 from batchscope.records import stored
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.records.tune import Outcome, Trial, Tuned
+from batchscope.terminal import termination_as_interrupt
 from batchscope.workflows.session import AllRefused
 from batchscope.workflows.sweep import sweep
+from batchscope.workflows.tuning import process_group
 from batchscope.workflows.tuning.launch_command import PORT, LaunchCommand
 
 _POLL_S = 0.2
-_GRACE_S = 30.0
 _HEALTH_PATHS = ("/health", "/v2/health/ready", "/v1/models")
 _TAIL_BYTES = 1 << 16
 _MOST_QUOTED = 300
@@ -84,62 +85,27 @@ class LaunchedTrials:
 @contextlib.contextmanager
 def _running(words: list[str], log_path: Path, address: Address) -> Iterator["subprocess.Popen[bytes]"]:
     """In a process group of its own, so that its workers end with it, and Ctrl-C reaches us first."""
-    with log_path.open("wb") as log, _ending_in_order():
+    with log_path.open("wb") as log, termination_as_interrupt():
         try:
             server = subprocess.Popen(
                 words, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
             )
         except OSError as error:
             raise InputError(f"--launch cannot run {words[0]}: {error.strerror}.") from error
-        try:
-            yield server
-        finally:
-            _stop(server, address)
+        with run_child(process_group.__name__, str(server.pid)):
+            try:
+                yield server
+            finally:
+                process_group.stop(server.pid)
+                server.poll()
+                _wait_for_port(address)
 
 
-def _stop(server: "subprocess.Popen[bytes]", address: Address) -> None:
-    """The next trial needs the port and the device's memory, so wait until all of it has gone."""
-    try:
-        _signal_until_gone(server, signal.SIGTERM)
-    finally:  # a second Ctrl-C ends the wait, not the clean-up
-        _signal_until_gone(server, signal.SIGKILL)
-    deadline_s = time.monotonic() + _GRACE_S
-    while _is_listening(address) and time.monotonic() < deadline_s:  # a container outlives its client
+def _wait_for_port(address: Address) -> None:
+    """A container outlives its client, and the next trial needs the port and the device's memory."""
+    deadline_s = time.monotonic() + process_group.GRACE_S
+    while _is_listening(address) and time.monotonic() < deadline_s:
         time.sleep(_POLL_S)
-
-
-def _signal_until_gone(server: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
-    deadline_s = time.monotonic() + _GRACE_S
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(server.pid, number)
-    while time.monotonic() < deadline_s and (server.poll() is None or _has_members(server.pid)):
-        time.sleep(_POLL_S / 4)
-
-
-def _has_members(group: int) -> bool:
-    import psutil
-
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            # A container may have nothing to reap orphans.
-            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False
-
-
-@contextlib.contextmanager
-def _ending_in_order() -> Iterator[None]:
-    """A closed terminal or a `kill` must not leave the server holding the device."""
-
-    def interrupt(*_: object) -> None:
-        raise KeyboardInterrupt
-
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ValueError):  # only the main thread may
-            for number in numbers:
-                stack.callback(signal.signal, number, signal.signal(number, interrupt))
-        yield
 
 
 def _is_healthy(address: Address, load: LoadSettings) -> bool:

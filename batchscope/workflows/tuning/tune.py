@@ -1,6 +1,7 @@
 """Run a tune's trials, keep each as it ends, and conclude."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from batchscope.analysis.tuning.effects import knob_effects
 from batchscope.analysis.tuning.render import describe_settings
 from batchscope.engine.build import LoadedModel, choose_device
 from batchscope.errors import InputError
-from batchscope.loadgen.address import hide_headers
+from batchscope.loadgen.address import without_secrets
 from batchscope.records import stored
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
@@ -47,7 +48,7 @@ def tune(
     profile = model and model.profile
     real = _real_engine(request, model) if verify and model else None
     folder = TuneFolder.open(out, _manifest(request, profile or (model and model.checkpoint.name)))
-    try:
+    with stored.locked(folder.path), _keeping_trials(folder):
         if model and request.engine:
             run = EngineTrials(model, request.engine, request.load, request.dataset).run
         else:
@@ -55,11 +56,6 @@ def tune(
             run = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s).run
         trials = _run_all(request, request.trials, run, folder.trials_path)
         verified = _verify(request, trials, real, folder) if real else []
-    except BaseException:
-        folder.discard_if_unused()
-        if folder.trials_path.exists():
-            notify(f"The finished trials are in {folder.path}. The same command goes on from them.")
-        raise
 
     pick = choice.recommend([each.measured for each in verified] or trials, request.load.slo)
     shown = next(t for t in trials if t.settings == pick.trial.settings) if pick.trial else None
@@ -81,12 +77,23 @@ def tune(
     return result, folder
 
 
+@contextlib.contextmanager
+def _keeping_trials(folder: TuneFolder) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        folder.discard_if_unused()
+        if folder.trials_path.exists():
+            notify(f"The finished trials are in {folder.path}. The same command goes on from them.")
+        raise
+
+
 def _manifest(request: TuneRequest, subject: object) -> TuneManifest:
     return TuneManifest(
         format_version=TUNE_VERSION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         fingerprint=request.fingerprint(subject),
-        load=structs.replace(request.load, header=hide_headers(request.load.header)),
+        load=without_secrets(request.load),
         engine=request.engine,
         environment=describe_environment(),
     )
@@ -158,5 +165,5 @@ def _save(result: TuneResult, request: TuneRequest, folder: TuneFolder) -> None:
 
     if any(trial.outcome is Outcome.RAN for trial in result.trials):
         slo = Slo.parse(request.load.slo) if request.load.slo else None
-        folder.plot_path.write_bytes(tuning.draw(result, slo, result.caption).encode("png"))
+        stored.write_whole(folder.plot_path, tuning.draw(result, slo, result.caption).encode("png"))
     folder.write_result(result)
