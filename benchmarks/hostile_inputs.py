@@ -64,7 +64,7 @@ def repeated(unit: str, size: int) -> str:
 
 def laughs(form: str) -> str:
     levels = (f"a{n + 1}: &a{n + 1} " + form.format(", ".join([f"*a{n}"] * 9)) for n in range(12))
-    return "\n".join(["a0: &a0 {args: x}", *levels, ""])
+    return "\n".join(["args: x", "a0: &a0 {args: x}", *levels, ""])
 
 
 def bombs() -> Iterator[tuple[str, str, Iterable[bytes]]]:
