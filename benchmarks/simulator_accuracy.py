@@ -45,14 +45,17 @@ _ON_A_GPU = [
     Workload("Thrashing", _closed(70, 175, "100-300", "80-280"), {"max_kv_tokens": 15_000, **_EVICTS}),
     Workload("Static batches", _closed(90, 270, "180", "20-140"), {"policy": "static_batch"}),
     Workload("Small chunks", _closed(30, 105, "400-1800", "40-100"), {"max_num_tokens": 384}),
-    Workload("Chunked", _closed(32, 80, "2000-4000", "50-130"), {"max_num_tokens": 2500}),
+    Workload("Chunked", _closed(28, 70, "1800-3800", "50-110"), {"max_num_tokens": 1800}),
     Workload("Long prompts", _closed(5, 13, "9000-20000", "50")),
     Workload(
         "Unchunked",
         _closed(30, 90, "300:4,7000:1", "40-100"),
         {"max_num_tokens": 10_000, "chunked_prefill": False},
     ),
-    Workload("Shared prefix", _closed(70, 280, "3000", "50-130") | {"prefix_tokens": 2700, "prefixes": 2}),
+    Workload("Shared prefix", _closed(60, 210, "2400", "60-120") | {"prefix_tokens": 2200, "prefixes": 1}),
+    Workload(
+        "Eight prefixes", _closed(110, 330, "1100-1400", "50-110") | {"prefix_tokens": 1000, "prefixes": 8}
+    ),
     Workload("Open loop", {"rate": 55, "requests": 275, "isl": "100-600", "osl": "40-120"}),
     Workload("No overlap", _closed(56, 224, "100-400", "50-130"), {"overlap": False}),
     Workload("No graphs", _closed(44, 154, "220", "40-100"), {"cuda_graphs": False}),

@@ -11,8 +11,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.tokens_per_block = tokens_per_block
         self.holders = [0] * num_blocks
-        self.num_shared = 0  # blocks with several holders
-        self.num_extra_holds = 0  # of those, beyond each one's first
+        self.num_extra_holds = 0  # of shared blocks, beyond each one's first
         # A stack: reusing the latest block first keeps a lazily mapped CPU pool small.
         self._blank = list(range(num_blocks - 1, -1, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # remembered and free; least recently used first
@@ -40,9 +39,8 @@ class BlockPool:
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # so that a prefix is evicted from its end
             self.holders[block] -= 1
-            if others := self.holders[block]:
+            if self.holders[block]:
                 self.num_extra_holds -= 1
-                self.num_shared -= others == 1
                 continue
             if block in self._keys:
                 self._idle[block] = None
@@ -69,10 +67,8 @@ class BlockPool:
     def share(self, blocks: list[int], found: list[int]) -> None:
         for block in found:
             self._idle.pop(block, None)
-            if others := self.holders[block]:
-                self.num_extra_holds += 1
-                self.num_shared += others == 1
-            self.holders[block] = others + 1
+            self.num_extra_holds += self.holders[block] > 0
+            self.holders[block] += 1
         blocks += found
 
     def forget(self) -> None:

@@ -30,8 +30,7 @@ class StepPlan:
     cached_tokens: int = 0  # that the prefix cache spared this step's prompts
     kv_blocks_free: int = 0
     kv_blocks_reserved: int = 0
-    shared_kv_tokens: int = 0  # that several requests hold
-    reread_kv_tokens: int = 0  # of those, once for each holder after the first
+    reread_kv_tokens: int = 0  # those of shared blocks, once for each holder after the first
     # The sequences that get a token from this step, in the order of `StepResult.tokens`.
     yielding: list[Sequence] = field(init=False)
 

@@ -88,7 +88,6 @@ class Scheduler:
             cached_tokens=cached_tokens,
             kv_blocks_free=self.pool.num_free,
             kv_blocks_reserved=0 if self.limits.policy is Policy.MAX_UTILIZATION else self._blocks_owed,
-            shared_kv_tokens=self.pool.num_shared * block,
             reread_kv_tokens=self.pool.num_extra_holds * block,
         )
         self._expect_tokens(plan.yielding)

@@ -22,15 +22,12 @@ _MOST_REQUESTS = 2048
 # Tokens and requests.
 _MEMORY_POINTS = ((512, 256), (4096, 256), (4096, 2048), (16_384, 256), (32_768, 256))
 _SHORT_TOKENS = 128
-# Requests, their context and how many prefixes they have between them.
+# Decodes, their context, the prefixes that they share, and the tokens of a prompt beside them.
 _SHARED_PREFIXES = (
-    (16, 2048, 1),
-    (64, 1024, 2),
-    (64, 2048, 4),
-    (128, 1024, 1),
-    (32, 8192, 2),
-    (128, 2048, 16),
+    *((12, 2048, 1, 0), (24, 4096, 2, 0), (48, 1024, 3, 0), (72, 2560, 2, 0), (100, 2048, 4, 0)),
+    *((200, 1536, 12, 0), (56, 3072, 2, 256), (88, 2048, 3, 384), (140, 1536, 1, 512)),
 )
+_OWN_TOKENS = 384  # after a shared prefix
 _UNGRAPHED_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _LARGE_SIZES = (1280, 1536, 1792, 2048, 2560, 3072, 4096, 6144, 8192, 12_288, 16_384)
 _SPARE_SHARE = 0.45  # of a family's time: for setting shapes up, and for its largest ones
@@ -130,22 +127,35 @@ def _families(info: EngineInfo) -> list[Family]:
         for batch in (1, 4, 16, 32, 64, 128, 256, 512)
         for context in (32, 512, 2048, 8192, 32_768)
     ]
+    long_chunk = Shape(prompts=1, new_tokens=1024, seen_tokens=2048 // block * block)
+
+    def sharing(batch: int, context: int, prefixes: int, beside: Shape) -> Shape:
+        shared_tokens = max(0, context - _OWN_TOKENS) // block * block
+        return beside._replace(
+            decodes=batch, decode_context=context, prefixes=prefixes, prefix_tokens=shared_tokens
+        )
+
     shared = [
-        Shape(batch, context, prefixes=prefixes, prefix_tokens=(context - _SHORT_TOKENS) // block * block)
-        for batch, context, prefixes in _SHARED_PREFIXES
+        sharing(batch, context, count, Shape(prompts=min(1, new), new_tokens=new))
+        for batch, context, count, new in _SHARED_PREFIXES
     ]
+    shared += [sharing(batch, 3072, 2, long_chunk) for batch in (40, 110)]
     mixed = [
         Shape(batch, context, count, size)
         for batch, context in ((4, 128), (16, 512), (64, 256), (64, 2048), (128, 1024), (512, 256))
         for count, size in ((1, 32), (1, 128), (3, 128), (1, 960), (1, 1984), (2, 2048))
     ]
+    mixed += [
+        long_chunk._replace(decodes=batch, decode_context=context)
+        for batch, context in ((8, 2048), (24, 4096), (96, 2048), (40, 8192))
+    ]
     return [
-        Family("prompts", 0.23, prompts),
-        Family("long and chunked prompts", 0.22, sorted(long, key=_work)),
-        Family("decodes by batch", 0.22, [Shape(batch, _SHORT_TOKENS) for batch in batches]),
-        Family("decodes by context", 0.13, sorted(contexts, key=_work)),
-        Family("decodes that share a prefix", 0.04, [shape for shape in shared if shape.prefix_tokens]),
-        Family("mixed steps", 0.16, sorted(mixed, key=_work)),
+        Family("prompts", 0.21, prompts),
+        Family("long and chunked prompts", 0.21, sorted(long, key=_work)),
+        Family("decodes by batch", 0.2, [Shape(batch, _SHORT_TOKENS) for batch in batches]),
+        Family("decodes by context", 0.11, sorted(contexts, key=_work)),
+        Family("mixed steps", 0.18, sorted(mixed, key=_work)),
+        Family("shared prefixes", 0.09, [shape for shape in shared if shape.prefix_tokens]),
     ]
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -72,7 +73,8 @@ class Probe:
 
     def fits(self, shape: Shape) -> bool:
         info, pool = self._info, self._core.scheduler.pool
-        decode, prompt = shape.decode_context + _MOST_STEPS, shape.seen_tokens + shape.new_tokens + 1
+        spread = (shape.decode_context - shape.prefix_tokens) if shape.prefixes else 0
+        decode, prompt = shape.decode_context + spread + _MOST_STEPS, shape.seen_tokens + shape.new_tokens + 1
         blocks = shape.decodes * pool.blocks_for(decode) + shape.prompts * pool.blocks_for(prompt)
         return (
             blocks <= pool.num_blocks
@@ -86,12 +88,7 @@ class Probe:
         seen = self._tokens(shape.seen_tokens)
         if seen:
             self._pretend([Request(next(self._ids), [*seen, 0], 1)])
-        prefixes = itertools.cycle([self._tokens(shape.prefix_tokens) for _ in range(shape.prefixes or 1)])
-        own = shape.decode_context - shape.prefix_tokens
-        decodes = [
-            Request(next(self._ids), next(prefixes) + self._tokens(own), _MOST_STEPS)
-            for _ in range(shape.decodes)
-        ]
+        decodes = [Request(next(self._ids), prompt, _MOST_STEPS) for prompt in self._decodes_prompts(shape)]
         self._pretend(decodes)
 
         def add_prompts() -> None:
@@ -104,6 +101,18 @@ class Probe:
         for request in decodes:
             self._core.scheduler.abort(request.id)
         return _sum_up(shape, timed, serial, is_overlapped=self._info.overlap)
+
+    def _decodes_prompts(self, shape: Shape) -> Iterator[list[int]]:
+        """Those that share prefixes differ in length and come in no order, as real ones do."""
+        prefixes = [self._tokens(shape.prefix_tokens) for _ in range(shape.prefixes)]
+        own, rng = shape.decode_context - shape.prefix_tokens, random.Random(0)
+        for number in range(shape.decodes):
+            if not prefixes:
+                yield self._tokens(own)
+                continue
+            # The first has the mean length, and each pair after it too.
+            change = (number + 1) // 2 * own // shape.decodes * (-1) ** number
+            yield rng.choice(prefixes) + self._tokens(own + change)
 
     def _pretend(self, requests: list[Request]) -> None:
         """Take their prompts as computed. A step's time does not depend on what its KV blocks hold."""

@@ -31,7 +31,7 @@ class MeasuredStep(Struct, frozen=True, omit_defaults=True):
     ms: Size  # the device's
     decodes: Whole = 0  # more requests in the same step, with one new token each
     decode_context: Whole = 0
-    prefixes: Whole = 0  # that the requests of a decode step share
+    prefixes: Whole = 0  # that the requests with one new token share
     prefix_tokens: Whole = 0
     graph_rows: Whole = 0  # 0 for an eager step
     host_ms: Size | None = None  # all the host's work for the step
@@ -41,10 +41,6 @@ class MeasuredStep(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.context < self.new_tokens:
             raise ValueError("context includes new_tokens, so it cannot be smaller")
-        if self.prefix_tokens and not (
-            0 < self.prefixes <= self.requests and self.prefix_tokens < self.context
-        ):
-            raise ValueError("prefixes must be among the requests, and prefix_tokens within their context")
 
 
 class StepMemory(Struct, frozen=True):

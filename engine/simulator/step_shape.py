@@ -13,7 +13,6 @@ from batchscope.engine.simulator.profile import MeasuredStep
 class StepShape(Struct, gc=False):
     decodes: int = 0
     decode_kv_tokens: int = 0
-    shared_kv_tokens: int = 0  # the prefixes that decodes share, each counted once
     reread_kv_tokens: int = 0  # the part of decode_kv_tokens that another decode reads too
     prompts: int = 0
     prompt_tokens: int = 0
@@ -28,7 +27,6 @@ class StepShape(Struct, gc=False):
         shape = cls(len(plan.generation), sum([chunk.end for chunk in plan.generation]))
         shape.yields = len(plan.yielding)
         if plan.reread_kv_tokens > plan.cached_tokens and plan.generation:
-            shape.shared_kv_tokens = plan.shared_kv_tokens
             shape.reread_kv_tokens = plan.reread_kv_tokens - plan.cached_tokens
         if plan.context:
             shape._add_prompts((1, chunk.end - chunk.start, chunk.end) for chunk in plan.context)
@@ -41,10 +39,9 @@ class StepShape(Struct, gc=False):
         if step.new_tokens == 1:
             shape.decodes += step.requests
             shape.decode_kv_tokens += step.requests * step.context
-            shape.shared_kv_tokens = step.prefixes * step.prefix_tokens
-            shape.reread_kv_tokens = (step.requests - step.prefixes) * step.prefix_tokens
         else:
             shape._add_prompts([(step.requests, step.new_tokens, step.context)])
+        shape.reread_kv_tokens = max(0, shape.decodes - step.prefixes) * step.prefix_tokens
         return shape
 
     @property

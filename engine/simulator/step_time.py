@@ -20,7 +20,6 @@ _HEAD_KNEE_ROWS = 256
 _MEMORY_TERMS = 3
 # A GPU's matmuls take rows by the tile. Smaller steps are measured closely enough to show it.
 _TILE_ROWS, _LEAST_TILED_ROWS = 128, 1024
-_CACHED_KV_TOKENS = 6144  # about what a GPU's L2 cache keeps of one layer
 _LAUNCH_KNEES_ROWS = (64, 128, 256)  # up to each, other kernels run, whose launches cost more
 
 _Terms = Callable[[StepShape], tuple[float, ...]]
@@ -33,8 +32,8 @@ class DeviceTime:
         steps = [step for step in steps if not step.waits_for_host]
         shapes = [StepShape.of_measured(step) for step in steps]
         is_detailed = len(steps) >= _DETAILED_STEPS
-        knows_sharing = any(shape.reread_kv_tokens for shape in shapes)
-        self._terms: _Terms = partial(_fine_terms, knows_sharing) if is_detailed else _coarse_terms
+        with_sharing = {shape.has_long_prompts for shape in shapes if shape.reread_kv_tokens}
+        self._terms: _Terms = partial(_fine_terms, with_sharing) if is_detailed else _coarse_terms
         self._tile_rows = _TILE_ROWS if any(shape.graph_rows for shape in shapes) else 1
         sizes = sorted(set(map(self._rows, shapes)))
         # The last slope carries on beyond what was measured, so it must rest on a long span.
@@ -107,16 +106,17 @@ def _coarse_terms(shape: StepShape) -> tuple[float, ...]:
     return requests, kv_tokens, shape.attended_pairs
 
 
-def _fine_terms(knows_sharing: bool, shape: StepShape) -> tuple[float, ...]:
+def _fine_terms(with_sharing: set[bool], shape: StepShape) -> tuple[float, ...]:
+    """`with_sharing` says whether shared prefixes were measured beside long prompts, and without any."""
     is_long = shape.has_long_prompts  # another kernel then runs them, with the decodes beside it
-    reread = min(shape.reread_kv_tokens, shape.decode_kv_tokens) if knows_sharing and not is_long else 0
-    cached = reread and reread * min(1, _CACHED_KV_TOKENS / shape.shared_kv_tokens)
+    # The device's cache serves much of what another request has just read.
+    reread = min(shape.reread_kv_tokens, shape.decode_kv_tokens) if is_long in with_sharing else 0
     return (
         shape.decodes,
         (shape.decode_kv_tokens - reread) * (not is_long),
-        reread - cached,
-        cached,
-        shape.decode_kv_tokens * is_long,
+        (shape.decode_kv_tokens - reread) * is_long,
+        reread * (not is_long),
+        reread * is_long,
         shape.prompts > 0,
         shape.prompts,
         shape.prompt_kv_tokens * (not is_long),

@@ -46,8 +46,7 @@ def check_step(scheduler, plan, sequences):
     limits, pool = scheduler.limits, scheduler.pool
     held = Counter(block for sequence in sequences for block in sequence.blocks)
     assert pool.holders == [held[block] for block in range(limits.kv_blocks)]
-    shared = [count for count in held.values() if count > 1]
-    assert (pool.num_shared, pool.num_extra_holds) == (len(shared), sum(shared) - len(shared))
+    assert pool.num_extra_holds == sum(count - 1 for count in held.values() if count)
     assert limits.prefix_cache or set(held.values()) == {1}, "a block is shared"
     assert len(held) + pool.num_free == limits.kv_blocks, "a block leaked"
     assert 1 <= len(plan.chunks) <= limits.max_batch_size
