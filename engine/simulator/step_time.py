@@ -18,6 +18,7 @@ _FEW_KNEES_ROWS = [0, 128, 256, 512]
 _DETAILED_STEPS = 40  # enough for a knee at each measured size, and for the finer terms
 _HEAD_KNEE_ROWS = 256
 _MEMORY_TERMS = 3
+_RIDGE = 1e-10
 # A GPU's matmuls take rows by the tile. Smaller steps are measured closely enough to show it.
 _TILE_ROWS, _LEAST_TILED_ROWS = 128, 1024
 _LAUNCH_KNEES_ROWS = (64, 128, 256)  # up to each, other kernels run, whose launches cost more
@@ -157,10 +158,12 @@ def _fit(
     weights = 1 / np.array(sizes or measured)
     terms = np.array(table, dtype=float) * weights[:, None]
     scale = np.maximum(terms.max(axis=0), 1e-12)
-    kept = terms.any(axis=0)
+    kept, terms = terms.any(axis=0), terms / scale
+    # The normal equations are many times quicker than lstsq. The ridge shares a cost among equal columns.
+    products, targets = terms.T @ terms + _RIDGE * np.eye(len(kept)), terms.T @ (weights * measured)
     while True:  # a negative cost would make more work take less: drop that term and fit again
         costs = np.zeros(len(kept))
-        costs[kept] = np.linalg.lstsq((terms / scale)[:, kept], weights * measured, rcond=None)[0]
+        costs[kept] = np.linalg.solve(products[np.ix_(kept, kept)], targets[kept])
         if costs.min() >= 0:
             return [float(cost) for cost in costs / scale]
         kept[costs.argmin()] = False

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec import structs
 
 from batchscope.analysis.diagnosis import Evidence, diagnose
 from batchscope.analysis.render import render_levels
@@ -199,3 +200,11 @@ def test_an_slo_that_nothing_meets():
     levels = [closed_loop(1, slo="ttft=1ms")]
     assert search.next_load(Search.SLO, levels, 100) is None
     assert search.conclude(Search.SLO, levels).summary == "No level met the SLO."
+
+
+def test_a_search_does_not_ask_again_for_a_level_that_was_invalid():
+    levels = [
+        closed_loop(clients, slots=20, slo="ttft=200ms,share=100%", tokens=40) for clients in (16, 32, 24)
+    ]
+    assert search.next_load(Search.SLO, levels[:2], 100) == 24
+    assert search.next_load(Search.SLO, [*levels[:2], structs.replace(levels[2], valid=False)], 100) is None

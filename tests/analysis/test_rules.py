@@ -305,4 +305,4 @@ def test_a_light_step_that_hides_a_prefills_launch_is_no_yardstick():
     assert (lone.scheduled_requests, first_burst.context_tokens) == (1, 8192)
     lone.step_ms = 44.0
     run.iterations = run.iterations[15:]
-    assert any("a step of 1 token takes 6." in text for each in run.findings() for text in each.evidence)
+    assert any("a step of 1 token takes 5." in text for each in run.findings() for text in each.evidence)

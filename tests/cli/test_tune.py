@@ -41,13 +41,13 @@ def by_budget(result, key):
 
 
 def test_both_sides_of_the_optimum_show(draws, tmp_path):
-    flags = ["--max-num-tokens", "64,2048,520000,4096000", "--concurrency", 40, "--isl", 1000, "--osl", 50]
+    flags = ["--max-num-tokens", "64,2048,840000,4096000", "--concurrency", 40, "--isl", 1000, "--osl", 50]
     flags += ["--requests", 120, "--out", "tuned"]
     result = run(*flags)
     rates, limits = by_budget(result, "output_tokens_per_s"), by_budget(result, "limit")
     assert result["recommended"]["max_num_tokens"] == 2048
-    assert rates[64] < 0.6 * rates[2048] and 0 < rates[520_000] < 0.95 * rates[2048]
-    assert (limits[64], limits[520_000]) == ("token_budget_cap", "kv_pool_exhausted")
+    assert rates[64] < 0.6 * rates[2048] and 0 < rates[840_000] < 0.95 * rates[2048]
+    assert (limits[64], limits[840_000]) == ("token_budget_cap", "kv_pool_exhausted")
     assert by_budget(result, "outcome")[4_096_000] == "does_not_fit" and rates[4_096_000] == 0
     level_keys = {
         "concurrency",
@@ -59,13 +59,12 @@ def test_both_sides_of_the_optimum_show(draws, tmp_path):
         "itl_ms",
     }
     assert all(level_keys <= trial.keys() and trial["simulated"] for trial in result["trials"])
-    low, high = by_budget(result, "output_tokens_per_s_range")[2048]
-    assert result["estimated"] and low < rates[2048] < high
+    assert not result["estimated"] and by_budget(result, "output_tokens_per_s_range")[2048] is None
     assert (tmp_path / "tuned" / "tune.png").read_bytes().startswith(b"\x89PNG")
 
     text = " ".join(invoke(*flags).stdout.split())
     for words in (
-        "simulated, from an estimated profile",
+        "These figures are simulated.",
         "the KV pool holds",
         "4,096,000 does not fit in memory",
     ):
@@ -230,12 +229,14 @@ def test_bad_input_is_refused_by_name_and_leaves_nothing(arguments, message, tmp
 
 
 def test_an_open_loop_that_keeps_up_is_tuned_for_latency():
-    flags = ["--profile", "a100", "--rate", 4, "--isl", "100-4000", "--osl", "10-300"]
-    result = run("--max-num-tokens", "256,4096", *flags)
+    flags = ["--profile", "a100", "--rate", 1, "--requests", 100, "--isl", "100-4000", "--osl", "10-300"]
+    result = run("--max-num-tokens", "96,4096", *flags)
     rates, latencies = by_budget(result, "output_tokens_per_s"), by_budget(result, "latency_ms")
-    assert rates[256] == pytest.approx(rates[4096], rel=0.01)
-    assert latencies[256]["mean"] < 0.8 * latencies[4096]["mean"]
-    assert result["recommended"]["max_num_tokens"] == 256
+    assert rates[96] == pytest.approx(rates[4096], rel=0.01)
+    assert latencies[4096]["mean"] < 0.95 * latencies[96]["mean"]
+    assert result["recommended"]["max_num_tokens"] == 4096  # though a tie would go to the smaller
+    low, high = by_budget(result, "output_tokens_per_s_range")[4096]
+    assert result["estimated"] and low < rates[4096] <= high
 
 
 def test_no_fix_is_advised_that_other_trials_have_tried():

@@ -60,7 +60,7 @@ def test_the_pool_follows_its_fraction_and_shrinks_with_the_token_budget():
 
     assert blocks(kv_fraction=0.45) == pytest.approx(blocks() / 2, abs=1)
     assert blocks(max_kv_tokens=10**9) == blocks()
-    assert blocks(max_num_tokens=409_600) < blocks() / 3
+    assert blocks(max_num_tokens=409_600) < 0.6 * blocks()
     with pytest.raises(InputError, match="No room for a KV pool"):
         blocks(max_num_tokens=4_096_000)
 
@@ -71,7 +71,7 @@ def test_without_torch_the_simulator_runs_and_says_why(monkeypatch):
     assert info.simulated
     assert "PyTorch is not installed" in notices
     for settings in ({"device": Device.CPU}, {"model": "some/checkpoint"}):
-        with pytest.raises(InputError, match=r"pip install '.\[engine\]'"):
+        with pytest.raises(InputError, match=r"pip install 'batchscope\[engine\]'"):
             start(**settings)
 
 

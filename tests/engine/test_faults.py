@@ -15,6 +15,7 @@ from batchscope.records.iteration import Iteration
 from batchscope.records.settings import EngineSettings
 from tests.engine.clients import CHAT, COMPLETIONS, LONG, TRITON, open_stream, post_and_hold
 from tests.support.processes import diagnose, has_ended, serve, wait_until
+from tests.support.simulation import PLAIN
 
 pytestmark = pytest.mark.real_time
 
@@ -22,7 +23,9 @@ ENDLESS = {"prompt": [1], "max_tokens": LONG}
 
 
 def steps(**settings):
-    core, _ = build_core(EngineSettings(device=Device.SIM, **settings), VirtualClock(), lambda _: None)
+    core, _ = build_core(
+        EngineSettings(device=Device.SIM, profile=PLAIN, **settings), VirtualClock(), lambda _: None
+    )
     core.scheduler.add(Request(0, [1] * 100, 3))
     return [core.step().iteration for _ in range(3)]
 

@@ -8,10 +8,11 @@ from batchscope.engine.build import build_core
 from batchscope.engine.request import Request
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
+from tests.support.simulation import PLAIN
 
 
 def run(request, **settings):
-    core, _ = build_core(EngineSettings(device=Device.SIM, **settings), None, lambda _: None)
+    core, _ = build_core(EngineSettings(device=Device.SIM, profile=PLAIN, **settings), None, lambda _: None)
     core.scheduler.add(request)
     steps = []
     while core.busy:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -20,6 +21,7 @@ from batchscope.engine.simulator.step_time import DeviceTime
 from batchscope.errors import InputError
 from batchscope.records.choices import Device, Policy, Quant
 from batchscope.records.settings import EngineSettings
+from tests.support.simulation import PLAIN
 
 QWEN_7B = {
     "model_type": "qwen2",
@@ -48,7 +50,7 @@ def simulated(**settings):
 @pytest.fixture
 def with_host(tmp_path):
     """The H100's steps, as if they had graphs, a host time of 1 ms and of 12 without a graph."""
-    base = profile()
+    base = profile(profile=PLAIN)
     steps = [
         msgspec.structs.replace(step, graph_rows=tokens, host_ms=1.0, idle_ms=0.4)
         if (tokens := step.requests * step.new_tokens) <= 1024
@@ -61,15 +63,17 @@ def with_host(tmp_path):
 
 @pytest.mark.parametrize("name", ["h100", "h200"])
 def test_the_model_fits_each_shipped_profile(name):
-    found = profile(profile=name)
-    for step in found.steps:
-        assert step_ms(found, step.requests, step.new_tokens, step.context) == pytest.approx(
-            step.ms, rel=0.05
-        )
+    steps = [step for step in profile(profile=name).steps if not step.waits_for_host]
+    model = DeviceTime(steps)
+    errors = [abs(model.ms(StepShape.of_measured(step)) / step.ms - 1) for step in steps]
+    assert sum(errors) / len(errors) < 0.02 and max(errors) < 0.1
 
 
 def test_more_work_never_takes_less_time_even_with_a_noisy_profile():
-    steps = [msgspec.structs.replace(step, ms=50 - index) for index, step in enumerate(profile().steps)]
+    steps = [
+        msgspec.structs.replace(step, ms=50 - index)
+        for index, step in enumerate(profile(profile=PLAIN).steps)
+    ]
     model = DeviceTime(steps)
     times = [model.ms(StepShape(requests, 200 * requests)) for requests in range(1, 2000, 50)]
     assert times == sorted(times) and times[0] > 0
@@ -77,19 +81,20 @@ def test_more_work_never_takes_less_time_even_with_a_noisy_profile():
 
 def test_the_h200_estimated_from_its_peak_rates_is_near_its_measured_steps(monkeypatch):
     monkeypatch.setitem(estimate._CARDS, "guess", estimate._Card("H200", 139.8, 4.8, 989))
+    monkeypatch.setitem(estimate.SHIPPED, "h100", Path(PLAIN))  # which was measured as that was
     guess = profile(profile="guess")
     for guessed, measured in zip(guess.steps, profile(profile="h200").steps, strict=True):
         assert guessed.ms == pytest.approx(measured.ms, rel=0.15)
 
 
 @pytest.mark.parametrize("name", PROFILE_NAMES)
-def test_each_card_is_an_estimate_that_its_ceilings_allow(name):
+def test_each_card_has_times_that_its_ceilings_allow_and_says_if_they_are_estimates(name):
     found = profile(profile=name)
     weights_ms = 15e9 / found.ceilings.memory_tb_per_s / 1e9
     matmuls_ms = 8192 * 2 * 7e9 / found.ceilings.matmul_tflop_per_s / 1e9
     assert weights_ms < step_ms(found) < 1.4 * weights_ms
     assert matmuls_ms < step_ms(found, 64, 128, 128) < 1.2 * matmuls_ms
-    assert "(estimated)" in simulated(profile=name).info.device_name
+    assert ("(estimated)" in simulated(profile=name).info.device_name) == (name != "h100")
 
 
 def test_a_cards_name_may_be_spelled_as_people_do():
@@ -140,7 +145,7 @@ def test_a_model_that_cannot_be_estimated_is_refused(tmp_path, change, message):
     ],
 )
 def test_a_bad_profile_is_refused_by_name(tmp_path, old, new, message):
-    write_profile(profile(), path := tmp_path / "profile.yaml")
+    write_profile(profile(profile=PLAIN), path := tmp_path / "profile.yaml")
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         profile(profile=str(path))

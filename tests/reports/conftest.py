@@ -30,7 +30,7 @@ def fixed(tmp_path_factory):
 def tuned(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "tuned"
     return batchscope.tune(
-        max_num_tokens=[64, 2048], concurrency=8, requests=32, isl=300, osl=10, out=out
+        max_num_tokens=[64, 2048], concurrency=8, requests=32, isl=300, osl=10, profile="a100", out=out
     ).folder
 
 

@@ -1,10 +1,14 @@
 """Closed-loop load on the simulated engine, and what the rules make of its log."""
 
+from pathlib import Path
+
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from benchmarks.closed_loop import ClosedLoop, own_lines
 from tests.support.reading import findings_of
+
+PLAIN = str(Path(__file__).parents[1] / "data" / "plain-h100.yaml")  # no host time, and no graphs
 
 
 class Simulation:
