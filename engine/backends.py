@@ -67,9 +67,7 @@ def _check_autodeploy(source: Source, settings: EngineSettings, device: Device) 
     """Before gigabytes are fetched."""
     check_config(source.data, source.name)
     if not find_spec("transformers"):
-        raise InputError(
-            "--backend autodeploy needs transformers: run pip install '.[engine]' in batchscope's folder."
-        )
+        raise InputError("--backend autodeploy needs transformers: run pip install 'batchscope[engine]'.")
     if settings.quant is not Quant.NONE:
         raise InputError(f"--quant {settings.quant} is the native backend's alone.")
     if settings.rmsnorm not in (None, RmsNorm.TORCH) and device is not Device.CUDA:

@@ -25,8 +25,8 @@ from batchscope.runtime import now_s
 
 Notify = Callable[[str], None]
 
-_INSTALL_ENGINE = "pip install '.[engine]' in batchscope's folder"
-_INSTALL_GPU = "pip install '.[gpu]' in batchscope's folder"
+_INSTALL_ENGINE = "pip install 'batchscope[engine]'"
+_INSTALL_GPU = "pip install 'batchscope[gpu]'"
 # For the largest step, and a pool that holds the default sweep's hundred requests.
 _LARGE_MODEL_HEADROOM_BYTES = 6 * GIB
 

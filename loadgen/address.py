@@ -20,7 +20,7 @@ from batchscope.records.settings import LoadSettings
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(?i)api.?key|secret|passw|authorization|^(access.?|auth.?)?token$|^key$")
 _KEY_VARIABLES = ("BATCHSCOPE_API_KEY", "OPENAI_API_KEY")
-_HEADER = re.compile(r"\s*([\w!#%&'*+.^`|~-]+)\s*:\s*([^\r\n\0]*?)\s*", re.ASCII)
+_HEADER = re.compile(r"([\w!#%&'*+.^`|~-]+)\s*:([^\r\n\0]*)", re.ASCII)
 _PROBE_TIMEOUT_S = 15
 _LARGEST_PROBE_BYTES = 1 << 26
 _SHORTEST_SECRET = 6
@@ -91,10 +91,10 @@ class Address:
             headers["Authorization"] = f"Bearer {_variable(name)}"
         for position, text in enumerate(load.header, 1):
             filled = re.sub(r"\$\{(\w+)\}", lambda found: _variable(found[1]), text)
-            if (header := _HEADER.fullmatch(filled)) is None:
+            if (header := _HEADER.fullmatch(filled.strip())) is None:
                 raise InputError(f"Header {position} is not one line of the form 'Name: value'.")
             headers = {k: v for k, v in headers.items() if k.lower() != header[1].lower()} | {
-                header[1]: header[2]
+                header[1]: header[2].strip()
             }
         return cls(parse_url(url), headers, load.ca_file)
 

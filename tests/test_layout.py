@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("loadgen", "engine", "analysis")
+DATA = {"batchscope.notebooks", "batchscope.scenarios", "batchscope.scenarios.causes"}
 SHARED = {"records", "errors", "runtime", "terminal"}
 
 
@@ -29,6 +30,6 @@ def test_every_package_is_listed_for_the_wheel():
         for top in (*PARTS, "batchscope")
         for path in (ROOT / top).rglob("__init__.py")
     }
-    assert found == set(
+    assert found | DATA == set(
         tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     )

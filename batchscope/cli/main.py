@@ -12,6 +12,7 @@ from batchscope.cli.analyze import analyze
 from batchscope.cli.calibrate import calibrate
 from batchscope.cli.compare import compare
 from batchscope.cli.generate import generate
+from batchscope.cli.init import init
 from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
@@ -23,7 +24,7 @@ _INTERRUPTED = 130
 
 # Plain help: rich's tables cut long flags short in an 80-column terminal.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (sweep, analyze, report, compare, tune, calibrate, serve, generate):
+for _command in (sweep, analyze, report, compare, tune, calibrate, serve, generate, init):
     app.command()(_command)
 app.command(context_settings=bench.CONTEXT)(bench.bench)
 

@@ -98,7 +98,7 @@ def are_failing(failed: int, completed: int) -> bool:
 
 
 class Level(Struct, frozen=True, kw_only=True):
-    """docs/sweep.md defines each figure."""
+    """docs/metrics.md defines each figure."""
 
     concurrency: int
     rate: float | None = None

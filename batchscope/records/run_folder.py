@@ -15,7 +15,7 @@ from batchscope.records.iteration import EngineInfo, Iteration
 from batchscope.records.load import Level, RequestRecord
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings, LoadSettings
-from batchscope.records.stored import Versioned, append_line, decode, read_lines, write_json
+from batchscope.records.stored import Versioned, append_line, read_lines, write_json
 
 FORMAT_VERSION = 1
 _LONGEST_RECORD_BYTES = 1 << 21
@@ -118,13 +118,12 @@ class RunFolder:
 
     def read_server_logs(self) -> list[ServerLog]:
         path = self._server_path
-        return decode(path.read_bytes(), list[ServerLog], str(path)) if path.exists() else []
+        return stored.read_json(path, list[ServerLog]) if path.exists() else []
 
     def read_manifest(self) -> Manifest:
-        text = self._manifest_path.read_bytes()
-        version = decode(text, Versioned, str(self._manifest_path)).format_version
+        version = stored.read_json(self._manifest_path, Versioned).format_version
         refuse_newer_format(self.path, version, FORMAT_VERSION)
-        return decode(text, Manifest, str(self._manifest_path))
+        return stored.read_json(self._manifest_path, Manifest)
 
     def read_levels(self) -> list[Level]:
         return list(read_lines(self._levels_path, Level))

@@ -14,8 +14,10 @@ from typing import TypeVar
 import msgspec
 
 from batchscope.errors import InputError
+from batchscope.records.file_bytes import LONGEST_LINE_BYTES, read_whole, spell_size
 
 RUNS = Path("runs")
+_LARGEST_JSON_BYTES = 1 << 28
 T = TypeVar("T")
 
 
@@ -118,7 +120,9 @@ def read_lines(path: Path, kind: type[T], from_byte: int = 0, *, skip: bytes | N
         return
     with path.open("rb") as stream:
         stream.seek(from_byte)
-        for number, line in enumerate(stream, 1):
+        for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE_BYTES), b""), 1):
+            if len(line) == LONGEST_LINE_BYTES:
+                raise InputError(f"{path}:{number} is damaged: it is over {spell_size(len(line))} long.")
             if skip and line.startswith(skip):
                 continue
             try:
@@ -126,6 +130,10 @@ def read_lines(path: Path, kind: type[T], from_byte: int = 0, *, skip: bytes | N
             except InputError:
                 if line.strip() and line.endswith(b"\n"):  # a killed sweep may leave half a last line
                     raise
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    return decode(read_whole(path, _LARGEST_JSON_BYTES, "a stored result"), kind, str(path))
 
 
 def decode(text: bytes, kind: type[T], place: str) -> T:

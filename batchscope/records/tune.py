@@ -173,17 +173,15 @@ class TuneFolder:
                 self.path.rmdir()
 
     def read_manifest(self) -> TuneManifest:
-        text, place = self._manifest_path.read_bytes(), str(self._manifest_path)
-        refuse_newer_format(
-            self.path, stored.decode(text, stored.Versioned, place).format_version, TUNE_VERSION
-        )
-        return stored.decode(text, TuneManifest, place)
+        version = stored.read_json(self._manifest_path, stored.Versioned).format_version
+        refuse_newer_format(self.path, version, TUNE_VERSION)
+        return stored.read_json(self._manifest_path, TuneManifest)
 
     def read_result(self) -> TuneResult:
         self.read_manifest()  # refuses a format that is newer than ours
         if not self._result_path.exists():
             raise InputError(f"The tune in {self.path} is unfinished. Run its command again, and it goes on.")
-        return stored.decode(self._result_path.read_bytes(), TuneResult, str(self._result_path))
+        return stored.read_json(self._result_path, TuneResult)
 
     def write_result(self, result: TuneResult) -> None:
         stored.write_json(self._result_path, result)

@@ -11,6 +11,7 @@ from batchscope.errors import InputError
 from batchscope.loadgen.address import HIDDEN, without_secrets
 from batchscope.records import stored
 from batchscope.records.run_folder import Manifest, RunFolder
+from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.workflows.analyze import is_unfinished
 from batchscope.workflows.scenario import Flags, flag_of, settle
@@ -84,7 +85,8 @@ def _identity(manifest: Manifest) -> dict[str, Any]:
     # Without a cap the pool follows the memory that is free, and so differs a little at each start.
     is_capped = info and info.memory.kv_blocks < info.memory.kv_blocks_uncapped
     cap = info.memory.kv_blocks * info.tokens_per_block if info and is_capped else None
-    return {"kind": manifest.server, **{name: getattr(info, name, None) for name in names}, "KV cap": cap}
+    kind = ServerKind.BATCHSCOPE if info else manifest.server
+    return {"kind": kind, **{name: getattr(info, name, None) for name in names}, "KV cap": cap}
 
 
 def _check_same(folder: Path, was: msgspec.Struct, now: msgspec.Struct) -> None:

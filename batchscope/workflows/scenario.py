@@ -14,6 +14,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
 from batchscope.records.slo import Slo
 from batchscope.records.validation import read_yaml, validated
 from batchscope.terminal import notify
+from batchscope.workflows.shipped import find_scenario
 
 S = TypeVar("S", EngineSettings, LoadSettings)
 Flags = dict[str, Any]  # by scenario key; only those that the user gave
@@ -24,7 +25,7 @@ def settle(
     path: Path | None, load_flags: Flags, engine_flags: Flags, base: Scenario | None = None
 ) -> Scenario:
     """`base` stands in where there is no file."""
-    scenario = read_yaml(path, Scenario, _accept_shorthand) if path else base or Scenario()
+    scenario = read_yaml(find_scenario(path), Scenario, _accept_shorthand) if path else base or Scenario()
     # Levels given as flags replace the file's, of whatever kind.
     cleared = dict.fromkeys(_LEVEL_KEYS) if load_flags.keys() & _LEVEL_KEYS else {}
     if "header" in load_flags:
@@ -94,7 +95,7 @@ def _expand(load: Flags) -> Flags:
     if isinstance(body := load.get("extra_body"), str):
         try:
             load["extra_body"] = msgspec.json.decode(body, type=dict[str, Any])
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise InputError(f"--extra-body must be a JSON object: {error}.") from error
     if isinstance(headers := load.get("header"), dict | str):
         load["header"] = [headers] if isinstance(headers, str) else [f"{k}: {v}" for k, v in headers.items()]

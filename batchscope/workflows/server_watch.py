@@ -16,7 +16,7 @@ from msgspec import structs
 
 from batchscope.analysis.readers.input_file import InputFile
 from batchscope.analysis.readers.text import Decoder
-from batchscope.errors import BatchscopeError, InputError
+from batchscope.errors import BatchscopeError, InputError, describe
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.loadgen.target import Target
 from batchscope.records.choices import WireProtocol
@@ -139,7 +139,14 @@ class ServerWatch:
 
     def logs(self) -> list[ServerLog]:
         self._read_tail()
-        return [log for feed in list(self._feeds) for log in feed.logs()]
+        logs = []
+        for feed in list(self._feeds):
+            try:
+                logs += feed.logs()
+            except (InputError, OSError) as error:  # the load's own figures are still worth having
+                notify(f"warning: {feed.file.source} is left out from here on. {describe(error)}")
+                self._feeds.remove(feed)
+        return logs
 
     def warn_of_silence(self, load: LoadSettings) -> None:
         """A source that the user named, and that gave nothing, is most likely the wrong one."""
@@ -151,7 +158,7 @@ class ServerWatch:
             (load.metrics_url, self._metrics_feed),
             (load.server_log, self._tail and self._tail[1]),
         ):
-            if name and feed and not (feed.logs() and has_samples):
+            if name and feed and feed in self._feeds and not (feed.logs() and has_samples):
                 notify(f"warning: {name} showed nothing of the server's batch during the sweep.")
 
     def _find_metrics(self, url: str | None) -> Address | None:

@@ -6,7 +6,6 @@ from pathlib import Path
 from msgspec import structs
 
 from batchscope.analysis.tally import Tally
-from batchscope.errors import InputError
 from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
 from batchscope.loadgen.drivers.progress import Driver
 from batchscope.records.choices import Device, DriverKind
@@ -123,8 +122,6 @@ class Levels:
                 advance()
 
             audit = self._driver.run(plan, on_record)
-        if not (tally.count or audit.lost_workers):
-            raise InputError(f"No request was due in {label}. Give a longer --duration.")
         session.check_server(tally, audit)
         return session.finish_level(plan, tally, audit, from_byte)
 

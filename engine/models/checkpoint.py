@@ -10,8 +10,10 @@ from typing import Any
 
 from batchscope.engine.models.config import ModelConfig, Rope, llama_json, parse_config, parse_shape
 from batchscope.errors import InputError
+from batchscope.records.file_bytes import read_whole
 
 LARGE_MODEL = "llama-3.1-8b"
+_LARGEST_JSON_BYTES = 64 << 20
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PRESETS = {
@@ -118,9 +120,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
-        data = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        data = json.loads(read_whole(path, _LARGEST_JSON_BYTES, "a model's JSON"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(data, dict):

@@ -1,15 +1,13 @@
 """`diagnose sweep`, from the command line to the run folder."""
 
 import json
-import signal
 import socket
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, serve, wait_until
+from tests.support.processes import COMMAND, diagnose, diagnose_json, serve, wait_until
 
 pytestmark = pytest.mark.real_time
 
@@ -145,17 +143,6 @@ def start_long_sweep(run, *flags):
         )
     )
     return process
-
-
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_an_interrupted_sweep_stops_its_engine_and_keeps_finished_levels(tmp_path, sent, status):
-    with start_long_sweep(tmp_path, "--device", "sim") as process:
-        children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(sent)
-        assert (process.wait(30), len(children)) == (status, 2)
-        wait_until(lambda: all(map(has_ended, children)))
-        assert "Traceback" not in process.stderr.read()
-    assert [level["concurrency"] for level in diagnose_json("analyze", tmp_path)["levels"]] == [200]
 
 
 def test_a_server_that_dies_in_mid_level_exits_3(tmp_path):

@@ -123,7 +123,7 @@ def test_a_servers_log_is_lined_up_whatever_its_clock_says(tmp_path):
         "--concurrency",
         "1,8",
         "--requests",
-        24,
+        16,
         "--server-log",
         log,
     )

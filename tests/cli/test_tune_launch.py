@@ -96,3 +96,15 @@ def test_a_bad_command_is_refused_by_name(command, message, tmp_path):
     result = invoke("--launch", command, "--max-num-tokens", "1,2", "--out", tmp_path / "out")
     assert isinstance(result.exception, InputError) and message in str(result.exception)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_launched_server_and_its_workers_end_when_the_tune_is_killed(tmp_path):
+    script = "import os, time; os.fork(); time.sleep(200)"
+    command = f"{PYTHON} -c '{script}' {{port}} {{max_num_tokens}}"
+    with subprocess.Popen(
+        [*COMMAND, "tune", "--launch", command, "--max-num-tokens", "1"], cwd=tmp_path
+    ) as tune:
+        wait_until(lambda: len(psutil.Process(tune.pid).children(recursive=True)) == 3)  # with their keeper
+        started = psutil.Process(tune.pid).children(recursive=True)
+        tune.kill()
+    wait_until(lambda: all(map(has_ended, started)))

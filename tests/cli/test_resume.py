@@ -1,0 +1,164 @@
+"""A sweep that ends early keeps what it measured, and goes on from there."""
+
+import json
+import resource
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from aiohttp import web
+
+import batchscope
+from batchscope.errors import InputError, ServerError
+from batchscope.records import stored
+from batchscope.records.run_folder import RunFolder
+from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
+from tests.support.servers import Completions, answering, serving
+
+pytestmark = pytest.mark.real_time
+
+LOAD = {"concurrency": [1, 2, 3], "requests": 6, "warmup": 0, "isl": 4, "osl": 3}
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def start(run):
+    """Gives the process once its first level is stored and its second is under way."""
+    load = ["--device", "sim", "--concurrency", "30,2", "--requests", "60", "--isl", "8", "--osl", "12"]
+    command = [*COMMAND, "sweep", *load, "--out", str(run), "--json"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: RunFolder(run).count_requests() > 61)
+    return process
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
+def test_a_signal_stops_the_engine_and_loses_nothing(tmp_path, sent, status):
+    with start(run := tmp_path / "runs" / "first") as process:
+        children = psutil.Process(process.pid).children(recursive=True)
+        with pytest.raises(InputError, match="written by another process"):
+            batchscope.sweep(out=run, resume=True)
+        process.send_signal(sent)
+        printed, errors = process.communicate(timeout=30)
+    assert (process.returncode, len(children), "Traceback" in errors) == (status, 2, False)
+    wait_until(lambda: all(map(has_ended, children)))
+    opened = batchscope.load(run)
+    assert (list(opened.levels.concurrency), "unfinished" in opened.findings[0].summary) == ([30], True)
+    if sent != signal.SIGKILL:
+        assert (len(json.loads(printed)["levels"]), f"--resume {run}" in errors) == (1, True)
+        return
+
+    before, first = lines_of(run / "requests.jsonl"), lines_of(run / "levels.jsonl")
+    for name in ("requests", "levels", "iterations"):  # as if the kill had come in mid-write
+        with (run / f"{name}.jsonl").open("a") as file:
+            file.write('{"level": 1, "cli')
+    batchscope.load(run).report(tmp_path / "before.html")
+    result = diagnose_json("sweep", "--resume", cwd=tmp_path)
+    assert [(level["concurrency"], level["completed"]) for level in result["levels"]] == [(30, 60), (2, 60)]
+    assert (result["levels"][:1], "unfinished" in result["findings"][0]["summary"]) == (first, False)
+    after = lines_of(run / "requests.jsonl")
+    assert (after[:60] + lines_of(run / "unfinished.jsonl"), len(after)) == (before, 120)
+    assert len(batchscope.load(run).iterations) > 0
+
+
+def test_a_full_disk_is_named_and_leaves_whole_records(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    with serving(*Completions(token_s=0).routes) as url:
+        load = ("--url", url, "--concurrency", "1,2,3", "--requests", 10, "--isl", 4, "--osl", 2)
+        done = diagnose("sweep", *load, "--out", tmp_path, "--json", preexec_fn=limit)
+        assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+        assert json.loads(done.stdout)["error"].endswith("requests.jsonl: File too large.")
+        assert 10 <= len(lines_of(tmp_path / "requests.jsonl")) < 20
+        assert list(batchscope.load(tmp_path).levels.completed) == [10]
+        assert list(batchscope.sweep(out=tmp_path, resume=True).levels.completed) == [10] * 3
+
+
+def test_a_file_that_cannot_be_replaced_whole_stays_as_it_was(tmp_path):
+    stored.write_json(path := tmp_path / "run.json", "before")
+    (tmp_path / ".run.json.part").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space left on device: .*/run\.json"):
+        stored.write_json(path, "after")
+    assert (json.loads(path.read_text()), list(tmp_path.iterdir())) == ("before", [path])
+
+
+class Failing(Completions):
+    """It fails from its seventh request on, until it is mended."""
+
+    is_mended = False
+
+    async def complete(self, request):
+        if len(self.bodies) >= 6 and not self.is_mended:
+            return web.Response(status=500, text="down")
+        return await super().complete(request)
+
+
+@pytest.fixture
+def broken(tmp_path):
+    """A server, and a run of it that has its first level."""
+    server = Failing(token_s=0)
+    with serving(*server.routes) as url:
+        with pytest.raises(ServerError, match="HTTP 500"):
+            batchscope.sweep(url=url, out=tmp_path, seed=1, header={"X-Team": "a"}, **LOAD)
+        server.is_mended = True
+        yield server, {"out": tmp_path, "resume": True, "header": {"X-Team": "a"}}
+
+
+@pytest.mark.parametrize("driver", [{}, {"driver": "locust", "processes": 1}], ids=["asyncio", "locust"])
+def test_a_resumed_sweep_sends_only_what_is_left_and_no_prompt_again(broken, driver):
+    server, again = broken
+    run = batchscope.sweep(**again, **driver, concurrency=[1, 2, 4])
+    assert (list(run.levels.concurrency), list(run.levels.failed)) == ([1, 2, 4], [0, 0, 0])
+    assert len({body["prompt"] for body in server.bodies}) == len(server.bodies) == 18
+    assert (len(batchscope.sweep(**again).levels), len(server.bodies)) == (3, 18)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"isl": 5}, "was run with --isl 4, not 5"),
+        ({"stream": False}, "was run with --stream True, not False"),
+        ({"concurrency": [2, 3]}, "has finished --concurrency 1, so"),
+        ({"rate": [1, 2]}, "has finished --concurrency 1, so"),
+        ({"header": None}, "Give them again with --header: X-Team"),
+        ({"resume": False}, "is not empty. Add --resume"),
+    ],
+)
+def test_another_sweep_is_not_mixed_into_the_folder(broken, tmp_path, change, message):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match=message):
+        batchscope.sweep(**broken[1] | change)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_nor_is_another_server(broken):
+    with serving(*Completions(owner="vllm").routes) as url, pytest.raises(InputError, match="is now vllm"):
+        batchscope.sweep(**broken[1], url=url)
+
+
+def test_a_search_goes_on_from_its_levels(tmp_path):
+    server = Failing(token_s=0)
+    with serving(*server.routes, web.get("/metrics", answering(404))) as url:
+        search = LOAD | {"concurrency": [1, 4], "search": "slo", "slo": "latency=60s"}
+        with pytest.raises(ServerError):
+            batchscope.sweep(url=url, out=tmp_path, resume=True, **search)
+        server.is_mended = True
+        assert list(batchscope.sweep(out=tmp_path, resume=True).levels.concurrency) == [1, 2, 4]
+
+
+def test_a_stored_run_of_the_first_format_takes_another_level(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data" / "run-v1", run := tmp_path / "run")
+    assert list(batchscope.sweep(out=run, resume=True, concurrency=[1, 6, 2]).levels.concurrency) == [1, 6, 2]
+
+
+def test_there_must_be_something_to_resume(tmp_path):
+    for arguments, words in (([], "no unfinished sweep"), (["typo"], "typo is not a sweep's run folder")):
+        done = diagnose("sweep", "--resume", *arguments, cwd=tmp_path)
+        assert (done.returncode, words in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
