@@ -250,7 +250,7 @@ def measure_patterns() -> Iterator[bool]:
     """Repeats parts of what each pattern matches, and times the worst at two sizes."""
     rng, times_s = random.Random(0), {}
     for place, pattern, is_anchored in patterns():
-        tree, pumps = re._parser.parse(pattern.pattern, pattern.flags), []
+        tree, pumps = re._parser.parse(pattern.pattern, pattern.flags), []  # type: ignore[attr-defined]
         for text in (example(tree, rng) or "a" for _ in range(400)):
             start = rng.choice([0, rng.randrange(len(text)), rng.randrange(len(text))])
             pumps.append(

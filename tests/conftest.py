@@ -15,6 +15,11 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Both workers must give a test one name, and compressed bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 class MachineStalledError(AssertionError):
     """A test failed after a sweep had, rightly, declared its own level invalid."""
 
@@ -66,8 +71,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def smol():
     """The real SmolLM2 checkpoint, downloaded once."""
-    from batchscope.engine.models.checkpoint import SMALL_MODEL, find_checkpoint
+    from batchscope.engine.models.checkpoint import SMALL_MODEL
     from batchscope.errors import InputError
+    from tests.support.models import find_checkpoint
 
     try:
         return find_checkpoint(SMALL_MODEL)

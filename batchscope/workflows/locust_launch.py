@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from batchscope.engine.server.child import require_posix, run_child
+from batchscope.children import require_posix, run_child
 from batchscope.errors import InputError, ServerError
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import Scenario

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchscope.engine.models.config import ModelConfig, Rope, llama_json, parse_config, parse_shape
+from batchscope.engine.models.config import ModelConfig, Rope, llama_json, parse_shape
 from batchscope.errors import InputError
 from batchscope.records.file_bytes import read_whole
 
@@ -68,13 +68,6 @@ class Source:
         return Checkpoint(
             self.name, config, self.folder, frozenset([eos] if isinstance(eos, int) else eos or [])
         )
-
-
-def find_checkpoint(name: str) -> Checkpoint:
-    """For the native backend."""
-    source = find_source(name)
-    config = parse_config(source.data, name)
-    return with_files(source).checkpoint(config)
 
 
 def find_source(name: str) -> Source:

@@ -16,10 +16,10 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
+from batchscope.children import require_posix
 from batchscope.engine.iteration_log import IterationLog
 from batchscope.engine.limits import RequestRefused
 from batchscope.engine.server import openai_routes, triton_routes
-from batchscope.engine.server.child import require_posix
 from batchscope.engine.server.core_link import CoreLink
 from batchscope.engine.server.guards import NEEDS_KEY, Access
 from batchscope.engine.server.http import STATE, json_response, service_of

@@ -13,12 +13,12 @@ from typing import NoReturn
 
 import msgspec
 
+from batchscope.children import exit_with_parent
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import WallClock
 from batchscope.engine.core import EngineCore
 from batchscope.engine.memory import describe_memory
 from batchscope.engine.scheduler import Scheduler
-from batchscope.engine.server.child import exit_with_parent
 from batchscope.engine.server.messages import LENGTH, Commands, Failed, Idle, Ready, Stalled, Stepped, frame
 from batchscope.errors import InputError
 from batchscope.records.settings import EngineSettings

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from batchscope.engine.server.child import exit_with_parent, require_posix, run_child
+from batchscope.children import exit_with_parent, require_posix, run_child
 from batchscope.engine.server.guards import Access
 from batchscope.errors import BatchscopeError, InputError, ServerError
 from batchscope.records.choices import LogFormat

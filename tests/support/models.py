@@ -4,7 +4,8 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from batchscope.engine.models.checkpoint import find_checkpoint
+from batchscope.engine.models.checkpoint import find_source, with_files
+from batchscope.engine.models.config import parse_config
 from batchscope.engine.request import Request
 from batchscope.records.settings import EngineSettings
 from tests.support.scheduling import make_scheduler
@@ -105,3 +106,8 @@ def worst_error(reference, tokens, logits):
 @torch.no_grad()
 def last_logits(model, sequence, count):
     return model(torch.tensor([sequence[:-1]], device=model.device)).logits[0, -count:].float().cpu()
+
+
+def find_checkpoint(name):
+    source = find_source(name)
+    return with_files(source).checkpoint(parse_config(source.data, name))
