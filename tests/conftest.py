@@ -8,6 +8,9 @@ import pytest
 
 from tests.support.processes import LATE_LOOPS
 
+# Before numpy loads. Its threads spin while they wait for one that has no core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 def pytest_configure():
     # A shell's background job ignores SIGINT, as would every process that the Ctrl-C tests start.
