@@ -10,7 +10,7 @@ from typing import Self
 
 import msgspec
 
-from batchscope.errors import InputError, ServerError
+from batchscope.errors import InputError
 from batchscope.records import triton
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
@@ -46,7 +46,7 @@ class IterationLog:
         try:
             append_whole(self._stream, line + b"\n")
         except OSError as error:
-            raise ServerError(f"Cannot write the iteration log: {error.strerror}.") from error
+            raise InputError(f"Cannot write the iteration log: {error.strerror}.") from error
 
 
 def triton_line(iteration: Iteration) -> str:

@@ -39,8 +39,10 @@ def describe_model(address: Address, names: list[str]) -> tuple[str, dict[str, s
         try:
             server = stub.ServerMetadata(service_pb2.ServerMetadataRequest(), **options)
         except grpc.RpcError as error:
-            kind = ServerError if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED") else InputError
-            raise kind(f"Cannot reach {address.url}: {address.redact(error.details())}.") from error
+            details = address.redact(error.details()).rstrip(".")
+            if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
+                raise ServerError(f"Cannot reach {address.url}: {details}.") from error
+            raise InputError(f"{address.url} answered {error.code().name}: {details}.") from error
         reason = ""
         for name in names:
             try:

@@ -41,6 +41,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     server: ServerKind | None = None
     simulated: bool = False
     engine_info: EngineInfo | None = None  # when the server is a batchscope engine
+    is_locked: bool = False  # it would not list its models for our key, so its kind is unknown
     datatypes: dict[str, str] = {}  # of the model's inputs, over gRPC
 
     @property
@@ -86,7 +87,11 @@ def discover(url: str, load: LoadSettings) -> Target:
     server = _OWNERS.get(str(listed.get("owned_by")))
     if server is None and "max_concurrent_requests" in (tgi := _object(*address.get("/info"))):
         server, protocol, model = ServerKind.TGI, protocol or WireProtocol.TGI, model or tgi.get("model_id")
-    if server is None and not listed and address.get("/v2/health/ready")[0] == 200:
+    is_locked = status in (
+        401,
+        403,
+    )  # and its health route, which many servers have, says nothing of its kind
+    if server is None and not (listed or is_locked) and address.get("/v2/health/ready")[0] == 200:
         server, protocol = ServerKind.TRITON, protocol or WireProtocol.TRITON_GENERATE
     if protocol is None and not listed:
         raise InputError(f"Cannot tell what this server is: {answer}. Give --protocol and --model.")
@@ -107,6 +112,7 @@ def discover(url: str, load: LoadSettings) -> Target:
         server=server,
         simulated=bool(info and info.simulated),
         engine_info=info,
+        is_locked=is_locked,
     )
 
 

@@ -37,8 +37,8 @@ def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
         yield "Of the two, {} is simulated and {} is not.".format(*which)
     if baseline.tool != other.tool:
         yield (
-            f"{name} was measured by {other.tool or 'batchscope'}, and the baseline by "
-            f"{baseline.tool or 'batchscope'}. Their clients add different delays. Throughput is compared "
+            f"{name} was measured by {_tool_of(other)}, and the baseline by "
+            f"{_tool_of(baseline)}. Their clients add different delays. Throughput is compared "
             "over whole levels, ramp-up and drain included."
         )
     before, after = (readings(run, whole_run=False) for run in (baseline, other))
@@ -46,6 +46,10 @@ def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
         yield f"{name if before else 'The baseline'} has no levels of load, so no figure is compared."
     elif alone := sorted(before.keys() ^ after.keys()):
         yield f"Not compared, since only one of {name} and the baseline ran it: {', '.join(map(str, alone))}."
+
+
+def _tool_of(subject: Subject) -> str:
+    return subject.tool or ("batchscope" if subject.levels else "an unnamed tool")
 
 
 def _unlike_lengths(before: list[Level], after: list[Level]) -> list[str]:

@@ -47,6 +47,7 @@ def sweep(
     if run and not (resume and out is None):
         raise InputError("sweep takes one folder, after --resume or --out. Levels have no spaces: 1,50,100.")
     if run and not (run / "run.json").exists():
-        raise InputError(f"{run} is not a sweep's run folder. A tune goes on when its command is run again.")
+        hint = " A tune goes on when its command is run again." * (run / "tune.json").exists()
+        raise InputError(f"{run} is not a sweep's run folder.{hint}")
     settled, out = settle_sweep(scenario, load_flags, engine_flags, run or out, resume=resume)
     show(workflow.sweep(settled, out, resume=resume, on_early_end=show))

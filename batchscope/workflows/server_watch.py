@@ -173,7 +173,11 @@ class ServerWatch:
         # The key was meant for the server's own address.
         headers = own.headers if parts[:2] == own.parts[:2] else {}
         metrics = Address(parts._replace(path=parts.path or "/metrics"), headers, own.ca_file)
-        if (status := metrics.get()[0]) != 200:
+        status = metrics.get()[0]
+        if status == 401 and not self._is_http and metrics.host == own.host:  # the gRPC server's other port
+            metrics = replace(metrics, headers=own.headers)
+            status = metrics.get()[0]
+        if status != 200:
             raise InputError(f"--metrics-url: {metrics.url} answered {status}.")
         return metrics
 

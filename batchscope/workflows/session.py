@@ -72,6 +72,8 @@ class Session:
         self._earlier_logs = run.read_server_logs()
         self._manifest = self._describe(scenario)
         if earlier:
+            if target.is_locked and (earlier.server or earlier.engine_info):
+                raise InputError(f"{target.base_url} now refuses our key.{self._hint('HTTP 401')}")
             self._manifest = resumed_manifest(earlier, self._manifest, run.path)
             run.set_unfinished_aside()
         run.write_manifest(self._manifest)
@@ -101,10 +103,14 @@ class Session:
         try:
             discover(self._url, structs.replace(self.load, protocol=target.protocol, model=target.model))
         except ServerError as error:
-            raise ServerError(f"The server went away in mid-level: {first.error}. {error}") from error
+            raise ServerError(
+                f"The server went away in mid-level. {error} The first failure: {first.error}"
+            ) from error
         if audit.gave_up:
             back = " It answers again, so it may have restarted." * (last.failure is Failure.CONNECTION)
-            raise ServerError(f"The server stopped serving in mid-level: {last.error}.{back}")
+            raise ServerError(
+                f"The server stopped serving in mid-level.{back} The last failure: {last.error}"
+            )
 
     def finish_level(self, plan: Plan, tally: Tally, audit: Audit, from_byte: int) -> Level:
         """`from_byte` is where the level's records begin in the run folder."""

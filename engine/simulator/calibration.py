@@ -39,6 +39,7 @@ class Family(NamedTuple):
     name: str
     share: float  # of the time
     shapes: list[Shape]  # the cheapest first, since a slow device gets through only some
+    least_shapes: int = 2  # that are measured however long they take
 
 
 def calibrate(
@@ -91,16 +92,17 @@ def _largest_engine(model: LoadedModel, settings: EngineSettings) -> EngineCore:
 def _measure(
     core: EngineCore, families: list[Family], seconds: float, on_family: Callable[[str], None]
 ) -> list[MeasuredStep]:
-    probe, clock, steps = Probe(core), core.clock, []
+    probe, clock, steps, last_s = Probe(core), core.clock, [], 0.0
     end_s = clock.now_s() + seconds
     for index, family in enumerate(families):
         on_family(family.name)
         share = family.share / sum(later.share for later in families[index:])
         deadline_s = clock.now_s() + share * (end_s - clock.now_s())
-        shapes, last_s = list(filter(probe.fits, family.shapes)), 0.0
+        shapes = list(filter(probe.fits, family.shapes))
         for number, shape in enumerate(shapes):
             left_s = deadline_s - clock.now_s()
-            if number > 1 and LEAST_STEPS * last_s > max(left_s, _CHEAP_SHARE * seconds):
+            is_late = LEAST_STEPS * last_s > max(left_s, _CHEAP_SHARE * seconds)
+            if is_late and number >= family.least_shapes:
                 break
             slice_s = (1 - _SPARE_SHARE) * left_s / (len(shapes) - number)
             steps.append(probe.measure(shape, slice_s, with_idle=not number % _IDLE_EVERY))
@@ -155,7 +157,7 @@ def _families(info: EngineInfo) -> list[Family]:
         Family("decodes by batch", 0.2, [Shape(batch, _SHORT_TOKENS) for batch in batches]),
         Family("decodes by context", 0.11, sorted(contexts, key=_work)),
         Family("mixed steps", 0.18, sorted(mixed, key=_work)),
-        Family("shared prefixes", 0.09, [shape for shape in shared if shape.prefix_tokens]),
+        Family("shared prefixes", 0.09, [shape for shape in shared if shape.prefix_tokens], least_shapes=0),
     ]
 
 

@@ -143,6 +143,14 @@ def test_nor_is_another_server(broken):
         batchscope.sweep(**broken[1], url=url)
 
 
+def test_a_server_that_now_wants_a_key_is_not_taken_for_another(tmp_path):
+    with serving(*Completions(token_s=0, owner="vllm").routes) as url:
+        batchscope.sweep(url=url, out=tmp_path, **LOAD | {"concurrency": 1})
+    locked = web.get("/v1/models", answering(401)), web.get("/v2/health/ready", answering())
+    with serving(*locked) as url, pytest.raises(InputError, match="refuses our key"):
+        batchscope.sweep(url=url, out=tmp_path, resume=True, concurrency=[1, 2])
+
+
 def test_a_search_goes_on_from_its_levels(tmp_path):
     server = Failing(token_s=0)
     with serving(*server.routes, web.get("/metrics", answering(404))) as url:

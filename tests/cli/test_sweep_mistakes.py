@@ -42,3 +42,8 @@ def test_an_existing_folder_is_never_overwritten(tmp_path):
         True,
         "mine",
     )
+
+
+def test_a_full_disk_under_the_engines_log_exits_2():
+    done = diagnose("serve", "--device", "sim", "--port", 0, "--iteration-log", "/dev/full")
+    assert (done.returncode, "No space left on device" in done.stderr) == (2, True)

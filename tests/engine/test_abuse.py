@@ -136,9 +136,22 @@ def test_a_key_guards_all_but_health(tmp_path):
             client.get_model_metadata("ensemble")
         with open_stream(server) as stream:
             assert "API key is missing" in str(stream.receive())
-        load = ("--url", server.grpc_url, "--concurrency", 1, "--requests", 1, "--osl", 2)
+        load = (
+            "--url",
+            server.grpc_url,
+            "--metrics-url",
+            server.url,
+            "--concurrency",
+            1,
+            "--requests",
+            1,
+            "--osl",
+            2,
+        )
         keyed = os.environ | {"BATCHSCOPE_API_KEY": "sk-right"}
         assert diagnose_json("sweep", *load, cwd=tmp_path, env=keyed)["levels"][0]["completed"] == 1
+        assert "Put its key in" in diagnose("analyze", server.url).stderr
+        assert diagnose_json("analyze", server.url, env=keyed)["simulated"]
         assert "sk-right" not in server.startup
 
 
