@@ -174,6 +174,5 @@ def test_a_field_that_the_server_refuses_gets_a_hint(tmp_path):
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.UNDETERMINED}))
 def test_each_causes_scenario_provokes_it(tmp_path, cause):
     scenario = SCENARIOS / "causes" / f"{cause}.yaml"
-    sooner = ["--timeout", 7] * (cause is Cause.ENGINE_STALLED)  # the file's leaves room for a slow device
-    result = diagnose_json("sweep", "--scenario", scenario, "--device", "sim", *sooner, "--out", tmp_path)
+    result = diagnose_json("sweep", "--scenario", scenario, "--device", "sim", "--out", tmp_path)
     assert result["findings"][0]["cause"] == cause
