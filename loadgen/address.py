@@ -19,7 +19,8 @@ from batchscope.records.settings import LoadSettings
 
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(?i)api.?key|secret|passw|authorization|^(access.?|auth.?)?token$|^key$")
-_KEY_VARIABLES = ("BATCHSCOPE_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLE = "BATCHSCOPE_API_KEY"
+_KEY_VARIABLES = (KEY_VARIABLE, "OPENAI_API_KEY")
 _HEADER = re.compile(r"([\w!#%&'*+.^`|~-]+)\s*:([^\r\n\0]*)", re.ASCII)
 _PROBE_TIMEOUT_S = 15
 _LARGEST_PROBE_BYTES = 1 << 26

@@ -33,6 +33,8 @@ def sweep(
     Example: diagnose sweep --concurrency 1,50,100
     """
     from batchscope.cli.output import print_json, print_sweep
+    from batchscope.records.run_folder import RunFolder
+    from batchscope.records.tune import TuneFolder
     from batchscope.workflows import sweep as workflow
     from batchscope.workflows.outcome import Sweep
     from batchscope.workflows.resume import settle_sweep
@@ -46,8 +48,8 @@ def sweep(
 
     if run and not (resume and out is None):
         raise InputError("sweep takes one folder, after --resume or --out. Levels have no spaces: 1,50,100.")
-    if run and not (run / "run.json").exists():
-        hint = " A tune goes on when its command is run again." * (run / "tune.json").exists()
+    if run and not RunFolder(run).exists():
+        hint = " A tune goes on when its command is run again." * TuneFolder(run).exists()
         raise InputError(f"{run} is not a sweep's run folder.{hint}")
     settled, out = settle_sweep(scenario, load_flags, engine_flags, run or out, resume=resume)
     show(workflow.sweep(settled, out, resume=resume, on_early_end=show))

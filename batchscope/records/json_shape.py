@@ -11,7 +11,7 @@ class JsonShape(NamedTuple):
     values: int  # an upper bound
 
 
-def json_shape(data: bytes) -> JsonShape:
+def json_shape(data: bytes | bytearray) -> JsonShape:
     import numpy as np
 
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)

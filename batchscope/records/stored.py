@@ -107,7 +107,7 @@ def append_whole(stream: FileIO, data: bytes) -> None:
     written = 0
     try:
         while written < len(data):
-            written += stream.write(data[written:] if written else data)
+            written += stream.write(data[written:])
     except OSError as error:
         with contextlib.suppress(OSError):  # a pipe cannot take anything back
             stream.truncate(os.fstat(stream.fileno()).st_size - written)

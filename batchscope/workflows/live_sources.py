@@ -14,11 +14,10 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.readers.text import BLOCK_BYTES, GZIP_MAGIC, Decoder
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import Address, parse_url
+from batchscope.loadgen.address import KEY_VARIABLE, Address, parse_url
 from batchscope.records.settings import LoadSettings
 
 _TIMEOUT_S = 10
-_KEY_VARIABLE = "BATCHSCOPE_API_KEY"  # sent only to an address that asks for a key
 _MOST_QUEUED_READS = 256
 
 
@@ -151,11 +150,11 @@ class MetricsUrl:
 
     def poll(self) -> None:
         status, body = self._address.get(timeout_s=_TIMEOUT_S)
-        if status == 401 and not self._address.headers and os.environ.get(_KEY_VARIABLE):
-            keyed = Address.of(self._address.url, LoadSettings(api_key_env=_KEY_VARIABLE))
+        if status == 401 and not self._address.headers and os.environ.get(KEY_VARIABLE):
+            keyed = Address.of(self._address.url, LoadSettings(api_key_env=KEY_VARIABLE))
             self._address.headers = keyed.headers
             return self.poll()
-        answer = f"{self.file.source} answered {status}." + f" Put its key in {_KEY_VARIABLE}." * (
+        answer = f"{self.file.source} answered {status}." + f" Put its key in {KEY_VARIABLE}." * (
             status == 401
         )
         if status in (404, 501):

@@ -14,13 +14,12 @@ from batchscope.records.run_folder import Manifest, RunFolder
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.workflows.analyze import is_unfinished
-from batchscope.workflows.scenario import Flags, flag_of, settle
+from batchscope.workflows.scenario import LEVEL_KEYS, Flags, flag_of, settle
 
-_LEVELS = ("concurrency", "rate", "speedup")
 # They say how the server is reached, and do not change what is measured.
 _MAY_CHANGE = {
     *("url", "timeout", "stall_timeout", "api_key_env", "header", "ca_file", "metrics_url", "server_log"),
-    *("driver", "processes", *_LEVELS),
+    *("driver", "processes", *LEVEL_KEYS),
 }
 _CHOSEN = ("protocol", "model", "isl", "osl")  # by the first start, where the user left them out
 
@@ -53,7 +52,7 @@ def _settle_resumed(run: RunFolder, path: Path | None, load_flags: Flags, engine
     base = structs.replace(base, engine=manifest.engine or base.engine)
     scenario = settle(path, load_flags, engine_flags, base)
     load = scenario.load
-    left_out = _CHOSEN + (() if any(getattr(load, key) for key in _LEVELS) else _LEVELS)
+    left_out = _CHOSEN + (() if any(getattr(load, key) for key in LEVEL_KEYS) else LEVEL_KEYS)
     load = structs.replace(load, **{key: getattr(was, key) for key in left_out if getattr(load, key) is None})
 
     if bool(load.url) != bool(was.url):
@@ -100,7 +99,7 @@ def _check_same(folder: Path, was: msgspec.Struct, now: msgspec.Struct) -> None:
 def _check_levels(run: RunFolder, was: LoadSettings, load: LoadSettings) -> None:
     """The levels that are still to come may change."""
     done = [load_of(level).amount for level in run.read_levels()]
-    kind = next((key for key in _LEVELS if getattr(was, key)), "concurrency")
+    kind = next((key for key in LEVEL_KEYS if getattr(was, key)), "concurrency")
     stated = list(getattr(load, kind) or ())
     if done and not (stated and (load.search or stated[: len(done)] == done)):
         listed = ",".join(f"{amount:g}" for amount in done)

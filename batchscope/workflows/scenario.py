@@ -18,7 +18,7 @@ from batchscope.workflows.shipped import find_scenario
 
 S = TypeVar("S", EngineSettings, LoadSettings)
 Flags = dict[str, Any]  # by scenario key; only those that the user gave
-_LEVEL_KEYS = ("concurrency", "rate", "speedup")
+LEVEL_KEYS = ("concurrency", "rate", "speedup")
 
 
 def settle(
@@ -27,7 +27,7 @@ def settle(
     """`base` stands in where there is no file."""
     scenario = read_yaml(find_scenario(path), Scenario, _accept_shorthand) if path else base or Scenario()
     # Levels given as flags replace the file's, of whatever kind.
-    cleared = dict.fromkeys(_LEVEL_KEYS) if load_flags.keys() & _LEVEL_KEYS else {}
+    cleared = dict.fromkeys(LEVEL_KEYS) if load_flags.keys() & LEVEL_KEYS else {}
     if "header" in load_flags:
         load_flags = load_flags | {"header": [*scenario.load.header, *load_flags["header"]]}
     load = with_flags(scenario.load, cleared | _expand(load_flags))
@@ -87,7 +87,7 @@ def _accept_shorthand(data: Any) -> Any:
 def _expand(load: Flags) -> Flags:
     """Take the forms that people type: `1,50,100`, a body in JSON, and headers or an SLO as a mapping."""
     load = load | {
-        key: _split(key, load[key]) for key in _LEVEL_KEYS if isinstance(load.get(key), str | int | float)
+        key: _split(key, load[key]) for key in LEVEL_KEYS if isinstance(load.get(key), str | int | float)
     }
     for key in ("isl", "osl"):
         if isinstance(text := load.get(key), str) and re.fullmatch(r"-?[0-9]{1,18}", text):
@@ -119,7 +119,7 @@ def _check_together(load: LoadSettings) -> None:
     for flag, lengths in (("--isl", load.isl), ("--osl", load.osl)):
         Lengths.parse(lengths or 1, flag)
     slo = Slo.parse(load.slo) if load.slo else None
-    kinds = [flag_of(key) for key in _LEVEL_KEYS if getattr(load, key)]
+    kinds = [flag_of(key) for key in LEVEL_KEYS if getattr(load, key)]
     for is_wrong, message in (
         (len(kinds) > 1, f"Give only one of {' and '.join(kinds)}. --max-connections bounds an open loop."),
         (load.arrivals is not Arrivals.POISSON and not load.rate, "--arrivals needs --rate."),

@@ -91,7 +91,7 @@ def check_body_size(size_bytes: int) -> None:
         raise TooLarge(f"The request body is over {MOST_BODY_BYTES >> 20} MiB. Shorten it.")
 
 
-def check_json_shape(body: bytes, context_tokens: int) -> None:
+def check_json_shape(body: bytes | bytearray, context_tokens: int) -> None:
     """Decoded, each `[],` takes twenty times its size."""
     most_values = context_tokens + _SPARE_JSON_VALUES
     if body.count(b"[") + body.count(b"{") <= _DEEPEST_JSON and body.count(b",") < most_values:

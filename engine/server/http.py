@@ -49,7 +49,7 @@ async def read_body(request: web.Request, kind: type[T]) -> AsyncIterator[T]:
         try:
             try:
                 await _patience(request).wait(read(), "send its request")
-                check_json_shape(bytes(body), context_tokens)
+                check_json_shape(body, context_tokens)
                 value = msgspec.json.decode(body, type=kind)
             except _BAD_BODY as error:
                 raise RequestRefused(f"Bad request body: {' '.join(str(error).split())}") from error
