@@ -1,6 +1,10 @@
 """Errors that reach the user as a message and an exit status, never as a traceback."""
 
 GATE_FAILED = 1  # the exit status where a check that the user asked for fails
+OUT_OF_MEMORY = (
+    "The engine ran out of memory. Stop what else uses the device, or lower --kv-fraction or "
+    "--max-num-tokens."
+)
 
 
 class BatchscopeError(Exception):
@@ -25,6 +29,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:  # a full disk, a folder that cannot be written
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # torch has a class for its GPU allocator's; the driver's, cuBLAS's and the CPU's are told by their words.
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
 
 
 def refuse_newer_format(place: object, version: int, supported: int) -> None:

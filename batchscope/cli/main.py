@@ -17,7 +17,14 @@ from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
 from batchscope.cli.tune import tune
-from batchscope.errors import BatchscopeError, InputError, describe
+from batchscope.errors import (
+    OUT_OF_MEMORY,
+    BatchscopeError,
+    InputError,
+    ServerError,
+    describe,
+    is_out_of_memory,
+)
 from batchscope.terminal import notify, termination_as_interrupt
 
 _INTERRUPTED = 130
@@ -53,5 +60,10 @@ def main() -> None:
     except (BatchscopeError, OSError) as error:
         notify(f"error: {describe(error)}")
         sys.exit(getattr(error, "exit_status", InputError.exit_status))
+    except RuntimeError as error:  # of an engine in this process
+        if not is_out_of_memory(error):
+            raise
+        notify(f"error: {OUT_OF_MEMORY}")
+        sys.exit(ServerError.exit_status)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

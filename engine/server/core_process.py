@@ -5,7 +5,6 @@ Arguments: the descriptor of a socket to the front end, and the settings as JSON
 
 import contextlib
 import gc
-import re
 import socket
 import sys
 import traceback
@@ -20,7 +19,7 @@ from batchscope.engine.core import EngineCore
 from batchscope.engine.memory import describe_memory
 from batchscope.engine.scheduler import Scheduler
 from batchscope.engine.server.messages import LENGTH, Commands, Failed, Idle, Ready, Stalled, Stepped, frame
-from batchscope.errors import InputError
+from batchscope.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
 from batchscope.records.settings import EngineSettings
 from batchscope.terminal import notify
 
@@ -105,12 +104,8 @@ def main(descriptor: str, settings_json: str) -> None:
 
 
 def _describe(error: Exception) -> str:
-    # torch has a class for the GPU's, and on the CPU raises a plain RuntimeError.
-    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
-        return (
-            "The engine ran out of memory. Stop what else uses the device, or lower --kv-fraction or "
-            "--max-num-tokens."
-        )
+    if isinstance(error, MemoryError) or is_out_of_memory(error):
+        return OUT_OF_MEMORY
     traceback.print_exc()
     return f"The engine core failed: {error!r}"
 

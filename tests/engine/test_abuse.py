@@ -168,18 +168,29 @@ def test_an_empty_key_or_host_opens_nothing(flag):
     assert (done.returncode, f"{flag} is empty" in done.stderr) == (2, True)
 
 
-def test_running_out_of_memory_fails_open_requests_and_health(tmp_path, monkeypatch):
+@pytest.fixture
+def full_device(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import itertools\n"
         "from batchscope.engine.executors.simulated import SimulatedExecutor as Executor\n"
         "launch, steps = Executor.launch, itertools.count()\n"
         "def failing(self, plan):\n"
-        "    if next(steps) == 5:\n"
+        "    if next(steps) == 1:\n"
         "        raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB.')\n"
         "    return launch(self, plan)\n"
         "Executor.launch = failing\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+
+@pytest.mark.parametrize("command", [["bench"], ["tune", "--max-num-tokens", "64,128"]])
+def test_running_out_of_memory_in_the_commands_own_process_is_named(full_device, tmp_path, command):
+    done = diagnose(*command, "--device", "sim", "--requests", 20, cwd=tmp_path)
+    assert (done.returncode, "ran out of memory" in done.stderr) == (3, True)
+    assert "Traceback" not in done.stderr
+
+
+def test_running_out_of_memory_fails_open_requests_and_health(full_device):
     with serve("--device", "sim") as server:
         status, body = server.call(COMPLETIONS, {"prompt": [1], "max_tokens": 50})
         assert (status, "ran out of memory" in body["error"]["message"]) == (503, True)
