@@ -3,10 +3,14 @@
 diagnose calibrate --out profile.yaml && python -m benchmarks.simulator_accuracy profile.yaml
 
 Calibration times single steps, so none of these workloads is used for fitting. Replace any that comes to
-shape the step-time model, so that they stay a test of it.
+shape the step-time model, so that they stay a test of it. `--random N` draws workloads that nobody chose.
 """
 
 import argparse
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -93,24 +97,54 @@ class Pair:
     def run(self, workload: Workload) -> list[Trial]:
         """The simulated trial, then the real one."""
         notify(workload.name)
-        request, trials = settle_tune(None, {}, workload.load, workload.engine, None), []
-        assert request.engine
-        for model, base in self._models:
-            engine = structs.replace(request.engine, device=base.device, dtype=base.dtype, quant=base.quant)
-            settings = Tuned(**{knob: getattr(engine, knob) for knob in KNOBS})
-            trials.append(EngineTrials(model, engine, request.load, None).run(settings))
-            if self._keep:
-                stored.append_line(self._keep, trials[-1])
+        trials = [_trial(workload, *each) for each in self._models]
+        if self._keep:
+            for trial in trials:
+                stored.append_line(self._keep, trial)
         return trials
+
+    def simulate(self, workload: Workload) -> Trial:
+        return _trial(workload, *self._models[0])
+
+
+def _trial(workload: Workload, model: LoadedModel, base: EngineSettings) -> Trial:
+    request = settle_tune(None, {}, workload.load, workload.engine, None)
+    assert request.engine
+    engine = structs.replace(request.engine, device=base.device, dtype=base.dtype, quant=base.quant)
+    settings = Tuned(**{knob: getattr(engine, knob) for knob in KNOBS})
+    return EngineTrials(model, engine, request.load, None).run(settings)
+
+
+def _draw(rng: random.Random) -> Workload:
+    def spread(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    clients, isl, osl = spread(1, 600), spread(32, 8000), spread(16, 400)
+    engine: dict[str, Any] = {"max_num_tokens": spread(256, 16_384)}
+    pool = {"max_kv_tokens": round(max(2, clients * rng.uniform(0.2, 0.7)) * (isl + osl))}
+    cap = {"max_batch_size": math.ceil(clients * rng.uniform(0.2, 0.7))}
+    engine |= rng.choice([{}, {}, {}, pool, pool | _EVICTS, cap])
+    lengths = [f"{mean // 2}-{mean * 3 // 2}" for mean in (isl, osl)]
+    name = " ".join([f"{clients} x {isl}/{osl}", *(f"{key}={value}" for key, value in engine.items())])
+    return Workload(name, _closed(clients, max(12, clients * 3), *lengths), engine)
+
+
+def drawn(pair: Pair, seed: int) -> Iterator[Workload]:
+    """Only those that take about as long as the chosen ones."""
+    rng = random.Random(seed)
+    while True:
+        trial = pair.simulate(workload := _draw(rng))
+        if trial.outcome is Outcome.RAN and 3 <= trial.end_s - trial.start_s <= 8:
+            yield workload
 
 
 def _figures(trial: Trial) -> list[float]:
     return [trial.output_tokens_per_s, trial.itl_ms.p50 or 0, trial.ttft_ms.p50 or 0]
 
 
-def print_workloads(pair: Pair) -> None:
+def print_workloads(pair: Pair, workloads: Iterable[Workload]) -> None:
     rows, errors = [], []
-    for workload in _ON_A_CPU if pair.device is Device.CPU else _ON_A_GPU:
+    for workload in workloads:
         simulated, real = map(_figures, pair.run(workload))
         errors.append([guess / truth - 1 for guess, truth in zip(simulated, real, strict=True)])
         cells = (f"{truth:,.1f} ({error:+.1%})" for truth, error in zip(real, errors[-1], strict=True))
@@ -145,10 +179,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profile")
     parser.add_argument("--keep", type=Path, help="append every trial to this file")
+    parser.add_argument("--random", type=int, metavar="N", help="run N drawn workloads instead, on a GPU")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     pair = Pair(arguments.profile, arguments.keep)
-    print_workloads(pair)
-    print_sweep(pair)
+    if arguments.random:
+        print_workloads(pair, itertools.islice(drawn(pair, arguments.seed), arguments.random))
+    else:
+        print_workloads(pair, _ON_A_CPU if pair.device is Device.CPU else _ON_A_GPU)
+        print_sweep(pair)
 
 
 if __name__ == "__main__":
