@@ -1,4 +1,5 @@
-# A plain FlashInfer forward pass on an H100, measured as the h200 profile was. Its host takes no time.
+# A plain FlashInfer forward pass on an H100 with random bf16 weights, each step replayed from a CUDA graph: the
+# median of 10, on the device alone. Its host takes no time.
 format_version: 1
 device: NVIDIA H100 80GB HBM3
 model: llama-3.1-8b
