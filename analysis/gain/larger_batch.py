@@ -70,6 +70,8 @@ def room_after(period: Period, verdict: Verdict, pace: Pace, demand: int) -> Roo
         room.limit(least, math.inf, f"a budget of {budget:,} tokens feeds about {requests_fed:,.0f} of them")
     elif budget:
         room.limit(budget, budget, f"a budget of {budget:,} tokens lets that many run")
+    if budget:
+        _limit_by_entry(room, period, budget)
     if settings.policy is Policy.STATIC_BATCH and verdict.cause is not Cause.STATIC_BATCHING:
         room.limit(pace.batch, math.inf, "batches stay static, and at the low end they do not fill")
     return room
@@ -106,6 +108,16 @@ def predict(pace: Pace, room: Room, level: Level | None, redone_share: float = 0
 def redone_share(period: Period, verdict: Verdict) -> float:
     """Logs do not tell recomputed tokens from new ones, so with evictions any may be."""
     return float(verdict.cause is Cause.PREEMPTION_THRASH or bool(period.num_evictions))
+
+
+def _limit_by_entry(room: Room, period: Period, budget: int) -> None:
+    """A prompt enters only if its first block, or without chunking all of it, fits beside the decodes."""
+    tokens = math.ceil(period.server.longest_prompt_tokens)
+    if period.settings.chunked_prefill is not False:
+        tokens = min(tokens, period.settings.tokens_per_block or 1)
+    decodes = max(0, budget - tokens)
+    assumption = f"a prompt needs {tokens:,} of the budget's tokens to enter beside the decodes"
+    room.limit(decodes + 1, math.inf, assumption)
 
 
 def _limit_by_new_pool(room: Room, period: Period, verdict: Verdict) -> None:

@@ -8,6 +8,7 @@ from batchscope.analysis.diagnosis import Evidence, diagnose
 from batchscope.analysis.gain.wording import outwards
 from batchscope.analysis.render import render_finding
 from batchscope.engine.iteration_log import triton_line
+from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Range
 from batchscope.workflows.analyze import analyze
 from tests.support.reading import findings_of, top
@@ -96,6 +97,21 @@ def test_the_next_limit_bounds_the_gain():
     before, after = (trial_of(max_kv_tokens=cap, max_batch_size=24) for cap in (2560, 0))
     assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
     assert "--max-batch-size stays, and lets 24 run" in before.finding.predicted_gain.assumptions
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_num_tokens": 64, "tokens_per_block": 64}, {"max_num_tokens": 256, "chunked_prefill": False}],
+)
+def test_a_budget_with_no_room_for_a_prompt_beside_the_decodes_bounds_the_gain(settings):
+    before, after = (
+        Simulation(16, (256, 64), policy=policy, **settings)
+        for policy in (Policy.STATIC_BATCH, Policy.GUARANTEED_NO_EVICT)
+    )
+    finding = before.findings()[0]
+    assert finding.cause is Cause.STATIC_BATCHING
+    assert finding.predicted_gain.throughput_ratio.low <= after.tokens_per_s / before.tokens_per_s < 1.1
+    assert any("to enter beside" in each for each in finding.predicted_gain.assumptions)
 
 
 def test_an_open_loop_gains_no_more_than_arrives():
