@@ -8,11 +8,12 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address
+from batchscope.loadgen.protocols.bounds import LARGEST_REPLY_BYTES
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
-    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_receive_message_length", LARGEST_REPLY_BYTES),
 ]
 _PROBE_TIMEOUT_S = 15
 

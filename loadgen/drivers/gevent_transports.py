@@ -4,7 +4,6 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import gevent
 
@@ -108,25 +107,22 @@ class GrpcTransport:
     def send(self, job: Job) -> tuple[Reply, float]:
         import grpc
 
-        from batchscope.loadgen.protocols.triton_grpc import failure_of
-
-        requester, wire, sent_s = self._requester, self._requester.grpc_wire, now_s()
-        assert wire
-        responses: list[tuple[float, Any]] = []
-        call = self._stub.ModelStreamInfer(iter([wire.request(job)]), metadata=self._metadata)
+        requester, sent_s = self._requester, now_s()
+        stream = requester.grpc_stream(job)
+        call = self._stub.ModelStreamInfer(iter([stream.request]), metadata=self._metadata)
         try:
             with _bounded(requester.deadlines):
                 for response in call:
-                    if endless := requester.take_response(job, response, responses):
-                        return endless, now_s()
+                    if stream.feed(response):
+                        break
         except grpc.RpcError as error:
-            return failure_of(error, had_begun=bool(responses)), now_s()
+            return stream.failure_of(error), now_s()
         except TimeoutError as error:
             return requester.unanswered(error, sent_s), now_s()
         finally:
             call.cancel()
         end_s = now_s()
-        return wire.decode(responses), end_s
+        return stream.decode(), end_s
 
     def close(self) -> None:
         self._channel.close()

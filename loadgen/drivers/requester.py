@@ -8,7 +8,7 @@ from msgspec import Struct
 from batchscope.loadgen.address import Address, reason_of
 from batchscope.loadgen.drivers.deadlines import Deadlines
 from batchscope.loadgen.protocols.base import Job, JsonWire, Reply, error_text, failed
-from batchscope.loadgen.protocols.http import Response, endless, most_events, post_head
+from batchscope.loadgen.protocols.http import Response, post_head
 from batchscope.loadgen.protocols.openai import OpenAiWire
 from batchscope.loadgen.protocols.tgi import TgiWire
 from batchscope.loadgen.protocols.triton import TritonWire
@@ -20,7 +20,7 @@ from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 
 if TYPE_CHECKING:
-    from batchscope.loadgen.protocols.triton_grpc import GrpcWire
+    from batchscope.loadgen.protocols.triton_grpc import GrpcStream, GrpcWire
 
 IDLE_S = 2  # a connection is dropped after this, before a server can close it just as it is reused
 _OVERLOAD_STATUSES = (408, 429)
@@ -64,12 +64,9 @@ class Requester:
     def response_to(self, job: Job, request: bytes) -> Response:
         return Response(max(job.max_tokens, self._extra_tokens), len(request), self.deadlines)
 
-    def take_response(self, job: Job, response: Any, responses: list[tuple[float, Any]]) -> Reply | None:
-        """Add one of a gRPC stream. Gives a failure once the stream is taken to be endless."""
-        self.deadlines.heard_s = time_s = now_s()
-        responses.append((time_s, response))
-        tokens = max(job.max_tokens, self._extra_tokens)
-        return failed(Failure.STREAM_ERROR, endless(tokens)) if len(responses) > most_events(tokens) else None
+    def grpc_stream(self, job: Job) -> "GrpcStream":
+        assert self.grpc_wire
+        return self.grpc_wire.stream(job, max(job.max_tokens, self._extra_tokens), self.deadlines)
 
     def was_closing(self, response: Response, written_s: float, connect_s: float) -> bool:
         """Whether a kept connection was already being closed, so that the server never saw the request.

@@ -4,25 +4,13 @@ A general client wakes a task for every chunk. Here a chunk costs one timestamp,
 keep hundreds of streams on time.
 """
 
-from typing import Protocol
-
 import httptools
 
+from batchscope.loadgen.protocols.bounds import Listener, endless, most_bytes, most_events
 from batchscope.loadgen.protocols.sse import Read
 from batchscope.runtime import now_s
 
-_LARGEST_REPLY_BYTES = 1 << 28
-_MOST_BYTES_PER_EVENT = 4096  # twenty log probabilities take about half of it
 _MOST_READS_PER_EVENT = 16
-
-
-def most_events(max_tokens: int) -> int:
-    """Past it a stream is taken to be endless. A server that overruns max_tokens by a reply is not."""
-    return 4 * max_tokens + 1024
-
-
-def endless(max_tokens: int) -> str:
-    return f"the stream does not end: it ran far past the {max_tokens:,} tokens that were asked for"
 
 
 def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
@@ -32,10 +20,6 @@ def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
     own["User-Agent"] = "batchscope"
     by_name = {name.lower(): f"{name}: {value}\r\n" for name, value in (*own.items(), *headers.items())}
     return f"POST {path} HTTP/1.1\r\n{''.join(by_name.values())}Content-Length: ".encode()
-
-
-class Listener(Protocol):
-    heard_s: float
 
 
 class Response:
@@ -58,10 +42,7 @@ class Response:
     def __init__(self, max_tokens: int, request_bytes: int, listener: Listener) -> None:
         self._listener = listener
         self._max_tokens, self._most_reads = max_tokens, most_events(max_tokens)
-        # A reply may repeat the prompt.
-        self._most_bytes = (
-            min(self._most_reads * _MOST_BYTES_PER_EVENT, _LARGEST_REPLY_BYTES) + 8 * request_bytes
-        )
+        self._most_bytes = most_bytes(max_tokens, request_bytes)
         self.reads: list[Read] = []
         self.status = self.size = 0
         self.is_whole = self.keep_alive = self._is_framed = False
