@@ -25,7 +25,7 @@ def serve(
     ] = None,
     max_open_requests: Annotated[int, typer.Option(min=1, help="Answer 429 to any more.")] = 50_000,
     client_timeout: Annotated[
-        float, typer.Option(help="Seconds that a client may take to send a request, or lag in reading.")
+        float, typer.Option(help="Seconds that a client may idle, take to send, or lag in reading.")
     ] = 60,
     iteration_log: Annotated[
         Path | None, typer.Option(help="Append a line for each step to this file.")

@@ -65,6 +65,8 @@ async def serve(
         async with contextlib.AsyncExitStack() as stack:
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
+            assert runner.server
+            await stack.enter_async_context(state.idle.closing(runner.server))
             url = await _listen(runner, access)
             grpc_url = await stack.enter_async_context(_listen_grpc(state))
             log = stack.enter_context(IterationLog.open(log_path, log_format)) if log_path else None
@@ -160,7 +162,8 @@ async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse
             request.path in _HEALTH_PATHS or state.access.admits(request.headers.get("Authorization", ""))
         ):
             return _error(request, 401, NEEDS_KEY)
-        return await handler(request)
+        with state.idle.in_use(request):
+            return await handler(request)
     except RequestRefused as error:
         return _error(request, error.status, str(error))
     except ServerError as error:

@@ -14,6 +14,7 @@ from batchscope.engine.limits import Limits, RequestRefused, check_token_ids
 from batchscope.engine.request import FinishReason, Request, Sampling
 from batchscope.engine.server.core_link import CoreLink, Mailbox
 from batchscope.engine.server.guards import MOST_OPEN_BODY_BYTES, MOST_OPEN_PROMPT_TOKENS, Access, Budget
+from batchscope.engine.server.idle import IdleConnections
 from batchscope.engine.server.messages import Ready
 from batchscope.engine.server.metrics import Metrics
 from batchscope.engine.text.detokenizer import Detokenizer
@@ -150,6 +151,7 @@ class State:
         self.service: Service | None = None  # None while the model loads
         self.requests = Budget(access.max_open_requests, "open requests (--max-open-requests)")
         self.body_bytes = Budget(MOST_OPEN_BODY_BYTES, "bytes of requests")
+        self.idle = IdleConnections(access.client_timeout_s)
 
     @property
     def is_ready(self) -> bool:

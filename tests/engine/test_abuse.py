@@ -9,7 +9,9 @@ import os
 import socket
 from urllib.parse import urlsplit
 
+import grpc
 import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from batchscope.engine.server import guards
@@ -98,21 +100,56 @@ def test_a_budget_is_returned_after_an_error_and_not_taken_by_a_refusal():
     assert budget.used == 0
 
 
-def test_a_client_that_does_not_read_is_dropped_and_holds_nobody_up(tmp_path):
+@contextlib.contextmanager
+def unread_grpc_stream(server):
+    request = service_pb2.ModelInferRequest(model_name="ensemble")
+    request.inputs.add(name="text_input", datatype="BYTES", shape=[1, 1], contents={"bytes_contents": [b"a"]})
+    request.inputs.add(
+        name="max_tokens", datatype="INT32", shape=[1, 1], contents={"int_contents": [131_000]}
+    )
+    request.inputs.add(name="stream", datatype="BOOL", shape=[1, 1], contents={"bool_contents": [True]})
+    # Probing would widen the window until the client's own buffer held the reply.
+    with grpc.insecure_channel(urlsplit(server.grpc_url).netloc, [("grpc.http2.bdp_probe", 0)]) as channel:
+        call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+        yield
+        with pytest.raises(grpc.RpcError, match="too slowly"):
+            list(call)
+
+
+def unread_http_stream(server):
+    return post_and_hold(server, {"prompt": [1], "max_tokens": 131_000, "stream": True})
+
+
+@pytest.mark.parametrize("unread_stream", [unread_http_stream, unread_grpc_stream])
+def test_a_client_that_does_not_read_is_dropped_and_holds_nobody_up(tmp_path, unread_stream):
     (profile := tmp_path / "quick.yaml").write_text(
         "{format_version: 1, device: quick, model: llama-3.1-8b, memory_gib: 80, runtime_gib: 1, steps: ["
         "{requests: 1, new_tokens: 1, context: 1, ms: 0.01}, "
         "{requests: 9, new_tokens: 1, context: 1, ms: 0.01}]}"
     )
     flags = ("--device", "sim", "--profile", profile, "--client-timeout", 0.5, "--no-prefix-cache")
-    with (
-        serve(*flags) as server,
-        post_and_hold(server, {"prompt": [1], "max_tokens": 131_000, "stream": True}),
-    ):
+    with serve(*flags, "--grpc-port", 0) as server, unread_stream(server):
         while not server.metric("requests_total", outcome="abort"):
             assert server.call(COMPLETIONS, SHORT)[1]["choices"][0]["text"] == " t11"
             assert server.metric("generated_tokens_total") < 131_000
         wait_until(lambda: server.metric("kv_blocks_used") == 0)
+
+
+def test_idle_connections_are_closed_and_a_waiting_request_is_not(server):
+    address, head = urlsplit(server.url), b"GET /health HTTP/1.1\r\nHost: x\r\n"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(post_and_hold(server, {"prompt": [1], "max_tokens": LONG}))
+        wait_until(lambda: server.metric("active_requests") == 1)
+        links = [
+            stack.enter_context(socket.create_connection((address.hostname, address.port), timeout=30))
+            for _ in range(3)
+        ]
+        for link, sent in zip(links, (b"", head, head + b"\r\n"), strict=True):
+            link.sendall(sent)
+        replies = [stack.enter_context(link.makefile("rb")).read() for link in links]  # to the end
+        assert [reply[:12] for reply in replies] == [b"", b"", b"HTTP/1.1 200"]
+        assert server.metric("active_requests") == 1
+    wait_until(lambda: server.metric("active_requests") == 0)
 
 
 def test_a_short_soak_returns_every_block_and_logs_nothing():
