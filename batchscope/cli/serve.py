@@ -7,6 +7,7 @@ import typer
 
 from batchscope.cli.flags import ENGINE_FLAGS, takes_flags
 from batchscope.errors import InputError
+from batchscope.records.access import Access
 from batchscope.records.choices import LogFormat
 from batchscope.terminal import notify
 
@@ -14,7 +15,7 @@ from batchscope.terminal import notify
 @takes_flags("engine_flags", ENGINE_FLAGS)
 def serve(
     *,
-    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all.")] = Access.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     grpc_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Also serve Triton's gRPC API; 0 takes a free port.")
@@ -23,10 +24,12 @@ def serve(
         str | None,
         typer.Option(envvar="BATCHSCOPE_API_KEY", metavar="KEY", help="Serve only those who send this key."),
     ] = None,
-    max_open_requests: Annotated[int, typer.Option(min=1, help="Answer 429 to any more.")] = 50_000,
+    max_open_requests: Annotated[
+        int, typer.Option(min=1, help="Answer 429 to any more.")
+    ] = Access.max_open_requests,
     client_timeout: Annotated[
         float, typer.Option(help="Seconds that a client may idle, take to send, or lag in reading.")
-    ] = 60,
+    ] = Access.client_timeout_s,
     iteration_log: Annotated[
         Path | None, typer.Option(help="Append a line for each step to this file.")
     ] = None,
@@ -40,7 +43,6 @@ def serve(
     Example: diagnose serve --port 8000 --iteration-log steps.jsonl
     """
     from batchscope.engine.server import app
-    from batchscope.engine.server.guards import Access
     from batchscope.records.iteration import EngineInfo
     from batchscope.records.settings import EngineSettings
     from batchscope.runtime import run_network_loop

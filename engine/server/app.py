@@ -21,11 +21,12 @@ from batchscope.engine.iteration_log import IterationLog
 from batchscope.engine.limits import RequestRefused
 from batchscope.engine.server import openai_routes, triton_routes
 from batchscope.engine.server.core_link import CoreLink
-from batchscope.engine.server.guards import NEEDS_KEY, Access
+from batchscope.engine.server.guards import NEEDS_KEY
 from batchscope.engine.server.http import STATE, json_response, service_of
 from batchscope.engine.server.messages import Progress, Stepped
 from batchscope.engine.server.service import Service, State
 from batchscope.errors import InputError, ServerError
+from batchscope.records.access import Access
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings

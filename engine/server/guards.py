@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import hmac
 from collections.abc import Awaitable, Iterator
-from dataclasses import dataclass
 
 from batchscope.engine.limits import RequestRefused
 from batchscope.records.json_shape import json_shape
@@ -16,25 +14,6 @@ MOST_OPEN_PROMPT_TOKENS = 1 << 26
 NEEDS_KEY = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
 _DEEPEST_JSON = 64
 _SPARE_JSON_VALUES = 50_000  # beside a prompt's token ids
-
-
-@dataclass(frozen=True, kw_only=True)
-class Access:
-    """Where the server listens, and whom it serves."""
-
-    host: str = "127.0.0.1"
-    port: int = 0  # 0 takes a free one
-    grpc_port: int | None = None
-    api_key: str | None = None
-    max_open_requests: int = 50_000
-    client_timeout_s: float = 60
-
-    def admits(self, authorization: str) -> bool:
-        if self.api_key is None:
-            return True
-        scheme, _, key = authorization.partition(" ")
-        keys = (text.strip().encode(errors="surrogateescape") for text in (key, self.api_key))
-        return hmac.compare_digest(*keys) and scheme.lower() == "bearer"
 
 
 class TooLarge(RequestRefused):

@@ -13,13 +13,14 @@ from msgspec import Meta
 from batchscope.engine.limits import Limits, RequestRefused, check_token_ids
 from batchscope.engine.request import FinishReason, Request, Sampling
 from batchscope.engine.server.core_link import CoreLink, Mailbox
-from batchscope.engine.server.guards import MOST_OPEN_BODY_BYTES, MOST_OPEN_PROMPT_TOKENS, Access, Budget
+from batchscope.engine.server.guards import MOST_OPEN_BODY_BYTES, MOST_OPEN_PROMPT_TOKENS, Budget
 from batchscope.engine.server.idle import IdleConnections
 from batchscope.engine.server.messages import Ready
 from batchscope.engine.server.metrics import Metrics
 from batchscope.engine.text.detokenizer import Detokenizer
 from batchscope.engine.text.tokenizer import Message, Tokenizer, tokenizer_for
 from batchscope.errors import ServerError
+from batchscope.records.access import Access
 
 _INLINE_CHARACTERS = 8192  # tokenizing more would hold up every stream for milliseconds
 _MOST_CHARACTERS_PER_TOKEN = 32  # real text averages about 4

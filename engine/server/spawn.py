@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from batchscope.children import exit_with_parent, require_posix, run_child
-from batchscope.engine.server.guards import Access
 from batchscope.errors import BatchscopeError, InputError, ServerError
+from batchscope.records.access import Access
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings

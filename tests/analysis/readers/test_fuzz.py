@@ -10,11 +10,11 @@ from batchscope.cli import output
 from batchscope.errors import InputError
 from batchscope.records.safe_yaml import Room
 from batchscope.workflows.analyze import analyze
-from tests.analysis.readers.test_results import AIPERF_16, DATA, trtllm_report, vllm_run
 from tests.support import lines
 from tests.support.mutations import mutate, mutate_value, renumber, rngs
 from tests.support.reading import findings_of, read, settings_of
 from tests.support.records import triton_line
+from tests.support.results import AIPERF_16, DATA, trtllm_report, vllm_run
 
 TEXTS = {
     "vllm": [

@@ -12,9 +12,9 @@ from batchscope.analysis.readers.results import result_file
 from batchscope.errors import InputError
 from batchscope.records import file_bytes
 from batchscope.workflows.analyze import analyze
-from tests.analysis.readers.test_results import DATA, vllm_run
 from tests.support import lines
 from tests.support.reading import only_log, read, settings_of
+from tests.support.results import DATA, vllm_run
 
 LINE = lines.vllm(8, 30, 20.0) + "\n"
 LAUGHS = "a0: &a0 {args: x}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
