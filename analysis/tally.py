@@ -36,7 +36,8 @@ class Columns:
 class Tally:
     def __init__(self) -> None:
         self._values = array("d")
-        self.count = self.resent = self.input_tokens = self.asked_input_tokens = self.asked_output_tokens = 0
+        self.count = self.resent = self.input_tokens = self.output_tokens = 0
+        self.asked_input_tokens = self.asked_output_tokens = 0
         self.failures: Counter[Failure] = Counter()
         self.first_failed: RequestRecord | None = None
         self.last_failed: RequestRecord | None = None
@@ -57,6 +58,7 @@ class Tally:
             tokens = record.output_tokens
             if chunks_ms := record.chunks_ms:
                 first_s, last_s = start_s + chunks_ms[0] / 1e3, start_s + chunks_ms[-1] / 1e3
+            self.output_tokens += record.output_tokens
             self.input_tokens += record.input_tokens or 0
             self.asked_input_tokens += record.asked_input_tokens or 0
             self.asked_output_tokens += record.asked_output_tokens or 0

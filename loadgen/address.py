@@ -9,22 +9,18 @@ import ssl
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 from urllib.parse import SplitResult, quote, urlsplit
 
-from msgspec import structs
-
 from batchscope.errors import InputError, ServerError
+from batchscope.loadgen import secrecy
 from batchscope.records.settings import LoadSettings
 
-HIDDEN = "(hidden)"
-_SECRET_NAME = re.compile(r"(?i)api.?key|secret|passw|authorization|^(access.?|auth.?)?token$|^key$")
 KEY_VARIABLE = "BATCHSCOPE_API_KEY"
 _KEY_VARIABLES = (KEY_VARIABLE, "OPENAI_API_KEY")
 _HEADER = re.compile(r"([\w!#%&'*+.^`|~-]+)\s*:([^\r\n\0]*)", re.ASCII)
 _PROBE_TIMEOUT_S = 15
 _LARGEST_PROBE_BYTES = 1 << 26
-_SHORTEST_SECRET = 6
 
 
 def parse_url(url: str, flag: str = "--url") -> SplitResult:
@@ -50,19 +46,6 @@ def key_variable(load: LoadSettings) -> str | None:
     return load.api_key_env or None
 
 
-def without_secrets(load: LoadSettings) -> LoadSettings:
-    """As it may be stored."""
-
-    def hidden(fields: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: HIDDEN if _SECRET_NAME.search(name) else hidden(value) if isinstance(value, dict) else value
-            for name, value in fields.items()
-        }
-
-    headers = tuple(f"{header.partition(':')[0]}: {HIDDEN}" for header in load.header)
-    return structs.replace(load, header=headers, extra_body=hidden(load.extra_body))
-
-
 def reason_of(error: Exception) -> str:
     """asyncio words a refused connection as "Connect call failed"."""
     if isinstance(error, ConnectionError) and error.errno:
@@ -76,6 +59,7 @@ class Address:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     ca_file: str | None = None
     query: str = field(default="", repr=False)  # it may hold a key, so it is no part of `url`
+    body_secrets: tuple[str, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self.tls: ssl.SSLContext | None = None
@@ -97,7 +81,8 @@ class Address:
             headers = {k: v for k, v in headers.items() if k.lower() != header[1].lower()} | {
                 header[1]: header[2].strip()
             }
-        return cls(parse_url(url), headers, load.ca_file)
+        body_secrets = tuple(secrecy.secrets_in_body(load.extra_body))
+        return cls(parse_url(url), headers, load.ca_file, body_secrets=body_secrets)
 
     @property
     def url(self) -> str:
@@ -139,13 +124,7 @@ class Address:
             connection.close()
 
     def redact(self, text: str) -> str:
-        """Some servers repeat a wrong key in their error, which may then have been cut short."""
-        for value in (*self.headers.values(), self.query):
-            if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET:
-                text = text.replace(secret, HIDDEN)
-                at = text.find(secret[:_SHORTEST_SECRET], max(0, len(text) - len(secret)))
-                text = text[:at] + HIDDEN if at >= 0 and secret.startswith(text[at:]) else text
-        return text
+        return secrecy.redact(text, (*self.headers.values(), self.query, *self.body_secrets))
 
 
 @contextlib.contextmanager

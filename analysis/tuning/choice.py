@@ -82,7 +82,7 @@ def shortlist(trials: list[Trial], slo: str | None, count: int) -> list[Trial]:
 
 def _usable(ran: list[Trial]) -> list[Trial]:
     """A setting that refuses the long requests would look fast."""
-    valid = [trial for trial in ran if trial.valid]
+    valid = [trial for trial in ran if trial.valid and trial.output_tokens_per_s]
     shares = [trial.failed / (trial.failed + trial.completed) for trial in valid]
     return [trial for trial, share in zip(valid, shares, strict=True) if share <= 1.1 * min(shares)]
 

@@ -10,9 +10,9 @@ from batchscope.analysis.report.html import to_fragment
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.report.text import to_text
 from batchscope.api.finding import WIDTH
-from batchscope.api.options import PathLike, as_name
+from batchscope.api.options import PathLike, as_name, checked
 from batchscope.api.run import Run, to_frame
-from batchscope.errors import InputError
+from batchscope.errors import InputError, as_our_errors
 from batchscope.workflows import compare as workflow
 from batchscope.workflows.destination import Destination
 
@@ -49,13 +49,15 @@ class Comparison:
     def figure(self, kind: Literal["throughput", "latency"] = "throughput") -> "Figure":
         from batchscope.analysis.compare.figures import draw_all
 
-        if kind not in (charts := draw_all(self._runs)):
+        if checked("kind", kind, str) not in (charts := draw_all(self._runs)):
             raise InputError(f"There is no figure {kind!r}. These runs have {', '.join(charts) or 'none'}.")
         return charts[kind]
 
+    @as_our_errors()
     def report(self, out: PathLike) -> Path:
         """Write a .html, .md or .csv file."""
-        workflow.write(self._result, self._runs, Destination.choose(Path(out), None, workflow.FORMATS))
+        to = Destination.choose(Path(as_name(out)), None, workflow.FORMATS)
+        workflow.write(self._result, self._runs, to)
         return Path(out)
 
     def __str__(self) -> str:
@@ -68,11 +70,13 @@ class Comparison:
         return to_fragment(page.opening(self._result) + page.details(self._result))
 
 
+@as_our_errors()
 def compare(
     *runs: Run | PathLike, names: Sequence[str] | None = None, tolerance: str | None = None
 ) -> Comparison:
     """Set runs beside the first, as `diagnose compare` does. A tolerance is like "throughput=5%,ttft=20%"."""
     tolerances = None if tolerance is None else gate.parse_tolerances(str(tolerance))
+    names = checked("names", names, list[str] | None)
     subjects = workflow.gather(
         [run._subject if isinstance(run, Run) else as_name(run) for run in runs], names
     )

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Unpack
 
 from batchscope.analysis.readers.input_file import parse_lines
-from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name
+from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name, checked
 from batchscope.api.run import Run
-from batchscope.errors import InputError
+from batchscope.errors import InputError, as_our_errors
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import KNOBS, TuneFolder
 from batchscope.workflows.report import Sources
 from batchscope.workflows.subjects import read_subject
 
 
+@as_our_errors()
 def sweep(
     *,
     scenario: PathLike | None = None,
@@ -28,11 +29,12 @@ def sweep(
     from batchscope.workflows import sweep as workflow
     from batchscope.workflows.resume import settle_sweep
 
-    flags = as_flags(options, SweepOptions.__annotations__)
+    flags, resume = as_flags(options, SweepOptions.__annotations__), checked("resume", resume, bool)
     settled, folder = settle_sweep(_path(scenario), *flags, _path(out), resume=resume)
     return load(workflow.sweep(settled, folder, resume=resume).folder)
 
 
+@as_our_errors()
 def tune(
     *,
     scenario: PathLike | None = None,
@@ -50,18 +52,22 @@ def tune(
     from batchscope.workflows.tuning.request import settle_tune
 
     load_flags, engine_flags = as_flags(options, TuneOptions.__annotations__)
+    launch, verify = checked("launch", launch, str | None), checked("verify", verify, bool)
+    launch_timeout = checked("launch_timeout", launch_timeout, float)
     given = {knob: engine_flags.pop(knob) for knob in KNOBS if knob in engine_flags}
     lists = {knob: ",".join(map(str, x)) if isinstance(x, list) else str(x) for knob, x in given.items()}
     request = settle_tune(_path(scenario), lists, load_flags, engine_flags, launch)
     return load(workflow.tune(request, _path(out), verify=verify, launch_timeout_s=launch_timeout)[1].path)
 
 
+@as_our_errors()
 def analyze(*paths: PathLike, text: str | None = None, concurrency: int | None = None) -> Run:
     """Diagnose logs, metrics, configs, tables, load tools' results and folders, as `diagnose analyze` does.
 
     `text` is pasted lines. `concurrency` is how many clients the load meant to run.
     """
-    if concurrency is not None and not concurrency >= 1:
+    text, concurrency = checked("text", text, str | None), checked("concurrency", concurrency, int | None)
+    if concurrency is not None and concurrency < 1:
         raise InputError(f"concurrency must be 1 or more, not {concurrency!r}.")
     names = list(map(as_name, paths))
     pasted = None if text is None else parse_lines(text.splitlines(), "pasted text")
@@ -70,6 +76,7 @@ def analyze(*paths: PathLike, text: str | None = None, concurrency: int | None =
     return Run(read_subject(names, concurrency, pasted), Sources([] if pasted else kept, concurrency))
 
 
+@as_our_errors()
 def load(folder: PathLike) -> Run:
     """Open the folder that a sweep or a tune left."""
     path = Path(as_name(folder))
@@ -79,4 +86,4 @@ def load(folder: PathLike) -> Run:
 
 
 def _path(name: PathLike | None) -> Path | None:
-    return None if name is None else Path(name)
+    return None if name is None else Path(as_name(name))

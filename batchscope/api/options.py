@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar, cast
 
+import msgspec
 from msgspec import structs
 
 from batchscope.errors import InputError
@@ -12,6 +13,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.validation import suggest_name
 from batchscope.workflows.scenario import Flags
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 _ENGINE_KEYS = {field.encode_name for field in structs.fields(EngineSettings)}
 _LOAD_KEYS = {field.encode_name for field in structs.fields(LoadSettings)} - _ENGINE_KEYS
@@ -103,10 +105,16 @@ def as_flags(options: Mapping[str, object], known: Iterable[str]) -> tuple[Flags
 
 def as_name(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(
-            f"Expected a path, not a {type(path).__name__}. Give several as separate arguments, as in *paths."
-        )
+        hint = " Give several as separate arguments, as in *paths." * isinstance(path, Iterable)
+        raise InputError(f"Expected a path, not a {type(path).__name__}.{hint}")
     return str(os.fspath(path))
+
+
+def checked(name: str, value: T, kind: Any) -> T:
+    try:
+        return cast(T, msgspec.convert(_plain(value), kind))
+    except msgspec.ValidationError as error:
+        raise InputError(f"Bad value for {name}: {str(error).replace('`', '')}.") from error
 
 
 def _plain(value: Any) -> Any:

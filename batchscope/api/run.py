@@ -10,8 +10,8 @@ from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.report.text import to_text
 from batchscope.analysis.report.verdict import config_blocks, opening
 from batchscope.api.finding import WIDTH, Finding, shown
-from batchscope.api.options import PathLike
-from batchscope.errors import InputError
+from batchscope.api.options import PathLike, as_name, checked
+from batchscope.errors import InputError, as_our_errors
 from batchscope.workflows import report
 from batchscope.workflows.destination import Destination
 
@@ -86,19 +86,21 @@ class Run:
         """A new matplotlib figure. `index` chooses among several engines or curves."""
         from batchscope.analysis.report.figures import KINDS
 
-        if kind not in KINDS:
+        if checked("kind", kind, str) not in KINDS:
             raise InputError(f"There is no figure {kind!r}. The figures are {', '.join(KINDS)}.")
         if not (charts := KINDS[kind].draw(self._subject)):
             raise InputError(
                 f"This run has no data for the {kind} figure. {KINDS[kind].how_to_collect(self._subject)}"
             )
-        if not 0 <= index < len(charts):
+        if not 0 <= checked("index", index, int) < len(charts):
             raise InputError(f"The index of this run's {kind} figure goes from 0 to {len(charts) - 1}.")
         return charts[index]
 
+    @as_our_errors()
     def report(self, out: PathLike, *, table: TableName | None = None, replace: bool = False) -> Path:
         """Write a .html, .ipynb, .md, .csv or .json (Perfetto) file, as `diagnose report` does."""
-        to = Destination.choose(Path(out), None)
+        to = Destination.choose(Path(as_name(out)), None)
+        table, replace = checked("table", table, str | None), checked("replace", replace, bool)
         report.check(self._sources, to, table, replace=replace)
         report.write(self._subject, self._sources, to, table)
         return Path(out)

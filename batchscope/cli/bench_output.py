@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from batchscope.analysis.render_bench import render_runs
 from batchscope.engine.iteration_log import IterationLog
 from batchscope.errors import BatchscopeError, InputError
 from batchscope.records.choices import LogFormat
+from batchscope.records.output_file import refuse_if_stored, replacing
 from batchscope.workflows.bench import Measured
 
 
@@ -32,6 +33,7 @@ class Files(NamedTuple):
         for path in paths:
             if str(path) == "-":
                 raise InputError("An output file cannot be -. --json prints the report.")
+            refuse_if_stored(path)
             real = path.resolve()
             if real.is_dir() or not real.parent.is_dir():
                 raise InputError(
@@ -58,9 +60,14 @@ def report(
 
 
 def _write(files: Files, document: str, done: list[Measured]) -> None:
+    def write_report(path: Path) -> None:
+        with replacing(path) as draft:
+            draft.write_text(document + "\n")
+
     def write_tokens(path: Path) -> None:
         tokens = [{"label": each.run.label, "tokens": [one.tokens for one in each.served]} for each in done]
-        path.write_bytes(msgspec.json.encode(tokens))
+        with replacing(path) as draft:
+            draft.write_bytes(msgspec.json.encode(tokens))
 
     def write_log(path: Path) -> None:
         with IterationLog.open(path, LogFormat.JSONL) as log:
@@ -69,18 +76,11 @@ def _write(files: Files, document: str, done: list[Measured]) -> None:
                 for step in each.steps:
                     log.write(step)
 
-    writers: list[Callable[[Path], object]] = [
-        lambda path: path.write_text(document + "\n"),
-        write_tokens,
-        write_log,
-    ]
     problems = []
-    for path, write in zip(files, writers, strict=True):
+    for path, write in zip(files, (write_report, write_tokens, write_log), strict=True):
         try:
             if path:
                 write(path)
-        except OSError as error:
-            problems.append(f"Cannot write {path}: {error.strerror}.")
         except BatchscopeError as error:
             problems.append(str(error))
     if problems:

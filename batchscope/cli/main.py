@@ -17,14 +17,7 @@ from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
 from batchscope.cli.tune import tune
-from batchscope.errors import (
-    OUT_OF_MEMORY,
-    BatchscopeError,
-    InputError,
-    ServerError,
-    describe,
-    is_out_of_memory,
-)
+from batchscope.errors import BatchscopeError, as_our_errors
 from batchscope.terminal import notify, termination_as_interrupt
 
 _INTERRUPTED = 130
@@ -55,15 +48,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     try:
-        with termination_as_interrupt():
+        with termination_as_interrupt(), as_our_errors():
             app(prog_name="diagnose")
-    except (BatchscopeError, OSError) as error:
-        notify(f"error: {describe(error)}")
-        sys.exit(getattr(error, "exit_status", InputError.exit_status))
-    except RuntimeError as error:  # of an engine in this process
-        if not is_out_of_memory(error):
-            raise
-        notify(f"error: {OUT_OF_MEMORY}")
-        sys.exit(ServerError.exit_status)
+    except BatchscopeError as error:
+        notify(f"error: {error}")
+        sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

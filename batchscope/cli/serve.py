@@ -44,12 +44,15 @@ def serve(
     """
     from batchscope.engine.server import app
     from batchscope.records.iteration import EngineInfo
+    from batchscope.records.output_file import refuse_if_stored
     from batchscope.records.settings import EngineSettings
     from batchscope.runtime import run_network_loop
     from batchscope.workflows.scenario import with_flags
 
     if iteration_log is None and iteration_log_format is not LogFormat.JSONL:
         raise InputError("--iteration-log-format needs --iteration-log FILE.")
+    if iteration_log:
+        refuse_if_stored(iteration_log)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty. Leave it out to serve without a key.")
     if not host.strip():  # which would listen on every address

@@ -8,7 +8,7 @@ import typer
 
 from batchscope.cli.flags import ENGINE_FLAGS, Json, option, takes_flags
 from batchscope.cli.load_flags import LOAD_FLAGS
-from batchscope.errors import ServerError
+from batchscope.errors import InputError, ServerError
 
 _LISTS: dict[str, tuple[Any, Any]] = {
     "max_num_tokens": (str, option("Token budgets to try.", "256 to 32768, with no other list", "N,N,...")),
@@ -75,5 +75,7 @@ def tune(
     else:
         plot = f" (the plot is {folder.plot_path.name})" * folder.plot_path.exists()
         print(printable(f"\n{render_tune(result, terminal_width())}\n\nFolder: {folder.path}{plot}"))
-    if all(trial.outcome is Outcome.FAILED for trial in result.trials):
-        raise ServerError(f"The server failed in every trial. Its logs are in {folder.path}.")
+    if not any(trial.is_final for trial in result.trials):
+        if any(trial.outcome is Outcome.FAILED for trial in result.trials):
+            raise ServerError(f"The server failed or refused in every trial. Its logs are in {folder.path}.")
+        raise InputError("Every request of every trial was refused.")

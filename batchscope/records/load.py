@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from batchscope.records.settings import Count, Positive
+
 _FAILING_SHARE = 0.1
 
 
@@ -100,16 +102,16 @@ def are_failing(failed: int, completed: int) -> bool:
 class Level(Struct, frozen=True, kw_only=True):
     """docs/metrics.md defines each figure."""
 
-    concurrency: int
+    concurrency: Positive
     rate: float | None = None
     speedup: float | None = None
     valid: bool = True
-    completed: int
-    failed: int
-    failures: dict[Failure, int]
+    completed: Count
+    failed: Count
+    failures: dict[Failure, Count]
     mean_input_tokens: float | None
     input_tokens_estimated: bool = False
-    output_tokens: int
+    output_tokens: Count
     output_tokens_estimated: bool
     output_tokens_per_s: float
     output_tokens_per_s_ci95: float | None = None

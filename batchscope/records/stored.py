@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import mmap
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from datetime import datetime
@@ -36,10 +37,9 @@ def make_folder(path: Path | None) -> tuple[Path, bool]:
             if path is None and chosen.exists():  # another run has just taken the name
                 return make_folder(None)
         if any(chosen.iterdir()):
-            hint = (
-                " Add --resume to go on with it, or choose" if (chosen / "run.json").exists() else " Choose"
-            )
-            raise InputError(f"{chosen} is not empty.{hint} another --out.")
+            command = f"diagnose sweep --resume {shlex.quote(str(chosen))}"
+            hint = f" To go on with its sweep: {command}" * (chosen / "run.json").exists()
+            raise InputError(f"{chosen} is not empty. Choose another --out.{hint}")
     except OSError as error:
         raise InputError(f"Cannot make the run folder {chosen}: {error.strerror}.") from error
     return chosen, False

@@ -12,7 +12,7 @@ from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.load import Level, Stats
-from batchscope.records.settings import EngineSettings, LoadSettings
+from batchscope.records.settings import Count, EngineSettings, LoadSettings
 
 TUNE_VERSION = 1
 
@@ -52,6 +52,7 @@ def as_trials_compare(level: Level) -> Level:
 
 
 class Trial(Level, frozen=True, kw_only=True):
+    concurrency: Count  # 0 in an open loop that did not run
     settings: Tuned
     outcome: Outcome = Outcome.RAN
     error: str | None = None
@@ -96,6 +97,11 @@ class Trial(Level, frozen=True, kw_only=True):
             outcome=outcome,
             error=error,
         )
+
+    @property
+    def is_final(self) -> bool:
+        """A server that failed or refused may do better another time, or with another key."""
+        return self.outcome in (Outcome.RAN, Outcome.DOES_NOT_FIT)
 
     @property
     def kv_tokens(self) -> int | None:
@@ -153,14 +159,20 @@ class TuneFolder:
             if unfinished := next((each for each in earlier if each._is_unfinished(manifest)), None):
                 return unfinished
         elif (folder := cls(path)).exists():
-            if folder.read_manifest().fingerprint != manifest.fingerprint:
-                raise InputError(
-                    f"{path} holds a tune with another load, engine, profile or command. Give a new --out."
-                )
             return folder
-        folder = cls(*stored.make_folder(path))
-        stored.write_json(folder._manifest_path, manifest)
-        return folder
+        return cls(*stored.make_folder(path))
+
+    def begin(self, manifest: TuneManifest) -> None:
+        """Under the folder's lock. A tune that learnt nothing gives way to one with corrected flags."""
+        if self.exists() and self.read_manifest().fingerprint == manifest.fingerprint:
+            return
+        if any(trial.is_final for trial in self.read_trials()):
+            raise InputError(
+                f"{self.path} holds a tune with another load, engine, profile or command. Give a new --out."
+            )
+        self.drop_result()
+        self.trials_path.unlink(missing_ok=True)
+        stored.write_json(self._manifest_path, manifest)
 
     def exists(self) -> bool:
         return self._manifest_path.is_file()
@@ -177,11 +189,37 @@ class TuneFolder:
         refuse_newer_format(self.path, version, TUNE_VERSION)
         return stored.read_json(self._manifest_path, TuneManifest)
 
+    def read_trials(self) -> list[Trial]:
+        """Of two with the same settings, the later stands."""
+        return list({t.settings: t for t in stored.read_lines(self.trials_path, Trial)}.values())
+
     def read_result(self) -> TuneResult:
+        """Of an unfinished tune, its trials so far, with no conclusion."""
         self.read_manifest()  # refuses a format that is newer than ours
-        if not self._result_path.exists():
-            raise InputError(f"The tune in {self.path} is unfinished. Run its command again, and it goes on.")
-        return stored.read_json(self._result_path, TuneResult)
+        if self._result_path.exists():
+            return stored.read_json(self._result_path, TuneResult)
+        advice = "Run its command again, and it goes on."
+        if not (trials := self.read_trials()):
+            raise InputError(f"The tune in {self.path} has no finished trial. {advice}")
+        values = {knob: list(dict.fromkeys(getattr(t.settings, knob) for t in trials)) for knob in KNOBS}
+        given = {knob: each for knob, each in values.items() if None not in each}
+        return TuneResult(
+            grid={knob: each for knob, each in given.items() if len(each) > 1} or given,
+            trials=trials,
+            recommended=None,
+            reason=f"The tune is unfinished. {advice}",
+            knobs=[],
+            config={},
+            verified=[],
+            caption="An unfinished tune",
+            simulated=any(trial.simulated for trial in trials),
+            estimated=any(trial.output_tokens_per_s_range for trial in trials),
+        )
+
+    def drop_result(self) -> None:
+        """It follows from the trials, and would hide new ones."""
+        for path in (self._result_path, self.plot_path):
+            path.unlink(missing_ok=True)
 
     def write_result(self, result: TuneResult) -> None:
         stored.write_json(self._result_path, result)

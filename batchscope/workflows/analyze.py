@@ -16,6 +16,7 @@ from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Level
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings
+from batchscope.records.tune import TuneFolder
 from batchscope.workflows import search
 from batchscope.workflows.plans import next_value
 
@@ -77,6 +78,9 @@ class Inputs:
             self.run = run
             run.read_manifest()  # refuses a format that is newer than ours
             self.paths += [run.iterations_path] if run.iterations_path.exists() else []
+        elif (tune := TuneFolder(path)).exists():
+            tune.read_manifest()  # refuses a format that is newer than ours
+            raise InputError(f"{path} is a tune. `diagnose report` shows its trials, each with its limit.")
         else:
             try:
                 children = sorted(path.iterdir())

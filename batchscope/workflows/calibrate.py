@@ -15,6 +15,7 @@ from batchscope.engine.simulator.step_shape import StepShape
 from batchscope.engine.simulator.step_time import DeviceTime, step_bytes
 from batchscope.errors import InputError
 from batchscope.records.choices import Device
+from batchscope.records.output_file import refuse_if_stored
 from batchscope.records.settings import EngineSettings
 from batchscope.terminal import notify
 
@@ -59,6 +60,7 @@ def _check_writable(path: Path, *, replace: bool) -> None:
     """Before the minutes of measuring, not after."""
     if path.is_dir():
         raise InputError(f"--out {path} is a folder. Name the profile's file, as in my-card.yaml.")
+    refuse_if_stored(path)
     if path.exists() and not replace:
         raise InputError(f"{path} exists. Choose another --out, or add --replace.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.errors import ServerError
+from batchscope.errors import BatchscopeError, ServerError
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.server_log import ServerLog
 from batchscope.terminal import notify
@@ -62,7 +62,7 @@ def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], No
                 break
             time.sleep(min(watch.interval_s, left_s))
             failures = _poll(sources, failures)
-    except (KeyboardInterrupt, ServerError) as error:
+    except (KeyboardInterrupt, BatchscopeError, OSError) as error:
         ended_by = error
         if not any(file.lines_read for file in files):
             raise

@@ -7,6 +7,7 @@ import stat
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Protocol
 from urllib.parse import quote, unquote_to_bytes, urlsplit
@@ -32,9 +33,9 @@ class LiveSource(Protocol):
 def follow_path(path: Path) -> LiveSource:
     try:
         if path == STDIN:
-            return Pipe(sys.stdin.fileno(), "stdin")
+            return Pipe(sys.stdin.fileno, "stdin")
         if not stat.S_ISREG(path.stat().st_mode):
-            return Pipe(os.open(path, os.O_RDONLY), str(path))
+            return Pipe(lambda: os.open(path, os.O_RDONLY), str(path))
         with path.open("rb") as stream:
             is_archive = stream.read(2) == GZIP_MAGIC
         return Archive(path) if is_archive else GrowingFile(path)
@@ -106,11 +107,13 @@ class GrowingFile:
 
 
 class Pipe:
-    def __init__(self, descriptor: int, name: str) -> None:
+    def __init__(self, open_it: Callable[[], int], name: str) -> None:
+        """It is opened on the reader's thread, since opening a named pipe waits for a writer."""
+        self._error: OSError | None = None
         self.file, self.has_ended = InputFile(name), False
         self._decoder = Decoder()
         self._reads: queue.Queue[bytes] = queue.Queue(_MOST_QUEUED_READS)
-        threading.Thread(target=self._read, args=(descriptor,), daemon=True).start()
+        threading.Thread(target=self._read, args=(open_it,), daemon=True).start()
 
     def poll(self) -> None:
         while not self.has_ended and not self._reads.empty():
@@ -121,11 +124,16 @@ class Pipe:
                 break
             time.sleep(0.01)
         self.file.finish()
+        if self._error:
+            raise InputError(f"Cannot read {self.file.source}: {self._error.strerror}.")
 
-    def _read(self, descriptor: int) -> None:
+    def _read(self, open_it: Callable[[], int]) -> None:
         try:
+            descriptor = open_it()
             while data := os.read(descriptor, 1 << 16):
                 self._reads.put(data)
+        except OSError as error:
+            self._error = error
         finally:
             self._reads.put(b"")
 
@@ -146,7 +154,7 @@ class MetricsUrl:
             {"Authorization": f"Basic {token}"} if credentials else {},
             query=quote(parts.query, safe="=&%+/:,[]"),
         )
-        self.file = InputFile(self._address.url)
+        self.file, self._has_answered = InputFile(self._address.url), False
 
     def poll(self) -> None:
         status, body = self._address.get(timeout_s=_TIMEOUT_S)
@@ -157,6 +165,8 @@ class MetricsUrl:
         answer = f"{self.file.source} answered {status}." + f" Put its key in {KEY_VARIABLE}." * (
             status == 401
         )
+        if status != 200 and (self._has_answered or status == 429):  # so the URL is right, and it may pass
+            raise ServerError(answer)
         if status in (404, 501):
             raise InputError(
                 f"{answer} llama-server needs --metrics, SGLang --enable-metrics, and Triton serves them on "
@@ -164,6 +174,7 @@ class MetricsUrl:
             )
         if status != 200:
             raise (ServerError if status >= 500 else InputError)(answer)
+        self._has_answered = True
         self.file.metrics.clock_s = time.time()
         self.file.add(Decoder().decode(body, final=True))
         self.file.finish()

@@ -29,9 +29,10 @@ def run_with_locust(scenario: Scenario, run: RunFolder) -> None:
             *("--processes", scenario.load.processes or os.cpu_count() or 1),
             *("--master-bind-host", "127.0.0.1", "--master-bind-port", port, "--master-port", port),
         ]
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
         # Headers may hold keys, which belong in no file and on no command line.
-        variables = os.environ | {SCENARIO_VARIABLE: msgspec.json.encode(scenario).decode()}
-        with run_child("locust", *map(str, arguments), env=variables) as master:
+        variables[SCENARIO_VARIABLE] = msgspec.json.encode(scenario).decode()
+        with run_child("batchscope.cli.locust_main", *map(str, arguments), env=variables) as master:
             status = master.wait()
         if report.exists():
             message = report.read_text() or "Locust could not write its error: the disk may be full."

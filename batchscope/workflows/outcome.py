@@ -26,7 +26,7 @@ OnEarlyEnd = Callable[[Sweep, BaseException], None]  # gets the finished levels,
 
 @contextlib.contextmanager
 def claim_folder(
-    out: Path | None, *, resume: bool = False, on_early_end: OnEarlyEnd | None = None
+    out: Path | None, *, resume: bool = False, on_early_end: OnEarlyEnd | None = None, is_trial: bool = False
 ) -> Iterator[RunFolder]:
     run = RunFolder.create(out, resume=resume)
     with stored.locked(run.path):
@@ -41,7 +41,7 @@ def claim_folder(
             if on_early_end and levels and run.requests_bytes != size:
                 with contextlib.suppress(BatchscopeError, OSError):  # the first error is the one to tell
                     on_early_end(_read(run), error)
-            if run.exists():
+            if run.exists() and not is_trial:  # whose server is gone
                 command = f"diagnose sweep --resume {shlex.quote(str(run.path))}"
                 notify(f"Levels finished: {levels}. To go on: {command}")
             raise

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from batchscope.analysis.curve import load_of
 from batchscope.errors import InputError
-from batchscope.loadgen.address import HIDDEN, without_secrets
+from batchscope.loadgen.secrecy import HIDDEN, without_secrets
 from batchscope.records import stored
 from batchscope.records.run_folder import Manifest, RunFolder
 from batchscope.records.server_log import ServerKind

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from batchscope.errors import InputError
+from batchscope.loadgen.address import parse_url
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
 from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
@@ -118,6 +119,9 @@ def _check_together(load: LoadSettings) -> None:
     """All that can be refused before a server starts."""
     for flag, lengths in (("--isl", load.isl), ("--osl", load.osl)):
         Lengths.parse(lengths or 1, flag)
+    for flag, url in (("--url", load.url), ("--metrics-url", load.metrics_url)):
+        if url:
+            parse_url(url, flag)
     slo = Slo.parse(load.slo) if load.slo else None
     kinds = [flag_of(key) for key in LEVEL_KEYS if getattr(load, key)]
     for is_wrong, message in (

@@ -14,8 +14,9 @@ from batchscope.analysis.tally import Tally
 from batchscope.engine.limits import Limits, RequestRefused
 from batchscope.engine.server.spawn import spawn_server
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import key_variable, without_secrets
+from batchscope.loadgen.address import key_variable
 from batchscope.loadgen.drivers.requester import Requester, Setup
+from batchscope.loadgen.secrecy import without_secrets
 from batchscope.loadgen.target import NO_REDIRECTS, discover
 from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Audit, Failure, Level, Plan
@@ -114,6 +115,11 @@ class Session:
 
     def finish_level(self, plan: Plan, tally: Tally, audit: Audit, from_byte: int) -> Level:
         """`from_byte` is where the level's records begin in the run folder."""
+        if tally.completed and not tally.output_tokens:
+            raise ServerError(
+                f"All {tally.completed:,} replies were empty. The model may end each at once: try a "
+                "--dataset of real prompts, or have the server ignore EOS."
+            )
         records = (record for record in self.run.iter_requests(from_byte) if record.level == plan.level)
         level = summarize_level(plan, tally, records, audit, self._slo, simulated=self.setup.target.simulated)
         self.run.append_level(level)

@@ -23,9 +23,14 @@ _RAMP_SHARE = 0.05  # of a level's time, and the drain takes as much
 
 
 def sweep(
-    scenario: Scenario, out: Path | None, *, resume: bool = False, on_early_end: OnEarlyEnd | None = None
+    scenario: Scenario,
+    out: Path | None,
+    *,
+    resume: bool = False,
+    on_early_end: OnEarlyEnd | None = None,
+    is_trial: bool = False,
 ) -> Sweep:
-    with claim_folder(out, resume=resume, on_early_end=on_early_end) as run:
+    with claim_folder(out, resume=resume, on_early_end=on_early_end, is_trial=is_trial) as run:
         if next_value(scenario.load, done := run.read_levels()) is None and done:
             notify(f"{run.path} has all its levels already.")
         elif scenario.load.driver is DriverKind.LOCUST:

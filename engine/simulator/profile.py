@@ -9,9 +9,10 @@ from msgspec import Meta, Struct
 
 from batchscope.engine.models.checkpoint import PRESETS
 from batchscope.engine.models.config import ModelConfig
-from batchscope.errors import InputError, refuse_newer_format
+from batchscope.errors import refuse_newer_format
 from batchscope.records.bench import Ceilings
 from batchscope.records.choices import Dtype, Quant
+from batchscope.records.output_file import replacing
 from batchscope.records.settings import Positive
 from batchscope.records.validation import read_yaml
 
@@ -104,7 +105,5 @@ def read_profile(path: Path) -> Profile:
 def write_profile(profile: Profile, path: Path) -> None:
     data = msgspec.to_builtins(profile)
     text = yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=200)
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write the profile {path}: {error.strerror}.") from error
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -8,6 +8,7 @@ from msgspec import Struct
 from batchscope.loadgen.address import Address, reason_of
 from batchscope.loadgen.drivers.deadlines import Deadlines
 from batchscope.loadgen.protocols.base import Job, JsonWire, Reply, error_text, failed
+from batchscope.loadgen.protocols.bounds import most_events
 from batchscope.loadgen.protocols.http import Response, post_head
 from batchscope.loadgen.protocols.openai import OpenAiWire
 from batchscope.loadgen.protocols.tgi import TgiWire
@@ -45,6 +46,7 @@ class Requester:
         on_cpu = target.engine_info is not None and target.engine_info.device is Device.CPU
         self.deadlines = Deadlines(self.load, is_slow=on_cpu)
         self._extra_tokens = _most_tokens_in(self.load.extra_body)
+        self._choices = n if isinstance(n := self.load.extra_body.get("n"), int) and n > 1 else 1
         self.reuses_connections = True
         self.grpc_wire: GrpcWire | None = None
         if target.protocol is WireProtocol.TRITON_GRPC:
@@ -62,11 +64,11 @@ class Requester:
         return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
 
     def response_to(self, job: Job, request: bytes) -> Response:
-        return Response(max(job.max_tokens, self._extra_tokens), len(request), self.deadlines)
+        return Response(self._most_tokens(job), len(request), self.deadlines)
 
     def grpc_stream(self, job: Job) -> "GrpcStream":
         assert self.grpc_wire
-        return self.grpc_wire.stream(job, max(job.max_tokens, self._extra_tokens), self.deadlines)
+        return self.grpc_wire.stream(job, self._most_tokens(job), self.deadlines)
 
     def was_closing(self, response: Response, written_s: float, connect_s: float) -> bool:
         """Whether a kept connection was already being closed, so that the server never saw the request.
@@ -106,6 +108,7 @@ class Requester:
     ) -> RequestRecord:
         """The times are when it was due, when it left and when it ended."""
         start_s, sent_s, end_s = times_s
+        reply = self._with_credible_counts(job, reply)
         chunks_s = reply.chunk_times_s if self.load.stream else []
         succeeded = reply.failure is None
         return RequestRecord(
@@ -125,6 +128,18 @@ class Requester:
             asked_output_tokens=job.max_tokens,
             resent=reply.resent,
         )
+
+    def _most_tokens(self, job: Job) -> int:
+        return max(job.max_tokens, self._extra_tokens) * self._choices
+
+    def _with_credible_counts(self, job: Job, reply: Reply) -> Reply:
+        if (reply.output_tokens or 0) > most_events(asked := self._most_tokens(job)):
+            problem = f"the server counts {reply.output_tokens:,} tokens, where {asked:,} were asked for"
+            return failed(Failure.STREAM_ERROR, problem)
+        # A gateway that cannot count may fill its usage with zeros.
+        if reply.output_tokens == 0 and any(reply.texts):
+            reply.input_tokens, reply.output_tokens = reply.input_tokens or None, None
+        return reply
 
     def _estimate(self, job: Job, reply: Reply) -> int:
         if not reply.texts:

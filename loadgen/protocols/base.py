@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from batchscope.loadgen.protocols.sse import Read, data_lines
+from batchscope.loadgen.protocols.sse import FIELDS, Read, data_lines
 from batchscope.records.load import Failure
 
 Prompt = str | list[int]
@@ -62,9 +62,10 @@ class JsonWire(Generic[E]):
 
     def decode(self, reads: list[Read]) -> Reply:
         reply, events = Reply(), data_lines(reads) if self._stream else []
-        if not events and reads:  # an error, or a whole reply, may also come where a stream was asked for
+        if not events and reads:  # an error, a whole reply or a web page may come in a stream's place
             whole = b"".join([data for _, data in reads])
-            events = [(reads[-1][0], whole)] if not self._stream or whole.lstrip().startswith(b"{") else []
+            is_stream = self._stream and whole.lstrip().partition(b":")[0] in FIELDS
+            events = [] if is_stream else [(reads[-1][0], whole)]
         for time_s, data in events:
             if data == b"[DONE]":
                 continue

@@ -1,6 +1,7 @@
 """Server-sent events."""
 
 Read = tuple[float, bytes]  # when a read returned, and what it held
+FIELDS = (b"data", b"event", b"id", b"retry", b"")  # the last is a comment
 
 
 def data_lines(reads: list[Read]) -> list[Read]:

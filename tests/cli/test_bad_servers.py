@@ -43,6 +43,14 @@ def streaming(*parts, then=None, pause_s=0):
     return handler
 
 
+def counting(text, tokens):
+    usage = {"prompt_tokens": 0, "completion_tokens": tokens}
+    return (
+        b"data: %b\n\n"
+        % json.dumps({"choices": [{"text": text, "finish_reason": "stop"}], "usage": usage}).encode()
+    )
+
+
 async def dropping(request):
     request.transport.abort()
     return web.Response()
@@ -82,7 +90,10 @@ FAULTS = {
     "endless line": (streaming(b"x" * 65536, then="repeat"), 3, "does not end"),
     "malformed": (streaming(EVENT, b"data: {oops\n\n"), 3, "malformed event: {oops"),
     "absurd count": (streaming(b'data: {"usage":{"completion_tokens":-1}}\n\n'), 3, "malformed event"),
-    "a web page": (answering(body=b"<html>Sign in</html>"), 3, "ended before its last token"),
+    "a web page": (answering(body=b"<html>Sign in</html>"), 3, "malformed event: <html>Sign in"),
+    "only comments": (answering(body=b": wait\n\n"), 3, "ended before its last token"),
+    "too many tokens": (answering(body=counting(" a", 2000)), 3, "counts 2,000 tokens, where 3 were asked"),
+    "empty replies": (answering(body=counting("", 0)), 3, "All 6 replies were empty"),
     "cut": (streaming(EVENT, then="cut"), 3, "closed in mid-reply"),
     "dropped": (dropping, 3, "closed the connection without an answer"),
 }
@@ -106,6 +117,16 @@ def test_a_level_is_given_up_once_the_server_has_stopped_serving(tmp_path, handl
         code, result = sweep(url, tmp_path, "--stall-timeout", 0.3, "--requests", 10_000)
     assert (code, words in str(result.exception)) == (3, True)
     assert 3 < len((tmp_path / "requests.jsonl").read_text().splitlines()) < 10
+
+
+def test_a_count_of_zero_beside_text_is_no_count(tmp_path):
+    with serving(*Turning(0, answering(body=EVENT * 2 + counting(" a", 0))).routes) as url:
+        level = json.loads(sweep(url, tmp_path)[1].stdout)["levels"][0]
+    assert (level["output_tokens"], level["output_tokens_estimated"], level["mean_input_tokens"]) == (
+        18,
+        True,
+        4,
+    )
 
 
 def test_a_long_queue_is_no_hang(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -110,8 +111,15 @@ def test_a_url_is_read_once_without_follow():
     assert (result["findings"][0]["cause"], len(asked)) == ("kv_pool_exhausted", 1)
 
 
-def test_a_server_that_dies_leaves_what_was_read():
-    replies = itertools.chain(itertools.islice(scrapes(14, 50, 0.99), 3), itertools.repeat((503, "")))
+def test_a_named_pipe_without_a_writer_does_not_outlast_the_duration(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    done = diagnose("analyze", path, *FOLLOW, "--duration", 0.1)
+    assert (done.returncode, "lines read 0" in done.stderr) == (2, True)
+
+
+def test_a_server_that_stops_answering_leaves_what_was_read():
+    errors = itertools.cycle([(429, ""), (404, ""), (401, ""), (503, "")])
+    replies = itertools.chain(itertools.islice(scrapes(14, 50, 0.99), 3), errors)
     with metrics_server(replies) as (address, _):
         done = diagnose("analyze", f"http://{address}", *FOLLOW, "--json")
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["cause"]) == (3, "kv_pool_exhausted")

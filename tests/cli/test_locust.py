@@ -176,7 +176,12 @@ def test_a_lost_worker_is_reported(tmp_path):
 @pytest.mark.parametrize("flags", [("--rate", 20), ("--concurrency", 3, "--protocol", "triton-grpc")])
 def test_sweep_drives_locust(tmp_path, flags):
     common = ("--driver", "locust", "--processes", 2, "--device", "sim", *SMALL, "--requests", 13)
-    (level,) = diagnose_json("sweep", *common, *flags, "--out", tmp_path)["levels"]
+    (tmp_path / "locust.conf").write_text(
+        "html = kept.html\n"
+    )  # for the user's own tests, as is the variable
+    variables = os.environ | {"LOCUST_CSV": "kept"}
+    (level,) = diagnose_json("sweep", *common, *flags, cwd=tmp_path, env=variables)["levels"]
+    assert not list(tmp_path.glob("kept*"))
     assert (level["completed"], level["output_tokens"], level["audit"]["workers"]) == (13, 130, 2)
 
 

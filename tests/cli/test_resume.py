@@ -128,7 +128,7 @@ def test_a_resumed_sweep_sends_only_what_is_left_and_no_prompt_again(broken, dri
         ({"concurrency": [2, 3]}, "has finished --concurrency 1, so"),
         ({"rate": [1, 2]}, "has finished --concurrency 1, so"),
         ({"header": None}, "Give them again with --header: X-Team"),
-        ({"resume": False}, "is not empty. Add --resume"),
+        ({"resume": False}, "is not empty.*diagnose sweep --resume"),
     ],
 )
 def test_another_sweep_is_not_mixed_into_the_folder(broken, tmp_path, change, message):

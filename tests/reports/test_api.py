@@ -24,6 +24,7 @@ from tests.support.records import triton_line
 pytestmark = pytest.mark.real_time
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+RUN = Path(__file__).parents[1] / "data" / "run-v1"
 
 
 def test_every_setting_is_a_typed_keyword():
@@ -84,6 +85,16 @@ def test_a_tune_takes_numpys_values_and_recommends_keywords():
         (lambda: batchscope.analyze(["a"]), "not a list"),
         (lambda: batchscope.compare("a", "b", tolerance=0.05), "Bad term"),
         (lambda: batchscope.load("."), "not a run folder"),
+        (lambda: batchscope.load("x" * 300), "name too long"),
+        (lambda: batchscope.analyze(text=["a"]), "Bad value for text"),
+        (lambda: batchscope.analyze(RUN, concurrency=[1, 4]), "Bad value for concurrency"),
+        (lambda: batchscope.tune(launch=["true"]), "Bad value for launch"),
+        (lambda: batchscope.tune(launch_timeout=None), "Bad value for launch_timeout"),
+        (lambda: batchscope.sweep(out=5), "Expected a path"),
+        (lambda: batchscope.sweep(resume="runs/a"), "Bad value for resume"),
+        (lambda: batchscope.compare(RUN, RUN, names="ab"), "Bad value for names"),
+        (lambda: batchscope.load(RUN).report(None), "Expected a path"),
+        (lambda: batchscope.load(RUN).figure("throughput", "0"), "Bad value for index"),
     ],
 )
 def test_refusals(call, message):

@@ -34,6 +34,9 @@ _NO_MEMORY = re.compile(
     r"larger than the available KV cache memory|std::bad_alloc",
     re.IGNORECASE,
 )
+# Servers give advice on memory, and recover from failed allocations, in starts that go well.
+_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARN(ING)?)\b|^[IW]\d{4} |\[[DIW]\]")
+_LEVEL_CHARACTERS = 80  # of a line, within which its level stands
 
 
 class LaunchedTrials:
@@ -59,7 +62,7 @@ class LaunchedTrials:
                 self._wait_for_health(server, address, load)
                 if load.server_log is None and read_input_file(log_path).logs:
                     load = structs.replace(load, server_log=str(log_path))
-                analysis = sweep(Scenario(load=load), folder / "run").analysis
+                analysis = sweep(Scenario(load=load), folder / "run", is_trial=True).analysis
         except (ServerError, AllRefused) as error:
             outcome, reason = _explain(error, log_path, address)
             trial = Trial.unmeasured(settings, outcome, reason, load, simulated=False)
@@ -139,7 +142,8 @@ def _explain(error: Exception, log_path: Path, address: Address) -> tuple[Outcom
     with log_path.open("rb") as log:
         log.seek(max(0, log_path.stat().st_size - _TAIL_BYTES))
         lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-    if found := next(filter(_NO_MEMORY.search, reversed(lines)), None):
+    errors = (line for line in reversed(lines) if not _HARMLESS.search(line[:_LEVEL_CHARACTERS]))
+    if found := next(filter(_NO_MEMORY.search, errors), None):
         return Outcome.DOES_NOT_FIT, address.redact(found)[:_MOST_QUOTED]
     last = f" Its log ends: {address.redact(lines[-1])[:_MOST_QUOTED]}" if lines else ""
     return Outcome.FAILED, f"{error}{last}"

@@ -12,8 +12,8 @@ from batchscope.analysis.tuning.config_lines import config_lines
 from batchscope.analysis.tuning.effects import knob_effects
 from batchscope.analysis.tuning.render import describe_settings
 from batchscope.engine.build import LoadedModel, choose_device
-from batchscope.errors import InputError
-from batchscope.loadgen.address import without_secrets
+from batchscope.errors import InputError, describe
+from batchscope.loadgen.secrecy import without_secrets
 from batchscope.records import stored
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
@@ -47,14 +47,15 @@ def tune(
     model = LoadedModel(request.engine, notify) if request.engine else None
     profile = model and model.profile
     real = _real_engine(request, model) if verify and model else None
-    folder = TuneFolder.open(out, _manifest(request, profile or (model and model.checkpoint.name)))
-    with stored.locked(folder.path), _keeping_trials(folder):
+    manifest = _manifest(request, profile or (model and model.checkpoint.name))
+    folder = TuneFolder.open(out, manifest)
+    with _claiming(folder, manifest):
         if model and request.engine:
             run = EngineTrials(model, request.engine, request.load, request.dataset).run
         else:
             assert request.command
             run = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s).run
-        trials = _run_all(request, request.trials, run, folder.trials_path)
+        trials = _run_all(request, request.trials, run, folder, folder.trials_path)
         verified = _verify(request, trials, real, folder) if real else []
 
     pick = choice.recommend([each.measured for each in verified] or trials, request.load.slo)
@@ -78,14 +79,19 @@ def tune(
 
 
 @contextlib.contextmanager
-def _keeping_trials(folder: TuneFolder) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        folder.discard_if_unused()
-        if folder.trials_path.exists():
-            notify(f"The finished trials are in {folder.path}. The same command goes on from them.")
-        raise
+def _claiming(folder: TuneFolder, manifest: TuneManifest) -> Iterator[None]:
+    with stored.locked(folder.path):
+        folder.begin(manifest)
+        try:
+            yield
+        except BaseException:
+            folder.discard_if_unused()
+            if folder.trials_path.exists():
+                notify(
+                    f"The finished trials are in {folder.path}, which `diagnose report` opens. "
+                    "The same command goes on from them."
+                )
+            raise
 
 
 def _manifest(request: TuneRequest, subject: object) -> TuneManifest:
@@ -100,17 +106,17 @@ def _manifest(request: TuneRequest, subject: object) -> TuneManifest:
 
 
 def _run_all(
-    request: TuneRequest, wanted: list[Tuned], run: Callable[[Tuned], Trial], path: Path
+    request: TuneRequest, wanted: list[Tuned], run: Callable[[Tuned], Trial], folder: TuneFolder, path: Path
 ) -> list[Trial]:
-    """A server that failed may do better this time, so such a trial runs again."""
     stored.drop_half_line(path)
-    done = {t.settings: t for t in stored.read_lines(path, Trial) if t.outcome is not Outcome.FAILED}
+    done = {t.settings: t for t in stored.read_lines(path, Trial) if t.is_final}
     if kept := sum(settings in done for settings in wanted):
         notify(f"Resuming: {path} already has {kept:,} of these {len(wanted):,} trials.")
     for number, settings in enumerate(wanted, 1):
         if settings not in done:
             notify(f"Trial {number} of {len(wanted)}: {describe_settings(settings, list(request.grid))}")
             trial = done[settings] = run(settings)
+            folder.drop_result()
             stored.append_line(path, trial)
             if trial.outcome is not Outcome.RAN:
                 notify(f"  {trial.error}")
@@ -146,7 +152,7 @@ def _verify(
         return runners[0].run(settings)
 
     notify("Verifying on the real engine.")
-    measured = _run_all(request, [trial.settings for trial in best], run, folder.verified_path)
+    measured = _run_all(request, [trial.settings for trial in best], run, folder, folder.verified_path)
     return [
         Verified(
             settings=predicted.settings,
@@ -163,7 +169,11 @@ def _verify(
 def _save(result: TuneResult, request: TuneRequest, folder: TuneFolder) -> None:
     from batchscope.analysis.figures import tuning  # matplotlib is slow to load
 
+    folder.write_result(result)
     if any(trial.outcome is Outcome.RAN for trial in result.trials):
         slo = Slo.parse(request.load.slo) if request.load.slo else None
-        stored.write_whole(folder.plot_path, tuning.draw(result, slo, result.caption).encode("png"))
-    folder.write_result(result)
+        try:
+            stored.write_whole(folder.plot_path, tuning.draw(result, slo, result.caption).encode("png"))
+        except OSError as error:  # the result is still worth showing
+            folder.plot_path.unlink(missing_ok=True)
+            notify(f"warning: there is no plot. {describe(error)}")
