@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -16,15 +17,18 @@ from batchscope.engine.server.service import State
 from batchscope.errors import ServerError
 
 _GRACE_S = 0.5  # for open requests to get their errors; an idle stream would stay for ever
+_MOST_OPTION = 2**31 - 1  # a C int
 
 
 @contextlib.asynccontextmanager
 async def listen(state: State, address: str) -> AsyncIterator[int]:
     """Gives the port that was bound."""
+    idle_ms = min(math.ceil(state.access.client_timeout_s * 1e3), _MOST_OPTION)
     server = grpc.aio.server(
         options=[
             ("grpc.so_reuseport", 0),  # or a second server would share the port, and half of the load
             ("grpc.max_receive_message_length", MOST_BODY_BYTES),
+            ("grpc.max_connection_idle_ms", idle_ms),
         ]
     )
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(_Servicer(state), server)

@@ -152,6 +152,22 @@ def test_idle_connections_are_closed_and_a_waiting_request_is_not(server):
     wait_until(lambda: server.metric("active_requests") == 0)
 
 
+def test_idle_grpc_connections_are_closed_and_a_client_goes_on(server):
+    address, states = urlsplit(server.grpc_url), []
+    with (
+        socket.create_connection((address.hostname, address.port), timeout=30) as silent,
+        silent.makefile("rb") as reply,
+        grpc.insecure_channel(address.netloc) as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        assert stub.ServerLive(service_pb2.ServerLiveRequest()).live
+        channel.subscribe(states.append)
+        wait_until(lambda: grpc.ChannelConnectivity.IDLE in states)
+        channel.unsubscribe(states.append)
+        reply.read()  # to the end
+        assert stub.ServerLive(service_pb2.ServerLiveRequest()).live
+
+
 def test_a_short_soak_returns_every_block_and_logs_nothing():
     with serve("--device", "sim", "--max-kv-tokens", 8192, "--policy", "max_utilization") as server:
         outcomes = asyncio.run(soak.abuse(server.url, 1000, seed=0))
