@@ -69,7 +69,7 @@ def _row(view: str, outcomes: list[Outcome]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
-    parser.add_argument("--first-seed", type=int, default=20_000, help="the ranges were tuned on lower seeds")
+    parser.add_argument("--first-seed", type=int, default=30_000, help="the ranges were tuned on lower seeds")
     parser.add_argument("--jobs", type=int, default=2, help="processes")
     parser.add_argument("--misses", action="store_true", help="list them too")
     arguments = parser.parse_args()

@@ -74,6 +74,8 @@ def room_after(period: Period, verdict: Verdict, pace: Pace, demand: int) -> Roo
         _limit_by_entry(room, period, budget)
     if settings.policy is Policy.STATIC_BATCH and verdict.cause is not Cause.STATIC_BATCHING:
         room.limit(pace.batch, math.inf, "batches stay static, and at the low end they do not fill")
+    if unseen := _unseen_limits(period, verdict, budget):
+        room.assumptions.append(f"no limit that the evidence hides binds next: {', '.join(unseen)}")
     return room
 
 
@@ -108,6 +110,23 @@ def predict(pace: Pace, room: Room, level: Level | None, redone_share: float = 0
 def redone_share(period: Period, verdict: Verdict) -> float:
     """Logs do not tell recomputed tokens from new ones, so with evictions any may be."""
     return float(verdict.cause is Cause.PREEMPTION_THRASH or bool(period.num_evictions))
+
+
+def _unseen_limits(period: Period, verdict: Verdict, budget: int | None) -> list[str]:
+    """They hide behind the one that binds now, and can take all of the gain."""
+    dialect, unseen = period.dialect, []
+    if verdict.cause not in ceilings.OF_THE_POOL:
+        if not period.pool.tokens:
+            unseen.append("the KV pool")
+        elif period.server.reserves and period.typical.kv_reserved is None:
+            unseen.append(f"KV room held for a large {dialect.output_field}")
+    if verdict.cause is not Cause.BATCH_SIZE_CAP and not period.settings.max_batch_size:
+        unseen.append(dialect.max_batch_size.name)
+    if verdict.cause is not Cause.TOKEN_BUDGET_CAP and not budget:
+        unseen.append(dialect.max_num_tokens.name)
+    if verdict.cause is not Cause.STATIC_BATCHING and dialect.in_flight and not period.settings.policy:
+        unseen.append("static batching")
+    return unseen
 
 
 def _limit_by_entry(room: Room, period: Period, budget: int) -> None:

@@ -99,14 +99,15 @@ def _of_steps(period: Period) -> Pace | None:
         return None
     decodes, most = [s for s in timed if not s.context_tokens], max(s.context_tokens or 0 for s in steps)
     large = [step for step in timed if most and (step.context_tokens or 0) >= _LARGEST_SHARE * most]
-    shows_mix = period.is_long and prompts  # a few steps say nothing of how often prompts come
+    # A few steps say nothing of how often prompts come. Under a tight budget, none is seen to end.
+    shows_mix = period.is_long and most
     return Pace(
         batch=outputs / len(steps),
         step_ms=step_ms,
         decode=mean_step(decodes) if decodes else None,
         prefill=mean_step(large) if large else None,
         prompt_ratio=sum(step.context_tokens or 0 for step in steps) / outputs if shows_mix else None,
-        output_tokens=outputs / prompts if shows_mix else None,
+        output_tokens=outputs / prompts if shows_mix and prompts else None,
     )
 
 

@@ -11,6 +11,7 @@ from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Range
 from batchscope.workflows.analyze import analyze
+from benchmarks.closed_loop import own_lines
 from tests.support.reading import findings_of, top
 from tests.support.simulation import Simulation
 from tests.support.tuning import trial_of
@@ -112,6 +113,30 @@ def test_a_budget_with_no_room_for_a_prompt_beside_the_decodes_bounds_the_gain(s
     assert finding.cause is Cause.STATIC_BATCHING
     assert finding.predicted_gain.throughput_ratio.low <= after.tokens_per_s / before.tokens_per_s < 1.1
     assert any("to enter beside" in each for each in finding.predicted_gain.assumptions)
+
+
+def test_the_prompts_work_counts_where_a_tight_budget_hides_their_ends():
+    before = Simulation(8, (4000, 64), rounds=2, max_num_tokens=64, tokens_per_block=64)
+    finding = before.findings()[0]
+    assert finding.cause is Cause.TOKEN_BUDGET_CAP
+    after = Simulation(8, (4000, 64), rounds=2, max_num_tokens=finding.value, tokens_per_block=64)
+    gain = finding.predicted_gain
+    assert gain.throughput_ratio.low <= after.tokens_per_s / before.tokens_per_s <= gain.throughput_ratio.high
+    assert not any("prompts are at most" in each for each in gain.assumptions)
+
+
+def hidden_limits(finding):
+    return [each.partition(": ")[2] for each in finding.predicted_gain.assumptions if "hides" in each]
+
+
+def test_limits_that_the_log_hides_are_named_among_the_assumptions():
+    run = Simulation(32, (64, 96), max_batch_size=2, max_kv_tokens=48_000, unused_max_tokens=18_000)
+    whole = run.findings()[0]
+    assert whole.predicted_gain.throughput_ratio.low <= 1 and not hidden_limits(whole)
+    lines = own_lines(run.info, run.iterations, hidden=("kv_blocks_reserved",))
+    assert hidden_limits(top(*lines)) == ["KV room held for a large max_tokens"]
+    starved = Simulation(40, (128, 128), max_kv_tokens=1280).findings("triton")[0]
+    assert hidden_limits(starved) == ["max_num_tokens, static batching"]
 
 
 def test_an_open_loop_gains_no_more_than_arrives():
