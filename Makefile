@@ -6,10 +6,12 @@ ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || e
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-install bench lint
+.PHONY: run dev test test-gpu test-install bench lint
 
 run: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
+
+dev: .venv/.dev-$(ENGINE_EXTRA)
 
 test: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)

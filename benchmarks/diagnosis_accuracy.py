@@ -94,6 +94,10 @@ def simulate(seed: int, seconds: float = RUN_S, *, asks_for_more: bool = True, *
     return Run(settings, loop.core.info, light + loaded, record, tokens / seconds)
 
 
+def own_view(run: Run) -> list[ServerLog]:
+    return _read(own_lines(run.info, run.steps, hidden=("stopped_by", "kv_blocks_reserved")))
+
+
 def views(run: Run) -> dict[str, list[ServerLog]]:
     settings, thinned = run.settings, _read(vllm_lines(run.steps))
     launch = (
@@ -101,7 +105,7 @@ def views(run: Run) -> dict[str, list[ServerLog]]:
         f"--max-num-tokens {settings.max_num_tokens} --tokens-per-block {settings.tokens_per_block}"
     ) + " --no-chunked-prefill" * (not settings.chunked_prefill)
     return {
-        OWN: _read(own_lines(run.info, run.steps, hidden=("stopped_by", "kv_blocks_reserved"))),
+        OWN: own_view(run),
         TRITON: _read([triton_line(step) for step in run.steps]),
         VLLM: thinned,
         # vLLM never reserves and has no static batches, so its name misleads the rules for those policies.

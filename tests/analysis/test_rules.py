@@ -293,9 +293,10 @@ def test_only_the_start_that_served_the_run_is_judged():
 
 
 def test_random_runs_agree_with_the_schedulers_record():
-    results = [accuracy.score(seed, seconds=15) for seed in range(100, 140)]
-    agreed = [result.causes[accuracy.OWN] in accuracy.AGREEING[result.record] for result in results]
-    assert {result.record for result in results} == set(Limit)
+    runs = [accuracy.simulate(seed, seconds=15) for seed in range(100, 140)]
+    causes = [diagnose(Evidence(accuracy.own_view(run)))[0].cause for run in runs]
+    agreed = [cause in accuracy.AGREEING[run.record] for cause, run in zip(causes, runs, strict=True)]
+    assert {run.record for run in runs} == set(Limit)
     assert sum(agreed) >= 38
 
 
