@@ -152,7 +152,7 @@ def test_a_server_that_now_wants_a_key_is_not_taken_for_another(tmp_path):
 
 
 def test_a_search_goes_on_from_its_levels(tmp_path):
-    server = Failing(token_s=0)
+    server = Failing(token_s=0.05)  # instant replies can make a level invalid, which ends a search
     with serving(*server.routes, web.get("/metrics", answering(404))) as url:
         search = LOAD | {"concurrency": [1, 4], "search": "slo", "slo": "latency=60s"}
         with pytest.raises(ServerError):
