@@ -8,6 +8,7 @@ from batchscope.engine.autodeploy.refusal import check_config
 from batchscope.engine.models.checkpoint import Checkpoint, Source, find_source, with_files
 from batchscope.engine.models.config import parse_config
 from batchscope.errors import InputError
+from batchscope.extras import install_command
 from batchscope.records.choices import Backend, Device, Quant, RmsNorm
 from batchscope.records.settings import EngineSettings
 
@@ -67,7 +68,7 @@ def _check_autodeploy(source: Source, settings: EngineSettings, device: Device) 
     """Before gigabytes are fetched."""
     check_config(source.data, source.name)
     if not find_spec("transformers"):
-        raise InputError("--backend autodeploy needs transformers: run pip install 'batchscope[engine]'.")
+        raise InputError(f"--backend autodeploy needs transformers. Run: {install_command('engine')}")
     if settings.quant is not Quant.NONE:
         raise InputError(f"--quant {settings.quant} is the native backend's alone.")
     if settings.rmsnorm not in (None, RmsNorm.TORCH) and device is not Device.CUDA:

@@ -18,6 +18,7 @@ from batchscope.engine.simulator.coasting import CoastingCore
 from batchscope.engine.simulator.estimate import profile_for
 from batchscope.engine.simulator.profile import Profile
 from batchscope.errors import InputError
+from batchscope.extras import install_command
 from batchscope.records.choices import Backend, Device
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings
@@ -25,8 +26,6 @@ from batchscope.runtime import now_s
 
 Notify = Callable[[str], None]
 
-_INSTALL_ENGINE = "pip install 'batchscope[engine]'"
-_INSTALL_GPU = "pip install 'batchscope[gpu]'"
 # For the largest step, and a pool that holds the default sweep's hundred requests.
 _LARGE_MODEL_HEADROOM_BYTES = 6 * GIB
 
@@ -123,7 +122,7 @@ def choose_device(settings: EngineSettings, notify: Notify) -> Device:
     if asked is Device.SIM:
         return asked
     if not (find_spec("torch") and find_spec("safetensors")):
-        install = _INSTALL_GPU if asked is Device.CUDA else _INSTALL_ENGINE
+        install = install_command("gpu" if asked is Device.CUDA else "engine")
         if asked is not Device.AUTO or (settings.model and settings.model not in PRESETS):
             raise InputError(f"Running a real model needs PyTorch: run {install}, or use --device sim.")
         notify(f"PyTorch is not installed, so the engine is simulated. For a real one, run {install}.")
@@ -150,7 +149,7 @@ def _cuda_obstacle() -> str | None:
         return f"the kernels need an Ampere GPU or a later one, not {torch.cuda.get_device_name()}"
     for name in ("FlashInfer", "Triton"):
         if not find_spec(name.lower()):
-            return f"{name} is not installed (run {_INSTALL_GPU})"
+            return f"{name} is not installed (run {install_command('gpu')})"
     return None
 
 

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from batchscope.errors import InputError, ServerError
+from batchscope.extras import install_command
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.loadgen.protocols.base import error_text
 from batchscope.records.choices import WireProtocol
@@ -118,7 +119,7 @@ def discover(url: str, load: LoadSettings) -> Target:
 
 def _over_grpc(address: Address, model: str | None) -> Target:
     if not (find_spec("tritonclient") and find_spec("grpc")):
-        raise InputError("triton-grpc needs the triton extra: pip install 'batchscope[triton]'")
+        raise InputError(f"triton-grpc needs the triton extra. Run: {install_command('triton')}")
     from batchscope.loadgen.grpc_channel import describe_model
 
     model, datatypes, simulated = describe_model(address, [model] if model else _TRITON_MODELS)

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PARTS = ("loadgen", "engine", "analysis")
 DATA = {"batchscope.notebooks", "batchscope.scenarios", "batchscope.scenarios.causes"}
-SHARED = {"children", "records", "errors", "runtime", "terminal"}
+SHARED = {"children", "records", "errors", "extras", "runtime", "terminal"}
 
 
 @pytest.mark.parametrize("folder", [*PARTS, "batchscope/records"])

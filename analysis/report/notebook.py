@@ -13,6 +13,7 @@ from batchscope.analysis.report.rows import available
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.report.verdict import opening
 from batchscope.errors import InputError
+from batchscope.extras import install_command
 
 _CELL_TIMEOUT_S = 1800
 
@@ -29,7 +30,7 @@ def to_notebook(
         from nbclient import NotebookClient
         from nbclient.exceptions import CellExecutionError
     except ImportError as error:
-        raise InputError("A notebook needs Jupyter's parts: pip install 'batchscope[notebook]'") from error
+        raise InputError(f"A notebook needs Jupyter's parts. Run: {install_command('notebook')}") from error
 
     v4: Any = nbformat.v4
     cells = [

@@ -26,6 +26,7 @@ from batchscope.engine.server.http import STATE, json_response, service_of
 from batchscope.engine.server.messages import Progress, Stepped
 from batchscope.engine.server.service import Service, State
 from batchscope.errors import InputError, ServerError
+from batchscope.extras import install_command
 from batchscope.records.access import Access
 from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import EngineInfo
@@ -111,7 +112,7 @@ async def _listen_grpc(state: State) -> AsyncIterator[str | None]:
         from batchscope.engine.server import triton_grpc
     except (ImportError, RuntimeError) as error:  # tritonclient raises the second without its grpc extra
         raise InputError(
-            f"Serving gRPC needs the triton extra ({error}). Run: pip install 'batchscope[triton]'"
+            f"Serving gRPC needs the triton extra ({error}). Run: {install_command('triton')}"
         ) from error
     async with contextlib.AsyncExitStack() as stack:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.server import fields
 from batchscope.engine.server.service import (
     Generation,
     Job,
@@ -32,6 +32,8 @@ INPUT_TYPES = {
     "random_seed": "UINT64",
     "end_id": "INT32",
     "pad_id": "INT32",
+    "min_tokens": "INT32",
+    "min_length": "INT32",
     "stop_words": "BYTES",
     "bad_words": "BYTES",
     "beam_width": "INT32",
@@ -44,8 +46,6 @@ INPUT_TYPES = {
 }
 LIST_INPUTS = ("stop_words", "bad_words")
 OUTPUT_TYPES = {"text_output": "BYTES", "num_input_tokens": "INT32", "num_output_tokens": "INT32"}
-# Clients send these by habit. Ignoring another value would give an answer that was not asked for.
-_NEUTRAL = {"beam_width": 1, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 Outputs = dict[str, str | int]
 
@@ -62,11 +62,8 @@ class Inputs(msgspec.Struct, kw_only=True):
     end_id: int | None = None  # -1 ignores EOS
     pad_id: int | None = None  # nothing is padded
     stop_words: StopStrings = ""
-    bad_words: str | list[str] = ""
-    beam_width: int = 1
-    repetition_penalty: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    min_tokens: int | None = None
+    min_length: int | None = None  # its name up to TensorRT-LLM 0.19
     exclude_input_in_output: bool = False
     return_num_input_tokens: bool = False
     return_num_output_tokens: bool = False
@@ -82,16 +79,7 @@ def metadata() -> dict[str, Any]:
 
 
 def parse(values: dict[str, Any]) -> Inputs:
-    try:
-        inputs = msgspec.convert(values, Inputs)
-    except msgspec.ValidationError as error:
-        raise RequestRefused(f"Bad request body: {error}") from error
-    unsupported = [name for name, neutral in _NEUTRAL.items() if getattr(inputs, name) != neutral]
-    if any(inputs.bad_words):
-        unsupported.append("bad_words")
-    if unsupported:
-        raise RequestRefused(f"This engine does not support {', '.join(unsupported)}.")
-    return inputs
+    return fields.parse(values, Inputs)
 
 
 class Reply:
@@ -133,9 +121,11 @@ async def infer(service: Service, inputs: Inputs) -> AsyncIterator[Reply]:
     temperature = (1.0 if inputs.temperature is None else inputs.temperature) if samples else 0.0
     seed = inputs.random_seed if inputs.seed is None else inputs.seed
     end_ids = service.eos_token_ids if inputs.end_id is None else {inputs.end_id}
+    min_tokens = inputs.min_tokens or inputs.min_length or 0
     job = Job(
         prompt=await service.tokenize(inputs.text_input),
         max_tokens=inputs.max_tokens,
+        min_tokens=min_tokens if min_tokens > 1 else 0,  # 1 is TensorRT-LLM's default
         sampling=make_sampling(temperature, inputs.top_p or None, inputs.top_k, seed),
         stop_token_ids=frozenset(token for token in end_ids if 0 <= token < service.info.vocab_size),
         stop_strings=[inputs.stop_words] if isinstance(inputs.stop_words, str) else inputs.stop_words,

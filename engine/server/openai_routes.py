@@ -3,12 +3,13 @@
 import time
 import uuid
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from batchscope.engine.limits import RequestRefused
+from batchscope.engine.server import fields
 from batchscope.engine.server.http import (
     event,
     json_response,
@@ -34,33 +35,33 @@ routes = web.RouteTableDef()
 _COMPLETION_MAX_TOKENS = 16
 # Other servers default to the rest of the window. A no-evict policy would reserve all of that.
 _CHAT_MAX_TOKENS = 1024
-# Ignoring one of these would give an answer that the client did not ask for.
-_UNSUPPORTED = ("logit_bias", "presence_penalty", "frequency_penalty", "echo", "suffix", "tools")
+_MOST_STOP_TOKENS = 1024
+
+
+class _UnknownModel(RequestRefused):
+    status = 404
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Options(Struct, kw_only=True):
+    model: str | None = None
     max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
+    min_tokens: int | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
     top_k: TopK | None = None
     seed: int | None = None
     stop: StopStrings | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=_MOST_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool = True
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    n: int | None = None
-    logprobs: Any = None
-    logit_bias: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    echo: Any = None
-    suffix: Any = None
-    tools: Any = None
 
 
 class _Completion(_Options, kw_only=True):
@@ -84,8 +85,10 @@ class _Message(Struct):
 
 
 class _Chat(_Options, kw_only=True):
-    messages: list[_Message]
-    max_completion_tokens: MaxTokens | None = None
+    messages: list[dict[str, Any]]
+
+
+_Body = TypeVar("_Body", _Completion, _Chat)
 
 
 def error_body(message: str, status: int) -> dict[str, object]:
@@ -105,7 +108,8 @@ async def models(request: web.Request) -> web.Response:
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
     service = service_of(request)
-    async with read_body(request, _Completion) as body:
+    async with read_body(request, dict[str, Any]) as values:
+        body = _parse(values, _Completion, service)
         prompt: Any = body.prompt
         if isinstance(prompt, list) and not all(isinstance(token, int) for token in prompt):
             if len(prompt) > 1:
@@ -118,34 +122,40 @@ async def completions(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: web.Request) -> web.StreamResponse:
     service = service_of(request)
-    async with read_body(request, _Chat) as body:
+    async with read_body(request, dict[str, Any]) as values:
+        body = _parse(values, _Chat, service)
         if not body.messages:
             raise RequestRefused("messages is empty.")
-        if body.max_completion_tokens is not None:
-            body.max_tokens = body.max_completion_tokens
-        token_ids = await service.tokenize([{"role": m.role, "content": m.text} for m in body.messages])
+        messages = (fields.parse(message, _Message) for message in body.messages)
+        token_ids = await service.tokenize([{"role": m.role, "content": m.text} for m in messages])
         return await _answer(request, service, body, token_ids, _CHAT_MAX_TOKENS)
+
+
+def _parse(values: dict[str, Any], kind: type[_Body], service: Service) -> _Body:
+    body = fields.parse(values, kind)
+    if body.model and body.model != service.info.model:
+        raise _UnknownModel(f"The model {body.model[:200]!r} is not served here: {service.info.model} is.")
+    if body.max_completion_tokens is not None:
+        body.max_tokens = body.max_completion_tokens
+    if not all(0 <= token < service.info.vocab_size for token in body.stop_token_ids or ()):
+        raise RequestRefused(f"stop_token_ids has an id outside the vocabulary of {service.info.vocab_size}.")
+    return body
 
 
 async def _answer(
     request: web.Request, service: Service, body: _Options, prompt: list[int], default_max_tokens: int
 ) -> web.StreamResponse:
-    unsupported = [name for name in _UNSUPPORTED if getattr(body, name)]
-    if body.n not in (None, 1):
-        unsupported.append("n")
-    if body.logprobs is not None and body.logprobs is not False:  # 0 asks for the chosen token's
-        unsupported.append("logprobs")
-    if unsupported:
-        raise RequestRefused(f"This engine does not support {', '.join(unsupported)}.")
     chat = isinstance(body, _Chat)
     room = min(service.limits.max_seq_len, service.limits.kv_tokens) - len(prompt)
+    end_ids = () if body.ignore_eos else service.eos_token_ids
     job = Job(
         prompt=prompt,
         max_tokens=max(1, min(default_max_tokens, room)) if body.max_tokens is None else body.max_tokens,
+        min_tokens=body.min_tokens or 0,
         sampling=make_sampling(
             1.0 if body.temperature is None else body.temperature, body.top_p, body.top_k, body.seed
         ),
-        stop_token_ids=frozenset() if body.ignore_eos else service.eos_token_ids,
+        stop_token_ids=frozenset(body.stop_token_ids or ()).union(end_ids),
         stop_strings=[body.stop] if isinstance(body.stop, str) else body.stop or [],
         continues_prompt=not chat,
         skip_special_tokens=body.skip_special_tokens,
@@ -170,12 +180,14 @@ async def _events(
     generation: Generation, job: Job, body: _Options, envelope: dict[str, object]
 ) -> AsyncIterator[bytes]:
     chat, role = isinstance(body, _Chat), {"role": "assistant"}
+    options = body.stream_options or _StreamOptions()
     async for text in generation:
         if text or generation.finish_reason:
             content = {"delta": {**role, "content": text}} if chat else {"text": text}
             role = {}
-            yield event(envelope | _choices(content, generation))
-    if body.stream_options and body.stream_options.include_usage:
+            usage = _usage(job, generation) if options.continuous_usage_stats else {}
+            yield event(envelope | _choices(content, generation) | usage)
+    if options.include_usage:
         yield event(envelope | {"choices": []} | _usage(job, generation))
     yield b"data: [DONE]\n\n"
 

@@ -37,6 +37,7 @@ StopStrings = _StopString | Annotated[list[_StopString], Meta(max_length=64)]
 class Job:
     prompt: list[int]
     max_tokens: int
+    min_tokens: int = 0
     sampling: Sampling
     stop_token_ids: frozenset[int]
     stop_strings: list[str]
@@ -115,6 +116,13 @@ class Service:
         """Leaving early, as a disconnect or a stop string does, frees the request's blocks."""
         self.limits.check(len(job.prompt), job.max_tokens)
         check_token_ids(job.prompt, self.info.vocab_size)
+        if job.min_tokens > job.max_tokens:
+            raise RequestRefused(f"min_tokens is {job.min_tokens}, above max_tokens, {job.max_tokens}.")
+        if job.min_tokens > 0 and (job.stop_token_ids or any(job.stop_strings)):
+            raise RequestRefused(
+                "This engine supports min_tokens (min_length) only where nothing can end a reply early: "
+                "ignore EOS, and give no stop."
+            )
         async with self._slot(len(job.prompt)):
             request = Request(
                 next(self._request_ids), job.prompt, job.max_tokens, job.sampling, job.stop_token_ids

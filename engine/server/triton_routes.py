@@ -39,8 +39,9 @@ async def generate(request: web.Request) -> web.StreamResponse:
 
 async def _answer(request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
     service = service_of(request)
-    parameters = body.get("parameters")  # Triton takes inputs here as well as at the top level
-    inputs = ensemble.parse(parameters | body if isinstance(parameters, dict) else body)
+    if isinstance(body.get("parameters"), dict):  # Triton takes inputs here as well as at the top level
+        body = body.pop("parameters") | body
+    inputs = ensemble.parse(body)
     as_events = request.match_info["verb"] == "generate_stream"
     if inputs.stream and not as_events:
         raise RequestRefused("generate gives one response. Use generate_stream with stream.")

@@ -41,7 +41,7 @@ def ask(server, path, body=None, headers=None):
 
 
 def nested(depth):
-    return b'{"prompt": "[[[\\"{", "max_tokens": 1, "x": %b%b}' % (b"[" * (depth - 1), b"]" * (depth - 1))
+    return b'{"prompt": "[[[\\"{", "max_tokens": 1, "user": %b%b}' % (b"[" * (depth - 1), b"]" * (depth - 1))
 
 
 @pytest.mark.parametrize(
@@ -180,8 +180,8 @@ def test_a_short_soak_returns_every_block_and_logs_nothing():
 
 def test_a_key_guards_all_but_health(tmp_path):
     with serve("--device", "sim", "--grpc-port", 0, "--api-key", "sk-right") as server:
-        body = json.dumps(SHORT | {"text_input": "a"})
-        for path, data in ((COMPLETIONS, body), (TRITON, body), ("/v1/models", None), ("/metrics", None)):
+        posts = (COMPLETIONS, json.dumps(SHORT)), (TRITON, json.dumps({"text_input": "a", "max_tokens": 1}))
+        for path, data in (*posts, ("/v1/models", None), ("/metrics", None)):
             tries = ({}, {"Authorization": "Bearer sk-wrong\xe9"}, {"Authorization": "Basic sk-right"}, KEY)
             assert [ask(server, path, data, headers)[0] for headers in tries] == [401, 401, 401, 200]
         assert ask(server, "/health")[0] == 200

@@ -71,7 +71,7 @@ def test_without_torch_the_simulator_runs_and_says_why(monkeypatch):
     assert info.simulated
     assert "PyTorch is not installed" in notices
     for settings in ({"device": Device.CPU}, {"model": "some/checkpoint"}):
-        with pytest.raises(InputError, match=r"pip install 'batchscope\[engine\]'"):
+        with pytest.raises(InputError, match=r"pip install -e '/.*\[engine\]'"):
             start(**settings)
 
 

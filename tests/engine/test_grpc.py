@@ -15,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 
 from batchscope.engine.server import ensemble
 from batchscope.engine.server.spawn import spawn_server
+from batchscope.extras import install_command
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from tests.engine.clients import LONG, connect, open_stream
@@ -61,7 +62,7 @@ def test_health_and_metadata(sim):
             client.get_model_metadata("other")
         with pytest.raises(InferenceServerException, match="Use ModelStreamInfer"):
             client.infer("ensemble", [])
-    assert tuple(inputs) == ensemble.Inputs.__struct_fields__
+    assert set(inputs) >= set(ensemble.Inputs.__struct_fields__)
     assert (inputs["max_tokens"], inputs["stop_words"]) == (("INT32", [-1, 1]), ("BYTES", [-1, -1]))
 
 
@@ -186,7 +187,7 @@ def test_a_missing_extra_gives_its_install_command(missing):
     program = f"import sys; sys.modules[{missing!r}] = None; from batchscope.cli.main import main; main()"
     flags = ["serve", "--device", "sim", "--port", "0", "--grpc-port", "0"]
     done = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, "pip install 'batchscope[triton]'" in done.stderr) == (2, True)
+    assert (done.returncode, install_command("triton") in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])

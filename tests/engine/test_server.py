@@ -66,6 +66,69 @@ def test_a_stop_string_ends_the_text_and_the_request(sim):
     wait_until(lambda: sim.metric("kv_blocks_used") == 0)
 
 
+ASKING = {
+    COMPLETIONS: {"prompt": [10], "max_tokens": 4},
+    CHAT: {"messages": [{"role": "user", "content": "t10"}], "max_tokens": 4},
+    TRITON: {"text_input": "t10", "max_tokens": 4},
+}
+
+
+@pytest.mark.parametrize("path", ASKING)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("response_format", {"type": "json_object"}),
+        ("guided_json", {}),
+        ("guided_decoding_guide", "a|b"),
+        ("structured_outputs", {"choice": ["a"]}),
+        ("repetition_penalty", 1.2),
+        ("use_beam_search", True),
+        ("tool_choice", "required"),
+        ("length_penalty", 2),
+        ("a_field_of_next_year", 0),
+        ("min_tokens", 5),
+    ],
+)
+def test_a_field_that_is_not_honoured_is_refused_by_name(sim, path, name, value):
+    status, body = sim.call(path, ASKING[path] | {name: value})
+    assert (status, name in str(body["error"])) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"stop_token_ids": [13]}, " t11 t12"),
+        ({"stop_token_ids": [13], "ignore_eos": True}, " t11 t12"),
+        ({"max_completion_tokens": 1}, " t11"),
+        ({"min_tokens": 4, "ignore_eos": True}, " t11 t12 t13 t14"),
+        ({"model": "llama-3.1-8b", "user": "a", "repetition_penalty": 1.0, "best_of": 1}, " t11 t12 t13 t14"),
+        ({"guided_json": None, "response_format": {"type": "text"}, "logprobs": False}, " t11 t12 t13 t14"),
+    ],
+)
+def test_a_field_that_is_taken_has_its_effect(sim, fields, text):
+    assert sim.call(COMPLETIONS, ASKING[COMPLETIONS] | fields)[1]["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "words"),
+    [
+        ({"model": "gpt-4"}, 404, "'gpt-4' is not served here: llama-3.1-8b is"),
+        ({"min_tokens": 3, "stop": "t12"}, 400, "min_tokens"),
+        ({"stop_token_ids": [-1]}, 400, "stop_token_ids"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, 400, "tool_calls"),
+    ],
+)
+def test_a_chat_that_cannot_be_served_as_asked(sim, fields, status, words):
+    got, body = sim.call(CHAT, ASKING[CHAT] | fields)
+    assert (got, words in body["error"]["message"]) == (status, True)
+
+
+def test_usage_comes_with_every_chunk_on_request(sim):
+    options = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+    *chunks, _ = sim.events(COMPLETIONS, ASKING[COMPLETIONS] | options)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4]
+
+
 def test_tritons_routes(sim):
     request = {"text_input": "t10", "max_tokens": 2}
     assert sim.call(TRITON, request)[1]["text_output"] == "t10 t11 t12"
@@ -80,16 +143,11 @@ def test_tritons_routes(sim):
 
 
 def test_every_output_of_the_simulator_says_so(sim):
-    request = {
-        "prompt": "a",
-        "messages": [{"role": "user", "content": "a"}],
-        "text_input": "a",
-        "max_tokens": 2,
-    }
     bodies = [sim.call(path)[1] for path in ("/health", "/v1/models", "/missing")]
-    bodies += [sim.call(path, request)[1] for path in (COMPLETIONS, CHAT, TRITON)]
-    for path in (COMPLETIONS, CHAT, TRITON + "_stream"):
-        bodies += [event for event in sim.events(path, request | {"stream": True}) if event != "[DONE]"]
+    for path, request in ASKING.items():
+        bodies.append(sim.call(path, request)[1])
+        events = sim.events(path + "_stream" * (path == TRITON), request | {"stream": True, "max_tokens": 2})
+        bodies += [event for event in events if event != "[DONE]"]
     assert [body["simulated"] for body in bodies] == [True] * 12
     assert sim.metric("kv_blocks_max", simulated="true") == 400
 
