@@ -2,9 +2,11 @@
 
 import io
 import sys
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from batchscope import __version__
 from batchscope.cli import bench
@@ -17,16 +19,30 @@ from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
 from batchscope.cli.tune import tune
-from batchscope.errors import BatchscopeError, as_our_errors
+from batchscope.errors import BatchscopeError, InputError, as_our_errors
 from batchscope.terminal import notify, termination_as_interrupt
 
 _INTERRUPTED = 130
 
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser would keep a repeated flag's last value, and drop the others."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            has_one_meaning = getattr(flag, "is_flag", False) and not flag.secondary_opts
+            if count > 1 and not (flag.multiple or has_one_meaning or ctx.resilient_parsing):
+                hint = ", with commas between its values" * ("," in (flag.metavar or ""))
+                names = " or ".join(flag.opts + flag.secondary_opts)
+                raise InputError(f"{names} is given {count} times. Give it once{hint}.")
+        return super().parse_args(ctx, args)
+
+
 # Plain help: rich's tables cut long flags short in an 80-column terminal.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (sweep, analyze, report, compare, tune, calibrate, serve, generate, init):
-    app.command()(_command)
-app.command(context_settings=bench.CONTEXT)(bench.bench)
+    app.command(cls=_Command)(_command)
+app.command(cls=_Command, context_settings=bench.CONTEXT)(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

@@ -62,11 +62,10 @@ def with_changes(settings: EngineSettings, changes: str, respell: Callable[[str]
         key, value = respell(name.strip().removeprefix("--")).replace("-", "_"), respell(value.strip())
         if not key:
             raise InputError(f"Bad value for --compare: {changes!r} is not like quant=fp8,overlap=false.")
-        flags |= (
-            {key: {"on": True, "off": False}.get(value, value)}
-            if has_value
-            else {key.removeprefix("no_"): not key.startswith("no_")}
-        )
+        name = key if has_value else key.removeprefix("no_")
+        if name in flags:
+            raise InputError(f"In --compare {changes}: {name} is given twice.")
+        flags[name] = {"on": True, "off": False}.get(value, value) if has_value else name == key
     try:
         return with_flags(settings, flags)
     except InputError as error:

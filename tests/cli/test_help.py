@@ -32,6 +32,28 @@ def test_each_commands_help_has_an_example_that_it_accepts(name):
     assert "Example: diagnose" in CliRunner().invoke(app, [name, "--help"]).stdout
 
 
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        (
+            "sweep --concurrency 1 --concurrency=50",
+            "2 times. Give it once, with commas",
+        ),
+        ("sweep --stream --no-stream", "--stream or --no-stream is given 2 times"),
+        ("compare a b --tolerance ttft=5% --tolerance itl=5%", "--tolerance is given 2 times"),
+        ("bench --requests 1 --num_requests 2", "--requests is given 2 times"),
+        ("bench --device sim --compare overlap,no-overlap", "overlap is given twice"),
+    ],
+)
+def test_a_repeated_flag_is_refused(typed, words):
+    assert words in str(CliRunner().invoke(app, typed.split()).exception)
+
+
+def test_a_flag_that_is_meant_to_repeat_keeps_every_value():
+    typed = ["--header", "A: 1", "--header", "B: 2", "--json", "--json"]
+    assert list(GROUP.commands["sweep"].make_context("sweep", typed).params["header"]) == ["A: 1", "B: 2"]
+
+
 def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "batchscope", "sweep", "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
