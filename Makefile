@@ -6,7 +6,7 @@ ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || e
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run dev test test-gpu test-install bench lint
+.PHONY: run dev test test-gpu test-install test-floors bench lint
 
 run: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
@@ -22,6 +22,12 @@ test-gpu: .venv/.dev-$(ENGINE_EXTRA)
 
 test-install: .venv/.dev-$(ENGINE_EXTRA)
 	nice -n 19 $(BIN)/python -m pytest -m install tests/test_install.py
+
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	$(PYTHON) tests/support/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --quiet --no-compile --constraint .venv-floors/floors.txt --editable '.[dev]'
+	.venv-floors/bin/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/python -m benchmarks.engine_speed $(ARGS)

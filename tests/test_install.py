@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.floors import floors
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 
@@ -43,13 +46,14 @@ def environment(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, source, environment, tmp_path_factory):
-    """The second install finds the first one's dependencies."""
+    """With the lowest declared versions. The second install finds the first one's dependencies."""
+    (lowest := tmp_path_factory.mktemp("floors") / "floors.txt").write_text(floors())
     what = f"git+{source.as_uri()}"
     if request.param == "wheel":  # build makes the sdist, and the wheel from that
         run(sys.executable, "-m", "build", "--outdir", dist := tmp_path_factory.mktemp("dist"), source)
         (what,) = dist.glob("*.whl")
     pip = (sys.executable, "-m", "pip", "--python", environment / "python")
-    run(*pip, "install", "--quiet", "--no-compile", what)
+    run(*pip, "install", "--quiet", "--no-compile", "--constraint", lowest, what)
     yield environment
     run(*pip, "uninstall", "--yes", "batchscope")
 
@@ -68,6 +72,12 @@ def test_the_main_job_then_analyze_and_report(installed, tmp_path):
 
     starved = diagnose("tune", "--scenario", "kv-cap", "--max-num-tokens", 4096, "--requests", 100)
     assert starved["trials"][0]["limit"] == "kv_pool_exhausted"
+
+
+def test_a_missing_extra_is_to_be_installed_from_the_same_source(installed, tmp_path):
+    command = [installed / "diagnose", "sweep", "--url", "grpc://127.0.0.1:1"]
+    said = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=VARIABLES).stderr
+    assert re.search(r"pip install '(/\S+\.whl\[triton\]|batchscope\[triton\] @ git\+file://\S+)'", said)
 
 
 def test_init_gives_every_shipped_file_and_locust_runs_its_own(installed, tmp_path):
