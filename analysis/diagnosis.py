@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from batchscope.analysis import ceilings
+from batchscope.analysis.clocks import FIRST_DATED_S, line_up
 from batchscope.analysis.curve import Series, highest
 from batchscope.analysis.gain import predict
 from batchscope.analysis.judge import rule_out
@@ -24,7 +25,6 @@ from batchscope.records.server_log import ServerKind, ServerLog
 
 _RANK = {Cause.ENGINE_STALLED: -1, Cause.COMPUTE_SATURATED: 2, Cause.UNDETERMINED: 3, Cause.HEALTHY: 4}
 _MOST_PLACES = 4
-_FIRST_DATED_S = 1e8
 _FEWEST_LINED_UP = 3  # samples
 _FAIL_REQUESTS = (Cause.ENGINE_STALLED, Cause.FRONTEND_SERIALIZED)
 
@@ -77,6 +77,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     if levels:
         is_observed = any(report.is_loaded for report in reports)
         findings = _with_timings(evidence, series, [] if says_little else findings, is_observed)
+        findings = _with_overload(findings, highest(levels))
         return list(map(_as_simulated, findings)) if any(level.simulated for level in levels) else findings
     if tables and (says_little or series is None):
         curves = [_of_curve(curve_only.describe(table), table, "a table alone", False) for table in tables]
@@ -97,11 +98,25 @@ def diagnose_curves(curves: list[Imported], logs: list[ServerLog], clients: int 
         run, own = curve.run, [log for log in logs if len(curves) == 1 or not curve.is_other_server(log)]
         kinds = {log.server for log in own} - {ServerKind.ANY}
         server = curve.server or (kinds.pop() if len(kinds) == 1 else None)
+        own, unmatched = line_up(own, run.levels)
         findings = diagnose(Evidence([*curve.logs, *own], run.levels, [], clients, server, run.tool))
+        findings = with_notes(findings, unmatched)
         name = f" ({curve.name})" * (len(curves) > 1)
         found.append([_of_import(finding, run, name) for finding in findings])
     found.sort(key=lambda findings: _RANK.get(findings[0].cause, 0))
     return [finding for findings in found for finding in findings]
+
+
+def with_notes(findings: list[Finding], notes: list[str]) -> list[Finding]:
+    return [structs.replace(first, evidence=first.evidence + notes) for first in findings[:1]] + findings[1:]
+
+
+def _with_overload(findings: list[Finding], top: Level) -> list[Finding]:
+    """A backlog that grows may have met no limit of the scheduler's yet, and is not healthy."""
+    if not top.overloaded or findings[0].cause is not Cause.HEALTHY:
+        return findings
+    overloaded = _finding(undetermined.overloaded(top), "the clients' timings", top.simulated)
+    return [overloaded, *(each for each in findings if each.cause is not Cause.HEALTHY)]
 
 
 def _as_simulated(finding: Finding) -> Finding:
@@ -125,7 +140,7 @@ def _with_timings(
 ) -> list[Finding]:
     """Add what a sweep's clients saw to what the server showed."""
     top, basis = highest(evidence.levels), "the clients' timings alone"
-    if top.is_failing:
+    if top.is_failing and not top.unfinished:  # how that ended has a finding of its own
         failing = _finding(undetermined.failing(top, evidence.tool), basis, top.simulated)
         # Requests that are refused for what they ask never reach the engine, whatever the front end does.
         are_refused = 2 * top.failures.get(Failure.REFUSED, 0) > top.failed
@@ -160,15 +175,12 @@ def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episo
     servers = [Server(log, curve, clients, max(1, engines[log.source, log.server]), lightest) for log in logs]
     if evidence.levels and (not evidence.tool or _logged_during(logs, highest(evidence.levels))):
         return judge_level(servers, highest(evidence.levels))
-    for log in logs:
-        if evidence.tool and log.samples:
-            log.notes.append(f"all of this is judged, as its times do not line up with {evidence.tool}'s")
     return [episodes(server) for server in servers]
 
 
 def _logged_during(logs: list[ServerLog], level: Level) -> bool:
-    """Another tool's file may have no clock, or that of another machine."""
-    return level.start_s >= _FIRST_DATED_S and any(
+    """Another tool's file may have no clock."""
+    return level.start_s >= FIRST_DATED_S and any(
         sum(bool(s.active) and level.start_s <= (s.time_s or 0) <= level.full_load_end_s for s in log.samples)
         >= _FEWEST_LINED_UP
         for log in logs

@@ -1,6 +1,7 @@
-"""Sum up a level's requests. docs/sweep.md defines each figure."""
+"""Sum up a level's requests. docs/metrics.md defines each figure."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -8,6 +9,7 @@ from msgspec import structs
 
 from batchscope.analysis import statistics
 from batchscope.analysis.audit import judge_delivery
+from batchscope.analysis.backlog import judge_backlog
 from batchscope.analysis.statistics import SLICES, Histogram
 from batchscope.analysis.tally import Columns, Floats, Tally
 from batchscope.analysis.window import Window, full_load, is_steady_state
@@ -49,13 +51,16 @@ def summarize_level(
     total_tokens = int(done.tokens.sum())
     overall = total_tokens / whole.seconds
     tokens_per_s, ci95 = _token_rate(done, admitted_s, window) if is_steady else (overall, None)
-    itl = _token_gaps(records, window) if is_streamed else Stats()
+    itl, arrived = _token_gaps(records, window) if is_streamed else (Stats(), None)
+    is_overloaded = bool(plan.rate and judge_backlog(every, plan.rate).grows)
+    if is_overloaded and is_steady and arrived is not None:  # its requests speed up in the drain
+        tokens_per_s, ci95 = float(arrived.mean()), statistics.half_width(arrived)
     audit = judge_delivery(
         plan, structs.replace(audit, resent=tally.resent), counted, in_flight, ttft, latency
     )
     requests_per_s = tokens_per_s * len(done.tokens) / total_tokens if total_tokens else 0.0
     least_ttft_s = float(np.nanmin(done.first_s - done.sent_s)) if is_streamed else None
-    return Level(
+    level = Level(
         concurrency=plan.concurrency or max(1, round(in_flight)),
         rate=plan.rate,
         speedup=plan.speedup,
@@ -79,8 +84,8 @@ def summarize_level(
         itl_ms=itl,
         latency_ms=latency,
         least_ttft_ms=None if least_ttft_s is None else round(least_ttft_s * 1e3, 3),
-        goodput=_goodput(slo, counted, requests_per_s, tokens_per_s) if slo else None,
-        steady=is_steady,
+        steady=is_steady and not is_overloaded,
+        overloaded=is_overloaded,
         start_s=whole.start_s,
         full_load_start_s=full.start_s,
         full_load_end_s=full.end_s,
@@ -88,6 +93,7 @@ def summarize_level(
         audit=audit,
         simulated=simulated,
     )
+    return structs.replace(level, goodput=_goodput(slo, counted, level)) if slo else level
 
 
 def _admitted_s(done: Columns) -> Floats:
@@ -118,20 +124,22 @@ def _token_rate(done: Columns, admitted_s: Floats, window: Window) -> tuple[floa
     return float(means.mean()), statistics.half_width(means)
 
 
-def _token_gaps(records: Iterable[RequestRecord], window: Window) -> Stats:
-    gaps = Histogram()
+def _token_gaps(records: Iterable[RequestRecord], window: Window) -> tuple[Stats, Floats]:
+    """With them, the tokens a second that arrived in each slice."""
+    gaps, arrived = Histogram(), np.zeros(SLICES)
     for batch in _batches(records):
         sizes = np.array([len(record.chunks_ms) for record in batch])
         counts = np.array([record.output_tokens for record in batch])
         chunks_ms = np.fromiter(itertools.chain.from_iterable(record.chunks_ms for record in batch), float)
         offsets_s = np.repeat([record.start_s - window.start_s for record in batch], sizes) + chunks_ms / 1e3
         inside = (offsets_s >= 0) & (offsets_s <= window.seconds + 1e-5)  # chunks are stored to 10 us
-        inside[np.cumsum(sizes) - sizes] = False
         slices = np.clip(offsets_s / window.seconds * SLICES, 0, SLICES - 1).astype(np.intp)
+        arrived += np.bincount(slices[inside], np.repeat(counts / sizes, sizes)[inside], SLICES)
+        inside[np.cumsum(sizes) - sizes] = False
         # Chunks are not tokens. Scaled so, a request's gaps average (last - first) / (tokens - 1).
         scales = np.repeat((sizes - 1) / np.maximum(counts - 1, 1), sizes)
         gaps.add((np.diff(chunks_ms, prepend=0) * scales)[inside], slices[inside])
-    return gaps.describe()
+    return gaps.describe(), arrived * SLICES / window.seconds
 
 
 def _batches(records: Iterable[RequestRecord]) -> Iterator[list[RequestRecord]]:
@@ -157,20 +165,29 @@ def _peak(done: Columns, window: Window) -> int:
     return int((seconds_at_least >= _PEAK_SHARE * max(seconds_at_least[0], 1e-9)).sum())
 
 
-def _goodput(slo: Slo, counted: Columns, requests_per_s: float, tokens_per_s: float) -> Goodput:
-    good = counted.done
+def _goodput(slo: Slo, counted: Columns, level: Level) -> Goodput:
+    """Under a backlog that grows, the requests that kept the SLO did so only because the level was short."""
+    good = counted.done & (not level.overloaded)
     for limit_ms, seconds in (
         (slo.ttft_ms, counted.first_s - counted.start_s),
         (slo.itl_ms, (counted.last_s - counted.first_s) / np.maximum(counted.tokens - 1, 1)),
         (slo.latency_ms, counted.end_s - counted.start_s),
     ):
         good = good & (seconds * 1e3 <= limit_ms) if limit_ms else good
-    share = float(good.mean())
+    share, ci95 = float(good.mean()), statistics.share_half_width(good[np.argsort(counted.start_s)])
+    served = max(1, int(counted.done.sum()))
+    # A window may by chance hold more than its share of the arrivals.
+    sent_per_s = (level.requests_per_s or 0) * len(good) / served
+    offered_per_s = min(sent_per_s, level.rate or math.inf)
+    good_tokens = counted.tokens[good].sum().item() / max(1, np.nansum(counted.tokens).item())
+    rate_error = 0 if level.rate else (level.output_tokens_per_s_ci95 or 0) / (level.output_tokens_per_s or 1)
     return Goodput(
         share=round(share, 4),
-        requests_per_s=round(requests_per_s * int(good.sum()) / max(1, int(counted.done.sum())), 3),
+        share_ci95=ci95,
+        requests_per_s=round(offered_per_s * share, 3),
+        requests_per_s_ci95=round(offered_per_s * math.hypot(ci95, share * rate_error), 3),
         output_tokens_per_s=round(
-            tokens_per_s * counted.tokens[good].sum().item() / max(1, np.nansum(counted.tokens).item()), 3
+            level.output_tokens_per_s * good_tokens * offered_per_s / (sent_per_s or 1), 3
         ),
-        meets_slo=share >= slo.share,
+        meets_slo=share >= slo.share and (level.steady or not level.rate),
     )

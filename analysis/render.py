@@ -9,11 +9,15 @@ from batchscope.terminal import printable
 
 _LABEL_WIDTH = 12
 _MOST_SPANS = 4
+OVERLOADED = "^ overloaded: the requests in flight kept rising, so it meets no SLO."
 _LEVEL_NOTES: tuple[tuple[Callable[[Level], object], str], ...] = (
     (lambda x: not x.valid, "! invalid: the generator did not deliver this load."),
     (lambda x: x.output_tokens_estimated, "~ tokens/s are estimated: the server gave no token counts."),
     (lambda x: x.effective_batch_estimated, "~ the batch is estimated from latencies."),
-    (lambda x: x.audit and not x.steady, "* too short for a steady state: ramp-up and drain are included."),
+    (lambda x: x.overloaded, OVERLOADED),
+    (lambda x: _is_short(x), "* too short for a steady state: ramp-up and drain are included."),
+    (lambda x: _is_short(x) and x.rate and x.goodput, "* so it cannot show that this rate meets the SLO."),
+    (lambda x: x.unfinished, "? unfinished: the figures are of the time until its last completed request."),
     (lambda x: x.simulated, "These figures are simulated."),
 )
 
@@ -44,13 +48,21 @@ def align(rows: list[list[str]]) -> list[str]:
     return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
 
 
+def marks(level: Level) -> str:
+    return "!" * (not level.valid) + "^" * level.overloaded + "?" * level.unfinished
+
+
+def _is_short(level: Level) -> bool:
+    return bool(level.audit) and not (level.steady or level.overloaded)
+
+
 def _level_row(level: Level) -> list[str]:
     ci95, goodput, rate = level.output_tokens_per_s_ci95, level.goodput, level.rate or level.speedup
     return [
-        "!" * (not level.valid) + (f"{rate:,g}" if rate else f"{level.concurrency:,}"),
+        marks(level) + (f"{rate:,g}" if rate else f"{level.concurrency:,}"),
         f"{level.completed}/{level.failed}",
         f"{'~' * level.output_tokens_estimated}{level.output_tokens_per_s:,.1f}",
-        "*" if level.audit and not level.steady else "-" if ci95 is None else f"{ci95:,.0f}",
+        "*" if _is_short(level) else "-" if ci95 is None else f"{ci95:,.0f}",
         f"{'~' * level.effective_batch_estimated}{level.effective_batch:,.1f}",
         percentiles(level.ttft_ms, ".0f"),
         percentiles(level.itl_ms, ".1f"),

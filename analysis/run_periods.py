@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from batchscope.analysis.clocks import FIRST_DATED_S
 from batchscope.analysis.judge import judge
 from batchscope.analysis.period import Period
 from batchscope.analysis.rules.base import counted
@@ -20,7 +21,7 @@ def judge_level(servers: list[Server], level: Level) -> list[list[Episode]]:
     """Logs are appended to, so one may hold the start before a fix beside the start that served the run."""
     periods = [period for server in servers if (period := _during(server, level))]
     if not periods:
-        return [episodes(_unmatched(server)) for server in servers]
+        return [episodes(_unmatched(server, level)) for server in servers]
     matched = [period.server for period in periods]
     if left_out := sum(
         bool(s.samples) and not s.log.is_scraped and not any(s is m for m in matched) for s in servers
@@ -33,25 +34,22 @@ def judge_level(servers: list[Server], level: Level) -> list[list[Episode]]:
 
 
 def _during(server: Server, level: Level) -> Period | None:
-    samples = [
-        s for s in server.samples if s.active and level.start_s <= (s.time_s or -1) <= level.full_load_end_s
-    ]
+    start_s = (level.overloaded and level.full_load_start_s) or level.start_s  # its ramp is long, and light
+    samples = [s for s in server.samples if s.active and start_s <= (s.time_s or -1) <= level.full_load_end_s]
     if len(samples) < (_FEWEST_SCRAPES if server.log.is_scraped else 1):
         return None
     events = [event for event in server.log.events if samples[0].line <= event.line <= samples[-1].line]
     return Period(server, samples, events, samples, level)
 
 
-def _unmatched(server: Server) -> Server:
+def _unmatched(server: Server, level: Level) -> Server:
+    """Too little of it falls in the level. What came before is of lighter levels, and would look healthy."""
     log = server.log
-    if log.is_scraped and any(sample.time_s for sample in log.samples):  # of the sweep's lighter levels
-        return replace(server, log=structs.replace(log, samples=[], recent=[], events=[], stages={}))
-    if log.samples:
-        log.notes.append(
-            "no step of this log falls in the run's highest level: it may be of another time or server, or "
-            "keep another clock. `diagnose sweep --server-log FILE` lines any log up"
-        )
-    return server
+    if all((sample.time_s or 0) < FIRST_DATED_S for sample in log.samples):
+        return server
+    later = [] if log.is_scraped else [s for s in log.samples if (s.time_s or 0) >= level.start_s]
+    events = [] if log.is_scraped else log.events
+    return replace(server, log=structs.replace(log, samples=later, recent=[], events=events, stages={}))
 
 
 def _outdoes(one: Episode, other: Episode) -> bool:

@@ -41,6 +41,7 @@ class Tally:
         self.failures: Counter[Failure] = Counter()
         self.first_failed: RequestRecord | None = None
         self.last_failed: RequestRecord | None = None
+        self.failure_streak = 0  # of the last requests to end
         self.input_estimated = self.output_estimated = False
 
     @property
@@ -50,6 +51,7 @@ class Tally:
     def add(self, record: RequestRecord) -> None:
         self.count += 1
         self.resent += record.resent
+        self.failure_streak = self.failure_streak + 1 if record.failure else 0
         start_s, first_s, last_s, tokens = record.start_s, np.nan, np.nan, np.nan
         if record.failure:
             self.failures[record.failure] += 1

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from batchscope.analysis.clocks import FIRST_DATED_S
 from batchscope.analysis.judge import judge
 from batchscope.analysis.period import Period
 from batchscope.analysis.rules.base import Verdict
@@ -21,7 +22,6 @@ _MOST_PARTS = 120
 _IDLE_GAP_S = 60
 _LEADING_SHARE = 0.1  # a fault that held for less of the loaded time is listed after a clean bill
 _LEAST_SHARE = 0.01
-_FIRST_DATED_S = 1e8  # smaller times count from the server's start
 NO_FAULT = (Cause.HEALTHY, Cause.UNDETERMINED)
 
 
@@ -158,6 +158,6 @@ def _span(first: Sample, last: Sample) -> Span:
 def _clock(time_s: float | None) -> str | None:
     if time_s is None or not 0 <= time_s < 1e11:
         return None
-    if time_s < _FIRST_DATED_S:
+    if time_s < FIRST_DATED_S:
         return f"+{int(time_s // 60)}:{int(time_s % 60):02}"
     return f"{datetime.fromtimestamp(time_s, UTC):%m-%d %H:%M:%S}"

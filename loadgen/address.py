@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ipaddress
 import os
 import re
 import socket
@@ -16,8 +17,9 @@ from batchscope.errors import InputError, ServerError
 from batchscope.loadgen import secrecy
 from batchscope.records.settings import LoadSettings
 
-KEY_VARIABLE = "BATCHSCOPE_API_KEY"
-_KEY_VARIABLES = (KEY_VARIABLE, "OPENAI_API_KEY")
+HOW_TO_PASS_A_KEY = "Put the key in a variable, and name that with --api-key-env NAME. Or give --header."
+_OPENAI = ("https", "api.openai.com"), "OPENAI_API_KEY"
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _HEADER = re.compile(r"([\w!#%&'*+.^`|~-]+)\s*:([^\r\n\0]*)", re.ASCII)
 _PROBE_TIMEOUT_S = 15
 _LARGEST_PROBE_BYTES = 1 << 26
@@ -39,11 +41,32 @@ def parse_url(url: str, flag: str = "--url") -> SplitResult:
     return parts._replace(path=quote(parts.path.rstrip("/"), safe="/%:@"), fragment="")
 
 
+def shown_name(name: str) -> str:
+    """A path or a URL as it may be printed: without credentials or a query."""
+    if os.path.lexists(name):
+        return name
+    return re.sub(r"(?s)(^\w+://|^)(.*@)?([^?#]*).*", r"\1\3", name, count=1)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def key_variable(load: LoadSettings) -> str | None:
-    """The environment variable whose key is sent."""
-    if load.api_key_env is None:
-        return next((name for name in _KEY_VARIABLES if os.environ.get(name)), None) if load.url else None
-    return load.api_key_env or None
+    """The environment variable whose key is sent: the one that was named, or OpenAI's own to OpenAI."""
+    if load.api_key_env is not None or not load.url:
+        return load.api_key_env or None
+    parts, (origin, name) = parse_url(load.url), _OPENAI
+    return name if (parts.scheme, parts.hostname) == origin and os.environ.get(name) else None
+
+
+def variables_of(load: LoadSettings) -> list[str]:
+    """All the variables whose values are sent, as they may be printed."""
+    names = [key_variable(load), *(name for header in load.header for name in _VARIABLE.findall(header))]
+    return [_shown_variable(name) for name in dict.fromkeys(names) if name]
 
 
 def reason_of(error: Exception) -> str:
@@ -75,13 +98,13 @@ class Address:
         if name := key_variable(load):
             headers["Authorization"] = f"Bearer {_variable(name)}"
         for position, text in enumerate(load.header, 1):
-            filled = re.sub(r"\$\{(\w+)\}", lambda found: _variable(found[1]), text)
+            filled = _VARIABLE.sub(lambda found: _variable(found[1]), text)
             if (header := _HEADER.fullmatch(filled.strip())) is None:
                 raise InputError(f"Header {position} is not one line of the form 'Name: value'.")
             headers = {k: v for k, v in headers.items() if k.lower() != header[1].lower()} | {
                 header[1]: header[2].strip()
             }
-        body_secrets = tuple(secrecy.secrets_in_body(load.extra_body))
+        body_secrets = tuple(secrecy.values_in(load.extra_body))
         return cls(parse_url(url), headers, load.ca_file, body_secrets=body_secrets)
 
     @property
@@ -123,8 +146,18 @@ class Address:
         finally:
             connection.close()
 
-    def redact(self, text: str) -> str:
-        return secrecy.redact(text, (*self.headers.values(), self.query, *self.body_secrets))
+    @property
+    def secrets(self) -> list[str]:
+        # What stands before a key, such as Bearer, helps to read an error.
+        values = (
+            value.rpartition(" ")[2] if name.lower().endswith("authorization") else value
+            for name, value in self.headers.items()
+        )
+        return [*secrecy.with_parts([*values, self.query]), *self.body_secrets]
+
+    def redact(self, text: str, *prompts: str) -> str:
+        """For a server's own words, which may repeat what it was sent."""
+        return secrecy.Secrets([*self.secrets, *prompts]).hide_pieces(text)
 
 
 @contextlib.contextmanager
@@ -151,10 +184,13 @@ def _cut_after(stream: socket.socket, timeout_s: float) -> Iterator[None]:
         raise TimeoutError
 
 
+def _shown_variable(name: str) -> str:
+    """What was given as a name may be the key itself."""
+    return name if name in os.environ or re.fullmatch(r"[A-Z_]+", name) else "that was named"
+
+
 def _variable(name: str) -> str:
     value = os.environ.get(name, "").strip()
     if not value or re.search(r"[\r\n]", value):
-        # What was given as a name may be the key itself.
-        shown = name if re.fullmatch(r"[A-Z][A-Z0-9_]*", name) else "that was named"
-        raise InputError(f"The environment variable {shown} must be set, to one line.")
+        raise InputError(f"The environment variable {_shown_variable(name)} must be set, to one line.")
     return value

@@ -7,7 +7,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import Address
+from batchscope.loadgen.address import HOW_TO_PASS_A_KEY, Address
 from batchscope.loadgen.protocols.bounds import LARGEST_REPLY_BYTES
 
 _OPTIONS = [
@@ -43,13 +43,14 @@ def describe_model(address: Address, names: list[str]) -> tuple[str, dict[str, s
             details = address.redact(error.details()).rstrip(".")
             if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                 raise ServerError(f"Cannot reach {address.url}: {details}.") from error
-            raise InputError(f"{address.url} answered {error.code().name}: {details}.") from error
+            hint = f" {HOW_TO_PASS_A_KEY}" * (error.code().name in ("UNAUTHENTICATED", "PERMISSION_DENIED"))
+            raise InputError(f"{address.url} answered {error.code().name}: {details}.{hint}") from error
         reason = ""
         for name in names:
             try:
                 model = stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=name), **options)
             except grpc.RpcError as error:
-                reason = reason or error.details()
+                reason = reason or address.redact(error.details())
                 continue
             return name, {x.name: x.datatype for x in model.inputs}, "simulated" in server.extensions
     raise InputError(f"{address.url} has no model {' or '.join(names)} ({reason}). Give --model.")

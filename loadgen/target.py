@@ -9,7 +9,7 @@ import msgspec
 
 from batchscope.errors import InputError, ServerError
 from batchscope.extras import install_command
-from batchscope.loadgen.address import Address, parse_url
+from batchscope.loadgen.address import HOW_TO_PASS_A_KEY, Address, parse_url
 from batchscope.loadgen.protocols.base import error_text
 from batchscope.records.choices import WireProtocol
 from batchscope.records.iteration import EngineInfo
@@ -43,6 +43,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     simulated: bool = False
     engine_info: EngineInfo | None = None  # when the server is a batchscope engine
     is_locked: bool = False  # it would not list its models for our key, so its kind is unknown
+    listing: dict[str, Any] = {}  # what it says of the model that it serves
     datatypes: dict[str, str] = {}  # of the model's inputs, over gRPC
 
     @property
@@ -83,7 +84,7 @@ def discover(url: str, load: LoadSettings) -> Target:
     if status == _TOO_MANY and not (protocol and model):
         raise ServerError(f"The server is turning requests away: {answer}.")
     if status in (401, 403) and not (protocol and model):
-        raise InputError(f"{answer}. Put the key in BATCHSCOPE_API_KEY, or give --api-key-env or --header.")
+        raise InputError(f"{answer}. {HOW_TO_PASS_A_KEY}")
     listed = _listed_model(_object(status, body), model)
     server = _OWNERS.get(str(listed.get("owned_by")))
     if server is None and "max_concurrent_requests" in (tgi := _object(*address.get("/info"))):
@@ -114,6 +115,7 @@ def discover(url: str, load: LoadSettings) -> Target:
         simulated=bool(info and info.simulated),
         engine_info=info,
         is_locked=is_locked,
+        listing={key: listed[key] for key in ("id", "root", "max_model_len") if key in listed},
     )
 
 

@@ -21,7 +21,7 @@ def test_a_run_that_ended_in_a_crash():
     assert run.levels.output_tokens_per_s[0] == stored["output_tokens_per_s"]
     assert run.levels.goodput_share[0] == stored["goodput"]["share"]
     assert len(run.requests) == len(lines_of(V1 / "crashed-run" / "requests.jsonl"))
-    assert len(run.samples) > 2
+    assert (len(run.samples) > 2, list(run.levels.unfinished)) == (True, [False, True])
 
 
 def test_a_tune_opens_and_takes_another_trial(tmp_path):

@@ -17,6 +17,8 @@ _LEAST_NOISE, _LEAST_REPEATED_NOISE = 0.05, 0.01
 _LEAST_NOISE_MS = 1.0  # of TTFT and latency, which include the client's own delays
 _ASSUMED_NOISE = 0.07  # of throughput and ITL, where a run has no interval
 _ASSUMED_TTFT_NOISE = 0.2
+_NOISE_FACTORS = {"mean": 1, "p50": 1, "p90": 2, "p99": 4}  # a tail differs more between runs
+_LEAST_TAIL_NOISE_MS = 5.0  # one late wake-up of the client or the server
 _Z95 = 1.96
 
 
@@ -24,7 +26,7 @@ class Verdict(StrEnum):
     BETTER = "better"
     WORSE = "worse"
     WITHIN_NOISE = "within_noise"
-    INVALID = "invalid"  # the generator did not deliver the load in one of the two
+    INVALID = "invalid"  # in one of the two, the load was not delivered or the level is unfinished
 
 
 class Reading(NamedTuple):
@@ -36,28 +38,39 @@ class Reading(NamedTuple):
 
 class Metric(NamedTuple):
     title: str
+    family: str  # the name of its tolerance
     read: Callable[[Level], tuple[float | None, float | None]]
     assumed_noise: float = _ASSUMED_NOISE
     least_noise: float = 0.0  # in its own unit
+    noise_factor: float = 1.0  # on the least share, and on the assumed one
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.family in ("throughput", "goodput")
 
 
-def _throughput(level: Level) -> tuple[float | None, float | None]:
-    """Equal requests end in waves, which widen the interval of slices in time but not that of latencies.
+def _times(family: str, title: str, assumed_noise: float, least_ms: float) -> dict[str, Metric]:
+    def metric(figure: str, factor: float) -> Metric:
+        def read(level: Level) -> tuple[float | None, float | None]:
+            stats = getattr(level, f"{family}_ms")
+            return getattr(stats, figure), getattr(stats, "ci95" if figure == "mean" else f"{figure}_ci95")
 
-    In a closed loop, throughput is the clients' tokens over their latency, so it is as certain as that.
-    """
-    rate, ci95, latency = level.output_tokens_per_s, level.output_tokens_per_s_ci95, level.latency_ms
-    if ci95 and latency.mean and latency.ci95 is not None and load_of(level).kind == "clients":
-        ci95 = min(ci95, rate * latency.ci95 / latency.mean)
-    return rate, ci95
+        least = least_ms if figure in ("mean", "p50") else _LEAST_TAIL_NOISE_MS
+        return Metric(f"{title} {figure}, ms", family, read, assumed_noise, least, factor)
+
+    return {f"{family}_{x}".removesuffix("_mean"): metric(x, factor) for x, factor in _NOISE_FACTORS.items()}
 
 
-def _itl(level: Level) -> tuple[float | None, float | None]:
-    """Likewise, its mean is the latency after the first token over the tokens after it."""
-    ci95, latency, ttft = level.itl_ms.ci95, level.latency_ms.ci95, level.ttft_ms.ci95
-    if ci95 and latency is not None and ttft is not None and level.output_tokens > level.completed > 0:
-        ci95 = min(ci95, math.hypot(latency, ttft) / (level.output_tokens / level.completed - 1))
-    return level.itl_ms.mean, ci95
+def _goodput(level: Level) -> tuple[float | None, float | None]:
+    return (
+        (level.goodput.requests_per_s, level.goodput.requests_per_s_ci95) if level.goodput else (None, None)
+    )
+
+
+def _slo_percent(level: Level) -> tuple[float | None, float | None]:
+    if level.goodput is None:
+        return None, None
+    return 100 * level.goodput.share, level.goodput.share_ci95 and 100 * level.goodput.share_ci95
 
 
 def _failed_percent(level: Level) -> tuple[float | None, float | None]:
@@ -68,15 +81,15 @@ def _failed_percent(level: Level) -> tuple[float | None, float | None]:
 
 
 METRICS = {
-    "throughput": Metric("tokens/s", _throughput),
-    "ttft": Metric(
-        "TTFT, ms", lambda x: (x.ttft_ms.mean, x.ttft_ms.ci95), _ASSUMED_TTFT_NOISE, _LEAST_NOISE_MS
+    "throughput": Metric(
+        "tokens/s", "throughput", lambda x: (x.output_tokens_per_s, x.output_tokens_per_s_ci95)
     ),
-    "itl": Metric("ITL, ms", _itl),
-    "latency": Metric(
-        "latency, ms", lambda x: (x.latency_ms.mean, x.latency_ms.ci95), _ASSUMED_NOISE, _LEAST_NOISE_MS
-    ),
-    "failures": Metric("failed, %", _failed_percent),
+    "slo": Metric("met SLO, %", "goodput", _slo_percent),
+    "goodput": Metric("good requests/s", "goodput", _goodput),
+    **_times("ttft", "TTFT", _ASSUMED_TTFT_NOISE, _LEAST_NOISE_MS),
+    **_times("itl", "ITL", _ASSUMED_NOISE, 0),
+    **_times("latency", "latency", _ASSUMED_NOISE, _LEAST_NOISE_MS),
+    "failures": Metric("failed, %", "failures", _failed_percent),
 }
 Readings = dict[Load, dict[str, Reading]]
 
@@ -88,6 +101,8 @@ class Change(Struct, frozen=True, kw_only=True):
     metric: str
     baseline: float
     value: float
+    baseline_ci95: float | None
+    value_ci95: float | None
     change: float | None  # as a share of the baseline; None if that is 0
     noise: float  # in the metric's unit
     noise_assumed: bool
@@ -110,7 +125,7 @@ def readings(subject: Subject, *, whole_run: bool) -> Readings:
                 value = level.overall_output_tokens_per_s or value
             if value is not None:
                 found.setdefault(load_of(level), {}).setdefault(name, []).append(
-                    Reading(value, ci95, level.valid)
+                    Reading(value, ci95, level.valid and not level.unfinished)
                 )
     for table in [] if subject.levels else subject.tables[:1]:
         for point in table.points:
@@ -132,15 +147,21 @@ def _pool(repeats: list[Reading]) -> Reading:
     return Reading(fmean(values), known, repeats[0].valid, is_repeated=True)
 
 
+def incomparable(baseline: Subject, other: Subject) -> set[str]:
+    """The metrics that the two define differently. Other tools' ITL is each request's mean."""
+    by_tool = {"itl_p50", "itl_p90", "itl_p99"} if baseline.tool != other.tool else set()
+    return by_tool | ({"slo", "goodput"} if baseline.slo != other.slo else set())
+
+
 def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
     whole_run = baseline.tool != other.tool
     before, after = (readings(each, whole_run=whole_run) for each in (baseline, other))
     guessed = {load_of(x) for x in baseline.levels + other.levels if x.output_tokens_estimated}
-    found = []
+    unlike, found = incomparable(baseline, other), []
     for load in filter(after.__contains__, before):
         for metric in filter(after[load].__contains__, before[load]):
             one, two = before[load][metric], after[load][metric]
-            if metric == "failures" and not (one.value or two.value):
+            if (metric == "failures" and not (one.value or two.value)) or metric in unlike:
                 continue
             noise = _noise(METRICS[metric], one, two)
             found.append(
@@ -151,12 +172,14 @@ def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
                     metric=metric,
                     baseline=round(one.value, 3),
                     value=round(two.value, 3),
+                    baseline_ci95=one.ci95 and round(one.ci95, 4),
+                    value_ci95=two.ci95 and round(two.ci95, 4),
                     change=round(two.value / one.value - 1, 4) if one.value else None,
                     noise=round(noise, 3),
                     noise_assumed=one.ci95 is None or two.ci95 is None,
                     verdict=_judge(metric, one, two, noise),
                     simulated=baseline.simulated or other.simulated,
-                    estimated=load in guessed and metric in ("throughput", "itl"),
+                    estimated=load in guessed and METRICS[metric].family in ("throughput", "itl"),
                 )
             )
     return found
@@ -164,9 +187,10 @@ def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
 
 def _noise(metric: Metric, one: Reading, two: Reading) -> float:
     """Half the width of the difference's 95% interval."""
-    halves = [x.value * metric.assumed_noise / math.sqrt(2) if x.ci95 is None else x.ci95 for x in (one, two)]
+    assumed = metric.assumed_noise * metric.noise_factor
+    halves = [x.value * assumed / math.sqrt(2) if x.ci95 is None else x.ci95 for x in (one, two)]
     least = _LEAST_REPEATED_NOISE if one.is_repeated and two.is_repeated else _LEAST_NOISE
-    return max(math.hypot(*halves), least * one.value, metric.least_noise)
+    return max(math.hypot(*halves), least * metric.noise_factor * one.value, metric.least_noise)
 
 
 def _judge(metric: str, one: Reading, two: Reading, noise: float) -> Verdict:
@@ -174,4 +198,4 @@ def _judge(metric: str, one: Reading, two: Reading, noise: float) -> Verdict:
         return Verdict.INVALID
     if abs(two.value - one.value) <= noise:
         return Verdict.WITHIN_NOISE
-    return Verdict.BETTER if (two.value > one.value) == (metric == "throughput") else Verdict.WORSE
+    return Verdict.BETTER if (two.value > one.value) == METRICS[metric].more_is_better else Verdict.WORSE

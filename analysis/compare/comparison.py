@@ -35,16 +35,16 @@ def compare(runs: list[Subject], tolerances: gate.Tolerances | None) -> Comparis
     found = {run.name: changes(run.name, baseline, run) for run in others}
     warnings = [text for run in others for text in differences.warnings(run.name, baseline, run)]
     regressions: list[str] = []
-    if tolerances:
-        for name, some in found.items():
-            regressions += gate.regressions(name, baseline, some, tolerances)
-            warnings += gate.blind_spots(name, some, tolerances)
+    if tolerances is not None:
+        for run in others:
+            regressions += gate.regressions(baseline, run, found[run.name], tolerances)
+            warnings += gate.blind_spots(run.name, found[run.name], tolerances)
     return Comparison(
         summary=[line for name, some in found.items() for line in _summarize(name, baseline, some)],
         warnings=list(dict.fromkeys(warnings)),
         settings=differences.differing_settings(runs),
         changes=[change for some in found.values() for change in some],
-        regressions=regressions if tolerances else None,
+        regressions=None if tolerances is None else regressions,
         runs=[
             ComparedRun(
                 name=run.name,
@@ -92,8 +92,10 @@ def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
         lines.append(
             f"Estimated for the fix of {baseline.name}: {amount(rate.low)} to {amount(rate.high)} tokens/s."
         )
-    if worse := dict.fromkeys(
-        METRICS[x.metric].title.partition(",")[0] for x in some if x.verdict is Verdict.WORSE and x is not top
-    ):
-        lines.append(f"Worse in {name}, at one load or more: {', '.join(worse)}.")
+    for verdict in (Verdict.WORSE, Verdict.BETTER):
+        moved = (
+            METRICS[x.metric].title.partition(",")[0] for x in some if x.verdict is verdict and x is not top
+        )
+        if titles := ", ".join(dict.fromkeys(moved)):
+            lines.append(f"{verdict.capitalize()} in {name}, at one load or more: {titles}.")
     return lines

@@ -8,7 +8,8 @@ from batchscope.analysis.report.settings import describe
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.records.load import Level
 
-_WORKLOAD = ("model", "dataset", "prefix_tokens", "prefixes", "arrivals", "stream", "extra_body")
+_WORKLOAD = ("dataset", "prefix_tokens", "prefixes", "reuse_prompts", "arrivals", "stream")
+_BY_SERVER = ("model", "extra_body")
 _STATED_LENGTHS = ("isl", "osl")
 _OTHER_LENGTH = 1.1
 
@@ -23,15 +24,22 @@ def differing_settings(runs: list[Subject]) -> dict[str, list[Value | None]]:
     return {name: values for name, values in columns.items() if len(set(values) - {None}) > 1}
 
 
+def unlike_loads(baseline: Subject, other: Subject, *, any_server: bool = False) -> list[str]:
+    """`any_server` leaves out what may differ because the server does."""
+    # Other tools' lengths are means, which are checked apart with room for chance.
+    keys = (
+        _WORKLOAD + _STATED_LENGTHS * (not baseline.tool and not other.tool) + _BY_SERVER * (not any_server)
+    )
+    differing = differing_settings([baseline, other]).items()
+    return [f"{key} is {describe(x[1])}, not {describe(x[0])}" for key, x in differing if key in keys]
+
+
 def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
-    differing = differing_settings([baseline, other])
-    # Other tools' lengths are means, which are checked below with room for chance.
-    keys = _WORKLOAD + _STATED_LENGTHS * (not baseline.tool and not other.tool)
-    unlike = [
-        f"{key} is {describe(x[1])}, not {describe(x[0])}" for key, x in differing.items() if key in keys
-    ]
+    unlike = unlike_loads(baseline, other)
     if unlike := unlike + _unlike_lengths(baseline.levels, other.levels):
         yield f"The workloads differ: in {name}, {'; '.join(unlike)}."
+    if baseline.slo != other.slo and baseline.tool == other.tool:
+        yield f"{name} and the baseline have different SLOs, so their goodput is not compared."
     if baseline.simulated != other.simulated:
         which = (name, "the baseline") if other.simulated else ("the baseline", name)
         yield "Of the two, {} is simulated and {} is not.".format(*which)

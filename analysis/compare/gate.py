@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping
 
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict, readings
+from batchscope.analysis.compare.differences import unlike_loads
+from batchscope.analysis.curve import Load, load_of
 from batchscope.analysis.report.subject import Subject
 from batchscope.errors import InputError
 
-Tolerances = Mapping[str, float]  # by metric, the share by which it may worsen
-USUAL: Tolerances = {"throughput": 0.05}
-_GATED = [name for name in METRICS if name != "failures"]  # more failures always count
+Tolerances = Mapping[str, float]  # those that the user gave: by family, the share by which it may worsen
+_USUAL = {"throughput": 0.05, "goodput": 0.05, "ttft": 0.25, "itl": 0.1, "latency": 0.1}
 _TERM = re.compile(r"(?:(\w+) ?[=:] ?)?(\d{1,6}(?:\.\d+)?) ?%", re.ASCII)
 
 
@@ -18,33 +19,45 @@ def parse_tolerances(text: str) -> Tolerances:
     for term in map(str.strip, text.lower().split(",")):
         found = _TERM.fullmatch(term)
         name = found and (found[1] or "throughput")
-        if not found or name not in _GATED or name in tolerances:
+        if not found or name not in _USUAL or name in tolerances:
             raise InputError(
-                f"Bad term in the tolerance: {term!r}. Give a percentage for each of {', '.join(_GATED)} "
+                f"Bad term in the tolerance: {term!r}. Give a percentage for each of {', '.join(_USUAL)} "
                 "that matters, as in throughput=5%,ttft=20%."
             )
         tolerances[name] = float(found[2]) / 100
-    return {**USUAL, **tolerances}
+    return tolerances
 
 
-def regressions(name: str, baseline: Subject, changes: list[Change], tolerances: Tolerances) -> list[str]:
-    before, found = readings(baseline, whole_run=False), []
+def regressions(
+    baseline: Subject, other: Subject, changes: list[Change], tolerances: Tolerances
+) -> list[str]:
+    name, before, found = other.name, readings(baseline, whole_run=False), []
     by_place = {(change.at, change.metric): change for change in changes}
-    for metric in tolerances:
-        loads = [load for load, some in before.items() if metric in some and some[metric].valid]
-        if not loads:
+    for family, tolerance in (_USUAL | dict(tolerances)).items():
+        loads = [load for load, some in before.items() if family in some and some[family].valid]
+        is_needed = family == "throughput" or family in tolerances
+        if is_needed and not loads:
             raise InputError(
-                f"The baseline has no valid level with {metric}, so no regression can be judged."
+                f"The baseline has no valid level with {family}, so no regression can be judged."
             )
         for load in loads:
-            change = by_place.get((load, metric))
-            if change is None or change.verdict is Verdict.INVALID:
-                found.append(f"{name} has no valid {metric} at {load}")
-            elif change.verdict is Verdict.WORSE and abs(change.change or 1) > tolerances[metric]:
+            if (change := by_place.get((load, family))) is None or change.verdict is Verdict.INVALID:
+                found += [f"{name} has no valid {family} at {load}"] * is_needed
+                continue
+            own = (by_place.get((load, key)) for key, metric in METRICS.items() if metric.family == family)
+            worse = [x for x in own if x and x.verdict is Verdict.WORSE and _harm(x) > tolerance]
+            if worst := max(worse, key=_harm, default=None):
                 found.append(
-                    f"{name} at {load}: {metric} is {abs(change.change or 1):.1%} worse, and "
-                    f"{100 * tolerances[metric]:g}% is allowed"
+                    f"{name} at {load}: {worst.metric} is {_harm(worst):.1%} worse, and "
+                    f"{100 * tolerance:g}% is allowed"
                 )
+    unlike = unlike_loads(baseline, other, any_server=True) if baseline.tool == other.tool else []
+    if unlike := unlike + ["only one of the two is simulated"] * (baseline.simulated != other.simulated):
+        found.append(f"{name} cannot be held against the baseline: {'; '.join(unlike)}")
+    found += [
+        f"{name} at {load} is overloaded, and the baseline is not"
+        for load in sorted(_overloaded(other) & (before.keys() - _overloaded(baseline)))
+    ]
     return found + [
         f"{name} at {change.at}: {change.value:.3g}% of the requests failed, not {change.baseline:.3g}%"
         for change in changes
@@ -52,14 +65,24 @@ def regressions(name: str, baseline: Subject, changes: list[Change], tolerances:
     ]
 
 
+def _harm(change: Change) -> float:
+    return abs(change.change or 1)
+
+
+def _overloaded(run: Subject) -> set[Load]:
+    """Of a load that ran twice, the later level stands."""
+    return {load for load, level in {load_of(x): x for x in run.levels}.items() if level.overloaded}
+
+
 def blind_spots(name: str, changes: list[Change], tolerances: Tolerances) -> list[str]:
     """Where the noise would hide a regression of twice the tolerance."""
+    tolerances = {"throughput": _USUAL["throughput"], **tolerances}
     noisy = [
         (change.noise / change.baseline, change)
         for change in changes
         if change.metric in tolerances and change.verdict is Verdict.WITHIN_NOISE and change.baseline
     ]
-    hidden = [(share, x) for share, x in noisy if share > 2 * max(tolerances[x.metric], USUAL["throughput"])]
+    hidden = [(share, x) for share, x in noisy if share > 2 * max(tolerances[x.metric], _USUAL["throughput"])]
     if not hidden:
         return []
     share, worst = max(hidden, key=lambda pair: pair[0])

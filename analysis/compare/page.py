@@ -15,7 +15,9 @@ def opening(comparison: Comparison) -> list[Block]:
     gate = comparison.regressions
     grounds = entries(("Also", more), ("Regressions", [] if gate is None else gate or ["none"]))
     is_well = not gate and all(
-        x.verdict is not Verdict.WORSE for x in comparison.changes if x.metric in ("throughput", "failures")
+        x.verdict is not Verdict.WORSE
+        for x in comparison.changes
+        if x.metric in ("throughput", "slo", "failures")
     )
     return [
         Card(first, grounds, is_well),
@@ -46,12 +48,17 @@ def change_rows(comparison: Comparison) -> Rows:
     return Rows(list(Change.__struct_fields__), [tuple(map(plain, row)) for row in rows])
 
 
+def _figure(change: Change, value: float, ci95: float | None) -> str:
+    return "~" * change.estimated + amount(value) + ("" if ci95 is None else f" +-{amount(ci95)}")
+
+
 def _table(baseline: str, changes: list[Change]) -> Table:
     rows = [
         [
             str(change.at) * (index == 0 or change.at != changes[index - 1].at),
             METRICS[change.metric].title,
-            *("~" * change.estimated + amount(value) for value in (change.baseline, change.value)),
+            _figure(change, change.baseline, change.baseline_ci95),
+            _figure(change, change.value, change.value_ci95),
             describe_change(change),
             change.verdict.replace("_", " "),
             amount(change.noise) + "?" * change.noise_assumed,
@@ -59,11 +66,11 @@ def _table(baseline: str, changes: list[Change]) -> Table:
         for index, change in enumerate(changes)
     ]
     notes = [
-        "Times are means. The noise is the most that chance explains, in the figure's own unit.",
+        "+- is the 95% interval. The noise is the largest difference that chance explains.",
         "? assumed: a level is too short, or its file too spare, to give its own interval."
         * any(change.noise_assumed for change in changes),
         "~ estimated: the server gave no token counts." * any(change.estimated for change in changes),
-        "invalid: the generator did not deliver this load in one of the runs."
+        "invalid: in one of the runs, this load was not delivered or its level is unfinished."
         * any(change.verdict is Verdict.INVALID for change in changes),
         "Figures of a simulated run are among these." * changes[0].simulated,
     ]

@@ -33,6 +33,7 @@ _TITLE_CHARACTERS, _NOTE_CHARACTERS = 50, 66
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=ms\b|s\b|tokens/s|clients?\b)")
 _QUEUED = 0.8  # of the clients: a batch below it is held down
 _MOST_NAMED_LOADS = 12
+_MAKER = "batchscope"
 _DPI = 150
 _BACKING = {
     "facecolor": "white",
@@ -54,9 +55,13 @@ class Chart(Figure):
                 stream := io.BytesIO(),
                 format=kind,
                 dpi=_DPI,
-                metadata={"Date": None} if kind == "svg" else None,
+                metadata={"Date": None} if kind == "svg" else {"Software": _MAKER},
             )
         return stream.getvalue()
+
+    @staticmethod
+    def is_ours(png: bytes) -> bool:
+        return f"Software\0{_MAKER}".encode() in png
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self.encode("png"), {"width": round(100 * self.get_figwidth())}

@@ -14,7 +14,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 
 _LOAD = """
 isl osl prefix_tokens prefixes arrivals requests duration_s warmup slo protocol stream
-max_connections driver seed
+max_connections driver seed reuse_prompts
 """.split()  # noqa: SIM905
 _SERVER = """
 replicas max_batch_size max_num_tokens max_seq_len max_input_len kv_tokens kv_blocks tokens_per_block

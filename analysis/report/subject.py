@@ -39,6 +39,7 @@ class Subject:
     server_settings: Settings = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)  # a line for each file that was read
+    files: list[Path] = field(default_factory=list)  # those files, which no output may replace
     # A run folder's, read when asked for.
     requests: Callable[[], Iterator[RequestRecord]] | None = None
     iterations: Callable[[], Iterator[Iteration]] | None = None

@@ -13,6 +13,7 @@ from batchscope.records.iteration import Iteration
 from batchscope.records.load import RequestRecord
 
 Event = dict[str, Any]
+OPENING = '{"otherData":{"writer":"batchscope"},"displayTimeUnit":"ms","traceEvents":['
 _FIRST_LEVEL_PID = 1000
 
 
@@ -29,7 +30,7 @@ def has_trace(subject: Subject) -> bool:
 
 def write_trace(subject: Subject, stream: TextIO) -> None:
     """An event at a time, since a long run has millions."""
-    stream.write('{"displayTimeUnit":"ms","traceEvents":[')
+    stream.write(OPENING)
     for index, event in enumerate(_events(subject)):
         stream.write(("," if index else "") + "\n" + msgspec.json.encode(event).decode())
     stream.write("\n]}\n")

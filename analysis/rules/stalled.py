@@ -6,6 +6,11 @@ from batchscope.analysis.rules.base import Verdict, counted
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind
 
+FIX = (
+    "no batching setting causes this. Run `py-spy dump --pid PID` on each engine and worker process to see "
+    "where it waits (often a collective, a compilation or a transfer), then restart the server"
+)
+
 
 def check(period: Period) -> Verdict | None:
     server, own = period.server, {id(sample) for sample in period.busy}
@@ -42,9 +47,7 @@ def check(period: Period) -> Verdict | None:
         else Confidence.POSSIBLE,
         summary=summary,
         evidence=evidence,
-        fix="no batching setting causes this. Run `py-spy dump --pid PID` on each engine and worker "
-        "process to see "
-        "where it waits (often a collective, a compilation or a transfer), then restart the server",
+        fix=FIX,
         confirm="tokens are generated again",
         samples=frozen or None,
         at=None if frozen else server.place(hangs[0].line),

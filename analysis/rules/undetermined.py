@@ -135,6 +135,15 @@ def flat_without_waiting(step_times: str | None) -> Verdict:
     return verdict(summary, [], collect, ["compute_saturated", "host_bound"])
 
 
+def overloaded(level: Level) -> Verdict:
+    return verdict(
+        f"the requests in flight kept rising at {level.rate:g} a second, and no limit was seen to bind",
+        [],
+        "sweep it as a closed loop too, with --concurrency, to see which limit the backlog meets",
+        ["compute_saturated", "a limit that a larger backlog would reach"],
+    )
+
+
 def failing(level: Level, tool: str | None) -> Verdict:
     sent = level.failed + level.completed
     where = f"{tool}'s output" if tool else "the run folder's requests.jsonl"

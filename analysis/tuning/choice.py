@@ -48,19 +48,24 @@ def recommend(trials: list[Trial], slo: str | None) -> Choice:
     meeting = [trial for trial in usable if not trial.goodput or trial.goodput.meets_slo]
     if not meeting:
         nearest = max(usable, key=_nearness)
-        return Choice(
-            nearest,
-            False,
-            f"No trial meets the SLO {slo}: at best {_nearness(nearest)[0]:.0%} of the requests do. "
-            "Lower the load, or widen the SLO or the lists.",
-        )
+        share = _nearness(nearest)[0]
+        why = f"at best {share:.0%} of the requests do. Lower the load, or widen the SLO or the lists"
+        if all(trial.overloaded for trial in usable):
+            why = "each is overloaded at this rate. Lower the load, or widen the lists"
+        elif nearest.rate and not (nearest.steady or nearest.overloaded):
+            why = "the best is too short to show a steady state. Give more --requests or --duration"
+        return Choice(nearest, False, f"No trial meets the SLO {slo}: {why}.")
+    meeting = [trial for trial in meeting if not trial.overloaded] or meeting
     best = max(meeting, key=lambda trial: trial.output_tokens_per_s)
     least = (1 - tie_margin(best)) * best.output_tokens_per_s
-    tied = [trial for trial in meeting if trial.output_tokens_per_s >= least]
+    tied = [trial for trial in meeting if trial.output_tokens_per_s >= least or (trial.rate and trial.steady)]
     within = f" within the SLO {slo}" if slo else ""
     reason = f"It has the highest throughput{within}"
+    overloaded = " Every trial is overloaded: no setting here serves this rate." * best.overloaded
     if len(tied) > 1:
         reason = f"{len(tied)} trials come within {tie_margin(best):.0%} of the highest throughput{within}"
+        if all(trial.rate and trial.steady for trial in tied):
+            reason = f"{len(tied)} trials serve the whole rate{within}"
         # Arrivals set an open loop's throughput, so there a faster server shows in its latency.
         quickest = min(trial.latency_ms.mean or 0 for trial in tied) if is_open_loop(best) else math.inf
         quick = [trial for trial in tied if (trial.latency_ms.mean or 0) <= (1 + _LATENCY_TIE) * quickest]
@@ -69,7 +74,7 @@ def recommend(trials: list[Trial], slo: str | None) -> Choice:
     left_out = " Trials with more failed requests, or an undelivered load, are left out." * (
         len(usable) < len(ran)
     )
-    return Choice(min(tied, key=_size), True, f"{reason}.{left_out}")
+    return Choice(min(tied, key=_size), True, f"{reason}.{left_out}{overloaded}")
 
 
 def shortlist(trials: list[Trial], slo: str | None, count: int) -> list[Trial]:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable
 from functools import partial
 
-from batchscope.analysis.render import align, percentiles, render_finding
+from batchscope.analysis.render import OVERLOADED, align, marks, percentiles, render_finding
 from batchscope.analysis.servers import DIALECTS
 from batchscope.analysis.tuning.choice import was_lifted
 from batchscope.records.finding import Cause, Finding
@@ -80,7 +80,7 @@ def trial_rows(result: TuneResult) -> list[list[str]]:
     """The first two are the header."""
     trials, knobs = result.trials, swept(result.grid)
     columns: list[tuple[str, str, Callable[[Trial], str]]] = [
-        ("", "", lambda t: "*" * (t.settings == result.recommended) + "!" * (not t.valid)),
+        ("", "", lambda t: "*" * (t.settings == result.recommended) + marks(t)),
         *(("", knob, partial(value_of, knob)) for knob in knobs),
         ("output", "tokens/s", lambda t: f"{t.output_tokens_per_s:,.0f}"),
         ("estimated", "range", lambda t: "-".join(f"{x:,.0f}" for x in t.output_tokens_per_s_range or ())),
@@ -111,7 +111,9 @@ def trial_notes(result: TuneResult) -> list[str]:
         )
     if any(not trial.valid for trial in trials):
         notes.append("! invalid: the generator did not deliver this load.")
-    if any(trial.outcome is Outcome.RAN and not trial.steady for trial in trials):
+    if any(trial.overloaded for trial in trials):
+        notes.append(OVERLOADED)
+    if any(trial.outcome is Outcome.RAN and not (trial.steady or trial.overloaded) for trial in trials):
         notes.append("Some trials are too short for a steady state: their ramp-up and drain are included.")
     first_of_kind: dict[Outcome, Trial] = {}
     for trial in trials:

@@ -54,9 +54,10 @@ class Comparison:
         return charts[kind]
 
     @as_our_errors()
-    def report(self, out: PathLike) -> Path:
+    def report(self, out: PathLike, *, replace: bool = False) -> Path:
         """Write a .html, .md or .csv file."""
-        to = Destination.choose(Path(as_name(out)), None, workflow.FORMATS)
+        replace = checked("replace", replace, bool)
+        to = Destination.choose(Path(as_name(out)), None, workflow.FORMATS, replace=replace)
         workflow.write(self._result, self._runs, to)
         return Path(out)
 

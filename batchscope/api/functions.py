@@ -8,6 +8,7 @@ from batchscope.analysis.readers.input_file import parse_lines
 from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name, checked
 from batchscope.api.run import Run
 from batchscope.errors import InputError, as_our_errors
+from batchscope.loadgen.address import shown_name
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import KNOBS, TuneFolder
 from batchscope.workflows.report import Sources
@@ -61,19 +62,23 @@ def tune(
 
 
 @as_our_errors()
-def analyze(*paths: PathLike, text: str | None = None, concurrency: int | None = None) -> Run:
+def analyze(
+    *paths: PathLike, text: str | None = None, concurrency: int | None = None, api_key_env: str | None = None
+) -> Run:
     """Diagnose logs, metrics, configs, tables, load tools' results and folders, as `diagnose analyze` does.
 
-    `text` is pasted lines. `concurrency` is how many clients the load meant to run.
+    `text` is pasted lines. `concurrency` is how many clients the load meant to run. `api_key_env` names
+    the variable with a metrics URL's key.
     """
     text, concurrency = checked("text", text, str | None), checked("concurrency", concurrency, int | None)
     if concurrency is not None and concurrency < 1:
         raise InputError(f"concurrency must be 1 or more, not {concurrency!r}.")
     names = list(map(as_name, paths))
     pasted = None if text is None else parse_lines(text.splitlines(), "pasted text")
+    subject = read_subject(names, concurrency, pasted, checked("api_key_env", api_key_env, str | None))
     # The working folder may change before a report is asked for.
     kept = [str(Path(name).absolute()) if os.path.lexists(name) else name for name in names]
-    return Run(read_subject(names, concurrency, pasted), Sources([] if pasted else kept, concurrency))
+    return Run(subject, Sources([] if pasted else kept, concurrency))
 
 
 @as_our_errors()
@@ -81,7 +86,9 @@ def load(folder: PathLike) -> Run:
     """Open the folder that a sweep or a tune left."""
     path = Path(as_name(folder))
     if not (RunFolder(path).exists() or TuneFolder(path).exists()):
-        raise InputError(f"{path} is not a run folder or a tune folder. `analyze` reads other files.")
+        raise InputError(
+            f"{shown_name(as_name(folder))} is not a run folder or a tune folder. `analyze` reads others."
+        )
     return analyze(path)
 
 

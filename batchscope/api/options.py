@@ -49,6 +49,7 @@ class _Shared(TypedDict, total=False):
     dataset: PathLike | None
     tokenizer: PathLike
     seed: int
+    reuse_prompts: bool
     max_connections: int
     driver: str
     processes: int

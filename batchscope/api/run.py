@@ -99,9 +99,9 @@ class Run:
     @as_our_errors()
     def report(self, out: PathLike, *, table: TableName | None = None, replace: bool = False) -> Path:
         """Write a .html, .ipynb, .md, .csv or .json (Perfetto) file, as `diagnose report` does."""
-        to = Destination.choose(Path(as_name(out)), None)
         table, replace = checked("table", table, str | None), checked("replace", replace, bool)
-        report.check(self._sources, to, table, replace=replace)
+        to = Destination.choose(Path(as_name(out)), None, replace=replace)
+        report.check(self._sources, to, table)
         report.write(self._subject, self._sources, to, table)
         return Path(out)
 

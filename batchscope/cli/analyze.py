@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from batchscope.cli.flags import Json, option
+from batchscope.cli.flags import Json, KeyVariable, option
 from batchscope.errors import GATE_FAILED, InputError
 from batchscope.records.finding import Cause, Finding
 from batchscope.terminal import notify
@@ -37,6 +37,7 @@ def analyze(
     duration: Annotated[
         float | None, option("With --follow, stop after this many seconds.", None, "S")
     ] = None,
+    api_key_env: KeyVariable = None,
     as_json: Json = False,
 ) -> None:
     """Name the limit that binds, from whatever you have of a server.
@@ -60,13 +61,13 @@ def analyze(
             print_finding(finding, f"{datetime.now():%H:%M:%S} ", sys.stderr if as_json else sys.stdout)
 
         outcome = watcher.follow(
-            paths, watcher.Watch(interval or _INTERVAL_S, duration, concurrency, gate), report
+            paths, watcher.Watch(interval or _INTERVAL_S, duration, concurrency, gate, api_key_env), report
         )
         analysis, ended_by = outcome.analysis, outcome.ended_by
     else:
         from batchscope.workflows import analyze as workflow
 
-        analysis = workflow.analyze(paths, concurrency)
+        analysis = workflow.analyze(paths, concurrency, api_key_env)
     print_line_counts(analysis)
     if as_json:
         inputs = [

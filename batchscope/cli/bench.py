@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import ENGINE_FLAGS, Json, option, takes_flags
+from batchscope.cli.flags import ENGINE_FLAGS, Json, Replace, option, takes_flags
 from batchscope.cli.load_flags import LOAD_FLAGS
 from batchscope.errors import InputError
 
@@ -74,6 +74,7 @@ def bench(
     iteration_log: Annotated[
         Path | None, typer.Option(help="Append a line for each step to this file.")
     ] = None,
+    replace: Replace = False,
     as_json: Json = False,
     tp: Annotated[list[int] | None, typer.Option(hidden=True)] = None,
     target_len: Annotated[int | None, typer.Option(hidden=True)] = None,
@@ -119,6 +120,7 @@ def bench(
         max_seq_len=max_seq_len,
     )
     files = Files(report=report_json, tokens=output_json, log=iteration_log)
-    files.check(load.lengths.dataset)
+    engines_files = [file for _, settings in variants for file in settings.files]
+    files.check([load.lengths.dataset, *engines_files], replace=replace)
     labels = [label for label, _ in variants]
     report(workflow.bench(variants, load), labels, files, as_json=as_json, streaming=streaming)

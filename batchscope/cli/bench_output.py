@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +14,11 @@ from batchscope.analysis.render_bench import render_runs
 from batchscope.engine.iteration_log import IterationLog
 from batchscope.errors import BatchscopeError, InputError
 from batchscope.records.choices import LogFormat
-from batchscope.records.output_file import refuse_if_stored, replacing
+from batchscope.records.output_file import refuse_if_foreign, refuse_if_input, refuse_if_stored, replacing
 from batchscope.workflows.bench import Measured
+
+_REPORT = re.compile(rb'(?s)\{\s+"concurrency": \d+,\s+"rate": null,.*"share_of_limit": ')
+_TOKENS = re.compile(rb'\[\{"label":"base","tokens":')
 
 
 class Files(NamedTuple):
@@ -22,18 +26,19 @@ class Files(NamedTuple):
     tokens: Path | None
     log: Path | None
 
-    def check(self, dataset: str | None) -> None:
-        """Before the run, so that neither its results nor the user's dataset are lost."""
+    def check(self, inputs: list[str | Path | None], *, replace: bool) -> None:
+        """Before the run, so that neither its results nor the user's files are lost."""
         paths = list(filter(None, self))
-        for path, other in itertools.combinations([*paths, *([Path(dataset)] if dataset else [])], 2):
+        for path, other in itertools.combinations(paths, 2):
             if path.resolve() == other.resolve() or (
                 path.is_file() and other.exists() and path.samefile(other)
             ):
-                raise InputError(f"{path} is given twice, among the dataset and the output files.")
+                raise InputError(f"{path} is given twice, among the output files.")
         for path in paths:
             if str(path) == "-":
                 raise InputError("An output file cannot be -. --json prints the report.")
             refuse_if_stored(path)
+            refuse_if_input(path, inputs)
             real = path.resolve()
             if real.is_dir() or not real.parent.is_dir():
                 raise InputError(
@@ -41,6 +46,9 @@ class Files(NamedTuple):
                 )
             if not os.access(real if real.exists() else real.parent, os.W_OK):
                 raise InputError(f"Cannot write {path}: permission denied.")
+        for output, opening in ((self.report, _REPORT), (self.tokens, _TOKENS)):
+            if output and not replace:
+                refuse_if_foreign(output, opening.match)
 
 
 def report(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchscope.cli.flags import Json, option
+from batchscope.cli.flags import Json, KeyVariable, Replace, option
 from batchscope.errors import GATE_FAILED, InputError
 from batchscope.terminal import notify
 
@@ -27,11 +27,17 @@ def compare(
     ] = False,
     tolerance: Annotated[
         str | None,
-        option("Bounds, as in throughput=10%,ttft=20%. Turns the gate on.", "throughput=5%", "LIST"),
+        option(
+            "Bounds, as in throughput=10%,ttft=20%. Turns the gate on.",
+            "throughput=5%,goodput=5%,ttft=25%,itl=10%,latency=10%",
+            "LIST",
+        ),
     ] = None,
     out: Annotated[
         Path | None, option("Also write a .html, .md or .csv file; - is Markdown on stdout.", None, "FILE")
     ] = None,
+    replace: Replace = False,
+    api_key_env: KeyVariable = None,
     as_json: Json = False,
 ) -> None:
     """Set runs side by side: what differs, and whether by more than the noise.
@@ -46,14 +52,15 @@ def compare(
     from batchscope.workflows import compare as workflow
     from batchscope.workflows.destination import Destination
 
-    usual = gate.USUAL if fail_on_regression else None
+    usual: gate.Tolerances | None = {} if fail_on_regression else None
     tolerances = usual if tolerance is None else gate.parse_tolerances(tolerance)
-    to = out and Destination.choose(out, None, workflow.FORMATS)
+    to = out and Destination.choose(out, None, workflow.FORMATS, replace=replace)
     if to:
-        to.refuse_if_among(runs)
+        to.check(runs)
         if as_json and to.path is None:
             raise InputError("--json and --out - would both write to stdout.")
-    subjects = workflow.gather(runs, None if names is None else [name.strip() for name in names.split(",")])
+    called = None if names is None else [name.strip() for name in names.split(",")]
+    subjects = workflow.gather(runs, called, api_key_env)
     result = comparison.compare(subjects, tolerances)
     if to:
         workflow.write(result, subjects, to)

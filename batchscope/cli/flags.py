@@ -10,6 +10,10 @@ import typer
 from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant, RmsNorm
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else.")]
+KeyVariable = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Send the key in this variable to a metrics URL.")
+]
+Replace = Annotated[bool, typer.Option("--replace", help="Write over a file that batchscope did not write.")]
 
 
 def option(text: str, default: str | None, metavar: str | None = None) -> Any:

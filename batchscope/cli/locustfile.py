@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,7 @@ from batchscope.terminal import printable
 from batchscope.workflows.locust_launch import SCENARIO_VARIABLE
 from batchscope.workflows.locust_users import UserLevels
 from batchscope.workflows.outcome import claim_folder, conclude
-from batchscope.workflows.scenario import settle
+from batchscope.workflows.scenario import flag_of, settle
 from batchscope.workflows.session import Session, open_session
 from batchscope.workflows.sweep import Levels
 
@@ -40,6 +42,7 @@ _LOCUSTS_OWN = ("url", "driver", "processes", "profile")
 _LOAD = [name for name in LOAD_FLAGS if name not in _LOCUSTS_OWN]
 _ENGINE = [name for name in ENGINE_FLAGS if name not in _LOCUSTS_OWN]
 _IN_WEB_UI = ("protocol", "model", "isl", "osl", "concurrency", "rate", "requests", "duration", "slo")
+_LOOPBACK = "127.0.0.1"
 _log = logging.getLogger("batchscope")
 
 
@@ -106,12 +109,12 @@ class _Test:
         self._stack.close()
         if session is None or self._options.for_sweep:
             return
-        if session.run.read_levels():
+        session.run.discard_if_unused()
+        if session.run.exists():
             result = conclude(session.run)
             print_sweep(result.caption, result.analysis, result.folder)
         else:
-            session.run.discard_if_unused()
-            _log.warning("No level was finished, so there is nothing to diagnose.")
+            _log.warning("No request was served, so there is nothing to diagnose.")
 
     def _run(self, is_open: bool) -> None:
         with self._reporting():
@@ -128,6 +131,7 @@ class _Test:
         options = self._options
         if options.for_sweep:
             return msgspec.json.decode(os.environ[SCENARIO_VARIABLE], type=Scenario)
+        _refuse_repeats(sys.argv[1:])
         load, engine = (
             {n: v for n in names if (v := getattr(options, n)) not in ("", None)}
             for names in (_LOAD, _ENGINE)
@@ -156,7 +160,18 @@ def _let_grpc_yield() -> None:
         init_gevent()
 
 
+def _refuse_repeats(arguments: list[str]) -> None:
+    given = Counter(re.sub("^--(no-)?", "--", word.partition("=")[0]) for word in arguments)
+    for flag in map(flag_of, {*_LOAD, *_ENGINE, "scenario", "out"} - {"header"}):
+        if given[flag] > 1:
+            raise InputError(f"{flag} is given {given[flag]} times. Give it once.")
+
+
 def _add_options(parser: Any) -> None:
+    # Whoever reaches the web UI can send the load, and its key, to a host of their own.
+    parser.set_defaults(web_host=_LOOPBACK)
+    if any(word.partition("=")[0] == "--processes" for word in sys.argv):  # so the workers are here
+        parser.set_defaults(master_bind_host=_LOOPBACK)
     parser.add_argument("--scenario", default="", help="A YAML file of settings.")
     parser.add_argument("--out", default="", help="The run folder to make.")
     parser.add_argument("--for-sweep", default="", help=argparse.SUPPRESS, include_in_web_ui=False)
@@ -169,7 +184,7 @@ def _add_options(parser: Any) -> None:
         }
         dashed = name.replace("_", "-")
         if kind is bool:
-            parser.add_argument(f"--no-{dashed}", action="store_false", default=None, **options)
+            parser.add_argument(f"--{dashed}", action=argparse.BooleanOptionalAction, **options)
         elif name == "header":
             parser.add_argument("--header", action="append", **options)
         else:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchscope.cli.flags import Json, option
+from batchscope.cli.flags import Json, KeyVariable, Replace, option
 from batchscope.errors import InputError
 from batchscope.records.choices import ReportFormat
 from batchscope.terminal import notify
@@ -34,7 +34,8 @@ def report(
         int | None,
         typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
     ] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Write over an existing notebook.")] = False,
+    replace: Replace = False,
+    api_key_env: KeyVariable = None,
     as_json: Json = False,
 ) -> None:
     """Write one page to attach: the verdict, then the figures. Or export the data.
@@ -49,12 +50,12 @@ def report(
 
     usual = form or (ReportFormat.CSV if table else ReportFormat.HTML)
     out = out or Path(next(f"report{suffix}" for suffix, each in SUFFIXES.items() if each is usual))
-    to = Destination.choose(out, usual if table and str(out) == "-" else form)
+    to = Destination.choose(out, usual if table and str(out) == "-" else form, replace=replace)
     if as_json and to.path is None:
         raise InputError("--json and --out - would both write to stdout.")
     sources = workflow.Sources(paths, concurrency)
-    workflow.check(sources, to, table, replace=replace)
-    subject = read_subject(paths, concurrency)
+    workflow.check(sources, to, table)
+    subject = read_subject(paths, concurrency, key_variable=api_key_env)
     figures = workflow.write(subject, sources, to, table)
     if as_json:
         result = {

@@ -43,16 +43,19 @@ def serve(
     Example: diagnose serve --port 8000 --iteration-log steps.jsonl
     """
     from batchscope.engine.server import app
+    from batchscope.loadgen.address import is_loopback
     from batchscope.records.iteration import EngineInfo
-    from batchscope.records.output_file import refuse_if_stored
+    from batchscope.records.output_file import refuse_if_input, refuse_if_stored
     from batchscope.records.settings import EngineSettings
     from batchscope.runtime import run_network_loop
     from batchscope.workflows.scenario import with_flags
 
     if iteration_log is None and iteration_log_format is not LogFormat.JSONL:
         raise InputError("--iteration-log-format needs --iteration-log FILE.")
+    settings = with_flags(EngineSettings(), engine_flags)
     if iteration_log:
         refuse_if_stored(iteration_log)
+        refuse_if_input(iteration_log, settings.files)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty. Leave it out to serve without a key.")
     if not host.strip():  # which would listen on every address
@@ -72,9 +75,8 @@ def serve(
         also = f" and {grpc_url}" if grpc_url else ""
         if api_key:
             notify("Requests need the API key.")
-        elif not (host.startswith("127.") or access.host in ("localhost", "::1")):
+        elif not is_loopback(access.host):
             notify("warning: anyone who can reach this address can use the engine. --api-key asks for a key.")
         notify(f"Serving {info.model} on {info.device_name} at {url}{also}")
 
-    settings = with_flags(EngineSettings(), engine_flags)
     run_network_loop(app.serve(settings, access, iteration_log, iteration_log_format, on_ready))

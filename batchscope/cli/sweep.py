@@ -33,6 +33,7 @@ def sweep(
     Example: diagnose sweep --concurrency 1,50,100
     """
     from batchscope.cli.output import print_json, print_sweep
+    from batchscope.loadgen.address import shown_name
     from batchscope.records.run_folder import RunFolder
     from batchscope.records.tune import TuneFolder
     from batchscope.workflows import sweep as workflow
@@ -50,6 +51,6 @@ def sweep(
         raise InputError("sweep takes one folder, after --resume or --out. Levels have no spaces: 1,50,100.")
     if run and not RunFolder(run).exists():
         hint = " A tune goes on when its command is run again." * TuneFolder(run).exists()
-        raise InputError(f"{run} is not a sweep's run folder.{hint}")
+        raise InputError(f"{shown_name(str(run))} is not a sweep's run folder.{hint}")
     settled, out = settle_sweep(scenario, load_flags, engine_flags, run or out, resume=resume)
     show(workflow.sweep(settled, out, resume=resume, on_early_end=show))

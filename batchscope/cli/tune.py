@@ -26,7 +26,6 @@ _LOAD_FLAGS = {key: flag for key, flag in LOAD_FLAGS.items() if key != "search"}
     "requests": (int, option("Requests in each trial.", "10 a client, or 20 s of a rate")),
     "warmup": (int, option("Short requests before each trial.", "1; 1 a client with --launch")),
     "stagger": (float, option("Seconds over which the clients start.", "0.6 ms a client")),
-    "seed": (int, option("Chooses the prompts, lengths and arrivals.", "0")),
 }
 _ENGINE_FLAGS = {key: flag for key, flag in ENGINE_FLAGS.items() if key not in (*_LISTS, "stall_after")} | {
     "device": (ENGINE_FLAGS["device"][0], option("cuda and cpu run the real engine.", "sim")),

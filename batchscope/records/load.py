@@ -1,8 +1,9 @@
 """What the load generator was to send, and what it measured: each request, and each level in sum."""
 
+import math
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from batchscope.records.settings import Count, Positive
 
@@ -29,6 +30,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     duration_s: float | None = None
     stagger_s: float = 0.0
     is_warmup: bool = False
+    first_row: int = 0  # of the dataset, counting on through its laps
     added_tokens: int = 0  # what the server adds to a prompt, such as a chat template
     # Of the workers that share the load, this is for one.
     part: int = 0
@@ -68,6 +70,9 @@ class Stats(Struct, frozen=True):
     p90: float | None = None
     p99: float | None = None
     ci95: float | None = None  # half the width of the mean's 95% interval
+    p50_ci95: float | None = None
+    p90_ci95: float | None = None
+    p99_ci95: float | None = None
 
 
 class Audit(Struct, frozen=True, kw_only=True):
@@ -83,6 +88,7 @@ class Audit(Struct, frozen=True, kw_only=True):
     delivered_concurrency: float | None = None
     late_share: float | None = None  # of an open loop's requests
     resent: int = 0
+    hung: int = 0  # requests that timed out while no client got a token
     gave_up: bool = False  # on a server that had stopped answering
     problems: list[str] = []  # why the level is invalid
 
@@ -92,6 +98,8 @@ class Goodput(Struct, frozen=True, kw_only=True):
     requests_per_s: float
     output_tokens_per_s: float
     meets_slo: bool
+    share_ci95: float | None = None
+    requests_per_s_ci95: float | None = None
 
 
 def are_failing(failed: int, completed: int) -> bool:
@@ -127,12 +135,37 @@ class Level(Struct, frozen=True, kw_only=True):
     least_ttft_ms: float | None = None
     goodput: Goodput | None = None
     steady: bool = False
+    overloaded: bool = False
+    unfinished: bool = False
     start_s: float
     full_load_start_s: float | None = None
     full_load_end_s: float  # when the first client ran out of requests
     end_s: float
     audit: Audit | None = None
     simulated: bool
+
+    def __post_init__(self) -> None:
+        """Equal requests end in waves, which widen the intervals of slices in time but not that of latencies.
+
+        In a closed loop, throughput is the clients' tokens over their latency, so it is as certain as that.
+        Mean ITL is the latency after the first token, over the tokens after it. Narrowing here gives a figure
+        one interval, wherever the level comes from and is shown.
+        """
+        latency, ttft, itl, ci95 = self.latency_ms, self.ttft_ms, self.itl_ms, self.output_tokens_per_s_ci95
+        if not latency.mean or latency.ci95 is None:
+            return
+        if ci95 and not (self.rate or self.speedup):
+            implied = round(self.output_tokens_per_s * latency.ci95 / latency.mean, 3)
+            structs.force_setattr(self, "output_tokens_per_s_ci95", min(ci95, implied))
+        if itl.ci95 and ttft.ci95 is not None and self.output_tokens > self.completed > 0:
+            implied = round(
+                math.hypot(latency.ci95, ttft.ci95) / (self.output_tokens / self.completed - 1), 3
+            )
+            structs.force_setattr(self, "itl_ms", structs.replace(itl, ci95=min(itl.ci95, implied)))
+
+    @property
+    def sent(self) -> int:
+        return self.completed + self.failed
 
     @property
     def is_failing(self) -> bool:

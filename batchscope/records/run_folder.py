@@ -12,7 +12,7 @@ from batchscope.errors import refuse_newer_format
 from batchscope.records import stored
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import EngineInfo, Iteration
-from batchscope.records.load import Level, RequestRecord
+from batchscope.records.load import Failure, Level, RequestRecord
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.stored import Versioned, append_line, read_lines, write_json
@@ -20,6 +20,8 @@ from batchscope.records.stored import Versioned, append_line, read_lines, write_
 FORMAT_VERSION = 1
 _LONGEST_RECORD_BYTES = 1 << 21
 _LEVEL = re.compile(rb'(?m)^\{"level": ?(\d{1,9})')
+# A server that hangs, or cuts a stream, had begun to serve: that is worth keeping.
+_UNSERVED = set(Failure) - {Failure.TIMEOUT, Failure.CUT_STREAM}
 _HEADER_START = b'{"batchscope_iteration_log"'
 
 
@@ -35,6 +37,7 @@ class Manifest(Versioned, frozen=True, kw_only=True):
     prompt_seed: int | None = None
     caption: str = ""
     resumed: tuple[str, ...] = ()  # when
+    fingerprints: dict[str, str] = msgspec.field(default_factory=dict)  # of what the settings only name
 
 
 class RunFolder:
@@ -67,7 +70,7 @@ class RunFolder:
     def discard_if_unused(self) -> None:
         """A sweep that measured nothing must not block the same --out on the next try."""
         is_kept = self._unfinished_path.exists() or self._levels_path.exists()
-        if not is_kept and all(record.failure for record in self.iter_requests()):
+        if not is_kept and all(record.failure in _UNSERVED for record in self.iter_requests()):
             for path in (self._manifest_path, self.iterations_path, self._requests_path, self._server_path):
                 path.unlink(missing_ok=True)
             if self._made_by_us and not any(self.path.iterdir()):

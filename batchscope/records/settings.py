@@ -1,5 +1,7 @@
 """What a user can set. A field's name is its key in a scenario and, with dashes, its flag."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
@@ -54,6 +56,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     host_ms: Annotated[float, Meta(ge=0, le=60_000)] = 0.0
     stall_after: Count = 0
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that the engine may read. A shipped profile or a hub's model is none."""
+        named = [Path(name) for name in (self.profile, self.model) if name and os.path.exists(name)]  # noqa: PTH110 - Path.exists raises on a long name
+        within = (sorted(path.iterdir()) if path.is_dir() else [path] for path in named)
+        return [file for files in within for file in files if file.is_file()]
+
 
 class LoadSettings(Struct, frozen=True, kw_only=True):
     """None means "choose for the server and the level"."""
@@ -91,6 +100,7 @@ class LoadSettings(Struct, frozen=True, kw_only=True):
     dataset: str | None = None
     tokenizer: str | None = None
     seed: Count | None = None
+    reuse_prompts: bool = False
     # The generator.
     max_connections: Positive | None = None
     driver: DriverKind = DriverKind.ASYNCIO

@@ -1,10 +1,11 @@
 """What `diagnose tune` tries, what each trial gave, and the folder that keeps them."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from batchscope.errors import InputError, refuse_newer_format
 from batchscope.records import stored
@@ -44,11 +45,11 @@ class Outcome(StrEnum):
 
 def as_trials_compare(level: Level) -> Level:
     """An open loop's window depends on its latencies, and so holds other arrivals in each trial."""
-    if not (level.rate or level.speedup) or level.overall_output_tokens_per_s is None:
+    if not (level.rate or level.speedup) or level.overloaded or level.overall_output_tokens_per_s is None:
         return level
-    return structs.replace(
-        level, output_tokens_per_s=level.overall_output_tokens_per_s, output_tokens_per_s_ci95=None
-    )
+    served = level.rate and level.steady and round(level.rate * level.output_tokens / level.sent, 3)
+    rate = served or level.overall_output_tokens_per_s
+    return structs.replace(level, output_tokens_per_s=rate, output_tokens_per_s_ci95=None)
 
 
 class Trial(Level, frozen=True, kw_only=True):
@@ -140,6 +141,10 @@ class TuneManifest(stored.Versioned, frozen=True, kw_only=True):
     load: LoadSettings
     engine: EngineSettings | None  # None when the server was the user's
     environment: dict[str, str]
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of each, and of the files that they name
+
+
+Differs = Callable[[TuneManifest], str | None]  # how a stored tune differs from the one that is asked for
 
 
 class TuneFolder:
@@ -152,24 +157,23 @@ class TuneFolder:
         self._result_path = path / "result.json"
 
     @classmethod
-    def open(cls, path: Path | None, manifest: TuneManifest) -> Self:
+    def open(cls, path: Path | None, differs: Differs) -> Self:
         """That of the same tune, to go on with it; or a new one. With no path, only an unfinished one."""
         if path is None:
             earlier = (cls(found.parent) for found in sorted(stored.RUNS.glob("*/tune.json"), reverse=True))
-            if unfinished := next((each for each in earlier if each._is_unfinished(manifest)), None):
+            if unfinished := next((each for each in earlier if each._is_unfinished(differs)), None):
                 return unfinished
         elif (folder := cls(path)).exists():
             return folder
         return cls(*stored.make_folder(path))
 
-    def begin(self, manifest: TuneManifest) -> None:
+    def begin(self, manifest: TuneManifest, differs: Differs) -> None:
         """Under the folder's lock. A tune that learnt nothing gives way to one with corrected flags."""
-        if self.exists() and self.read_manifest().fingerprint == manifest.fingerprint:
+        difference = differs(self.read_manifest()) if self.exists() else None
+        if self.exists() and not difference:
             return
         if any(trial.is_final for trial in self.read_trials()):
-            raise InputError(
-                f"{self.path} holds a tune with another load, engine, profile or command. Give a new --out."
-            )
+            raise InputError(f"{self.path} holds another tune: {difference}. Give a new --out.")
         self.drop_result()
         self.trials_path.unlink(missing_ok=True)
         stored.write_json(self._manifest_path, manifest)
@@ -224,8 +228,8 @@ class TuneFolder:
     def write_result(self, result: TuneResult) -> None:
         stored.write_json(self._result_path, result)
 
-    def _is_unfinished(self, manifest: TuneManifest) -> bool:
+    def _is_unfinished(self, differs: Differs) -> bool:
         try:
-            return not self._result_path.exists() and self.read_manifest().fingerprint == manifest.fingerprint
+            return not self._result_path.exists() and not differs(self.read_manifest())
         except (InputError, OSError):  # somebody else's, so no obstacle to a new one
             return False

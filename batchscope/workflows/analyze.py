@@ -2,23 +2,29 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves
-from batchscope.analysis.early_end import with_early_end
+from msgspec import structs
+
+from batchscope.analysis.clocks import line_up
+from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves, with_notes
+from batchscope.analysis.early_end import Unfinished, diagnose_unfinished, marked_unfinished, with_hangs
 from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.readers.results.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.errors import InputError
+from batchscope.loadgen.address import shown_name
 from batchscope.records.finding import Finding
 from batchscope.records.imported import ImportedRun
-from batchscope.records.load import Level
-from batchscope.records.run_folder import RunFolder
+from batchscope.records.load import Level, Plan
+from batchscope.records.run_folder import Manifest, RunFolder
+from batchscope.records.server_log import ServerLog
 from batchscope.records.settings import LoadSettings
+from batchscope.records.slo import Slo
 from batchscope.records.tune import TuneFolder
 from batchscope.workflows import search
-from batchscope.workflows.plans import next_value
+from batchscope.workflows.plans import next_value, plan_level
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Analysis:
     files: list[InputFile]
     found: search.Found | None = None
     imported: list[ImportedRun] = field(default_factory=list)
+    logs: list[ServerLog] = field(default_factory=list)  # beside a run folder, on its clock
 
     @property
     def simulated(self) -> bool:
@@ -41,16 +48,21 @@ class Inputs:
     paths: list[Path] = field(default_factory=list)
     urls: list[str] = field(default_factory=list)
     run: RunFolder | None = None
+    key_variable: str | None = None  # for the URLs
 
     @classmethod
-    def gather(cls, names: Sequence[str | Path]) -> "Inputs":
-        inputs = cls()
+    def gather(cls, names: Sequence[str | Path], key_variable: str | None = None) -> "Inputs":
+        inputs = cls(key_variable=key_variable)
         for name in map(str, names):
-            if name.startswith(("http://", "https://")):
+            if name.lower().startswith(("http://", "https://")):
                 inputs.urls.append(name)
             elif any(sign in name for sign in ("{", ": ", "\n")) and not os.path.exists(name):  # noqa: PTH110 - Path.exists raises on a long name
                 raise InputError(
                     "That looks like a log line, not a path. Run `diagnose analyze -` and paste it."
+                )
+            elif (shown := shown_name(name)) != name:
+                raise InputError(
+                    f"There is no file like {shown}. If it is an address, begin it with http:// or https://."
                 )
             else:
                 inputs._add(Path(name))
@@ -64,7 +76,7 @@ class Inputs:
         if self.urls:
             from batchscope.workflows.live_sources import MetricsUrl
 
-            for url in map(MetricsUrl, self.urls):
+            for url in (MetricsUrl(url, self.key_variable) for url in self.urls):
                 url.poll()
                 files.append(url.file)
         return files
@@ -94,34 +106,65 @@ class Inputs:
                     self._add(child.absolute() if child == STDIN else child)
 
 
-def analyze(names: Sequence[str | Path], clients: int | None = None) -> Analysis:
-    inputs = Inputs.gather(names)
+def analyze(
+    names: Sequence[str | Path], clients: int | None = None, key_variable: str | None = None
+) -> Analysis:
+    inputs = Inputs.gather(names, key_variable)
     return conclude(inputs, inputs.read(), clients)
 
 
 def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
-    levels = inputs.run.read_levels() if inputs.run else None
     logs = [log for file in files for log in file.logs]
-    tables = [table for file in files for table in file.series]
-    manifest = inputs.run.read_manifest() if inputs.run else None
-    logs += inputs.run.read_server_logs() if inputs.run else []
-    server, kind = (manifest.server, manifest.load.search) if manifest else (None, None)
+    evidence = Evidence(logs, tables=[table for file in files for table in file.series], clients=clients)
     imported = imported_curves(files)
     runs = [curve.run for curve in imported]
-    if imported and not inputs.run:
-        levels = runs[0].levels if len(runs) == 1 else None
-        return Analysis(diagnose_curves(imported, logs, clients), levels, files, imported=runs)
-    findings = diagnose(Evidence(logs, levels or [], tables, clients, server))
-    if findings and inputs.run and manifest and is_unfinished(inputs.run, manifest.load, levels or []):
-        done = len(levels or [])
-        findings = with_early_end(findings, done, (x for x in inputs.run.iter_requests() if x.level >= done))
-    # The server's side is taken to be of the run folder.
-    if findings := findings + diagnose_curves(imported, [], clients):
-        found = search.conclude(kind, levels) if kind and levels else None
-        return Analysis(findings, levels, files, found, runs)
     if inputs.run:
-        raise InputError(f"{inputs.run.path} holds no finished level and no iteration.")
+        analysis = _of_run(inputs.run, evidence, files)
+        # The server's side is taken to be of the run folder.
+        if findings := analysis.findings + diagnose_curves(imported, [], clients):
+            return replace(analysis, findings=findings, imported=runs)
+        raise InputError(f"{inputs.run.path} holds no request and no iteration.")
+    if findings := diagnose_curves(imported, logs, clients) if imported else diagnose(evidence):
+        return Analysis(findings, runs[0].levels if len(runs) == 1 else None, files, imported=runs, logs=logs)
     raise InputError(_describe_nothing(files))
+
+
+def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analysis:
+    manifest, finished = run.read_manifest(), run.read_levels()
+    last = _read_unfinished(run, manifest, finished)
+    levels = [*finished, *([last.level] if last and last.level else [])]
+    own = [log for log in evidence.logs if log.source == str(run.iterations_path)]
+    others = [log for log in evidence.logs if log.source != str(run.iterations_path)]
+    others, unmatched = line_up(others, levels) if levels else (others, [])
+    logs = own + others + run.read_server_logs()
+    evidence = replace(evidence, logs=logs, levels=finished, server=manifest.server)
+    findings = diagnose_unfinished(evidence, last) if last else diagnose(evidence)
+    if findings and not last and next_value(manifest.load, finished) is not None:
+        findings = marked_unfinished(
+            findings, "levels are still to come: `diagnose sweep --resume` runs them"
+        )
+    findings = with_notes(with_hangs(findings, finished), unmatched)
+    found = search.conclude(manifest.load.search, finished) if manifest.load.search and finished else None
+    return Analysis(findings, levels, files, found, logs=logs)
+
+
+def _read_unfinished(run: RunFolder, manifest: Manifest, finished: list[Level]) -> Unfinished | None:
+    if not run.has_requests_past(len(finished)):
+        return None
+    load = manifest.load
+    if (index := max((x.level for x in run.iter_requests()), default=-1)) < len(finished):
+        return None  # a kill left only half of its first record
+    plan = Plan(level=index)
+    if value := next_value(load, finished):
+        plan = plan_level(
+            structs.replace(load, requests=None), index, value, replays=bool(load.speedup), on_cpu=False
+        )
+    return Unfinished.of(
+        plan,
+        lambda: (record for record in run.iter_requests() if record.level == index),
+        Slo.parse(load.slo) if load.slo else None,
+        simulated=manifest.simulated,
+    )
 
 
 def is_unfinished(run: RunFolder, load: LoadSettings, levels: list[Level]) -> bool:

@@ -117,7 +117,8 @@ def make_requests(
     if dataset:
         count = len(dataset.rows[: load.requests or None])
     target = Target(base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info)
-    jobs = Workload(load.lengths, target, load.lengths.seed or 0, dataset=dataset).jobs(Plan(level=0))
+    workload = Workload(load.lengths, target, load.lengths.seed or 0, dataset=dataset, is_cache_empty=True)
+    jobs = workload.jobs(Plan(level=0))
     tokenizer = tokenizer_for(checkpoint.folder, info.vocab_size)
     stop_token_ids = frozenset([] if load.eos_id is None else [load.eos_id])
     requests = []

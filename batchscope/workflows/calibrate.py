@@ -15,7 +15,7 @@ from batchscope.engine.simulator.step_shape import StepShape
 from batchscope.engine.simulator.step_time import DeviceTime, step_bytes
 from batchscope.errors import InputError
 from batchscope.records.choices import Device
-from batchscope.records.output_file import refuse_if_stored
+from batchscope.records.output_file import refuse_if_input, refuse_if_stored
 from batchscope.records.settings import EngineSettings
 from batchscope.terminal import notify
 
@@ -33,6 +33,7 @@ class Calibration:
 
 
 def calibrate(settings: EngineSettings, seconds: float, path: Path, *, replace: bool) -> Calibration:
+    refuse_if_input(path, settings.files)
     _check_writable(path, replace=replace)
     if choose_device(settings, lambda _: None) is Device.SIM:
         raise InputError(

@@ -11,6 +11,7 @@ from batchscope.analysis.report.blocks import Block, Heading, Page, Pictures
 from batchscope.analysis.report.csv_text import write_csv
 from batchscope.analysis.report.subject import Subject
 from batchscope.errors import InputError
+from batchscope.loadgen.address import shown_name
 from batchscope.records.choices import ReportFormat
 from batchscope.workflows.destination import Destination
 from batchscope.workflows.subjects import read_each_curve
@@ -19,18 +20,23 @@ FORMATS = (ReportFormat.HTML, ReportFormat.MARKDOWN, ReportFormat.CSV)
 _MOST_RUNS = 12
 
 
-def gather(sources: Sequence[str | Path | Subject], names: Sequence[str] | None) -> list[Subject]:
+def gather(
+    sources: Sequence[str | Path | Subject], names: Sequence[str] | None, key_variable: str | None = None
+) -> list[Subject]:
     found = [
         (source, run)
         for source in sources
-        for run in ([source] if isinstance(source, Subject) else read_each_curve(source))
+        for run in ([source] if isinstance(source, Subject) else read_each_curve(source, key_variable))
     ]
     if not 2 <= len(found) <= _MOST_RUNS:
         raise InputError(f"A comparison takes 2 to {_MOST_RUNS} runs, and these hold {len(found):,}.")
     if names is None:
         counts = Counter(run.name for _, run in found)
         # Tools give every result one file name, so the folders must tell them apart.
-        names = [run.name if counts[run.name] == 1 or source is run else str(source) for source, run in found]
+        names = [
+            run.name if counts[run.name] == 1 or source is run else shown_name(str(source))
+            for source, run in found
+        ]
         names = [
             f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)
         ]
@@ -45,6 +51,7 @@ def gather(sources: Sequence[str | Path | Subject], names: Sequence[str] | None)
 
 
 def write(comparison: Comparison, runs: list[Subject], to: Destination) -> None:
+    to.check([file for run in runs for file in run.files])
     if to.format is ReportFormat.CSV:
         with to.open() as stream:
             write_csv(page.change_rows(comparison), stream)

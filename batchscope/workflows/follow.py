@@ -25,6 +25,7 @@ class Watch:
     duration_s: float | None
     clients: int | None
     stop_on: Collection[Cause]
+    key_variable: str | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Outcome:
 def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], None]) -> Outcome:
     """The diagnosis of all that was read or, if a cause in `stop_on` ended the watch, of that moment."""
     inputs = Inputs.gather(names)
-    sources: list[LiveSource] = [*map(follow_path, inputs.paths), *map(MetricsUrl, inputs.urls)]
+    urls = (MetricsUrl(url, watch.key_variable) for url in inputs.urls)
+    sources: list[LiveSource] = [*map(follow_path, inputs.paths), *urls]
     files = [source.file for source in sources]
     start_s, shown, tripped, failures = time.monotonic(), None, 0, 0
     ended_by: BaseException | None = None

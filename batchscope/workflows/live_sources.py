@@ -9,14 +9,16 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.readers.text import BLOCK_BYTES, GZIP_MAGIC, Decoder
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import KEY_VARIABLE, Address, parse_url
+from batchscope.loadgen.address import Address, parse_url
 from batchscope.records.settings import LoadSettings
+from batchscope.workflows.metrics_route import MetricsRoute
+from batchscope.workflows.tail import Tail
 
 _TIMEOUT_S = 10
 _MOST_QUEUED_READS = 256
@@ -51,39 +53,6 @@ class Archive:
 
     def poll(self) -> None:
         pass
-
-
-class Tail:
-    """A file's new bytes, through rotation and truncation."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise InputError(f"Cannot follow {path}: it is not a file.")
-            self._stream: IO[bytes] = path.open("rb")
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-    def read(self) -> bytes:
-        """At most a block; nothing once it has caught up."""
-        if data := self._stream.read(BLOCK_BYTES):
-            return data
-        try:
-            status = self._path.stat()
-            if (
-                status.st_ino != os.fstat(self._stream.fileno()).st_ino
-                or status.st_size < self._stream.tell()
-            ):
-                stream = self._path.open("rb")
-                self.close()
-                self._stream = stream
-        except FileNotFoundError:
-            pass  # between a rotation's two steps
-        return self._stream.read(BLOCK_BYTES)
-
-    def close(self) -> None:
-        self._stream.close()
 
 
 class GrowingFile:
@@ -141,7 +110,7 @@ class Pipe:
 class MetricsUrl:
     has_ended = False
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key_variable: str | None = None) -> None:
         try:
             parts = urlsplit(url)
         except ValueError as error:
@@ -149,22 +118,19 @@ class MetricsUrl:
         credentials, _, host = parts.netloc.rpartition("@")
         bare = parse_url(parts._replace(netloc=host, query="").geturl(), "A URL")
         token = base64.b64encode(unquote_to_bytes(credentials)).decode()
-        self._address = Address(
+        keyed = Address.of(bare.geturl(), LoadSettings(api_key_env=key_variable))
+        address = Address(
             bare._replace(path=bare.path or "/metrics"),
-            {"Authorization": f"Basic {token}"} if credentials else {},
+            {"Authorization": f"Basic {token}"} if credentials else keyed.headers,
             query=quote(parts.query, safe="=&%+/:,[]"),
         )
-        self.file, self._has_answered = InputFile(self._address.url), False
+        self._route = MetricsRoute(address, is_asked_for=True)
+        self.file, self._has_answered = InputFile(address.url), False
 
     def poll(self) -> None:
-        status, body = self._address.get(timeout_s=_TIMEOUT_S)
-        if status == 401 and not self._address.headers and os.environ.get(KEY_VARIABLE):
-            keyed = Address.of(self._address.url, LoadSettings(api_key_env=KEY_VARIABLE))
-            self._address.headers = keyed.headers
-            return self.poll()
-        answer = f"{self.file.source} answered {status}." + f" Put its key in {KEY_VARIABLE}." * (
-            status == 401
-        )
+        status, body = self._route.get(_TIMEOUT_S)
+        hint = " Put its key in a variable, and name that with --api-key-env NAME." * (status in (401, 403))
+        answer = f"{self.file.source} answered {status}.{hint}"
         if status != 200 and (self._has_answered or status == 429):  # so the URL is right, and it may pass
             raise ServerError(answer)
         if status in (404, 501):

@@ -9,7 +9,7 @@ from batchscope.analysis.tally import Tally
 from batchscope.loadgen.drivers.locust_master import Workers, merge_audits
 from batchscope.records.load import Audit, Plan, RequestRecord
 from batchscope.runtime import now_s
-from batchscope.workflows.session import Session
+from batchscope.workflows.session import Session, hang_error
 
 _POLL_S = 0.1
 _GRACE_S = 2  # on Ctrl-C, workers quit just before the master does
@@ -62,7 +62,10 @@ class UserLevels:
                 if not any(other.tally.completed for other in self._levels):
                     self._session.check_server(level.tally, level.audit)
                 plan = Plan(level=index, concurrency=level.users)
-                self._session.finish_level(plan, level.tally, level.audit, level.from_byte)
+                summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
+                self._session.finish_level(plan, summary, level.tally)
+        if hung := sum(level.audit.hung for level in self._levels):
+            raise hang_error(hung)
 
     def _audit(self, level: _Level) -> None:
         answers = self._workers.ask("audit", {worker: {} for worker in self._workers.enrolled})

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchscope.analysis.curve import Series
-from batchscope.errors import BatchscopeError
+from batchscope.errors import BatchscopeError, ServerError
+from batchscope.loadgen.address import key_variable
 from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
 from batchscope.terminal import notify
-from batchscope.workflows.analyze import Analysis, analyze
+from batchscope.workflows.analyze import Analysis, analyze, is_unfinished
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Sweep:
     analysis: Analysis
 
 
-OnEarlyEnd = Callable[[Sweep, BaseException], None]  # gets the finished levels, and what ended the sweep
+OnEarlyEnd = Callable[[Sweep, BaseException], None]  # gets what was measured, and what ended the sweep
 
 
 @contextlib.contextmanager
@@ -37,14 +38,22 @@ def claim_folder(
         except BaseException as error:
             if not was_there:
                 run.discard_if_unused()
-            levels = len(run.read_levels())
-            if on_early_end and levels and run.requests_bytes != size:
-                with contextlib.suppress(BatchscopeError, OSError):  # the first error is the one to tell
-                    on_early_end(_read(run), error)
+            with contextlib.suppress(BatchscopeError, OSError):  # the first error is the one to tell
+                if on_early_end and run.exists() and run.requests_bytes != size:
+                    # An interrupt does not wait for the plot, and a full disk has no room for it.
+                    on_early_end(conclude(run) if isinstance(error, ServerError) else _read(run), error)
             if run.exists() and not is_trial:  # whose server is gone
-                command = f"diagnose sweep --resume {shlex.quote(str(run.path))}"
-                notify(f"Levels finished: {levels}. To go on: {command}")
+                _say_how_to_resume(run)
             raise
+
+
+def _say_how_to_resume(run: RunFolder) -> None:
+    load, levels = run.read_manifest().load, run.read_levels()
+    if is_unfinished(run, load, levels):
+        # A folder alone sends no key to another machine.
+        address = ["--url", load.url] if load.url and key_variable(load) else []
+        command = shlex.join(["diagnose", "sweep", "--resume", str(run.path), *address])
+        notify(f"Levels finished: {len(levels)}. To go on: {command}")
 
 
 def conclude(run: RunFolder) -> Sweep:

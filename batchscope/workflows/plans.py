@@ -4,6 +4,8 @@ import math
 
 from msgspec import structs
 
+from batchscope.analysis.backlog import Backlog, judge_backlog
+from batchscope.analysis.tally import Tally
 from batchscope.records.load import Level, Plan
 from batchscope.records.settings import MOST_CLIENTS, LoadSettings
 from batchscope.terminal import notify
@@ -13,6 +15,8 @@ LEAST_GAP_S = 0.0006  # between two starts: about what a request costs the clien
 _ROUNDS, _LEAST_REQUESTS = 3, 8
 _CPU_ROUNDS, _CPU_LEAST_REQUESTS = 2, 4
 _OPEN_LOOP_S = 20
+_LONGER = 3
+_LONG_ENOUGH_S, _LONG_ENOUGH_LATENCIES, _LONGEST_S = 150, 10, 1500  # past these it is not run again
 _MOST_SEARCHED = 4096
 
 
@@ -27,6 +31,39 @@ def next_value(load: LoadSettings, done: list[Level]) -> float | None:
     return search.next_load(load.search, done, min(most, MOST_CLIENTS))
 
 
+def longer_plan(load: LoadSettings, plan: Plan, level: Level, tally: Tally) -> Plan | None:
+    """An open loop whose length the user left open runs again, until it is steady or plainly overloaded."""
+    if (
+        not (plan.rate and plan.requests)
+        or load.requests
+        or load.duration_s
+        or not level.valid
+        or level.is_failing
+    ):
+        return None
+    backlog, seconds = judge_backlog(tally.columns(), plan.rate), plan.requests / plan.rate
+    served_s = ((level.latency_ms.mean or 0) - (level.ttft_ms.mean or 0)) / 1e3
+    is_long = seconds >= min(max(_LONG_ENOUGH_S, _LONG_ENOUGH_LATENCIES * served_s), _LONGEST_S)
+    if backlog in (Backlog.STEADY, Backlog.DIVERGING) or is_long:
+        return None
+    return structs.replace(plan, requests=_LONGER * plan.requests)
+
+
+def confirming_plan(plan: Plan, earlier: Level) -> Plan:
+    """For a load that a search measures a second time."""
+    requests = plan.requests and max(_LONGER * plan.requests, 2 * earlier.sent)
+    return structs.replace(plan, requests=requests, duration_s=plan.duration_s and _LONGER * plan.duration_s)
+
+
+def repeating_plan(level: Level, first_row: int) -> Plan:
+    """The start of a finished level, with the same lengths and arrivals."""
+    plan = Plan(level=0, rate=level.rate, speedup=level.speedup, requests=level.sent, first_row=first_row)
+    if level.rate or level.speedup:
+        return structs.replace(plan, duration_s=_OPEN_LOOP_S)
+    requests = min(level.sent, max(_LEAST_REQUESTS, _ROUNDS * level.concurrency))
+    return structs.replace(plan, concurrency=level.concurrency, requests=requests)
+
+
 def plan_level(load: LoadSettings, level: int, value: float, *, replays: bool, on_cpu: bool) -> Plan:
     """`value` is the level's clients, its rate, or the speed of the trace that it replays."""
     plan = Plan(level=level, requests=load.requests, duration_s=load.duration_s)
@@ -34,8 +71,9 @@ def plan_level(load: LoadSettings, level: int, value: float, *, replays: bool, o
         return structs.replace(plan, speedup=value)
     is_bounded = load.requests or load.duration_s
     if load.rate:
-        requests = load.requests if is_bounded else max(_LEAST_REQUESTS, math.ceil(value * _OPEN_LOOP_S))
-        return structs.replace(plan, rate=value, requests=requests)
+        timed = math.ceil(value * (load.duration_s or _OPEN_LOOP_S))
+        bounds = [load.requests, load.duration_s and timed] if is_bounded else [max(_LEAST_REQUESTS, timed)]
+        return structs.replace(plan, rate=value, requests=int(min(filter(None, bounds))))
     clients = int(value)
     rounds, least = (_CPU_ROUNDS, _CPU_LEAST_REQUESTS) if on_cpu else (_ROUNDS, _LEAST_REQUESTS)
     requests = load.requests if is_bounded else max(least, rounds * clients)

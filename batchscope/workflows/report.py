@@ -11,7 +11,6 @@ from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.report.trace import has_trace, write_trace
 from batchscope.errors import InputError
 from batchscope.records.choices import ReportFormat
-from batchscope.terminal import notify
 from batchscope.workflows.destination import Destination
 
 
@@ -28,28 +27,20 @@ class Sources:
         return bool(paths) and all(str(x) != "-" and (os.path.isfile(x) or os.path.isdir(x)) for x in paths)  # noqa: PTH112, PTH113 - Path's raise on a long name
 
 
-def check(sources: Sources, to: Destination, table: str | None, *, replace: bool) -> None:
+def check(sources: Sources, to: Destination, table: str | None) -> None:
     """All that can be refused before the inputs are read."""
-    to.refuse_if_among(sources.names)
+    to.check(sources.names)
     if table and to.format is not ReportFormat.CSV:
         raise InputError("A table is chosen only for CSV. Name a .csv file.")
     if table and table not in rows.TABLES:
         raise InputError(f"There is no table {table!r}. The tables are {', '.join(rows.TABLES)}.")
-    if to.format is ReportFormat.NOTEBOOK:
-        if not sources.are_files:
-            raise InputError(
-                "A notebook reads its inputs again when it runs, so they must be files or folders."
-            )
-        if to.path and to.path.exists() and not replace:
-            raise InputError(
-                f"{to.path} exists, and may hold your edits. Choose another name, or pass --replace."
-            )
+    if to.format is ReportFormat.NOTEBOOK and not sources.are_files:
+        raise InputError("A notebook reads its inputs again when it runs, so they must be files or folders.")
 
 
 def write(subject: Subject, sources: Sources, to: Destination, table: str | None) -> list[str]:
     """Gives the kinds of figure that it drew."""
-    to.refuse_if_among(log.source for log in subject.logs)
-    to.refuse_if_among((series.place or "").rpartition(":")[0] for series in subject.tables)
+    to.check(subject.files)
     if to.format is ReportFormat.CSV:
         _write_table(subject, to, table)
         return []
@@ -83,5 +74,3 @@ def _write_table(subject: Subject, to: Destination, table: str | None) -> None:
     assert chosen
     with to.open() as stream:
         write_csv(rows.TABLES[chosen](subject), stream)
-    if chosen == "requests" and subject.requests and any(record.error for record in subject.requests()):
-        notify("The error column holds the server's own words, which may repeat a prompt.")

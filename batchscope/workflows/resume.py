@@ -9,11 +9,14 @@ from msgspec import structs
 from batchscope.analysis.curve import load_of
 from batchscope.errors import InputError
 from batchscope.loadgen.secrecy import HIDDEN, without_secrets
+from batchscope.loadgen.target import Target
+from batchscope.loadgen.workloads.datasets import Dataset
 from batchscope.records import stored
 from batchscope.records.run_folder import Manifest, RunFolder
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.workflows.analyze import is_unfinished
+from batchscope.workflows.sameness import Fingerprints, describe_difference, digest, of_files
 from batchscope.workflows.scenario import LEVEL_KEYS, Flags, flag_of, settle
 
 # They say how the server is reached, and do not change what is measured.
@@ -21,6 +24,7 @@ _MAY_CHANGE = {
     *("url", "timeout", "stall_timeout", "api_key_env", "header", "ca_file", "metrics_url", "server_log"),
     *("driver", "processes", *LEVEL_KEYS),
 }
+_ENGINE_IDENTITY = ("model", "device_name", "dtype", "quant", "max_num_tokens", "max_batch_size", "policy")
 _CHOSEN = ("protocol", "model", "isl", "osl")  # by the first start, where the user left them out
 
 
@@ -57,35 +61,57 @@ def _settle_resumed(run: RunFolder, path: Path | None, load_flags: Flags, engine
 
     if bool(load.url) != bool(was.url):
         raise InputError(f"{folder} is a run of {was.url or 'the built-in engine'}. Give a new --out.")
-    _check_same(folder, was, without_secrets(load))
+    _check_same(folder, without_secrets(was), without_secrets(load))
     if manifest.engine:
         _check_same(folder, manifest.engine, scenario.engine)
     if was.header and not load.header:
         names = ", ".join(header.partition(":")[0] for header in was.header)
         raise InputError(f"Headers are not stored. Give them again with --header: {names}.")
     if HIDDEN in str(load.extra_body):
-        raise InputError("--extra-body held a secret, which is not stored. Give it again.")
+        raise InputError("The values of --extra-body are not stored. Give it again.")
     _check_levels(run, was, load)
     return structs.replace(scenario, load=load)
 
 
 def resumed_manifest(earlier: Manifest, now: Manifest, folder: Path) -> Manifest:
     """What was asked for is the same. This checks what answers."""
-    before, after = _identity(earlier), _identity(now)
-    if name := next((name for name in before if before[name] != after[name]), None):
-        change = f"its {name} was {before[name]}, and is now {after[name]}"
-        raise InputError(f"{folder} is of another server: {change}. Give a new --out.")
-    return structs.replace(earlier, load=now.load, resumed=(*earlier.resumed, now.created))
+    refuse_if_changed(folder, describe_difference(_identity(earlier), _identity(now)))
+    fingerprints, resumed = earlier.fingerprints | now.fingerprints, (*earlier.resumed, now.created)
+    return structs.replace(earlier, load=now.load, fingerprints=fingerprints, resumed=resumed)
+
+
+def refuse_if_changed(folder: Path, change: str | None) -> None:
+    if change:
+        raise InputError(
+            f"{folder} cannot go on, since its levels would not be alike: {change}. Give a new --out."
+        )
+
+
+def fingerprints_of(scenario: Scenario, target: Target, dataset: Dataset) -> Fingerprints:
+    """Of what the settings name, and do not hold."""
+    load, listing = scenario.load, target.listing
+    found = {f"--extra-body's {name}": digest(x, is_secret=True) for name, x in load.extra_body.items()}
+    if load.dataset:
+        found["the dataset"] = digest(dataset.rows)
+    for key, name in (("id", "the served model"), ("max_model_len", "the model's context length")):
+        found |= {name: str(listing[key])} if key in listing else {}
+    if "root" in listing:  # a served name can stay while the weights behind it change
+        found["the checkpoint behind the served model"] = digest(listing["root"])
+    return found | ({} if load.url else of_files(scenario.engine.files))
 
 
 def _identity(manifest: Manifest) -> dict[str, Any]:
     info = manifest.engine_info
-    names = ("model", "device_name", "dtype", "quant", "max_num_tokens", "max_batch_size", "policy")
-    # Without a cap the pool follows the memory that is free, and so differs a little at each start.
-    is_capped = info and info.memory.kv_blocks < info.memory.kv_blocks_uncapped
-    cap = info.memory.kv_blocks * info.tokens_per_block if info and is_capped else None
-    kind = ServerKind.BATCHSCOPE if info else manifest.server
-    return {"kind": kind, **{name: getattr(info, name, None) for name in names}, "KV cap": cap}
+    found = {
+        "the kind of server": ServerKind.BATCHSCOPE if info else manifest.server,
+        **manifest.fingerprints,
+    }
+    if info:
+        # Without a cap the pool follows the memory that is free, and so differs a little at each start.
+        is_capped = info.memory.kv_blocks < info.memory.kv_blocks_uncapped
+        found["the KV cap"] = str(info.memory.kv_blocks * info.tokens_per_block if is_capped else None)
+        found |= {f"the engine's {name}": getattr(info, name) for name in _ENGINE_IDENTITY}
+    return found
 
 
 def _check_same(folder: Path, was: msgspec.Struct, now: msgspec.Struct) -> None:

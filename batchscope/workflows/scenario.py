@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from batchscope.errors import InputError
-from batchscope.loadgen.address import parse_url
+from batchscope.loadgen.address import is_loopback, parse_url, variables_of
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
 from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
@@ -29,11 +29,18 @@ def settle(
     scenario = read_yaml(find_scenario(path), Scenario, _accept_shorthand) if path else base or Scenario()
     # Levels given as flags replace the file's, of whatever kind.
     cleared = dict.fromkeys(LEVEL_KEYS) if load_flags.keys() & LEVEL_KEYS else {}
+    typed = load_flags
     if "header" in load_flags:
         load_flags = load_flags | {"header": [*scenario.load.header, *load_flags["header"]]}
     load = with_flags(scenario.load, cleared | _expand(load_flags))
     _check_together(load)
+    _check_variables(scenario.load, load, typed, str(path or "The run folder"))
     if load.url is None:
+        if scenario.engine.trust_remote_code and "trust_remote_code" not in engine_flags:
+            raise InputError(
+                f"{path or 'The run folder'} would run code from a model's repository. To allow that, add "
+                "--trust-remote-code."
+            )
         if load.model:
             raise InputError("load.model names a model at --url. For the built-in engine, set engine.model.")
         return msgspec.structs.replace(scenario, load=load, engine=with_flags(scenario.engine, engine_flags))
@@ -112,6 +119,18 @@ def _split(key: str, levels: object) -> list[float]:
         example = "whole numbers of clients, as in 1,50,100" if is_whole else "numbers, as in 0.5,2,8"
         raise InputError(f"Bad {key} {levels!r}: give {example}.")
     return [int(part) if is_whole else float(part) for part in parts]
+
+
+def _check_variables(stored: LoadSettings, load: LoadSettings, typed: Flags, source: str) -> None:
+    """Files are passed around, so one must not choose both a variable and another machine to send it to."""
+    if not load.url or "url" in typed or is_loopback(parse_url(load.url).hostname or ""):
+        return
+    key = "" if "api_key_env" in typed else load.api_key_env
+    if names := variables_of(msgspec.structs.replace(stored, url=load.url, api_key_env=key)):
+        raise InputError(
+            f"{source} would send the environment's {', '.join(names)} to {load.url}. If you trust that "
+            "server, give its address yourself, with --url."
+        )
 
 
 def _check_together(load: LoadSettings) -> None:

@@ -10,6 +10,14 @@ _KNEE_SHARE = 0.9  # of the best throughput
 _CLOSE_ENOUGH = 1.1
 _MOST_LEVELS = 32
 _LEAST_RATE = 0.05
+_NEAR_MISS = 0.5  # of the requests kept the SLO
+
+
+class Interval(Struct, frozen=True):
+    """The most load that met the SLO, and the least that missed it."""
+
+    low: float | None
+    high: float | None
 
 
 class Found(Struct, frozen=True, kw_only=True):
@@ -17,6 +25,8 @@ class Found(Struct, frozen=True, kw_only=True):
     level: int | None  # its position in the levels
     concurrency: int | None
     rate: float | None
+    interval: Interval | None  # with an SLO
+    is_confirmed: bool  # by a second, longer level
     is_bounded: bool  # else the load could not be raised far enough
     summary: str
 
@@ -29,7 +39,18 @@ def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
     """None when the search is over."""
     wanted = _wanted_load(kind, levels, most) if len(levels) < _MOST_LEVELS else None
     # An invalid level does not narrow the search, which would ask for it again and again.
-    return None if wanted in [_amount(level) for level in levels] else wanted
+    if wanted is not None and wanted not in map(_amount, levels):
+        return wanted
+    if kind is not Search.SLO:
+        return None
+    # A short level can pass or miss by luck, so those on either side of the answer run again, longer.
+    low, high, _ = _bracket(kind, levels)
+    near = high if low and high and high.goodput and high.goodput.share >= _NEAR_MISS else None
+    return next((_amount(x) for x in (low, near) if x and not _is_repeated(x, levels)), None)
+
+
+def _is_repeated(level: Level, levels: list[Level]) -> bool:
+    return sum(_amount(each) == _amount(level) for each in levels) > 1
 
 
 def _wanted_load(kind: Search, levels: list[Level], most: float) -> float | None:
@@ -53,6 +74,7 @@ def _wanted_load(kind: Search, levels: list[Level], most: float) -> float | None
 def conclude(kind: Search, levels: list[Level]) -> Found:
     low, high, is_bounded = _bracket(kind, levels)
     level = high if kind is Search.KNEE and is_bounded else low
+    is_confirmed = level is not None and _is_repeated(level, [each for each in levels if each.valid])
     if level is None:
         summary = "No level met the SLO." if kind is Search.SLO else "No level could be used."
     else:
@@ -64,11 +86,18 @@ def conclude(kind: Search, levels: list[Level]) -> Found:
             (Search.SLO, True): f"The highest load that meets the SLO is {at}.",
             (Search.SLO, False): f"The SLO still holds at {at}, the most that was delivered.",
         }[kind, is_bounded]
+        if kind is Search.SLO:
+            summary += (
+                " A longer level confirmed it." if is_confirmed else " No longer level has confirmed it."
+            )
+            summary += f" The limit lies between {_amount(level):g} and {_amount(high):g}." if high else ""
     return Found(
         search=kind,
         level=None if level is None else levels.index(level),
         concurrency=level.concurrency if level else None,
         rate=level.rate if level else None,
+        interval=Interval(*(_amount(x) if x else None for x in (low, high))) if kind is Search.SLO else None,
+        is_confirmed=is_confirmed,
         is_bounded=is_bounded,
         summary=summary + " (Simulated.)" * levels[0].simulated,
     )
@@ -82,7 +111,9 @@ def describe_load(concurrency: int | None, rate: float | None, speedup: float | 
 
 def _bracket(kind: Search, levels: list[Level]) -> tuple[Level | None, Level | None, bool]:
     """The levels on either side of the answer, and whether the load has been raised past it."""
-    usable = sorted((level for level in levels if level.valid), key=_amount)
+    usable = sorted(
+        {_amount(level): level for level in levels if level.valid}.values(), key=_amount
+    )  # the later stands
     if kind is Search.SLO:
         past = [level for level in usable if not (level.goodput and level.goodput.meets_slo)]
         is_bounded = bool(past)

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from batchscope.analysis.readers.input_file import InputFile
 from batchscope.analysis.readers.text import Decoder
-from batchscope.errors import BatchscopeError, InputError, describe
+from batchscope.errors import BatchscopeError, InputError, ServerError, describe
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.loadgen.target import Target
 from batchscope.records.choices import WireProtocol
@@ -24,11 +24,12 @@ from batchscope.records.server_log import Sample, ServerKind, ServerLog
 from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 from batchscope.terminal import notify
-from batchscope.workflows.live_sources import Tail
+from batchscope.workflows.metrics_route import HOW_TO_WATCH_TRTLLM, TRTLLM_PATH, MetricsRoute, WouldDisturb
+from batchscope.workflows.tail import Tail
 
 _INTERVAL_S = 0.4
 _LONG_RUN_S, _LONG_INTERVAL_S = 120, 2.0
-_SCRAPE_TIMEOUT_S, _STUCK_S = 5, 1
+_FIRST_SCRAPE_TIMEOUT_S, _SCRAPE_TIMEOUT_S, _STUCK_S = 15, 5, 1
 _SETTINGS_PATHS = {
     ServerKind.LLAMACPP: ["/props"],
     ServerKind.SGLANG: ["/server_info", "/get_server_info"],
@@ -123,7 +124,7 @@ class ServerWatch:
         self._is_http = target.protocol is not WireProtocol.TRITON_GRPC
         self._tail: tuple[Tail, _Feed] | None = None
         self._metrics = self._find_metrics(load.metrics_url)
-        self._metrics_feed = self._feed(self._metrics.url, in_replies=True) if self._metrics else None
+        self._metrics_feed = self._feed(self._metrics.address.url, in_replies=True) if self._metrics else None
         if load.server_log:
             path = Path(load.server_log)
             tail, feed = Tail(path), self._feed(path.name, in_replies=False)
@@ -152,7 +153,7 @@ class ServerWatch:
         """A source that the user named, and that gave nothing, is most likely the wrong one."""
         is_stuck = now_s() - self._asked_s > _STUCK_S
         if self._metrics and (missed := self._missed + ["It was still not answering at the end."] * is_stuck):
-            notify(f"warning: {self._metrics.url} missed {len(missed):,} of its scrapes. {missed[0]}")
+            notify(f"warning: {self._metrics.address.url} missed {len(missed):,} of its scrapes. {missed[0]}")
         has_samples = any(log.samples for log in self.logs())
         for name, feed in (
             (load.metrics_url, self._metrics_feed),
@@ -161,25 +162,29 @@ class ServerWatch:
             if name and feed and feed in self._feeds and not (feed.logs() and has_samples):
                 notify(f"warning: {name} showed nothing of the server's batch during the sweep.")
 
-    def _find_metrics(self, url: str | None) -> Address | None:
-        own = self._address
+    def _find_metrics(self, url: str | None) -> MetricsRoute | None:
+        """A route that may disturb the server shows that here, before any load."""
+        own, server = self._address, self._target.server
         if url is None:
-            return (
-                replace(own, parts=own.parts._replace(path=own.parts.path + "/metrics"))
-                if self._is_http
-                else None
-            )
+            path = own.parts.path + (TRTLLM_PATH if server is ServerKind.TRTLLM else "/metrics")
+            route = MetricsRoute(replace(own, parts=own.parts._replace(path=path)), is_asked_for=False)
+            if self._is_http and server in (ServerKind.TRTLLM, None):
+                with contextlib.suppress(ServerError):  # the scrapes will say so
+                    if route.get(_SCRAPE_TIMEOUT_S)[0] == 404 and server:
+                        notify(f"The server's metrics are not read. {HOW_TO_WATCH_TRTLLM}")
+            return route if self._is_http else None
         parts = parse_url(url, "--metrics-url")
         # The key was meant for the server's own address.
         headers = own.headers if parts[:2] == own.parts[:2] else {}
-        metrics = Address(parts._replace(path=parts.path or "/metrics"), headers, own.ca_file)
-        status = metrics.get()[0]
-        if status == 401 and not self._is_http and metrics.host == own.host:  # the gRPC server's other port
-            metrics = replace(metrics, headers=own.headers)
-            status = metrics.get()[0]
+        address = Address(parts._replace(path=parts.path or "/metrics"), headers, own.ca_file)
+        route = MetricsRoute(address, is_asked_for=True)
+        status = route.get(_FIRST_SCRAPE_TIMEOUT_S)[0]
+        if status == 401 and not self._is_http and address.host == own.host:  # the gRPC server's other port
+            address.headers = own.headers
+            status = route.get(_FIRST_SCRAPE_TIMEOUT_S)[0]
         if status != 200:
-            raise InputError(f"--metrics-url: {metrics.url} answered {status}.")
-        return metrics
+            raise InputError(f"--metrics-url: {address.url} answered {status}.")
+        return route
 
     def _feed(self, name: str, *, in_replies: bool) -> _Feed:
         self._feeds.append(_Feed(name, self._stack, in_replies=in_replies))
@@ -204,7 +209,10 @@ class ServerWatch:
         for _ in self._ticks():
             self._asked_s = now_s()
             try:
-                status, body = self._metrics.get(timeout_s=_SCRAPE_TIMEOUT_S)
+                status, body = self._metrics.get(_SCRAPE_TIMEOUT_S)
+            except WouldDisturb as error:
+                notify(f"warning: {error}")
+                return
             except BatchscopeError as error:  # a busy server may miss a scrape
                 self._missed.append(str(error))
                 continue

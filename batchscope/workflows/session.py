@@ -10,11 +10,12 @@ from msgspec import structs
 
 from batchscope.analysis.audit import is_distorted
 from batchscope.analysis.levels import summarize_level
+from batchscope.analysis.report import settings
 from batchscope.analysis.tally import Tally
 from batchscope.engine.limits import Limits, RequestRefused
 from batchscope.engine.server.spawn import spawn_server
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import key_variable
+from batchscope.loadgen.address import HOW_TO_PASS_A_KEY, variables_of
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.loadgen.secrecy import without_secrets
 from batchscope.loadgen.target import NO_REDIRECTS, discover
@@ -25,7 +26,8 @@ from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.records.slo import Slo
 from batchscope.terminal import notify
 from batchscope.workflows.environment import describe_environment
-from batchscope.workflows.resume import resumed_manifest
+from batchscope.workflows.resume import fingerprints_of, resumed_manifest
+from batchscope.workflows.sameness import describe_difference
 from batchscope.workflows.search import describe_load
 from batchscope.workflows.server_watch import ServerWatch
 
@@ -37,12 +39,22 @@ class AllRefused(InputError):
     """The server is up, and will take none of these requests."""
 
 
+def hang_error(requests: int) -> ServerError:
+    return ServerError(
+        f"The server hung: {requests:,} of the requests timed out while no client got a token."
+    )
+
+
 @contextlib.contextmanager
 def open_session(scenario: Scenario, run: RunFolder) -> Iterator["Session"]:
     """A folder that holds a run already is resumed."""
     with contextlib.ExitStack() as stack:
         session = Session(stack, scenario, run)
-        yield session
+        try:
+            yield session
+        finally:  # how a server ended is what its last metrics and lines show
+            with contextlib.suppress(OSError):
+                session.store_server_side()
         session.watch.warn_of_silence(scenario.load)
 
 
@@ -52,8 +64,8 @@ class Session:
         load, self._slo = self.load, Slo.parse(self.load.slo) if self.load.slo else None
         if load.url:
             self._url = load.url
-            if variable := key_variable(load):
-                notify(f"Sending the API key in {variable if variable.isupper() else 'that variable'}.")
+            if variables := variables_of(load):
+                notify(f"Sending the variable {' and '.join(variables)} to the server.")
         else:
             engine = stack.enter_context(
                 spawn_server(
@@ -63,10 +75,8 @@ class Session:
             self._url = engine.grpc_url or engine.url
         target = discover(self._url, load)
         earlier = run.read_manifest() if run.exists() else None
-        sent_before = run.count_requests()
-        # A second sweep must not find the first one's prompts in a cache, unless the user asks for the same.
-        seed = secrets.randbits(48) if load.seed is None else (load.seed + (sent_before << 20)) % 2**63
-        self.setup = Setup(load, target, seed, sent_before)
+        # A sweep must not find another's prompts in a cache, unless the user asks for that.
+        self.setup = Setup(load, target, (load.seed or 0) if load.reuse_prompts else secrets.randbits(48))
         self.requester = Requester(self.setup)
         self._check_lengths()
         self.watch = ServerWatch(stack, load, target, self.requester.address)
@@ -76,14 +86,31 @@ class Session:
             if target.is_locked and (earlier.server or earlier.engine_info):
                 raise InputError(f"{target.base_url} now refuses our key.{self._hint('HTTP 401')}")
             self._manifest = resumed_manifest(earlier, self._manifest, run.path)
-            run.set_unfinished_aside()
-        run.write_manifest(self._manifest)
-        at = f" from level {len(run.read_levels()) + 1}" if earlier else ""
-        notify(f"Sweeping {self._manifest.caption}{at}.")
+        self._has_begun, self._hung = False, 0
+        if not earlier:
+            self.begin()
+
+    def begin(self) -> None:
+        """Until now, a folder that is resumed has not been touched."""
+        if not self._has_begun:
+            self._has_begun = True
+            self.run.set_unfinished_aside()
+            self.run.write_manifest(self._manifest)
+            at = f" from level {len(self.run.read_levels()) + 1}" if self._manifest.resumed else ""
+            notify(f"Sweeping {self._manifest.caption}{at}.")
+
+    def describe_changed_setting(self) -> str | None:
+        """Of those that the server states, since the run was left."""
+        return describe_difference(*map(settings.of_logs, (self._earlier_logs, self.watch.logs())))
+
+    def store_server_side(self) -> None:
+        if self._has_begun and (logs := self.watch.logs()):
+            self.run.write_server_logs(self._earlier_logs + logs)
 
     def store_levels(self, load: LoadSettings) -> None:
         stored = structs.replace(self._manifest.load, concurrency=load.concurrency, speedup=load.speedup)
-        self.run.write_manifest(structs.replace(self._manifest, load=stored))
+        self._manifest = structs.replace(self._manifest, load=stored)
+        self.run.write_manifest(self._manifest)
 
     def label(self, plan: Plan) -> str:
         return (
@@ -93,6 +120,7 @@ class Session:
 
     def check_server(self, tally: Tally, audit: Audit) -> None:
         """Raises unless the level is one to keep."""
+        self._hung += audit.hung
         if not tally.count:
             raise ServerError("The Locust workers were lost before any request had ended.")
         if (first := tally.first_failed) is None or (last := tally.last_failed) is None:
@@ -113,7 +141,12 @@ class Session:
                 f"The server stopped serving in mid-level.{back} The last failure: {last.error}"
             )
 
-    def finish_level(self, plan: Plan, tally: Tally, audit: Audit, from_byte: int) -> Level:
+    def check_hangs(self) -> None:
+        """At the end: a server that went on after a hang is measured to the last level, and then fails."""
+        if self._hung:
+            raise hang_error(self._hung)
+
+    def summarize(self, plan: Plan, tally: Tally, audit: Audit, from_byte: int) -> Level:
         """`from_byte` is where the level's records begin in the run folder."""
         if tally.completed and not tally.output_tokens:
             raise ServerError(
@@ -121,12 +154,12 @@ class Session:
                 "--dataset of real prompts, or have the server ignore EOS."
             )
         records = (record for record in self.run.iter_requests(from_byte) if record.level == plan.level)
-        level = summarize_level(plan, tally, records, audit, self._slo, simulated=self.setup.target.simulated)
+        return summarize_level(plan, tally, records, audit, self._slo, simulated=self.setup.target.simulated)
+
+    def finish_level(self, plan: Plan, level: Level, tally: Tally) -> None:
         self.run.append_level(level)
-        if logs := self.watch.logs():
-            self.run.write_server_logs(self._earlier_logs + logs)
+        self.store_server_side()
         self._report(level, tally, self.label(plan))
-        return level
 
     def _check_lengths(self) -> None:
         """The warm-up's refusal would give its own lengths, not the user's."""
@@ -166,13 +199,14 @@ class Session:
             server=target.server,
             prompt_seed=self.setup.prompt_seed,
             caption=caption,
+            fingerprints=fingerprints_of(scenario, target, workload.dataset),
         )
 
     def _hint(self, error: str) -> str:
         if name := next((name for name in _OPTIONAL_FIELDS if name in error), None):
             return f"""\nTo leave that field out, add --extra-body '{{"{name}": null}}'."""
-        if error.startswith(("HTTP 401", "HTTP 403")):
-            return "\nPut the key in BATCHSCOPE_API_KEY, or give --api-key-env or --header."
+        if error.startswith(("HTTP 401", "HTTP 403", "gRPC UNAUTHENTICATED")):
+            return f"\n{HOW_TO_PASS_A_KEY}"
         if error.startswith("HTTP 3"):
             return f"\n{NO_REDIRECTS}"
         if error.startswith("HTTP 429"):
@@ -185,7 +219,8 @@ class Session:
 
     def _report(self, level: Level, tally: Tally, label: str) -> None:
         estimated = " (estimated)" if level.output_tokens_estimated else ""
-        notify(f"{label}: {level.output_tokens_per_s:,.1f} output tokens/s{estimated}")
+        overloaded = ", overloaded" * level.overloaded
+        notify(f"{label}: {level.output_tokens_per_s:,.1f} output tokens/s{estimated}{overloaded}")
         if level.audit and not level.valid:
             notify(f"  Invalid: {'; '.join(level.audit.problems)}.")
         elif level.audit and is_distorted(level.audit, level.ttft_ms, level.latency_ms):

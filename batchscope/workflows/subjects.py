@@ -11,6 +11,7 @@ from batchscope.analysis.readers.input_file import InputFile
 from batchscope.analysis.report import settings
 from batchscope.analysis.report.subject import Settings, Subject
 from batchscope.errors import InputError
+from batchscope.loadgen.address import shown_name
 from batchscope.records.imported import ImportedRun
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings
@@ -23,14 +24,17 @@ _MOST_LISTED = 12
 
 
 def read_subject(
-    names: Sequence[str | Path], clients: int | None = None, pasted: InputFile | None = None
+    names: Sequence[str | Path],
+    clients: int | None = None,
+    pasted: InputFile | None = None,
+    key_variable: str | None = None,
 ) -> Subject:
     tunes = [folder for name in names if (folder := _tune_folder(name))]
     if len(tunes) > 1:
         raise InputError(f"Give one tune folder at a time, not {tunes[0].path} and {tunes[1].path}.")
     others, subject = [name for name in names if not _tune_folder(name)], None
     if others or pasted:
-        inputs = Inputs.gather(others)
+        inputs = Inputs.gather(others, key_variable)
         analysis = conclude(inputs, [*inputs.read(), *filter(None, [pasted])], clients)
         subject = _subject_of(analysis, _name(others) or "the pasted text", inputs.run)
     if tunes:
@@ -41,7 +45,7 @@ def read_subject(
 
 
 def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject:
-    logs = [log for file in analysis.files for log in file.logs] + (run.read_server_logs() if run else [])
+    logs = analysis.logs
     read = [
         f"{f.source}: lines read {f.lines_read:,}, skipped {f.lines_skipped:,}"
         for f in analysis.files
@@ -53,6 +57,7 @@ def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject
         tables=[table for file in analysis.files for table in file.series],
         search_summary=analysis.found.summary if analysis.found else None,
         logs=logs,
+        files=[Path(f.source).absolute() for f in analysis.files if f.lines_read],
         server_settings=settings.of_logs(logs),
         inputs=read[:_MOST_LISTED]
         + [f"and {len(read) - _MOST_LISTED:,} more files"] * (len(read) > _MOST_LISTED),
@@ -60,13 +65,13 @@ def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject
     return _with_run(subject, run, analysis) if run else _with_imported(subject, analysis.imported)
 
 
-def read_each_curve(name: str | Path) -> list[Subject]:
+def read_each_curve(name: str | Path, key_variable: str | None) -> list[Subject]:
     """A file that holds several runs gives a subject for each."""
     if _tune_folder(name):
         raise InputError(
             f"{name} is a tune, whose trials `diagnose report` sets side by side. Name runs here."
         )
-    analysis = analyze([name])
+    analysis = analyze([name], None, key_variable)
     whole = _subject_of(analysis, _name([name]), Inputs.gather([name]).run)
     if len(whole.curves) > 1:
         bare = replace(whole, server_settings={})
@@ -92,7 +97,8 @@ def _tune_folder(name: str | Path) -> TuneFolder | None:
 
 
 def _name(names: Sequence[str | Path]) -> str:
-    short = ["stdin" if str(name) == "-" else Path(name).absolute().name or str(name) for name in names]
+    shown = map(shown_name, map(str, names))
+    short = ["stdin" if name == "-" else Path(name).absolute().name or name for name in shown]
     return ", ".join(short) if len(short) <= _MOST_NAMED else f"{short[0]} and {len(short) - 1:,} more"
 
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from msgspec import structs
 
+from batchscope.analysis.curve import highest, load_of
 from batchscope.analysis.tally import Tally
+from batchscope.errors import BatchscopeError, ServerError
 from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
 from batchscope.loadgen.drivers.progress import Driver
 from batchscope.records.choices import Device, DriverKind
@@ -13,12 +15,23 @@ from batchscope.records.load import Level, Plan, RequestRecord
 from batchscope.records.settings import Scenario
 from batchscope.terminal import notify
 from batchscope.workflows.outcome import OnEarlyEnd, Sweep, claim_folder, conclude
-from batchscope.workflows.plans import LEAST_GAP_S, next_value, plan_level
+from batchscope.workflows.plans import (
+    LEAST_GAP_S,
+    confirming_plan,
+    longer_plan,
+    next_value,
+    plan_level,
+    repeating_plan,
+)
 from batchscope.workflows.progress import progress_bar
+from batchscope.workflows.resume import refuse_if_changed
+from batchscope.workflows.sameness import Timing
 from batchscope.workflows.session import Session, open_session
 
 _USUAL_LEVELS = (1, 50, 100)
 _OPEN_LOOP_WARMUP = 4
+_CHECKS, _PROBES = 2, 3
+_BEFORE_DRAIN = 2 / 3  # of a check's requests. The others run beside fewer than they did in the level
 _RAMP_SHARE = 0.05  # of a level's time, and the drain takes as much
 
 
@@ -60,16 +73,57 @@ class Levels:
             self._learn(level)
 
     def run(self) -> None:
+        if self._done and self._load.url:  # an engine of our own starts from the stored settings
+            self._check_unchanged()
+        self._session.begin()
         while value := next_value(self._load, self._done):
-            plan = self._plan(value)
-            self._warm_up(plan)
-            plan = structs.replace(plan, stagger_s=self._stagger_s(plan), added_tokens=self._added_tokens)
-            self._learn(self._measure(plan))
+            self._learn(self._measure(self._prepared(self._plan(value))))
+        self._session.check_hangs()
 
     def _plan(self, value: float) -> Plan:
-        info = self._session.setup.target.engine_info
+        info, load = self._session.setup.target.engine_info, self._load
         on_cpu = info is not None and info.device is Device.CPU
-        return plan_level(self._load, len(self._done), value, replays=bool(self._load.speedup), on_cpu=on_cpu)
+        plan = plan_level(load, len(self._done), value, replays=bool(load.speedup), on_cpu=on_cpu)
+        if load.search and (earlier := [x for x in self._done if load_of(x).amount == value]):
+            plan = confirming_plan(plan, earlier[-1])
+        return structs.replace(plan, first_row=sum(level.sent for level in self._done))
+
+    def _prepared(self, plan: Plan) -> Plan:
+        self._warm_up(plan)
+        return structs.replace(plan, stagger_s=self._stagger_s(plan), added_tokens=self._added_tokens)
+
+    def _check_unchanged(self) -> None:
+        """Sends the start of the highest finished level again. One slow try may be a cold server's."""
+        session, level = self._session, highest([x for x in self._done if x.valid] or self._done)
+        index, load = self._done.index(level), load_of(level)
+        plan = repeating_plan(level, first_row=sum(each.sent for each in self._done[:index]))
+        notify(f"Checking that the server has not changed, at {load}.")
+        for attempt in range(1, 1 + _CHECKS):
+            # A level of its own, so that a dataset's prompts are new again.
+            records, tally = self._send_unmeasured(
+                self._prepared(structs.replace(plan, level=-attempt)), "checking"
+            )
+            refuse_if_changed(session.run.path, session.describe_changed_setting())
+            count = max(1, int(_BEFORE_DRAIN * tally.completed))
+            stored = (record for record in session.run.iter_requests() if record.level == index)
+            if not (
+                change := Timing.of_first(count, stored).describe_change(Timing.of_first(count, records))
+            ):
+                return
+        refuse_if_changed(session.run.path, f"the server has changed: at {load}, {change}")
+
+    def _send_unmeasured(self, plan: Plan, doing: str) -> tuple[list[RequestRecord], Tally]:
+        records, tally = list[RequestRecord](), Tally()
+        with progress_bar(f"{self._session.label(plan)}, {doing}", plan.requests or math.inf) as advance:
+
+            def on_record(record: RequestRecord) -> None:
+                records.append(record)
+                tally.add(record)
+                advance()
+
+            audit = self._driver.run(plan, on_record)
+        self._session.check_server(tally, audit)
+        return records, tally
 
     def _stagger_s(self, plan: Plan) -> float:
         """Equal requests that start together also end together, and queue in the client and the server."""
@@ -89,7 +143,6 @@ class Levels:
         requests = clients if self._load.warmup is None else self._load.warmup
         if not requests:
             return
-        tally = Tally()
         warmup = Plan(
             level=plan.level,
             concurrency=min(clients, requests),
@@ -98,15 +151,9 @@ class Levels:
             is_warmup=True,
             added_tokens=self._added_tokens,
         )
-        with progress_bar(f"{self._session.label(plan)}, warming up", requests) as advance:
-
-            def on_record(record: RequestRecord) -> None:
-                tally.add(record)
-                self._time(record)
-                advance()
-
-            audit = self._driver.run(warmup, on_record)
-        self._session.check_server(tally, audit)
+        records, tally = self._send_unmeasured(warmup, "warming up")
+        for record in records:
+            self._time(record)
         if tally.completed:
             self._added_tokens += round((tally.input_tokens - tally.asked_input_tokens) / tally.completed)
 
@@ -128,7 +175,28 @@ class Levels:
 
             audit = self._driver.run(plan, on_record)
         session.check_server(tally, audit)
-        return session.finish_level(plan, tally, audit, from_byte)
+        if audit.hung or tally.failure_streak > 1:
+            self._check_alive(plan, tally)
+        level = session.summarize(plan, tally, audit, from_byte)
+        if longer := longer_plan(self._load, plan, level, tally):
+            notify(f"{label}: not steady after {level.sent:,} requests. Again, with {longer.requests:,}.")
+            session.run.set_unfinished_aside()
+            return self._measure(longer)
+        session.finish_level(plan, level, tally)
+        return level
+
+    def _check_alive(self, plan: Plan, tally: Tally) -> None:
+        """A level may run out of requests or of time just after its server has stopped."""
+        error = (tally.last_failed and tally.last_failed.error) or ""
+        if not tally.failure_streak or error.startswith(("HTTP 4", "gRPC INVALID_ARGUMENT")):
+            return
+        probe = Plan(level=plan.level, concurrency=_PROBES, requests=_PROBES, is_warmup=True)
+        try:
+            self._send_unmeasured(probe, "checking")
+        except BatchscopeError as cause:
+            raise ServerError(
+                f"The server stopped serving in mid-level. The last failure: {error}"
+            ) from cause
 
     def _learn(self, level: Level) -> None:
         self._done.append(level)

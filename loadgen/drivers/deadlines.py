@@ -8,6 +8,7 @@ from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 
 _USUAL_STALL_S = 60
+_GRAINS = 50
 Cancel = Callable[[], None]
 CallLater = Callable[[float, Callable[[], None]], Cancel]
 
@@ -16,9 +17,10 @@ class Deadlines:
     """A request may wait long in a queue, but then others advance. A server that hangs sends to none."""
 
     def __init__(self, load: LoadSettings, *, is_slow: bool) -> None:
-        self.heard_s = 0.0  # when any reply last grew
+        self.heard_s = 0.0  # when any reply last advanced, to within the grain
         self._timeout_s = load.timeout_s
         self._stall_s = load.stall_timeout_s or (_USUAL_STALL_S if load.stream and not is_slow else math.inf)
+        self.grain_s = min(self._timeout_s, self._stall_s) / _GRAINS
 
     @property
     def is_silent(self) -> bool:
@@ -32,7 +34,7 @@ class Deadlines:
 
         def check() -> None:
             nonlocal cancel
-            due_s = min(sent_s + self._timeout_s, max(sent_s, self.heard_s) + self._stall_s)
+            due_s = min(sent_s + self._timeout_s, max(sent_s, self.heard_s + self.grain_s) + self._stall_s)
             if due_s <= now_s():
                 expire()
             else:
@@ -47,4 +49,4 @@ class Deadlines:
     def describe(self, sent_s: float) -> str:
         if now_s() - sent_s >= self._timeout_s:
             return f"no complete answer in {self._timeout_s:g} s (--timeout)"
-        return f"the server hangs: it sent nothing to any client for {self._stall_s:g} s (--stall-timeout)"
+        return f"the server hangs: it sent no token to any client for {self._stall_s:g} s (--stall-timeout)"

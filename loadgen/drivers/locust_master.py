@@ -159,5 +159,6 @@ def merge_audits(answers: dict[str, Any], lost: list[str]) -> Audit:
         connection_limit=min(filter(None, (audit.connection_limit for audit in audits)), default=None),
         workers=max(1, len(answers) + len(lost)),
         lost_workers=len(lost),
+        hung=sum(audit.hung for audit in audits),
         gave_up=all(audit.gave_up for audit in audits),
     )

@@ -73,7 +73,7 @@ class Progress:
         self.begin(now_s())
 
     def begin(self, start_s: float) -> None:
-        self.start_s, self.meter = start_s, LoopMeter()
+        self.start_s, self.meter, self._hung = start_s, LoopMeter(), 0
 
     def pauses_s(self, client: int) -> Iterator[float]:
         """To sleep before its first request. The first may be 0, so that replies are still read."""
@@ -100,6 +100,7 @@ class Progress:
         self._has_completed |= record.failure is None
         if record.failure is Failure.TIMEOUT and self._deadlines.is_silent:
             self._failure_streak += _HANG_WEIGHT
+            self._hung += 1
         elif record.failure is Failure.CONNECTION or (
             record.failure is Failure.REFUSED and not self._has_completed
         ):
@@ -116,4 +117,4 @@ class Progress:
 
     def audit(self) -> Audit:
         audit = self.meter.audit(self.connections if self._lacked_connections else None)
-        return structs.replace(audit, gave_up=self.is_hopeless)
+        return structs.replace(audit, hung=self._hung, gave_up=self.is_hopeless)

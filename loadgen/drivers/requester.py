@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 IDLE_S = 2  # a connection is dropped after this, before a server can close it just as it is reused
 _OVERLOAD_STATUSES = (408, 429)
 _CLOSING_S = 0.04
+_MOST_KEPT_ERRORS = 1000
 
 
 class Setup(Struct, frozen=True):
@@ -34,7 +35,6 @@ class Setup(Struct, frozen=True):
     load: LoadSettings
     target: Target
     prompt_seed: int
-    sent_before: int = 0  # requests of the run that this one resumes
 
 
 class Requester:
@@ -42,12 +42,12 @@ class Requester:
         self.load, target = setup.load, setup.target
         self.address = Address.of(target.base_url, setup.load)
         self.workload = Workload(setup.load, target, setup.prompt_seed, lane, lanes)
-        self.workload.skip(setup.sent_before)
         on_cpu = target.engine_info is not None and target.engine_info.device is Device.CPU
         self.deadlines = Deadlines(self.load, is_slow=on_cpu)
         self._extra_tokens = _most_tokens_in(self.load.extra_body)
         self._choices = n if isinstance(n := self.load.extra_body.get("n"), int) and n > 1 else 1
         self.reuses_connections = True
+        self._redacted: dict[str, str] = {}
         self.grpc_wire: GrpcWire | None = None
         if target.protocol is WireProtocol.TRITON_GRPC:
             from batchscope.loadgen.protocols import triton_grpc
@@ -64,7 +64,7 @@ class Requester:
         return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
 
     def response_to(self, job: Job, request: bytes) -> Response:
-        return Response(self._most_tokens(job), len(request), self.deadlines)
+        return Response(self._most_tokens(job), len(request), self.deadlines, self._wire.advances)
 
     def grpc_stream(self, job: Job) -> "GrpcStream":
         assert self.grpc_wire
@@ -121,13 +121,22 @@ class Requester:
             output_tokens=self._estimate(job, reply) if reply.output_tokens is None else reply.output_tokens,
             output_tokens_estimated=succeeded and reply.output_tokens is None,
             failure=reply.failure,
-            error=reply.error and self.address.redact(reply.error),
+            error=reply.error and self._redact(reply.error, job, reply.failure),
             send_delay_ms=round((sent_s - start_s) * 1e3, 2),
             input_tokens_estimated=succeeded and reply.input_tokens is None,
             asked_input_tokens=job.input_tokens,
             asked_output_tokens=job.max_tokens,
             resent=reply.resent,
         )
+
+    def _redact(self, error: str, job: Job, failure: Failure | None) -> str:
+        """Searching a long prompt takes time, and a server that sheds load gives one error to many."""
+        if error not in self._redacted:
+            if len(self._redacted) >= _MOST_KEPT_ERRORS:
+                self._redacted.clear()
+            may_echo = self.workload.rows and failure not in (Failure.TIMEOUT, Failure.CONNECTION)
+            self._redacted[error] = self.address.redact(error, *([str(job.prompt)] if may_echo else []))
+        return self._redacted[error]
 
     def _most_tokens(self, job: Job) -> int:
         return max(job.max_tokens, self._extra_tokens) * self._choices

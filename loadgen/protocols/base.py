@@ -80,6 +80,20 @@ class JsonWire(Generic[E]):
             return failed(Failure.CUT_STREAM, "the reply ended before its last token")
         return reply
 
+    def advances(self, lines: list[bytes]) -> bool:
+        """Whether any is more than a keep-alive: a blank, a comment, or an event with no token."""
+        for name, _, data in (line.strip().partition(b":") for line in lines):
+            if name != b"data" and name in FIELDS:
+                continue
+            reply = Reply(chunk_times_s=[0.0])  # past its first token, so that one with no text counts
+            try:
+                self._read(self._decode(data), 0.0, reply)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                return True  # a piece of an event, or of a whole reply
+            if reply.texts or reply.finished or name != b"data":
+                return True
+        return False
+
     def _fields(self, job: Job) -> dict[str, Any]:
         raise NotImplementedError
 

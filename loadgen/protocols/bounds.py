@@ -7,7 +7,8 @@ _MOST_BYTES_PER_EVENT = 4096  # twenty log probabilities take about half of it
 
 
 class Listener(Protocol):
-    heard_s: float  # when any reply last grew
+    heard_s: float  # when any reply last advanced
+    grain_s: float  # how often that needs noting
 
 
 def most_events(max_tokens: int) -> int:

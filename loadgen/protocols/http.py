@@ -4,13 +4,16 @@ A general client wakes a task for every chunk. Here a chunk costs one timestamp,
 keep hundreds of streams on time.
 """
 
+from collections.abc import Callable
+
 import httptools
 
 from batchscope.loadgen.protocols.bounds import Listener, endless, most_bytes, most_events
-from batchscope.loadgen.protocols.sse import Read
+from batchscope.loadgen.protocols.sse import Read, last_lines
 from batchscope.runtime import now_s
 
 _MOST_READS_PER_EVENT = 16
+Advances = Callable[[list[bytes]], bool]  # whether lines of a body hold any of the reply
 
 
 def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
@@ -24,6 +27,7 @@ def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
 
 class Response:
     __slots__ = (
+        "_advances",
         "_is_framed",
         "_listener",
         "_max_tokens",
@@ -39,8 +43,8 @@ class Response:
         "status",
     )
 
-    def __init__(self, max_tokens: int, request_bytes: int, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, max_tokens: int, request_bytes: int, listener: Listener, advances: Advances) -> None:
+        self._listener, self._advances = listener, advances
         self._max_tokens, self._most_reads = max_tokens, most_events(max_tokens)
         self._most_bytes = most_bytes(max_tokens, request_bytes)
         self.reads: list[Read] = []
@@ -91,8 +95,12 @@ class Response:
         self.status, self.keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
 
     def on_body(self, data: bytes) -> None:
-        self._listener.heard_s = self._now_s  # not for headers, which a server that hangs may still send
         self.reads.append((self._now_s, data))
+        # Headers and keep-alives come from a server that hangs too. Telling them apart takes parsing, so
+        # it is done only now and then.
+        listener = self._listener
+        if self._now_s > listener.heard_s + listener.grain_s and self._advances(last_lines(self.reads)):
+            listener.heard_s = self._now_s
 
     def on_message_complete(self) -> None:
         self.is_whole = self.status >= 200

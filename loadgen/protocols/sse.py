@@ -2,6 +2,16 @@
 
 Read = tuple[float, bytes]  # when a read returned, and what it held
 FIELDS = (b"data", b"event", b"id", b"retry", b"")  # the last is a comment
+_MOST_PIECES = 64
+
+
+def last_lines(reads: list[Read]) -> list[bytes]:
+    """Those that the last read holds or goes on with."""
+    first = len(reads) - 1
+    while first and len(reads) - first < _MOST_PIECES and b"\n" not in reads[first - 1][1]:
+        first -= 1
+    begun = reads[first - 1][1].rpartition(b"\n")[2] if first else b""
+    return b"".join([begun, *(data for _, data in reads[first:])]).split(b"\n")
 
 
 def data_lines(reads: list[Read]) -> list[Read]:

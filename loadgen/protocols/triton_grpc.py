@@ -8,7 +8,7 @@ from tritonclient.grpc import service_pb2
 
 from batchscope.errors import InputError
 from batchscope.loadgen.protocols import triton
-from batchscope.loadgen.protocols.base import Job, Reply, failed, merged
+from batchscope.loadgen.protocols.base import Job, Reply, error_text, failed, merged
 from batchscope.loadgen.protocols.bounds import Listener, endless, most_bytes, most_events
 from batchscope.records.load import Failure
 from batchscope.runtime import now_s
@@ -46,7 +46,7 @@ class GrpcWire:
                     request.raw_input_contents.append(b"".join(_pack(each, datatype) for each in values))
                 except (struct.error, KeyError, AttributeError, OverflowError) as error:
                     raise InputError(
-                        f"{value!r} does not fit the input {name}, of type {datatype}."
+                        f"The value of {name} does not fit that input, of type {datatype}."
                     ) from error
         return request
 
@@ -62,8 +62,10 @@ class GrpcStream:
 
     def feed(self, response: Any) -> bool:
         """Whether no more is wanted."""
-        self._listener.heard_s = time_s = now_s()
+        time_s = now_s()
         self._responses.append((time_s, response))
+        if response.infer_response.outputs or response.error_message:
+            self._listener.heard_s = time_s
         self._left_bytes -= response.ByteSize()
         return self._is_endless
 
@@ -77,7 +79,7 @@ class GrpcStream:
         reply = Reply()
         for time_s, response in self._responses:
             if response.error_message:
-                return failed(Failure.STREAM_ERROR, response.error_message)
+                return failed(Failure.STREAM_ERROR, error_text(response.error_message.encode()))
             tensors, values = response.infer_response, {}
             for tensor, data in zip(tensors.outputs, tensors.raw_output_contents, strict=False):
                 if data and tensor.name in triton.Output.__struct_fields__:
@@ -97,7 +99,7 @@ class GrpcStream:
         else:
             kind = Failure.REFUSED if code in _REFUSALS else Failure.HTTP_ERROR
             kind = Failure.CONNECTION if code == "UNAVAILABLE" else kind
-        return failed(kind, f"gRPC {code}: {error.details()}")
+        return failed(kind, f"gRPC {code}: {error_text((error.details() or '').encode())}")
 
 
 def _pack(value: Any, datatype: str) -> bytes:

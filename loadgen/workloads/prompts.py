@@ -27,7 +27,7 @@ class Prompts:
         rng = random.Random(seed)
         self._filler = rng.choices(alphabet, k=_FILLER_SYMBOLS)
         self._serial = rng.randrange(_UNIQUE_PROMPTS) + lane
-        self._head_length = math.ceil(math.log(_UNIQUE_PROMPTS, max(2, len(alphabet))))
+        self.head_length = math.ceil(math.log(_UNIQUE_PROMPTS, max(2, len(alphabet))))
 
     def distinct(self, length: int) -> list[Any]:
         self._serial += self._lanes
@@ -37,13 +37,14 @@ class Prompts:
         """The same for the same key, in every lane."""
         return self._spell(random.Random(f"{self._seed} {key}").randrange(_UNIQUE_PROMPTS), length)
 
-    def head(self) -> list[Any]:
-        return self.distinct(self._head_length)
+    def head(self, key: str) -> list[Any]:
+        """Long enough to differ from every other key's, and every other seed's."""
+        return self.shared(key, self.head_length)
 
     def _spell(self, number: int, length: int) -> list[Any]:
         # The head spells a number, lowest digit first: chance alone would repeat short prompts.
         alphabet, base = self._alphabet, len(self._alphabet)
-        symbols = [alphabet[number // base**place % base] for place in range(min(length, self._head_length))]
+        symbols = [alphabet[number // base**place % base] for place in range(min(length, self.head_length))]
         at = number * 7919 % _FILLER_SYMBOLS
         while len(symbols) < length:
             symbols += self._filler[at : at + length - len(symbols)]

@@ -34,7 +34,7 @@ class Tokenizer:
         try:
             return len(self._tokenizer.encode(text, add_special_tokens=False))
         except Exception as error:  # as where it has no token for an unknown word
-            raise InputError(f"--tokenizer cannot encode {text[:40]!r}: {error}") from error
+            raise InputError(f"--tokenizer cannot encode a prompt or a reply: {error}") from error
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids))

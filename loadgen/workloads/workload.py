@@ -37,10 +37,12 @@ class Workload:
         lane: int = 0,
         lanes: int = 1,
         dataset: Dataset | None = None,
+        *,
+        is_cache_empty: bool = False,
     ) -> None:
         """Workers have a lane each, and so prompts of their own. One that joins late has a lane beyond.
 
-        `dataset` is the load's, if it has been read already.
+        `dataset` is the load's, if it has been read already. An empty cache takes its first pass as it is.
         """
         self._load, self._takes_ids, self._lane, self._lanes = load, target.takes_token_ids, lane, lanes
         info = target.engine_info
@@ -51,7 +53,7 @@ class Workload:
         )
         self.tokenizer = tokenizer = Tokenizer(load.tokenizer) if load.tokenizer else None
         self.dataset = dataset or (read_dataset(Path(load.dataset)) if load.dataset else Dataset([], 0))
-        self.rows = self.dataset.rows
+        self.rows, self._is_cache_empty = self.dataset.rows, is_cache_empty
         if load.prefix_tokens >= self.isl.mean:
             raise InputError(f"--prefix-tokens is part of --isl, so it must be below {self.isl.mean:,.0f}.")
         words = [word for word in WORDS if not tokenizer or tokenizer.count(f"{word} {word}") == 2]
@@ -59,13 +61,6 @@ class Workload:
         ids = range(info.vocab_size) if info else _ORDINARY_IDS
         self._ids = Prompts(ids, prompt_seed, lane, _MOST_LANES)
         self._made_up = self._ids if info and self._takes_ids else self._words  # ids make a length exact
-        self._next_row = lane if lane < lanes else len(self.rows) + lane
-        self._has_replayed = False
-
-    def skip(self, requests: int) -> None:
-        """Go on after those of an earlier start, whose prompts the server may have cached."""
-        self._next_row += requests
-        self._has_replayed = requests > 0
 
     @property
     def is_trace(self) -> bool:
@@ -83,13 +78,10 @@ class Workload:
     def jobs(self, plan: Plan) -> Iterator[Job]:
         """For ever. Each level draws the same lengths, so that levels can be compared."""
         rng = random.Random(f"{self._load.seed or 0} {self._lane}")
-        while True:
+        for index in itertools.count(plan.first_row + self._lane, self._lanes):
             if self.rows and not plan.is_warmup:
-                index, self._next_row = self._next_row, self._next_row + self._lanes
-                row = self.rows[index % len(self.rows)]
-                yield self._of_row(
-                    row, f"{plan.level} {index // len(self.rows)}", index >= len(self.rows), plan, rng
-                )
+                lap, place = divmod(index, len(self.rows))
+                yield self._of_row(self.rows[place], lap, plan, rng)
             else:
                 yield self._make_up(plan, rng)
 
@@ -100,15 +92,14 @@ class Workload:
             offsets_s: Iterator[float] = ((row.offset_s or 0) / plan.speedup for row in self.rows)
         else:
             rate = plan.rate or 1
-            count = min(plan.requests or sys.maxsize, math.ceil(rate * (plan.duration_s or sys.maxsize)))
+            count = plan.requests or math.ceil(rate * (plan.duration_s or sys.maxsize))
             offsets_s = arrivals.offsets_s(load.arrivals, rate, load.burst_size, load.seed or 0, count)
         jobs = self.jobs(plan)
         for index, offset_s in itertools.islice(enumerate(offsets_s), plan.part, plan.requests, plan.parts):
             if plan.duration_s and offset_s >= plan.duration_s:
                 return
             if plan.speedup:
-                is_repeat = plan.level > 0 or self._has_replayed
-                yield offset_s, self._of_row(self.rows[index], str(plan.level), is_repeat, plan, rng)
+                yield offset_s, self._of_row(self.rows[index], 0, plan, rng)
             else:
                 yield offset_s, next(jobs)
 
@@ -124,22 +115,26 @@ class Workload:
         prompt = as_prompt(prefix + prompts.distinct(own - len(prefix)))
         return Job(prompt, min(output, WARMUP_OUTPUT_TOKENS) if plan.is_warmup else output, length)
 
-    def _of_row(self, row: Row, lap: str, is_repeat: bool, plan: Plan, rng: random.Random) -> Job:
-        """A prompt that is sent again gets a new head. Rows share a prefix only within one `lap`."""
+    def _of_row(self, row: Row, lap: int, plan: Plan, rng: random.Random) -> Job:
+        """Each pass over the file has its own head, so rows share prefixes as in the file and no more."""
         prompt, output = row.prompt, self._output_tokens(row, rng)
+        is_reused = self._load.reuse_prompts or (self._is_cache_empty and not lap)
+        is_late = self._lane >= self._lanes
+        key = "" if is_reused else f"{plan.level} {plan.requests} {lap} {self._lane * is_late}"
         if isinstance(prompt, list) and not self._takes_ids and self.tokenizer:
             prompt = self.tokenizer.decode(prompt)
         if isinstance(prompt, str):
-            prompt = f"{as_prompt(self._words.head())} {prompt}" if is_repeat else prompt
+            prompt = prompt if is_reused else f"{as_prompt(self._words.head(key))} {prompt}"
             return Job(prompt, output, self.count_tokens(prompt))
         if prompt and self._takes_ids:
-            head = self._ids.head()[: len(prompt)] if is_repeat else []
+            own_head = prompt[: self._ids.head_length]  # ids are replaced, so that the length stays exact
+            head = own_head if is_reused else self._ids.head(f"{key} {own_head}")[: len(own_head)]
             return Job(head + prompt[len(head) :], output, len(prompt))
         length = len(prompt) if prompt else row.input_tokens or 1
         own = max(1, length - plan.added_tokens)
         symbols: list[Any] = []
         for block in row.blocks:
-            symbols += self._made_up.shared(f"{lap} {block}", min(MOONCAKE_BLOCK_TOKENS, own - len(symbols)))
+            symbols += self._made_up.shared(f"{key} {block}", min(MOONCAKE_BLOCK_TOKENS, own - len(symbols)))
         return Job(as_prompt(symbols + self._made_up.distinct(own - len(symbols))), output, length)
 
     def _output_tokens(self, row: Row, rng: random.Random) -> int:

@@ -193,7 +193,21 @@ def test_a_search_finds_a_server_of_twenty_slots(kind, first, most, least_found,
         clients = search.next_load(kind, levels, most)
     found = search.conclude(kind, levels)
     assert (least_found <= found.concurrency <= most_found, found.is_bounded) == (True, is_bounded), found
-    assert len({level.concurrency for level in levels}) == len(levels) < 14
+    loads = [level.concurrency for level in levels]
+    assert len(loads) < 14 and len(loads) - len(set(loads)) <= 2 * (kind is Search.SLO)
+    if kind is Search.SLO:
+        assert (found.is_confirmed, loads.count(found.concurrency)) == (True, 2)
+        assert found.interval.low <= 20 <= (found.interval.high or 20)
+
+
+def test_a_search_gives_up_an_answer_that_the_longer_level_does_not_bear_out():
+    levels, clients = [], 1
+    while clients:
+        is_longer = clients in [level.concurrency for level in levels]
+        levels.append(closed_loop(int(clients), slots=17 if is_longer else 20, slo="ttft=60ms", tokens=40))
+        clients = search.next_load(Search.SLO, levels, 4096)
+    found = search.conclude(Search.SLO, levels)
+    assert (found.is_confirmed, found.interval.low <= 17 < found.interval.high <= 18) == (True, True)
 
 
 def test_an_slo_that_nothing_meets():
@@ -207,4 +221,4 @@ def test_a_search_does_not_ask_again_for_a_level_that_was_invalid():
         closed_loop(clients, slots=20, slo="ttft=200ms,share=100%", tokens=40) for clients in (16, 32, 24)
     ]
     assert search.next_load(Search.SLO, levels[:2], 100) == 24
-    assert search.next_load(Search.SLO, [*levels[:2], structs.replace(levels[2], valid=False)], 100) is None
+    assert search.next_load(Search.SLO, [*levels[:2], structs.replace(levels[2], valid=False)], 100) == 16

@@ -289,7 +289,7 @@ def test_only_the_start_that_served_the_run_is_judged():
         "healthy",
         "left out: 1 server start not logged during the run",
     )
-    assert "another time or server" in diagnose(Evidence(logs[:1], levels))[0].evidence[-2]
+    assert "iteration" not in diagnose(Evidence(logs[:1], levels))[0].basis
 
 
 def test_random_runs_agree_with_the_schedulers_record():

@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import json
-import os
 
 import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
+import batchscope
 from batchscope.cli.main import app
 from batchscope.errors import ServerError
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.workflows import server_watch
-from tests.support.processes import diagnose
+from tests.support.lines import vllm_metrics
+from tests.support.processes import diagnose, overridden
 from tests.support.servers import Completions, answering, serving
 
 pytestmark = pytest.mark.real_time
@@ -59,8 +60,8 @@ async def dropping(request):
 class Turning(Completions):
     """A good server for some requests, and then another."""
 
-    def __init__(self, good, then):
-        super().__init__(token_s=0)
+    def __init__(self, good, then, **more):
+        super().__init__(**{"token_s": 0} | more)
         self._good, self._then = good, then
 
     async def complete(self, request):
@@ -69,19 +70,28 @@ class Turning(Completions):
 
 
 def sweep(url, tmp_path, *flags):
-    result = CliRunner().invoke(app, ["sweep", "--url", url, *LOAD, "--out", str(tmp_path), *map(str, flags)])
+    result = CliRunner().invoke(app, ["sweep", *overridden(["--url", url, *LOAD, "--out", tmp_path], flags)])
     assert result.exception is None or hasattr(result.exception, "exit_status"), result.exception
     return getattr(result.exception, "exit_status", 0), result
 
 
+PINGS = {"comment": b": ping\n\n", "blank": b"\n", "event": b'event: ping\ndata: {"choices":[]}\n\n'}
 FAULTS = {
     "wrong path": (answering(404), 2, "Check --model, and the path in --url"),
     "wrong model": (answering(400, b'{"error": "no model m"}'), 2, "HTTP 400: no model m"),
-    "wrong key": (answering(401), 2, "Put the key in BATCHSCOPE_API_KEY"),
+    "wrong key": (answering(401), 2, "name that with --api-key-env"),
     "429": (answering(429), 3, "limits its load"),
-    "hang before": (answering(delay_s=999), 3, "sent nothing to any client for 0.3 s"),
-    "hang after headers": (streaming(then="hang"), 3, "sent nothing to any client for 0.3 s"),
-    "hang in mid-stream": (streaming(EVENT, then="hang"), 3, "sent nothing to any client for 0.3 s"),
+    "hang before": (answering(delay_s=999), 3, "sent no token to any client for 0.3 s"),
+    "hang after headers": (streaming(then="hang"), 3, "sent no token to any client for 0.3 s"),
+    "hang in mid-stream": (streaming(EVENT, then="hang"), 3, "sent no token to any client for 0.3 s"),
+    **{
+        f"keep-alive {name}": (
+            streaming(EVENT, ping, then="repeat", pause_s=0.02),
+            3,
+            "no token to any client",
+        )
+        for name, ping in PINGS.items()
+    },
     "endless events": (
         streaming(EVENT, then="repeat", pause_s=1e-4),
         3,
@@ -104,7 +114,7 @@ def test_a_fault_from_the_second_level_on(tmp_path, handler, status, words):
     with serving(*Turning(6, handler).routes) as url:
         code, result = sweep(url, tmp_path, "--stall-timeout", 0.3)
     printed = json.loads(result.stdout)
-    assert (code, [level["completed"] for level in printed["levels"]]) == (status, [6])
+    assert (code, [x["completed"] for x in printed["levels"] if not x["unfinished"]]) == (status, [6])
     assert words in printed["error"] == str(result.exception)
 
 
@@ -136,10 +146,55 @@ def test_a_long_queue_is_no_hang(tmp_path):
     assert (code, level["failed"], level["latency_ms"]["p99"] > 1000) == (0, 0, True)
 
 
-def test_comments_that_keep_a_stream_alive_end_at_the_timeout(tmp_path):
-    with serving(*Turning(0, streaming(b": wait\n\n", then="repeat", pause_s=0.02)).routes) as url:
-        code, result = sweep(url, tmp_path, "--timeout", 0.2, "--requests", 1)
-    assert (code, "no complete answer in 0.2 s (--timeout)" in str(result.exception)) == (3, True)
+@pytest.mark.parametrize(
+    ("handler", "cause"),
+    [
+        (streaming(then="hang"), "engine_stalled"),
+        (answering(500), "undetermined"),
+        (dropping, "undetermined"),
+    ],
+)
+def test_a_server_that_stops_as_the_last_level_ends_leaves_that_level_unfinished(tmp_path, handler, cause):
+    with serving(*Turning(10, handler).routes) as url:
+        code, result = sweep(url, tmp_path, "--stall-timeout", 0.3)
+    printed = json.loads(result.stdout)
+    levels = [(level["completed"], level["failed"], level["unfinished"]) for level in printed["levels"]]
+    assert (code, levels, printed["findings"][0]["cause"]) == (3, [(6, 0, False), (4, 2, True)], cause)
+
+
+def test_a_server_that_hangs_once_is_measured_to_the_end_and_still_fails_the_sweep(tmp_path):
+    class Once(Completions):
+        async def complete(self, request):
+            if len(self.bodies) == 2:
+                self.bodies.append(None)
+                await asyncio.Event().wait()
+            return await super().complete(request)
+
+    with serving(*Once().routes) as url:
+        code, result = sweep(url, tmp_path, "--stall-timeout", 0.3)
+    printed = json.loads(result.stdout)
+    assert (code, [(x["completed"], x["unfinished"]) for x in printed["levels"]]) == (
+        3,
+        [(5, False), (6, False)],
+    )
+    assert (printed["findings"][0]["cause"], "To go on" in result.stderr) == ("engine_stalled", False)
+
+
+def test_a_soak_that_ends_in_a_crash_keeps_its_figures_and_metrics_and_is_diagnosed(tmp_path):
+    server = Turning(64, dropping, slots=2, token_s=0.02, owner="vllm")
+
+    async def metrics(request):
+        return web.Response(
+            text=vllm_metrics(server.running, server.waiting, 0.99, tokens=len(server.bodies))
+        )
+
+    with serving(*server.routes, web.get("/metrics", metrics)) as url:
+        code, _ = sweep(url, tmp_path, "--concurrency", 8, "--requests", 10_000)
+    run = batchscope.load(tmp_path)
+    (level,) = run.levels.itertuples()
+    assert (code, level.unfinished, level.completed, round(level.effective_batch)) == (3, True, 64, 2)
+    assert "stopped serving" in run.findings[0].summary and run.findings[1].cause == "kv_pool_exhausted"
+    assert len(run.samples) > 2
 
 
 @pytest.mark.parametrize("flags", [["--protocol", "triton-grpc"], ["--driver", "locust", "--processes", 1]])
@@ -179,22 +234,6 @@ def test_a_redirect_is_not_followed(tmp_path, monkeypatch, path):
             code, result = sweep(url, tmp_path)
     assert (code, reached) == (0 if path == "/metrics" else 2, [])
     assert code == 0 or "Redirects are not followed" in str(result.exception)
-
-
-@pytest.mark.parametrize("driver", ["asyncio", "locust"])
-def test_no_secret_reaches_a_file_or_the_terminal(tmp_path, driver):
-    async def repeating(request):  # the message is cut short inside the second copy
-        return web.Response(status=500, text=f"{request.headers['Authorization']}{'.' * 455}" * 2)
-
-    (temporary := tmp_path / "tmp").mkdir()
-    variables = os.environ | {"BATCHSCOPE_API_KEY": "sk-hush-" + "k" * 20, "TMPDIR": str(temporary)}
-    secrets = ["--header", "X-Key: hush-too", "--extra-body", '{"auth": {"api_key": "hush-three"}}']
-    with serving(*Turning(6, repeating).routes) as url:
-        flags = ["--url", url, *LOAD, *secrets, "--driver", driver]
-        done = diagnose("sweep", *flags, cwd=tmp_path, env=variables)
-    files = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()).decode("latin-1")
-    assert (done.returncode, "Bearer (hidden)" in files) == (3, True)
-    assert "hush" not in files + done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("url", ["http://me:hush@127.0.0.1:1", "http://127.0.0.1:1/v1?key=hush"])

@@ -195,7 +195,7 @@ def test_a_dataset_may_be_a_pipe(dataset):
 def test_no_output_overwrites_the_dataset(dataset, flag):
     before = dataset.read_text()
     (link := dataset.with_name("link")).hardlink_to(dataset)
-    assert "given twice" in str(invoke("--dataset", dataset, flag, link).exception)
+    assert "one of the inputs" in str(invoke("--dataset", dataset, "--replace", flag, link).exception)
     assert dataset.read_text() == before
 
 

@@ -50,11 +50,59 @@ def test_a_stored_runs_file_is_no_output(tmp_path, command):
     assert contents(run) == before
 
 
+def error_of(*arguments):
+    return str(CliRunner().invoke(app, list(map(str, arguments))).exception or "")
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *((["report", RUN, "--out"], name) for name in ("README.md", "a.html", "a.csv", "a.json")),
+        *(
+            (["report", RUN, "--table", table, "--out"], "a.csv")
+            for table in ("requests", "iterations", "samples")
+        ),
+        (["report", RUN.with_name("formats-v1") / "tune", "--out"], "a.csv"),
+        *((["compare", RUN, RUN, "--out"], name) for name in ("a.md", "a.html", "a.csv")),
+        *(([*BENCH, flag], "a.json") for flag in ("--report-json", "--output-json")),
+    ],
+)
+def test_only_an_earlier_output_is_replaced_unasked(tmp_path, monkeypatch, command, name):
+    monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", lambda *_: b"Software\0batchscope")
+    (path := tmp_path / name).write_text("# Mine\n")
+    assert ("pass --replace" in error_of(*command, path), contents(tmp_path)) == (True, {path: b"# Mine\n"})
+    assert error_of(*command, path, "--replace") == error_of(*command, path) == ""
+    assert path.read_text() != "# Mine\n"
+
+
+def test_an_edited_report_and_a_picture_of_the_users_are_kept(tmp_path):
+    command = ("compare", RUN, RUN, "--out", page := tmp_path / "c.md")
+    assert error_of(*command) == error_of(*command) == ""
+    (picture := tmp_path / "c_figures" / "latency.png").write_bytes(b"mine")
+    assert "latency.png exists" in error_of(*command) and picture.read_bytes() == b"mine"
+    page.write_text(edited := page.read_text().replace("\n", "\nMy note\n", 1))
+    assert "c.md exists" in error_of(*command) and page.read_text() == edited
+
+
+@pytest.mark.parametrize("command", [["compare", "before", "after"], ["report", "after"]])
+def test_a_file_in_an_input_folder_is_never_replaced(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    for name in ("before", "after"):
+        Path(name).mkdir()
+        Path(name, "results.csv").write_text("concurrency,tokens/s\n2,70\n16,190\n")
+    Path("after/notes.md").write_text("Mine")
+    before = contents(tmp_path)
+    for flags in ([], ["--replace"]):
+        assert "one of the inputs" in error_of(*command, "--out", "after/results.csv", *flags)
+    assert "pass --replace" in error_of(*command, "--out", "after/notes.md")
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("flag", ["--report-json", "--output-json"])
 def test_a_full_disk_leaves_benchs_earlier_file(tmp_path, fill_the_disk, flag):
     (path := tmp_path / "kept.json").write_text("earlier")
     fill_the_disk()
-    assert "No space left" in str(CliRunner().invoke(app, [*BENCH, flag, str(path)]).exception)
+    assert "No space left" in str(CliRunner().invoke(app, [*BENCH, "--replace", flag, str(path)]).exception)
     assert contents(tmp_path) == {path: b"earlier"}
 
 
@@ -72,7 +120,7 @@ def test_a_full_disk_leaves_the_earlier_reports_figures(tmp_path, fill_the_disk,
     before = contents(tmp_path)
     fill_the_disk()
     with pytest.raises(InputError, match="No space left"):
-        run.report(tmp_path / "report.md")
+        run.report(tmp_path / "report.md", replace=True)
     assert len(before) > 1 and contents(tmp_path) == before
 
 

@@ -49,9 +49,12 @@ def test_a_signal_stops_the_engine_and_loses_nothing(tmp_path, sent, status):
     assert (process.returncode, len(children), "Traceback" in errors) == (status, 2, False)
     wait_until(lambda: all(map(has_ended, children)))
     opened = batchscope.load(run)
-    assert (list(opened.levels.concurrency), "unfinished" in opened.findings[0].summary) == ([30], True)
+    assert (list(opened.levels.unfinished), "unfinished" in opened.findings[0].summary) == (
+        [False, True],
+        True,
+    )
     if sent != signal.SIGKILL:
-        assert (len(json.loads(printed)["levels"]), f"--resume {run}" in errors) == (1, True)
+        assert (len(json.loads(printed)["levels"]), f"--resume {run}" in errors) == (2, True)
         return
 
     before, first = lines_of(run / "requests.jsonl"), lines_of(run / "levels.jsonl")
@@ -77,7 +80,7 @@ def test_a_full_disk_is_named_and_leaves_whole_records(tmp_path):
         assert (done.returncode, "Traceback" in done.stderr) == (2, False)
         assert json.loads(done.stdout)["error"].endswith("requests.jsonl: File too large.")
         assert 10 <= len(lines_of(tmp_path / "requests.jsonl")) < 20
-        assert list(batchscope.load(tmp_path).levels.completed) == [10]
+        assert list(batchscope.load(tmp_path).levels.unfinished) == [False, True]
         assert list(batchscope.sweep(out=tmp_path, resume=True).levels.completed) == [10] * 3
 
 
@@ -112,12 +115,13 @@ def broken(tmp_path):
 
 
 @pytest.mark.parametrize("driver", [{}, {"driver": "locust", "processes": 1}], ids=["asyncio", "locust"])
-def test_a_resumed_sweep_sends_only_what_is_left_and_no_prompt_again(broken, driver):
+def test_a_resumed_sweep_sends_a_check_and_what_is_left_and_no_prompt_again(broken, driver):
     server, again = broken
     run = batchscope.sweep(**again, **driver, concurrency=[1, 2, 4])
     assert (list(run.levels.concurrency), list(run.levels.failed)) == ([1, 2, 4], [0, 0, 0])
-    assert len({body["prompt"] for body in server.bodies}) == len(server.bodies) == 18
-    assert (len(batchscope.sweep(**again).levels), len(server.bodies)) == (3, 18)
+    sent = len(server.bodies)
+    assert len({body["prompt"] for body in server.bodies}) == sent in (24, 30)  # with one check, or two
+    assert (len(batchscope.sweep(**again).levels), len(server.bodies)) == (3, sent)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +147,48 @@ def test_nor_is_another_server(broken):
         batchscope.sweep(**broken[1], url=url)
 
 
+def stating(cap):
+    return web.get(
+        "/props", answering(body=json.dumps({"total_slots": cap, "default_generation_settings": {}}))
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"model": {"id": "other"}}, "the served model was m, and is now other"),
+        ({"model": {"root": "org/other"}}, "the checkpoint behind the served model has changed"),
+        ({"prompt": "Edited"}, "the dataset has changed"),
+        ({"body": {"grammar": "another"}}, "--extra-body's grammar has changed"),
+        ({"stated": 8}, "max_batch_size was 2, and is now 8"),
+        ({"slots": 8}, r"at 6 clients, mean latency was \d+ ms, and is now"),
+    ],
+)
+def test_what_would_make_the_levels_unlike_is_named(tmp_path, change, message):
+    def sweep(levels, *, slots=2, stated=2, model=None, prompt="Hello", body=None):
+        (dataset := tmp_path / "d.jsonl").write_text(json.dumps({"prompt": prompt}))
+        listed = {"id": "m", "root": "org/m", "owned_by": "llamacpp"} | (model or {})
+        listing = web.get("/v1/models", answering(body=json.dumps({"data": [listed]})))
+        with serving(listing, Completions(slots, token_s=0.02).routes[1], stating(stated)) as url:
+            load = {
+                "dataset": dataset,
+                "osl": 3,
+                "requests": 12,
+                "extra_body": body or {"grammar": "a grammar"},
+            }
+            return batchscope.sweep(url=url, out=tmp_path / "run", resume=True, concurrency=levels, **load)
+
+    folder = sweep([6]).folder
+    if message is None:
+        assert list(sweep([6, 8]).levels.concurrency) == [6, 8]
+        return
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(InputError, match=message):
+        sweep([6, 8], **change)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
 def test_a_server_that_now_wants_a_key_is_not_taken_for_another(tmp_path):
     with serving(*Completions(token_s=0, owner="vllm").routes) as url:
         batchscope.sweep(url=url, out=tmp_path, **LOAD | {"concurrency": 1})
@@ -158,7 +204,7 @@ def test_a_search_goes_on_from_its_levels(tmp_path):
         with pytest.raises(ServerError):
             batchscope.sweep(url=url, out=tmp_path, resume=True, **search)
         server.is_mended = True
-        assert list(batchscope.sweep(out=tmp_path, resume=True).levels.concurrency) == [1, 2, 4]
+        assert list(batchscope.sweep(out=tmp_path, resume=True).levels.concurrency) == [1, 2, 4, 4]
 
 
 def test_a_stored_run_of_the_first_format_takes_another_level(tmp_path):

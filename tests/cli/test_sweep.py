@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real_time
 
 SCENARIO = Path(__file__).parents[2] / "scenarios" / "kv-cap.yaml"
 TINY = ["--device", "sim", "--isl", "8", "--osl", "4"]
-STATS = {"mean", "p50", "p90", "p99", "ci95"}
+STATS = {"mean", "p50", "p90", "p99", "ci95", "p50_ci95", "p90_ci95", "p99_ci95"}
 
 
 def test_a_sweep_gives_the_fixed_keys_and_a_whole_run_folder(tmp_path):

@@ -135,15 +135,14 @@ def test_a_servers_log_is_lined_up_whatever_its_clock_says(tmp_path):
 def test_secrets_go_to_the_server_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("BATCHSCOPE_API_KEY", "sk-hush-key")
     server, scraped_with = Completions(), []
+    secrets = ("--api-key-env", "BATCHSCOPE_API_KEY", "--header", "X-Key: hush-too")
 
     async def metrics(request):
         scraped_with.extend(request.headers.values())
         return web.Response()
 
     with serving(web.get("/metrics", metrics)) as other:
-        done = sweep(
-            server, tmp_path, "--concurrency", 1, "--header", "X-Key: hush-too", "--metrics-url", other
-        )
+        done = sweep(server, tmp_path, "--concurrency", 1, *secrets, "--metrics-url", other)
     assert (server.headers[0]["Authorization"], server.headers[0]["X-Key"]) == (
         "Bearer sk-hush-key",
         "hush-too",
@@ -174,5 +173,6 @@ def test_a_field_that_the_server_refuses_gets_a_hint(tmp_path):
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.UNDETERMINED}))
 def test_each_causes_scenario_provokes_it(tmp_path, cause):
     scenario = SCENARIOS / "causes" / f"{cause}.yaml"
-    result = diagnose_json("sweep", "--scenario", scenario, "--device", "sim", "--out", tmp_path)
-    assert result["findings"][0]["cause"] == cause
+    done = diagnose("sweep", "--scenario", scenario, "--device", "sim", "--out", tmp_path, "--json")
+    assert json.loads(done.stdout)["findings"][0]["cause"] == cause
+    assert done.returncode == (3 if cause is Cause.ENGINE_STALLED else 0)

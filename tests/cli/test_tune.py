@@ -183,7 +183,7 @@ def test_an_interrupted_tune_goes_on_where_it_stopped(tmp_path, monkeypatch):
     assert len(run("--max-num-tokens", "128,512", *SMALL, "--out", folder)["trials"]) == 2
     assert ran == [64, 128, 256, 256, 512]
     assert run(*flags)["folder"] != f"runs/{folder.name}"  # a finished one is not taken up unasked
-    assert "another load" in str(invoke(*flags, "--seed", 5, "--out", folder).exception)
+    assert "--seed has changed" in str(invoke(*flags, "--seed", 5, "--out", folder).exception)
 
 
 def test_a_changed_dataset_does_not_resume(tmp_path):
@@ -200,7 +200,7 @@ def test_a_changed_dataset_does_not_resume(tmp_path):
     path.write_text('{"prompt": "one", "output_tokens": 2}\n')
     run(*flags)
     path.write_text('{"prompt": "two", "output_tokens": 2}\n')
-    assert "another load" in str(invoke(*flags).exception)
+    assert "the dataset has changed" in str(invoke(*flags).exception)
 
 
 @pytest.mark.parametrize(

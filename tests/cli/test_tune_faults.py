@@ -4,6 +4,7 @@ import errno
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -12,7 +13,7 @@ import batchscope
 from batchscope.cli.main import app
 from batchscope.errors import InputError, ServerError
 from batchscope.workflows.tuning import tune
-from tests.support.processes import COMMAND
+from tests.support.processes import COMMAND, overridden
 
 LOAD = ["--concurrency", 2, "--requests", 4, "--isl", 8, "--osl", 2, "--out", "t"]
 
@@ -24,17 +25,18 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(app, ["tune", *map(str, (*LOAD, *arguments))])
+    return CliRunner().invoke(app, ["tune", *overridden(LOAD, arguments)])
 
 
 def failing(*lines):
-    program = shlex.join([sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", "\n".join(lines)])
+    Path("server.py").write_text(f"raise SystemExit({chr(10).join(lines)!r})")
+    program = shlex.join([sys.executable, "server.py"])
     return "--launch", f"{program} {{port}} {{max_num_tokens}}", "--max-num-tokens", 1
 
 
 def test_a_url_with_a_password_is_refused_before_anything_is_stored(tmp_path):
     result = invoke(*failing("x"), "--metrics-url", "http://me:hush@127.0.0.1:1")
-    assert "must not hold credentials" in str(result.exception) and not list(tmp_path.iterdir())
+    assert "must not hold credentials" in str(result.exception) and not (tmp_path / "t").exists()
 
 
 def test_refused_trials_exit_2_and_run_again_once_the_server_is_mended(monkeypatch):
@@ -65,7 +67,7 @@ def test_a_tune_that_learnt_nothing_gives_its_folder_to_a_corrected_command():
     assert isinstance(invoke(*failing("a typo")).exception, ServerError)
     assert invoke("--max-num-tokens", 64).exit_code == 0
     assert list(batchscope.load("t").trials.max_num_tokens) == [64]
-    assert "another load" in str(invoke(*failing("a typo")).exception)
+    assert "holds another tune" in str(invoke(*failing("a typo")).exception)
 
 
 def test_an_unfinished_tune_opens_with_its_trials_so_far(monkeypatch, tmp_path):

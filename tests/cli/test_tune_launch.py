@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +21,13 @@ pytestmark = pytest.mark.real_time
 PYTHON = shlex.quote(sys.executable)
 SERVE = f"{shlex.join(COMMAND)} serve --device sim --port {{port}} --max-num-tokens {{max_num_tokens}}"
 LOAD = ["--concurrency", "8", "--requests", "16", "--isl", "256", "--osl", "4"]
+SCRIPT = f"""import os, sys
+sys.path.append({str(Path(__file__).parents[2])!r})
+from tests.support.servers import Completions, web
+app = web.Application()
+app.add_routes(Completions(token_s=float(os.environ["TOKEN_S"])).routes)
+web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]))
+"""
 
 
 def invoke(*arguments):
@@ -50,18 +58,41 @@ def test_each_trial_gets_a_server_and_a_killed_tune_stops_it_and_resumes(tmp_pat
     )  # a command may hold a key
 
 
+def test_a_tune_goes_on_only_with_the_same_script_and_the_same_speed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("server.py").write_text(SCRIPT)
+    monkeypatch.setenv("TOKEN_S", "0.01")
+    flags = [
+        "--launch",
+        f"{PYTHON} server.py {{port}} {{max_num_tokens}}",
+        *LOAD,
+        "--out",
+        "t",
+        "--max-num-tokens",
+    ]
+    assert invoke(*flags, 1).exception is None
+    monkeypatch.setenv("TOKEN_S", "0.04")
+    assert "at max_num_tokens 1, mean latency was" in str(invoke(*flags, "1,2").exception)
+    Path("server.py").write_text(SCRIPT + "# edited")
+    assert "the file server.py has changed" in str(invoke(*flags, "1,2").exception)
+    assert len(Path("t/trials.jsonl").read_text().splitlines()) == 1
+
+
 def test_values_and_other_words_reach_the_program_as_they_are(tmp_path):
-    echo = f"{PYTHON} -c 'import sys; sys.exit(repr(sys.argv[1:]))'"
+    script = (
+        f"import sys; open({str(told := tmp_path / 'told')!r}, 'w').write(repr(sys.argv[1:])); sys.exit(1)"
+    )
+    echo = shlex.join([sys.executable, "-c", script])
     words = """--n={max_batch_size} '$(touch x); a b' '{"seqs": {max_batch_size}}' ${HOME} {port}"""
-    result = invoke("--launch", f"{echo} {words}", "--max-batch-size", "7", "--out", tmp_path, "--json")
+    result = invoke("--launch", f"{echo} {words}", "--max-batch-size", "7", "--out", tmp_path / "t", "--json")
     assert isinstance(result.exception, ServerError)
     (trial,) = json.loads(result.stdout)["trials"]
     assert trial["outcome"] == "failed" and "exited with status 1" in trial["error"]
-    assert """['--n=7', '$(touch x); a b', '{"seqs": 7}', '${HOME}', """ in trial["error"]
+    assert """['--n=7', '$(touch x); a b', '{"seqs": 7}', '${HOME}', """ in told.read_text()
 
 
 def test_a_server_that_never_answers_is_stopped_with_its_workers(tmp_path):
-    script = "import os, time; os.fork(); print(os.getpid(), flush=True); time.sleep(200)"
+    script = 'import os, time; os.fork(); os.write(1, b"%d\\n" % os.getpid()); time.sleep(200)'
     command = f"{PYTHON} -c '{script}' {{port}} {{max_num_tokens}}"
     result = invoke("--launch", command, "--max-num-tokens", 1, "--launch-timeout", 1.5, "--out", tmp_path)
     assert "not healthy after" in result.stdout

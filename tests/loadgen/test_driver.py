@@ -164,13 +164,14 @@ def test_keys_headers_and_fields_are_sent_and_a_key_is_not_repeated(monkeypatch)
     monkeypatch.setenv("BATCHSCOPE_API_KEY", "sk-hush-hush")
     monkeypatch.setenv("TEAM", "blue")
     server = Completions()
-    load(server.complete, header=("X-Team: ${TEAM}",), extra_body={"ignore_eos": None, "top_k": 3})
+    keyed = {"api_key_env": "BATCHSCOPE_API_KEY"}
+    load(server.complete, **keyed, header=("X-Team: ${TEAM}",), extra_body={"ignore_eos": None, "top_k": 3})
     assert (server.headers[0]["Authorization"], server.headers[0]["X-Team"]) == (
         "Bearer sk-hush-hush",
         "blue",
     )
     assert ("ignore_eos" in server.bodies[0], server.bodies[0]["top_k"]) == (False, 3)
-    assert load(answering(401, b"bad key sk-hush-hush"))[0].error == "HTTP 401: bad key (hidden)"
+    assert load(answering(401, b"bad key sk-hush-hush"), **keyed)[0].error == "HTTP 401: bad key (hidden)"
 
 
 @pytest.mark.parametrize("header", ["no colon", "X: a\r\nY: b", "X: ${NOT_SET_ANYWHERE}"])

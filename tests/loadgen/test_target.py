@@ -44,7 +44,7 @@ def test_the_protocol_model_and_server_are_detected(replies, expected):
     [
         ({}, InputError, "Give --protocol"),
         ({"/v1/models": (200, b'{"data":7}')}, InputError, "Give --protocol"),
-        ({"/v1/models": (401,)}, InputError, "BATCHSCOPE_API_KEY"),
+        ({"/v1/models": (401,)}, InputError, "--api-key-env NAME"),
         ({"/v1/models": (502,)}, ServerError, "answered 502"),
     ],
 )

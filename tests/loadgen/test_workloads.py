@@ -127,9 +127,13 @@ def test_arrivals_have_the_rate_and_workers_share_one_schedule(kind, variation):
     ],
 )
 def test_each_kind_of_dataset(tmp_path, entry, prompt, max_tokens):
-    first, *repeats = jobs(workload(dataset=saved(tmp_path, entry)), 3)
+    (first,) = jobs(workload(dataset=saved(tmp_path, entry), reuse_prompts=True), 1)
     assert (first.prompt, first.max_tokens) == (prompt, max_tokens)
-    assert len({str(job.prompt) for job in (first, *repeats)}) == 3
+    sweeps = (
+        jobs(workload(seed, dataset=saved(tmp_path, entry)), 2, level)
+        for seed, level in ((0, 0), (0, 1), (1, 0))
+    )
+    assert len({str(job.prompt) for some in sweeps for job in (first, *some)}) == 7
     assert jobs(workload(dataset=saved(tmp_path, entry), osl=5), 1)[0].max_tokens == 5
 
 
@@ -144,9 +148,9 @@ def test_a_short_level_has_its_rate_too(kind):
 def test_workers_and_levels_take_their_own_rows(tmp_path):
     dataset = saved(tmp_path, *({"prompt": str(n)} for n in range(8)))
     sources = [workload(dataset=dataset, lane=lane, lanes=2) for lane in (0, 1)]
-    assert sorted(job.prompt for s in sources for level in (0, 1) for job in jobs(s, 2, level)) == list(
-        "01234567"
-    )
+    plans = Plan(level=0), Plan(level=1, first_row=4)
+    sent = (job for source in sources for plan in plans for job in itertools.islice(source.jobs(plan), 2))
+    assert sorted(job.prompt.split()[-1] for job in sent) == list("01234567")
 
 
 def test_token_ids_become_words_where_the_protocol_takes_none(tmp_path):

@@ -1,6 +1,7 @@
 """diagnose compare. Judged figures are written into copies of a run, so that none depends on timing."""
 
 import csv
+import itertools
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.reports.support import run
 pytestmark = pytest.mark.real_time
 
 RESULTS = Path(__file__).parents[1] / "data" / "results"
+MISSED = {"share": 0, "requests_per_s": 0, "output_tokens_per_s": 0, "meets_slo": False}
 
 
 def compare(*arguments, status=0):
@@ -34,7 +36,9 @@ def made(fixed, copy_of):
             }
             if stored["concurrency"] == 16:
                 figures = {"output_tokens_per_s": rate, "output_tokens_per_s_ci95": ci95}
-                stored |= figures | {"ttft_ms": {"mean": ttft, "ci95": 3.0}} | more
+                stored |= (
+                    figures | {"ttft_ms": {"mean": ttft, "ci95": 3.0, "p99": 200.0, "p99_ci95": 9.0}} | more
+                )
 
         return copy_of(fixed, name, level=level, load=load)
 
@@ -67,6 +71,25 @@ def test_a_difference_is_judged_against_both_runs_intervals(made, rate, ci95, no
     assert change["noise_assumed"] == (ci95 is None)
 
 
+def test_a_figure_has_the_interval_that_its_sweep_gave_it(starved, fixed):
+    result, (_, level) = compare(starved, fixed), json.loads(run("analyze", fixed, "--json"))["levels"]
+    assert at_16(result)["value_ci95"] == level["output_tokens_per_s_ci95"]
+    for name, figure in itertools.product(("ttft", "itl", "latency"), ("", "p50_", "p90_", "p99_")):
+        assert (
+            at_16(result, f"{name}_{figure}".rstrip("_"))["value_ci95"]
+            == level[f"{name}_ms"][f"{figure}ci95"]
+        )
+
+
+def test_stalls_that_go_away_show_in_the_tail_where_the_mean_stays(made):
+    stalls, none = (
+        {"itl_ms": {"mean": 30.0, "ci95": 5.0, "p99": x, "p99_ci95": x / 3}} for x in (746.0, 87.0)
+    )
+    result = compare(made("a", **stalls), made("b", **none))
+    assert [at_16(result, metric)["verdict"] for metric in ("itl", "itl_p99")] == ["within_noise", "better"]
+    assert any("Better in b" in line and "ITL p99" in line for line in result["summary"])
+
+
 def test_waves_do_not_hide_a_loss_that_the_latencies_show(made):
     steady = {"latency_ms": {"mean": 500.0, "ci95": 5.0}}
     assert at_16(compare(made("a", ci95=400, **steady), made("b", 700, 400, **steady)))["verdict"] == "worse"
@@ -94,7 +117,18 @@ def test_repeats_of_a_load_widen_its_noise(made):
         ({"rate": 900}, ["--tolerance", "15%"], None),
         ({"rate": 900, "ci95": 200}, ["--fail-on-regression"], None),
         ({"rate": 900}, ["--tolerance", "ttft=20%"], "throughput is 10.0% worse"),
-        ({"ttft": 150}, ["--fail-on-regression"], None),
+        ({"ttft": 120}, ["--fail-on-regression"], None),
+        ({"ttft": 950}, ["--fail-on-regression"], "ttft is 850.0% worse"),
+        ({"ttft": 150}, ["--tolerance", "ttft=60%"], None),
+        (
+            {"ttft_ms": {"mean": 100.0, "p99": 900.0, "p99_ci95": 9.0}},
+            ["--fail-on-regression"],
+            "ttft_p99 is 350",
+        ),
+        ({"goodput": MISSED}, ["--fail-on-regression"], "slo is 100.0% worse"),
+        ({"overloaded": True}, ["--fail-on-regression"], "is overloaded"),
+        ({"unfinished": True}, ["--fail-on-regression"], "no valid throughput at 16"),
+        ({"load": {"osl": 4}}, ["--fail-on-regression"], "cannot be held against the baseline: osl is 4"),
         ({"ttft": 150}, ["--tolerance", "throughput=5%, ttft=20%"], "ttft is 50.0% worse"),
         (
             {"valid": False, "audit": {"problems": ["late"]}},

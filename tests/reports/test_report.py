@@ -69,9 +69,7 @@ def test_a_sweep_that_ended_early_is_not_taken_for_a_whole_one(fixed, copy_of, l
     (cut / "levels.jsonl").write_text((cut / "levels.jsonl").read_text().splitlines()[0] + "\n")
     edit_lines(cut / "requests.jsonl", lambda x: x["level"] and x | {"failure": failure})
     findings = batchscope.load(cut).findings
-    words = (
-        "the sweep ended in its level 2, where 32 of 32 requests failed" if failure else "(unfinished sweep)"
-    )
+    words = "stopped serving at the start of level 2" if failure else "(unfinished sweep)"
     assert words in findings[0].summary
     assert not failure or "healthy" not in [each.cause for each in findings]
     assert "sweep" not in batchscope.load(fixed).findings[0].summary
@@ -89,7 +87,7 @@ def test_a_notebook_is_executed_and_finds_its_run_by_a_relative_path(hostile):
     for cell in notebook.cells:
         assert_only_our_markup(cell.source if cell.cell_type == "markdown" else "")
         assert "<script" not in json.dumps(cell.get("outputs"))
-    with pytest.raises(InputError, match="may hold your edits"):
+    with pytest.raises(InputError, match="may hold your own work"):
         run("report", hostile, "--out", "pages/report.ipynb")
 
 
@@ -158,6 +156,7 @@ def test_prompts_keys_and_headers_stay_out(monkeypatch):
     with serve("--device", "sim") as server:
         folder = batchscope.sweep(
             url=server.url,
+            api_key_env="BATCHSCOPE_API_KEY",
             concurrency=2,
             dataset="prompts.jsonl",
             osl=4,

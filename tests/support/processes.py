@@ -18,6 +18,15 @@ COMMAND = [sys.executable, "-m", "batchscope"]
 LATE_LOOPS = []
 
 
+def overridden(usual, flags):
+    """The usual flags with their values, less those that `flags` gives again."""
+    kept, is_kept = [], True
+    for word in usual:
+        is_kept = word not in flags if str(word).startswith("--") else is_kept
+        kept += [word] * is_kept
+    return list(map(str, (*kept, *flags)))
+
+
 def diagnose(*arguments, **options):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options

@@ -1,8 +1,9 @@
 """What `diagnose bench` writes with --report-json: levels already, with the engine's settings."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from msgspec import structs, to_builtins
+from msgspec import to_builtins
 
 from batchscope.analysis.readers.results.result import Result, known
 from batchscope.analysis.readers.results.summary import Unusable
@@ -17,6 +18,7 @@ SIGNS = (rb'"output_tokens_estimated"\s*:', rb'"performance"\s*:\s*\{')
 
 class _Run(Level, frozen=True, kw_only=True):
     settings: EngineInfo
+    unfinished: Any = False  # a report has the labels of its unfinished runs under this key
 
     def result(self, source: str) -> Result:
         if self.concurrency < 1 or self.completed < 1 or self.output_tokens < 1:
@@ -42,7 +44,9 @@ class _Run(Level, frozen=True, kw_only=True):
             overlap=None if info.device is Device.CPU else info.overlap,
             prefix_cache=info.prefix_cache,
         )
-        level = Level(**{each.name: getattr(self, each.name) for each in structs.fields(Level)})
+        level = Level(
+            **{name: getattr(self, name) for name in Level.__struct_fields__ if name != "unfinished"}
+        )
         kind = ServerKind.BATCHSCOPE
         return Result(
             source=source, tool=TOOL, model=info.model, figures=level, server=server, server_kind=kind

@@ -28,7 +28,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.slo import Slo
 from batchscope.records.tune import Outcome, Trial, Tuned, as_trials_compare
 from batchscope.runtime import old_objects_frozen
-from batchscope.workflows.plans import plan_level
+from batchscope.workflows.plans import longer_plan, plan_level
 from batchscope.workflows.progress import progress_bar
 from batchscope.workflows.tuning.in_process import InProcessLevel
 from batchscope.workflows.tuning.request import with_rounds
@@ -50,17 +50,29 @@ class EngineTrials:
         self._tokenizer = tokenizer_for(model.checkpoint.folder, model.checkpoint.config.vocab_size)
 
     def run(self, settings: Tuned) -> Trial:
+        trial, longer = self._run(settings, self._plan)
+        while longer:
+            trial, longer = self._run(settings, longer)
+        return trial
+
+    def repeat(self, earlier: Trial) -> Trial:
+        return self._run(earlier.settings, structs.replace(self._plan, requests=earlier.sent))[0]
+
+    def _run(self, settings: Tuned, plan: Plan) -> tuple[Trial, Plan | None]:
+        """With the plan to run next, if this one did not settle."""
         load, simulated = self._load, self.model.device is Device.SIM
         # Always from the same moment: rounding could else put an arrival on either side of a step's end.
         clock = VirtualClock() if simulated else None
         try:
             core = self.model.build(structs.replace(self._engine, **settings.given), clock)
         except DoesNotFit as error:
-            return Trial.unmeasured(settings, Outcome.DOES_NOT_FIT, str(error), load, simulated=simulated)
+            return Trial.unmeasured(
+                settings, Outcome.DOES_NOT_FIT, str(error), load, simulated=simulated
+            ), None
         workload, tally = self._workload(core.info), Tally()
         light_steps = self._warm_up(core, workload)
-        run = InProcessLevel(core, workload, self._encode, self._plan, load.max_connections)
-        total = self._plan.requests or (len(workload.rows) if load.speedup else math.inf)
+        run = InProcessLevel(core, workload, self._encode, plan, load.max_connections)
+        total = plan.requests or (len(workload.rows) if load.speedup else math.inf)
         with progress_bar("requests", total) as advance, old_objects_frozen():
             run.run(advance)
         for record in run.records(every_token=False):
@@ -68,12 +80,14 @@ class EngineTrials:
         refusal = tally.first_failed.error if tally.first_failed else None
         if not tally.completed:
             trial = Trial.unmeasured(settings, Outcome.REFUSED, refusal or "", load, simulated=simulated)
-            return structs.replace(trial, failed=tally.count, failures=dict(tally.failures), engine=core.info)
+            return structs.replace(
+                trial, failed=tally.count, failures=dict(tally.failures), engine=core.info
+            ), None
         audit = Audit(connection_limit=load.max_connections if run.lacked_connections else None)
-        level = summarize_level(self._plan, tally, run.records(), audit, self._slo, simulated=simulated)
+        level = summarize_level(plan, tally, run.records(), audit, self._slo, simulated=simulated)
         finding = _diagnose(core.info, light_steps + run.steps, run.thinning, level)
         more = {"error": refusal, "engine": core.info, "output_tokens_per_s_range": self._range(level, tally)}
-        return Trial.of(level, settings, finding, **more)
+        return Trial.of(level, settings, finding, **more), longer_plan(load, plan, level, tally)
 
     def _workload(self, info: EngineInfo) -> Workload:
         # A simulated CPU gets the short requests that a real one does.
@@ -81,7 +95,7 @@ class EngineTrials:
         target = Target(
             base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info
         )
-        return Workload(self._load, target, self._load.seed or 0, dataset=self._dataset)
+        return Workload(self._load, target, self._load.seed or 0, dataset=self._dataset, is_cache_empty=True)
 
     def _encode(self, job: Job) -> list[int]:
         if isinstance(job.prompt, list):

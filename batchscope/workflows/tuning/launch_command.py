@@ -1,10 +1,12 @@
 """A user's command for starting their server, with places for a trial's values."""
 
 import difflib
+import os
 import re
 import shlex
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from batchscope.errors import InputError
@@ -13,6 +15,7 @@ from batchscope.records.tune import KNOBS, Grid
 PORT = "port"
 _NAMES = (*KNOBS, PORT)
 _PLACE = re.compile(r"(?<!\$)\{([A-Za-z][\w-]*)\}")  # JSON's braces hold quotes, so they never match
+_READ_SUFFIXES = (".sh", ".bash", ".py", ".yaml", ".yml", ".json", ".toml", ".pbtxt", ".env", ".gguf")
 _SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|\d?>>?.*|<|&>.*")
 
 
@@ -31,7 +34,7 @@ class LaunchCommand:
         program, places = command.words[0], command.places
         if syntax := next(filter(_SHELL_SYNTAX.fullmatch, command.words), None):
             raise InputError(
-                f"--launch runs no shell, so {syntax!r} would be an argument. Put it in a script."
+                f"--launch runs no shell, so {syntax[:2]!r} would be an argument. Put it in a script."
             )
         if re.match(r"\w+=", program):
             raise InputError("--launch runs no shell. To set a variable, begin the command with `env`.")
@@ -53,6 +56,18 @@ class LaunchCommand:
     @property
     def places(self) -> set[str]:
         return {name for word in self.words for name in _PLACE.findall(word)}
+
+    @property
+    def own_words(self) -> list[str]:
+        """Without the places."""
+        return [_PLACE.sub(" ", word) for word in self.words]
+
+    @property
+    def files(self) -> list[Path]:
+        """The scripts and settings that it names. Other files may be ones that the server writes."""
+        names = [shutil.which(self.words[0]) or "", *(word.rpartition("=")[2] for word in self.words[1:])]
+        paths = (Path(name) for name in names if os.path.isfile(name))  # noqa: PTH113 - Path's raises on a long name
+        return [path for path in paths if path.suffix in _READ_SUFFIXES or os.access(path, os.X_OK)]
 
     def filled(self, values: dict[str, object]) -> list[str]:
         return [_PLACE.sub(lambda found: str(values[found[1]]), word) for word in self.words]

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,10 +25,10 @@ from batchscope.workflows.session import AllRefused
 from batchscope.workflows.sweep import sweep
 from batchscope.workflows.tuning import process_group
 from batchscope.workflows.tuning.launch_command import PORT, LaunchCommand
+from batchscope.workflows.tuning.server_output import ServerOutput, secrets_of
 
 _POLL_S = 0.2
 _HEALTH_PATHS = ("/health", "/v2/health/ready", "/v1/models")
-_TAIL_BYTES = 1 << 16
 _MOST_QUOTED = 300
 _NO_MEMORY = re.compile(
     r"out ?of ?memory|No room for a KV pool|No available memory|not enough (gpu )?memory|failed to allocate|"
@@ -46,25 +47,38 @@ class LaunchedTrials:
         self._command, self._load, self._folder, self._timeout_s = command, load, folder, timeout_s
 
     def run(self, settings: Tuned) -> Trial:
-        port = None if self._load.url else _free_port()
-        load = structs.replace(self._load, url=self._load.url or f"http://127.0.0.1:{port}")
+        return self._run(settings, self._load, self._folder)
+
+    def repeat(self, earlier: Trial) -> Trial:
+        with tempfile.TemporaryDirectory() as scratch:
+            return self._run(
+                earlier.settings, structs.replace(self._load, requests=earlier.sent), Path(scratch)
+            )
+
+    def _run(self, settings: Tuned, load: LoadSettings, within: Path) -> Trial:
+        port = None if load.url else _free_port()
+        load = structs.replace(load, url=load.url or f"http://127.0.0.1:{port}")
         assert load.url
         address = Address.of(split_url(load.url)[0], load)
         if _is_listening(address):
             raise InputError(
                 f"Something already listens at {address.url}. Stop it: each trial starts its own."
             )
-        folder = stored.unused(self._folder / "-".join(["trial", *map(str, settings.given.values())]))
+        folder = stored.unused(within / "-".join(["trial", *map(str, settings.given.values())]))
         folder.mkdir()
         log_path = folder / "server.log"
+        output = ServerOutput(log_path, secrets_of(self._command.own_words, address.secrets))
         try:
-            with _running(self._command.filled(settings.given | {PORT: port}), log_path, address) as server:
+            with (
+                output.recording() as descriptor,
+                _running(self._command.filled(settings.given | {PORT: port}), descriptor, address) as server,
+            ):
                 self._wait_for_health(server, address, load)
                 if load.server_log is None and read_input_file(log_path).logs:
                     load = structs.replace(load, server_log=str(log_path))
                 analysis = sweep(Scenario(load=load), folder / "run", is_trial=True).analysis
         except (ServerError, AllRefused) as error:
-            outcome, reason = _explain(error, log_path, address)
+            outcome, reason = _explain(error, output)
             trial = Trial.unmeasured(settings, outcome, reason, load, simulated=False)
             return structs.replace(trial, folder=folder.name)
         assert analysis.levels
@@ -86,12 +100,16 @@ class LaunchedTrials:
 
 
 @contextlib.contextmanager
-def _running(words: list[str], log_path: Path, address: Address) -> Iterator["subprocess.Popen[bytes]"]:
+def _running(words: list[str], output: int, address: Address) -> Iterator["subprocess.Popen[bytes]"]:
     """In a process group of its own, so that its workers end with it, and Ctrl-C reaches us first."""
-    with log_path.open("wb") as log, termination_as_interrupt():
+    with termination_as_interrupt():
         try:
             server = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
             )
         except OSError as error:
             raise InputError(f"--launch cannot run {words[0]}: {error.strerror}.") from error
@@ -136,14 +154,12 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _explain(error: Exception, log_path: Path, address: Address) -> tuple[Outcome, str]:
+def _explain(error: Exception, output: ServerOutput) -> tuple[Outcome, str]:
     if isinstance(error, AllRefused):
         return Outcome.REFUSED, str(error)
-    with log_path.open("rb") as log:
-        log.seek(max(0, log_path.stat().st_size - _TAIL_BYTES))
-        lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+    lines = [part.strip() for line in list(output.last_lines) for part in line.splitlines() if part.strip()]
     errors = (line for line in reversed(lines) if not _HARMLESS.search(line[:_LEVEL_CHARACTERS]))
     if found := next(filter(_NO_MEMORY.search, errors), None):
-        return Outcome.DOES_NOT_FIT, address.redact(found)[:_MOST_QUOTED]
-    last = f" Its log ends: {address.redact(lines[-1])[:_MOST_QUOTED]}" if lines else ""
+        return Outcome.DOES_NOT_FIT, output.secrets.hide(found)[:_MOST_QUOTED]
+    last = f" Its log ends: {output.secrets.hide(lines[-1])[:_MOST_QUOTED]}" if lines else ""
     return Outcome.FAILED, f"{error}{last}"

@@ -17,6 +17,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.tune import KNOBS, Grid, Tuned
 from batchscope.terminal import notify
 from batchscope.workflows.plans import LEAST_GAP_S
+from batchscope.workflows.sameness import Fingerprints, digest, of_files
 from batchscope.workflows.scenario import Flags, flag_of, settle, with_flags
 from batchscope.workflows.search import describe_load
 from batchscope.workflows.tuning.launch_command import LaunchCommand
@@ -63,8 +64,22 @@ class TuneRequest:
     def fingerprint(self, profile: object) -> str:
         """A digest, since a command or a header may hold a key. The lists are left out, so they may grow."""
         engine = self.engine and structs.replace(self.engine, **dict.fromkeys(KNOBS))
-        parts = [self.load, engine, self.command, profile, self.dataset and self.dataset.rows]
+        load = msgspec.to_builtins(self.load)
+        if not self.load.reuse_prompts:  # stored digests are of settings without this key
+            del load["reuse_prompts"]
+        parts = [load, engine, self.command, profile, self.dataset and self.dataset.rows]
         return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
+
+    def fingerprints(self, profile: object) -> Fingerprints:
+        """The same in parts, so that a difference can be named."""
+        stated = msgspec.to_builtins(self.load) | (msgspec.to_builtins(self.engine) or {})
+        found = {flag_of(key): digest(x, is_secret=True) for key, x in stated.items() if key not in KNOBS}
+        found["the dataset"] = digest(self.dataset and self.dataset.rows)
+        found["the profile or the model"] = digest(profile)
+        found["the launch command"] = digest(self.command, is_secret=True)
+        return found | of_files(
+            self.command.files if self.command else self.engine.files if self.engine else []
+        )
 
 
 def settle_tune(

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -12,7 +13,7 @@ from batchscope.analysis.tuning.config_lines import config_lines
 from batchscope.analysis.tuning.effects import knob_effects
 from batchscope.analysis.tuning.render import describe_settings
 from batchscope.engine.build import LoadedModel, choose_device
-from batchscope.errors import InputError, describe
+from batchscope.errors import InputError, ServerError, describe
 from batchscope.loadgen.secrecy import without_secrets
 from batchscope.records import stored
 from batchscope.records.choices import Device
@@ -30,11 +31,13 @@ from batchscope.records.tune import (
 )
 from batchscope.terminal import notify
 from batchscope.workflows.environment import describe_environment
+from batchscope.workflows.sameness import Timing, describe_difference
 from batchscope.workflows.tuning.engine_trials import EngineTrials
 from batchscope.workflows.tuning.launched_trials import LaunchedTrials
 from batchscope.workflows.tuning.request import TuneRequest
 
 _VERIFIED_TRIALS = 3
+_CHECKS = 2
 
 
 def tune(
@@ -48,14 +51,17 @@ def tune(
     profile = model and model.profile
     real = _real_engine(request, model) if verify and model else None
     manifest = _manifest(request, profile or (model and model.checkpoint.name))
-    folder = TuneFolder.open(out, manifest)
+    folder = TuneFolder.open(out, partial(_difference, manifest))
     with _claiming(folder, manifest):
+        runner: EngineTrials | LaunchedTrials
         if model and request.engine:
-            run = EngineTrials(model, request.engine, request.load, request.dataset).run
+            runner = EngineTrials(model, request.engine, request.load, request.dataset)
         else:
             assert request.command
-            run = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s).run
-        trials = _run_all(request, request.trials, run, folder, folder.trials_path)
+            runner = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s)
+        if not profile:  # which says all that a simulated trial depends on
+            _check_unchanged(request, runner.repeat, folder)
+        trials = _run_all(request, request.trials, runner.run, folder, folder.trials_path)
         verified = _verify(request, trials, real, folder) if real else []
 
     pick = choice.recommend([each.measured for each in verified] or trials, request.load.slo)
@@ -81,7 +87,7 @@ def tune(
 @contextlib.contextmanager
 def _claiming(folder: TuneFolder, manifest: TuneManifest) -> Iterator[None]:
     with stored.locked(folder.path):
-        folder.begin(manifest)
+        folder.begin(manifest, partial(_difference, manifest))
         try:
             yield
         except BaseException:
@@ -99,10 +105,39 @@ def _manifest(request: TuneRequest, subject: object) -> TuneManifest:
         format_version=TUNE_VERSION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         fingerprint=request.fingerprint(subject),
+        fingerprints=request.fingerprints(subject),
         load=without_secrets(request.load),
         engine=request.engine,
         environment=describe_environment(),
     )
+
+
+def _difference(now: TuneManifest, earlier: TuneManifest) -> str | None:
+    if earlier.load.rate and not earlier.fingerprints:
+        return "its open loop is from a release that did not look for overload"
+    unnamed = (
+        "its load, engine, profile or command differs" if now.fingerprint != earlier.fingerprint else None
+    )
+    return describe_difference(earlier.fingerprints, now.fingerprints) or unnamed
+
+
+def _check_unchanged(request: TuneRequest, repeat: Callable[[Trial], Trial], folder: TuneFolder) -> None:
+    """Before new trials join stored ones, the quickest of those runs again. One slow try may be chance."""
+    done = [trial for trial in folder.read_trials() if trial.is_final]
+    ran = [trial for trial in done if trial.outcome is Outcome.RAN]
+    if not ran or set(request.trials) <= {trial.settings for trial in done}:
+        return
+    earlier = max(ran, key=lambda trial: trial.output_tokens_per_s)
+    at = describe_settings(
+        earlier.settings, list(earlier.settings.given if request.command else request.grid)
+    )
+    notify(f"Checking that the server has not changed, at {at}.")
+    for _ in range(_CHECKS):
+        if (again := repeat(earlier)).outcome is not Outcome.RAN:
+            raise ServerError(f"At {at}, which ran before: {again.error}")
+        if not (change := Timing.of_level(earlier).describe_change(Timing.of_level(again))):
+            return
+    raise InputError(f"{folder.path} holds a tune of another server: at {at}, {change}. Give a new --out.")
 
 
 def _run_all(

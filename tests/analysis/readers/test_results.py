@@ -164,13 +164,13 @@ def vllm_lines(start_s, running, waiting):
     ]
 
 
-@pytest.mark.parametrize(("offset_s", "is_lined_up"), [(0, True), (7200, False)])
-def test_a_log_is_judged_during_the_top_level_if_the_clocks_agree(save, offset_s, is_lined_up):
+@pytest.mark.parametrize(("offset_s", "is_utc"), [(0, True), (7200, False)])
+def test_a_log_is_judged_during_the_top_level_in_any_time_zone(save, offset_s, is_utc):
     start_s = analyze([AIPERF]).levels[-1].start_s + offset_s
     log = save("server.log", *vllm_lines(start_s - 30, 1, 0), *vllm_lines(start_s + 0.01, 4, 12))
     finding = analyze([AIPERF, log]).findings[0]
-    assert (finding.cause, "at concurrency 16" in finding.basis) == ("kv_pool_exhausted", is_lined_up)
-    assert any("do not line up" in line for line in finding.evidence) is not is_lined_up
+    assert (finding.cause, "at concurrency 16" in finding.basis) == ("kv_pool_exhausted", True)
+    assert any("2:00:00 ahead of UTC" in line for line in finding.evidence) is not is_utc
 
 
 def test_vllms_appended_runs_make_a_curve(save):
