@@ -10,7 +10,8 @@ from batchscope.records.load import Stats
 SLICES = 8
 _STUDENT_T = 2.365  # two-sided 95%, for SLICES - 1 degrees of freedom
 _Z95 = 1.96
-_PERCENTILES = (50, 90, 99)
+_SHARES = np.array([0.5, 0.9, 0.99])
+_MOST_RANK_ERROR = 0.25  # of the share above a percentile. Waves make slices differ by more than runs do
 _LEAST_MS, _BIN_RATIO, _BINS = 1e-3, 1.0005, 50_000  # up to 20 hours
 
 
@@ -24,18 +25,18 @@ def describe(values: Floats) -> Stats:
     """`values` are in the order of time."""
     if not values.size:
         return Stats()
-    percentiles = np.percentile(values, _PERCENTILES)
+    percentiles = np.quantile(values, _SHARES)
     figures = [round(float(x), 3) for x in (values.mean(), *percentiles)]
     if len(values) < SLICES:
         return Stats(*figures)
     parts = np.array_split(values, SLICES)
-    by_slice = np.array([(part.mean(), *np.percentile(part, _PERCENTILES)) for part in parts])
-    ci95, *by_time = (half_width(column) or 0.0 for column in by_slice.T)
+    ci95 = half_width(np.array([part.mean() for part in parts])) or 0
+    others = (np.concatenate(parts[:at] + parts[at + 1 :]) for at in range(SLICES))
+    by_time = _jackknife(np.array([np.quantile(each, _SHARES) for each in others]))
     # A percentile near the end rests on a few values, however alike the slices are.
-    shares = np.array(_PERCENTILES) / 100
-    errors = _Z95 * np.sqrt(shares * (1 - shares) / len(values))
-    lows = np.quantile(values, np.clip(shares - errors, 0, 1), method="lower")
-    highs = np.quantile(values, np.clip(shares + errors, 0, 1), method="higher")
+    errors = _Z95 * np.sqrt(_SHARES * (1 - _SHARES) / len(values))
+    lows = np.quantile(values, np.clip(_SHARES - errors, 0, 1), method="lower")
+    highs = np.quantile(values, np.clip(_SHARES + errors, 0, 1), method="higher")
     by_rank = np.maximum(percentiles - lows, highs - percentiles)
     return Stats(*figures, *(round(float(x), 3) for x in (ci95, *np.maximum(by_time, by_rank))))
 
@@ -63,14 +64,38 @@ class Histogram:
     def describe(self) -> Stats:
         if not self._counts.any():
             return Stats()
-        figures = [round(x, 3) for x in _figures(self._counts.sum(axis=0), self._sums.sum(axis=0))]
-        if not self._counts.any(axis=1).all():
+        counts, sums = self._counts.sum(axis=0), self._sums.sum(axis=0)
+        percentiles = _quantiles(counts, sums, _SHARES)
+        figures = [round(float(x), 3) for x in (sums.sum() / counts.sum(), *percentiles)]
+        sizes = self._counts.sum(axis=1)
+        if not sizes.all():
             return Stats(*figures)
-        by_slice = np.array(list(map(_figures, self._counts, self._sums)))
-        return Stats(*figures, *map(half_width, by_slice.T))
+        others = zip(counts - self._counts, sums - self._sums, strict=True)
+        by_time = _jackknife(np.array([_quantiles(*each, _SHARES) for each in others]))
+        # Between two kinds of step a percentile jumps, when their shares move a little.
+        below = self._counts.cumsum(axis=1)[:, _bins(counts, _SHARES)] / sizes[:, None]
+        errors = np.minimum(_half_widths(below), _MOST_RANK_ERROR * (1 - _SHARES))
+        lows, highs = (_quantiles(counts, sums, _SHARES + sign * errors) for sign in (-1, 1))
+        widths = np.max([by_time, percentiles - lows, highs - percentiles], axis=0)
+        return Stats(
+            *figures,
+            *(round(float(x), 3) for x in (half_width(self._sums.sum(axis=1) / sizes) or 0, *widths)),
+        )
 
 
-def _figures(counts: Floats, sums: Floats) -> list[float]:
-    """A histogram's mean and percentiles."""
-    bins = np.searchsorted(counts.cumsum(), counts.sum() * np.array(_PERCENTILES) / 100)
-    return [float(sums.sum() / counts.sum()), *(sums[bins] / counts[bins]).tolist()]
+def _half_widths(by_slice: Floats) -> Floats:
+    return np.array([half_width(column) or 0.0 for column in by_slice.T])
+
+
+def _jackknife(without_each_slice: Floats) -> Floats:
+    """A slice's own p99 says little, as it may hold no stall or many. Leaving it out shows what it adds."""
+    return (SLICES - 1) * _half_widths(without_each_slice)
+
+
+def _bins(counts: Floats, shares: Floats) -> np.typing.NDArray[np.intp]:
+    return np.searchsorted(counts.cumsum(), counts.sum() * shares)
+
+
+def _quantiles(counts: Floats, sums: Floats, shares: Floats) -> Floats:
+    bins = _bins(counts, shares)
+    return sums[bins] / counts[bins]

@@ -8,6 +8,7 @@ from batchscope.analysis.backlog import Backlog, judge_backlog
 from batchscope.analysis.tally import Tally
 from batchscope.records.load import Level, Plan
 from batchscope.records.settings import MOST_CLIENTS, LoadSettings
+from batchscope.records.slo import Slo
 from batchscope.terminal import notify
 from batchscope.workflows import search
 
@@ -44,9 +45,21 @@ def longer_plan(load: LoadSettings, plan: Plan, level: Level, tally: Tally) -> P
     backlog, seconds = judge_backlog(tally.columns(), plan.rate), plan.requests / plan.rate
     served_s = ((level.latency_ms.mean or 0) - (level.ttft_ms.mean or 0)) / 1e3
     is_long = seconds >= min(max(_LONG_ENOUGH_S, _LONG_ENOUGH_LATENCIES * served_s), _LONGEST_S)
-    if backlog in (Backlog.STEADY, Backlog.DIVERGING) or is_long:
+    is_lost = backlog.grows and seconds >= _LONGER * _OPEN_LOOP_S and _mostly_misses(level, load.slo)
+    if backlog in (Backlog.STEADY, Backlog.DIVERGING) or is_long or is_lost:
         return None
     return structs.replace(plan, requests=_LONGER * plan.requests)
+
+
+def _mostly_misses(level: Level, stated: str | None) -> bool:
+    """Wherever it might settle, it would miss the SLO there too."""
+    slo = Slo.parse(stated) if stated else Slo()
+    pairs = (
+        (level.ttft_ms.p50, slo.ttft_ms),
+        (level.itl_ms.mean, slo.itl_ms),
+        (level.latency_ms.p50, slo.latency_ms),
+    )
+    return any(usual_ms and bound_ms and usual_ms > bound_ms for usual_ms, bound_ms in pairs)
 
 
 def confirming_plan(plan: Plan, earlier: Level) -> Plan:
