@@ -18,6 +18,7 @@ from batchscope.records.choices import (
     Search,
     WireProtocol,
 )
+from batchscope.records.slo import Slo
 
 Positive = Annotated[int, Meta(ge=1, le=2**40)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -105,6 +106,10 @@ class LoadSettings(Struct, frozen=True, kw_only=True):
     max_connections: Positive | None = None
     driver: DriverKind = DriverKind.ASYNCIO
     processes: Annotated[int, Meta(ge=1, le=1024)] | None = None
+
+    @property
+    def objective(self) -> Slo | None:
+        return Slo.parse(self.slo) if self.slo else None
 
 
 class Scenario(Struct, frozen=True, kw_only=True):

@@ -144,7 +144,8 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
             findings, "levels are still to come: `diagnose sweep --resume` runs them"
         )
     findings = with_notes(with_hangs(findings, finished), unmatched)
-    found = search.conclude(manifest.load.search, finished) if manifest.load.search and finished else None
+    kind, slo = manifest.load.search, manifest.load.objective or Slo()
+    found = search.conclude(kind, finished, slo) if kind and finished else None
     return Analysis(findings, levels, files, found, logs=logs)
 
 
@@ -162,7 +163,7 @@ def _read_unfinished(run: RunFolder, manifest: Manifest, finished: list[Level]) 
     return Unfinished.of(
         plan,
         lambda: (record for record in run.iter_requests() if record.level == index),
-        Slo.parse(load.slo) if load.slo else None,
+        load.objective,
         simulated=manifest.simulated,
     )
 

@@ -29,7 +29,7 @@ def next_value(load: LoadSettings, done: list[Level]) -> float | None:
     if not done:
         return min(stated, default=1)
     most = max(stated) if len(stated) > 1 else max((_MOST_SEARCHED, *stated))
-    return search.next_load(load.search, done, min(most, MOST_CLIENTS))
+    return search.next_load(load.search, done, min(most, MOST_CLIENTS), load.objective or Slo())
 
 
 def longer_plan(load: LoadSettings, plan: Plan, level: Level, tally: Tally) -> Plan | None:
@@ -45,15 +45,16 @@ def longer_plan(load: LoadSettings, plan: Plan, level: Level, tally: Tally) -> P
     backlog, seconds = judge_backlog(tally.columns(), plan.rate), plan.requests / plan.rate
     served_s = ((level.latency_ms.mean or 0) - (level.ttft_ms.mean or 0)) / 1e3
     is_long = seconds >= min(max(_LONG_ENOUGH_S, _LONG_ENOUGH_LATENCIES * served_s), _LONGEST_S)
-    is_lost = backlog.grows and seconds >= _LONGER * _OPEN_LOOP_S and _mostly_misses(level, load.slo)
+    is_lost = (
+        backlog.grows and seconds >= _LONGER * _OPEN_LOOP_S and _mostly_misses(level, load.objective or Slo())
+    )
     if backlog in (Backlog.STEADY, Backlog.DIVERGING) or is_long or is_lost:
         return None
     return structs.replace(plan, requests=_LONGER * plan.requests)
 
 
-def _mostly_misses(level: Level, stated: str | None) -> bool:
+def _mostly_misses(level: Level, slo: Slo) -> bool:
     """Wherever it might settle, it would miss the SLO there too."""
-    slo = Slo.parse(stated) if stated else Slo()
     pairs = (
         (level.ttft_ms.p50, slo.ttft_ms),
         (level.itl_ms.mean, slo.itl_ms),
@@ -62,10 +63,11 @@ def _mostly_misses(level: Level, stated: str | None) -> bool:
     return any(usual_ms and bound_ms and usual_ms > bound_ms for usual_ms, bound_ms in pairs)
 
 
-def confirming_plan(plan: Plan, earlier: Level) -> Plan:
-    """For a load that a search measures a second time."""
-    requests = plan.requests and max(_LONGER * plan.requests, 2 * earlier.sent)
-    return structs.replace(plan, requests=requests, duration_s=plan.duration_s and _LONGER * plan.duration_s)
+def confirming_plan(load: LoadSettings, plan: Plan, earlier: Level) -> Plan:
+    """For a load that a search measures a second time. A queue near its limit wanders for minutes."""
+    times = _LONGER**2 if plan.rate and not (load.requests or load.duration_s) else _LONGER
+    requests = plan.requests and max(times * plan.requests, 2 * earlier.sent)
+    return structs.replace(plan, requests=requests, duration_s=plan.duration_s and times * plan.duration_s)
 
 
 def repeating_plan(level: Level, first_row: int) -> Plan:

@@ -12,7 +12,6 @@ from batchscope.loadgen.address import is_loopback, parse_url, variables_of
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
 from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
-from batchscope.records.slo import Slo
 from batchscope.records.validation import read_yaml, validated
 from batchscope.terminal import notify
 from batchscope.workflows.shipped import find_scenario
@@ -140,7 +139,7 @@ def _check_together(load: LoadSettings) -> None:
     for flag, url in (("--url", load.url), ("--metrics-url", load.metrics_url)):
         if url:
             parse_url(url, flag)
-    slo = Slo.parse(load.slo) if load.slo else None
+    slo = load.objective
     kinds = [flag_of(key) for key in LEVEL_KEYS if getattr(load, key)]
     for is_wrong, message in (
         (len(kinds) > 1, f"Give only one of {' and '.join(kinds)}. --max-connections bounds an open loop."),

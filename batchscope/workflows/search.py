@@ -5,6 +5,7 @@ from msgspec import Struct
 from batchscope.analysis.curve import is_flat, load_of
 from batchscope.records.choices import Search
 from batchscope.records.load import Level
+from batchscope.records.slo import Slo
 
 _KNEE_SHARE = 0.9  # of the best throughput
 _CLOSE_ENOUGH = 1.1
@@ -14,7 +15,7 @@ _NEAR_MISS = 0.5  # of the requests kept the SLO
 
 
 class Interval(Struct, frozen=True):
-    """The most load that met the SLO, and the least that missed it."""
+    """The most load that clearly met the SLO, and the least that clearly missed it."""
 
     low: float | None
     high: float | None
@@ -35,7 +36,7 @@ def _amount(level: Level) -> float:
     return load_of(level).amount
 
 
-def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
+def next_load(kind: Search, levels: list[Level], most: float, slo: Slo) -> float | None:
     """None when the search is over."""
     wanted = _wanted_load(kind, levels, most) if len(levels) < _MOST_LEVELS else None
     # An invalid level does not narrow the search, which would ask for it again and again.
@@ -46,7 +47,30 @@ def next_load(kind: Search, levels: list[Level], most: float) -> float | None:
     # A short level can pass or miss by luck, so those on either side of the answer run again, longer.
     low, high, _ = _bracket(kind, levels)
     near = high if low and high and high.goodput and high.goodput.share >= _NEAR_MISS else None
-    return next((_amount(x) for x in (low, near) if x and not _is_repeated(x, levels)), None)
+    if unconfirmed := next((x for x in (low, near) if x and not _is_repeated(x, levels)), None):
+        return _amount(unconfirmed)
+    # An answer that is met only narrowly needs a load below it that is met clearly.
+    if low is None or (_interval(levels, slo).low or 0) >= _amount(low) / _CLOSE_ENOUGH**2:
+        return None
+    lower = round(_amount(low) / _CLOSE_ENOUGH, 2 if low.rate or low.speedup else None)
+    return None if not lower or lower in map(_amount, levels) else lower
+
+
+def _interval(levels: list[Level], slo: Slo) -> Interval:
+    """Only a level whose share is clear of the SLO's, by its own 95% interval, bounds the limit."""
+    low = _bracket(Search.SLO, levels)[0]
+    answer, met, missed = _amount(low) if low else 0, [], []
+    for level in _usable(levels):
+        if goodput := level.goodput:
+            is_clear = goodput.share == 1 or abs(goodput.share - slo.share) > (goodput.share_ci95 or 0)
+            met += [_amount(level)] * (is_clear and _amount(level) <= answer)
+            missed += [_amount(level)] * (is_clear and not goodput.meets_slo)
+    return Interval(max(met, default=None), min(missed, default=None))
+
+
+def _usable(levels: list[Level]) -> list[Level]:
+    """By rising load. Of one that ran twice, the later stands."""
+    return sorted({_amount(level): level for level in levels if level.valid}.values(), key=_amount)
 
 
 def _is_repeated(level: Level, levels: list[Level]) -> bool:
@@ -71,10 +95,11 @@ def _wanted_load(kind: Search, levels: list[Level], most: float) -> float | None
     return None if is_close else int(middle) if is_whole else round(middle, 4)
 
 
-def conclude(kind: Search, levels: list[Level]) -> Found:
+def conclude(kind: Search, levels: list[Level], slo: Slo) -> Found:
     low, high, is_bounded = _bracket(kind, levels)
     level = high if kind is Search.KNEE and is_bounded else low
     is_confirmed = level is not None and _is_repeated(level, [each for each in levels if each.valid])
+    interval = _interval(levels, slo) if kind is Search.SLO else None
     if level is None:
         summary = "No level met the SLO." if kind is Search.SLO else "No level could be used."
     else:
@@ -90,13 +115,14 @@ def conclude(kind: Search, levels: list[Level]) -> Found:
             summary += (
                 " A longer level confirmed it." if is_confirmed else " No longer level has confirmed it."
             )
-            summary += f" The limit lies between {_amount(level):g} and {_amount(high):g}." if high else ""
+            if interval and interval.low and interval.high:
+                summary += f" The limit lies between {interval.low:g} and {interval.high:g}."
     return Found(
         search=kind,
         level=None if level is None else levels.index(level),
         concurrency=level.concurrency if level else None,
         rate=level.rate if level else None,
-        interval=Interval(*(_amount(x) if x else None for x in (low, high))) if kind is Search.SLO else None,
+        interval=interval,
         is_confirmed=is_confirmed,
         is_bounded=is_bounded,
         summary=summary + " (Simulated.)" * levels[0].simulated,
@@ -111,9 +137,7 @@ def describe_load(concurrency: int | None, rate: float | None, speedup: float | 
 
 def _bracket(kind: Search, levels: list[Level]) -> tuple[Level | None, Level | None, bool]:
     """The levels on either side of the answer, and whether the load has been raised past it."""
-    usable = sorted(
-        {_amount(level): level for level in levels if level.valid}.values(), key=_amount
-    )  # the later stands
+    usable = _usable(levels)
     if kind is Search.SLO:
         past = [level for level in usable if not (level.goodput and level.goodput.meets_slo)]
         is_bounded = bool(past)

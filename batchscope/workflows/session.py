@@ -23,7 +23,6 @@ from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Audit, Failure, Level, Plan
 from batchscope.records.run_folder import FORMAT_VERSION, Manifest, RunFolder
 from batchscope.records.settings import LoadSettings, Scenario
-from batchscope.records.slo import Slo
 from batchscope.terminal import notify
 from batchscope.workflows.environment import describe_environment
 from batchscope.workflows.resume import fingerprints_of, resumed_manifest
@@ -61,7 +60,7 @@ def open_session(scenario: Scenario, run: RunFolder) -> Iterator["Session"]:
 class Session:
     def __init__(self, stack: contextlib.ExitStack, scenario: Scenario, run: RunFolder) -> None:
         self.run, self.load = run, scenario.load
-        load, self._slo = self.load, Slo.parse(self.load.slo) if self.load.slo else None
+        load, self._slo = self.load, self.load.objective
         if load.url:
             self._url = load.url
             if variables := variables_of(load):

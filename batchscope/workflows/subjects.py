@@ -14,8 +14,6 @@ from batchscope.errors import InputError
 from batchscope.loadgen.address import shown_name
 from batchscope.records.imported import ImportedRun
 from batchscope.records.run_folder import RunFolder
-from batchscope.records.settings import LoadSettings
-from batchscope.records.slo import Slo
 from batchscope.records.tune import TuneFolder
 from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude, imported_curves
 
@@ -102,10 +100,6 @@ def _name(names: Sequence[str | Path]) -> str:
     return ", ".join(short) if len(short) <= _MOST_NAMED else f"{short[0]} and {len(short) - 1:,} more"
 
 
-def _slo(load: LoadSettings) -> Slo | None:
-    return Slo.parse(load.slo) if load.slo else None
-
-
 def _with_run(subject: Subject, run: RunFolder, analysis: Analysis) -> Subject:
     manifest = run.read_manifest()
     fixed = RunFolder(run.path.absolute())  # a notebook may change its folder before it asks for a frame
@@ -115,7 +109,7 @@ def _with_run(subject: Subject, run: RunFolder, analysis: Analysis) -> Subject:
         subject,
         caption=". ".join(filter(None, [manifest.description.rstrip("."), manifest.caption])),
         curves={subject.name: analysis.levels} if analysis.levels else {},
-        slo=_slo(manifest.load),
+        slo=manifest.load.objective,
         load_settings=settings.of_load(manifest.load),
         server_settings=settings.of_engine(manifest.engine, manifest.engine_info)
         if manifest.engine_info
@@ -168,5 +162,5 @@ def _with_tune(subject: Subject | None, folder: TuneFolder) -> Subject:
         )
     inputs = [*subject.inputs, f"the tune folder {folder.path}, made {manifest.created}"]
     return replace(
-        subject, tune=structs.replace(result, trials=trials), tune_slo=_slo(manifest.load), inputs=inputs
+        subject, tune=structs.replace(result, trials=trials), tune_slo=manifest.load.objective, inputs=inputs
     )

@@ -85,7 +85,7 @@ class Levels:
         on_cpu = info is not None and info.device is Device.CPU
         plan = plan_level(load, len(self._done), value, replays=bool(load.speedup), on_cpu=on_cpu)
         if load.search and (earlier := [x for x in self._done if load_of(x).amount == value]):
-            plan = confirming_plan(plan, earlier[-1])
+            plan = confirming_plan(load, plan, earlier[-1])
         return structs.replace(plan, first_row=sum(level.sent for level in self._done))
 
     def _prepared(self, plan: Plan) -> Plan:

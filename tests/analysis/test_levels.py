@@ -190,8 +190,8 @@ def test_a_search_finds_a_server_of_twenty_slots(kind, first, most, least_found,
     levels, clients = [], first
     while clients:
         levels.append(closed_loop(int(clients), slots=20, slo="ttft=200ms,share=100%", tokens=40))
-        clients = search.next_load(kind, levels, most)
-    found = search.conclude(kind, levels)
+        clients = search.next_load(kind, levels, most, Slo())
+    found = search.conclude(kind, levels, Slo())
     assert (least_found <= found.concurrency <= most_found, found.is_bounded) == (True, is_bounded), found
     loads = [level.concurrency for level in levels]
     assert len(loads) < 14 and len(loads) - len(set(loads)) <= 2 * (kind is Search.SLO)
@@ -205,20 +205,22 @@ def test_a_search_gives_up_an_answer_that_the_longer_level_does_not_bear_out():
     while clients:
         is_longer = clients in [level.concurrency for level in levels]
         levels.append(closed_loop(int(clients), slots=17 if is_longer else 20, slo="ttft=60ms", tokens=40))
-        clients = search.next_load(Search.SLO, levels, 4096)
-    found = search.conclude(Search.SLO, levels)
+        clients = search.next_load(Search.SLO, levels, 4096, Slo())
+    found = search.conclude(Search.SLO, levels, Slo())
     assert (found.is_confirmed, found.interval.low <= 17 < found.interval.high <= 18) == (True, True)
 
 
 def test_an_slo_that_nothing_meets():
     levels = [closed_loop(1, slo="ttft=1ms")]
-    assert search.next_load(Search.SLO, levels, 100) is None
-    assert search.conclude(Search.SLO, levels).summary == "No level met the SLO."
+    assert search.next_load(Search.SLO, levels, 100, Slo()) is None
+    assert search.conclude(Search.SLO, levels, Slo()).summary == "No level met the SLO."
 
 
 def test_a_search_does_not_ask_again_for_a_level_that_was_invalid():
     levels = [
         closed_loop(clients, slots=20, slo="ttft=200ms,share=100%", tokens=40) for clients in (16, 32, 24)
     ]
-    assert search.next_load(Search.SLO, levels[:2], 100) == 24
-    assert search.next_load(Search.SLO, [*levels[:2], structs.replace(levels[2], valid=False)], 100) == 16
+    assert search.next_load(Search.SLO, levels[:2], 100, Slo()) == 24
+    assert (
+        search.next_load(Search.SLO, [*levels[:2], structs.replace(levels[2], valid=False)], 100, Slo()) == 16
+    )

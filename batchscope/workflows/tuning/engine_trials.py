@@ -25,7 +25,6 @@ from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iter
 from batchscope.records.load import Audit, Level, Plan
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import EngineSettings, LoadSettings
-from batchscope.records.slo import Slo
 from batchscope.records.tune import Outcome, Trial, Tuned, as_trials_compare
 from batchscope.runtime import old_objects_frozen
 from batchscope.workflows.plans import longer_plan, plan_level
@@ -46,7 +45,7 @@ class EngineTrials:
         load = load if model.is_cpu else with_rounds(load)
         plan = plan_level(load, 0, value, replays=bool(load.speedup), on_cpu=model.is_cpu)
         self._plan = structs.replace(plan, stagger_s=load.stagger_s or 0.0)
-        self._slo = Slo.parse(load.slo) if load.slo else None
+        self._slo = load.objective
         self._tokenizer = tokenizer_for(model.checkpoint.folder, model.checkpoint.config.vocab_size)
 
     def run(self, settings: Tuned) -> Trial:

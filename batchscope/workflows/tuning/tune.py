@@ -18,7 +18,6 @@ from batchscope.loadgen.secrecy import without_secrets
 from batchscope.records import stored
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
-from batchscope.records.slo import Slo
 from batchscope.records.tune import (
     TUNE_VERSION,
     Outcome,
@@ -206,7 +205,7 @@ def _save(result: TuneResult, request: TuneRequest, folder: TuneFolder) -> None:
 
     folder.write_result(result)
     if any(trial.outcome is Outcome.RAN for trial in result.trials):
-        slo = Slo.parse(request.load.slo) if request.load.slo else None
+        slo = request.load.objective
         try:
             stored.write_whole(folder.plot_path, tuning.draw(result, slo, result.caption).encode("png"))
         except OSError as error:  # the result is still worth showing
