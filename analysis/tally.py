@@ -41,17 +41,23 @@ class Tally:
         self.failures: Counter[Failure] = Counter()
         self.first_failed: RequestRecord | None = None
         self.last_failed: RequestRecord | None = None
-        self.failure_streak = 0  # of the last requests to end
+        self._failure_streak = 0
         self.input_estimated = self.output_estimated = False
 
     @property
     def completed(self) -> int:
         return self.count - self.failures.total()
 
+    @property
+    def outage(self) -> int:
+        """How many of the last requests failed in a row, other than by being turned away."""
+        error = (self.last_failed and self.last_failed.error) or ""
+        return 0 if error.startswith(("HTTP 4", "gRPC INVALID_ARGUMENT")) else self._failure_streak
+
     def add(self, record: RequestRecord) -> None:
         self.count += 1
         self.resent += record.resent
-        self.failure_streak = self.failure_streak + 1 if record.failure else 0
+        self._failure_streak = self._failure_streak + 1 if record.failure else 0
         start_s, first_s, last_s, tokens = record.start_s, np.nan, np.nan, np.nan
         if record.failure:
             self.failures[record.failure] += 1

@@ -45,7 +45,11 @@ def shown_name(name: str) -> str:
     """A path or a URL as it may be printed: without credentials or a query."""
     if os.path.lexists(name):
         return name
-    return re.sub(r"(?s)(^\w+://|^)(.*@)?([^?#]*).*", r"\1\3", name, count=1)
+    # A password may hold a ? and a query an @, so all that could be of either goes.
+    scheme, rest = re.split(r"(?<=://)", name, maxsplit=1) if "://" in name else ("", name)
+    before_query = re.split("[?#]", rest)[0]
+    is_unclear = "@" in rest[len(before_query) :] and "/" not in before_query
+    return re.sub(r"(?s).*[?#@].*", "", scheme) + ("..." if is_unclear else before_query.rpartition("@")[2])
 
 
 def is_loopback(host: str) -> bool:
@@ -155,9 +159,10 @@ class Address:
         )
         return [*secrecy.with_parts([*values, self.query]), *self.body_secrets]
 
-    def redact(self, text: str, *prompts: str) -> str:
+    def redact(self, text: str, prompt: str = "") -> str:
         """For a server's own words, which may repeat what it was sent."""
-        return secrecy.Secrets([*self.secrets, *prompts]).hide_pieces(text)
+        text = secrecy.Secrets(self.secrets).hide_pieces(text, secrecy.KEY_PIECE)
+        return secrecy.Secrets([prompt]).hide_pieces(text, secrecy.PROMPT_PIECE)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,8 @@ from batchscope.records.settings import LoadSettings
 
 HIDDEN = "(hidden)"
 _SHORTEST_SECRET = 6
-_STRETCH = 8  # letters in a row that a text must share with a secret to count as a piece of it
+# The letters in a row that count as a piece. Any long prompt shares a few words with an error by chance.
+KEY_PIECE, PROMPT_PIECE = 8, 12
 _FEWEST_LETTERS = 4
 # Escaping, quoting and wrapping change the marks between letters, so only letters are compared.
 _LETTER, _MARKS = re.compile(r"[^\W_]"), re.compile(r"[\W_]+")
@@ -54,10 +55,10 @@ class Secrets:
         """Each whole secret. It is quick enough for a log."""
         return _hide(text, self._find(_MARKS.sub("", text)))
 
-    def hide_pieces(self, text: str) -> str:
+    def hide_pieces(self, text: str, size: int) -> str:
         """Pieces of them too, as an error quotes the start or the end of what it refuses."""
         letters, known = _MARKS.sub("", text), "\0".join(self._wholes)
-        stretches = ((at, at + _STRETCH) for at in range(len(letters) - _STRETCH + 1))
+        stretches = ((at, at + size) for at in range(len(letters) - size + 1))
         return _hide(text, self._find(letters) + [(a, b) for a, b in stretches if letters[a:b] in known])
 
     def _find(self, letters: str) -> list[tuple[int, int]]:

@@ -30,8 +30,12 @@ def unlike_loads(baseline: Subject, other: Subject, *, any_server: bool = False)
     keys = (
         _WORKLOAD + _STATED_LENGTHS * (not baseline.tool and not other.tool) + _BY_SERVER * (not any_server)
     )
-    differing = differing_settings([baseline, other]).items()
-    return [f"{key} is {describe(x[1])}, not {describe(x[0])}" for key, x in differing if key in keys]
+    differing = {key: x for key, x in differing_settings([baseline, other]).items() if key in keys}
+    edited = []
+    if baseline.dataset_digest and other.dataset_digest:  # which say more than the names do
+        differing.pop("dataset", None)
+        edited = ["the dataset has other requests"] * (baseline.dataset_digest != other.dataset_digest)
+    return edited + [f"{key} is {describe(x[1])}, not {describe(x[0])}" for key, x in differing.items()]
 
 
 def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:

@@ -36,6 +36,7 @@ class Subject:
     tune_slo: Slo | None = None
     logs: list[ServerLog] = field(default_factory=list)
     load_settings: Settings = field(default_factory=dict)
+    dataset_digest: str | None = None
     server_settings: Settings = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)  # a line for each file that was read

@@ -1,6 +1,7 @@
 """Where a report or a comparison goes, and in what format."""
 
 import contextlib
+import csv
 import os
 import re
 import sys
@@ -42,10 +43,19 @@ _TABLE_HEADERS = (
     rb"source,engine,line,iteration,.*,simulated",
     rb"run,load,load_unit,metric,.*,simulated,estimated",
 )
+
+
+def _is_table(head: bytes) -> bool:
+    """With one of our headers, and no row of another width. The head may end in mid-row."""
+    rows = csv.reader(head.decode(errors="replace").split("\n")[:-1])
+    has_header = re.match(b"(%b)\n" % b"|".join(_TABLE_HEADERS), head)
+    return bool(has_header) and len(set(map(len, rows))) == 1
+
+
 _IS_OURS: dict[ReportFormat, Callable[[bytes], object]] = {
     ReportFormat.HTML: re.compile(rb"(?s)\s*<!doctype html>.{,8000}\n\.batchscope \.card ").match,
     ReportFormat.MARKDOWN: _is_sealed,
-    ReportFormat.CSV: re.compile(b"(%b)\n" % b"|".join(_TABLE_HEADERS)).match,
+    ReportFormat.CSV: _is_table,
     ReportFormat.PERFETTO: lambda head: head.startswith(trace.OPENING.encode()),
     ReportFormat.NOTEBOOK: lambda _: False,  # it is made to be changed
 }

@@ -124,7 +124,7 @@ class MetricsUrl:
             {"Authorization": f"Basic {token}"} if credentials else keyed.headers,
             query=quote(parts.query, safe="=&%+/:,[]"),
         )
-        self._route = MetricsRoute(address, is_asked_for=True)
+        self._route = MetricsRoute(address, is_asked_for=bool(bare.path))
         self.file, self._has_answered = InputFile(address.url), False
 
     def poll(self) -> None:

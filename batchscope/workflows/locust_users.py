@@ -9,7 +9,7 @@ from batchscope.analysis.tally import Tally
 from batchscope.loadgen.drivers.locust_master import Workers, merge_audits
 from batchscope.records.load import Audit, Plan, RequestRecord
 from batchscope.runtime import now_s
-from batchscope.workflows.session import Session, hang_error
+from batchscope.workflows.session import Session, hang_error, outage_error
 
 _POLL_S = 0.1
 _GRACE_S = 2  # on Ctrl-C, workers quit just before the master does
@@ -61,6 +61,8 @@ class UserLevels:
             if level.tally.count:
                 if not any(other.tally.completed for other in self._levels):
                     self._session.check_server(level.tally, level.audit)
+                if level is self._levels[-1] and level.tally.outage > level.users:  # a stop fails one each
+                    raise outage_error(level.tally)
                 plan = Plan(level=index, concurrency=level.users)
                 summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
                 self._session.finish_level(plan, summary, level.tally)

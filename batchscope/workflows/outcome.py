@@ -9,6 +9,7 @@ from pathlib import Path
 from batchscope.analysis.curve import Series
 from batchscope.errors import BatchscopeError, ServerError
 from batchscope.loadgen.address import key_variable
+from batchscope.loadgen.secrecy import HIDDEN
 from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
 from batchscope.terminal import notify
@@ -53,7 +54,9 @@ def _say_how_to_resume(run: RunFolder) -> None:
         # A folder alone sends no key to another machine.
         address = ["--url", load.url] if load.url and key_variable(load) else []
         command = shlex.join(["diagnose", "sweep", "--resume", str(run.path), *address])
-        notify(f"Levels finished: {len(levels)}. To go on: {command}")
+        unstored = ["--header"] * bool(load.header) + ["--extra-body"] * (HIDDEN in load.extra_body.values())
+        again = f" (with its {' and '.join(unstored)} again)" * bool(unstored)
+        notify(f"Levels finished: {len(levels)}. To go on{again}: {command}")
 
 
 def conclude(run: RunFolder) -> Sweep:

@@ -16,7 +16,7 @@ from batchscope.records.run_folder import Manifest, RunFolder
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.workflows.analyze import is_unfinished
-from batchscope.workflows.sameness import Fingerprints, describe_difference, digest, of_files
+from batchscope.workflows.sameness import DATASET, Fingerprints, describe_difference, digest, of_files
 from batchscope.workflows.scenario import LEVEL_KEYS, Flags, flag_of, settle
 
 # They say how the server is reached, and do not change what is measured.
@@ -62,6 +62,9 @@ def _settle_resumed(run: RunFolder, path: Path | None, load_flags: Flags, engine
     if bool(load.url) != bool(was.url):
         raise InputError(f"{folder} is a run of {was.url or 'the built-in engine'}. Give a new --out.")
     _check_same(folder, without_secrets(was), without_secrets(load))
+    for name, value in was.extra_body.items():  # those that are hidden have fingerprints
+        if HIDDEN not in str(value) and value != load.extra_body[name]:
+            refuse_if_changed(folder, f"--extra-body's {name} has changed")
     if manifest.engine:
         _check_same(folder, manifest.engine, scenario.engine)
     if was.header and not load.header:
@@ -75,15 +78,19 @@ def _settle_resumed(run: RunFolder, path: Path | None, load_flags: Flags, engine
 
 def resumed_manifest(earlier: Manifest, now: Manifest, folder: Path) -> Manifest:
     """What was asked for is the same. This checks what answers."""
-    refuse_if_changed(folder, describe_difference(_identity(earlier), _identity(now)))
+    refuse_other_server(folder, earlier, now)
     fingerprints, resumed = earlier.fingerprints | now.fingerprints, (*earlier.resumed, now.created)
     return structs.replace(earlier, load=now.load, fingerprints=fingerprints, resumed=resumed)
+
+
+def refuse_other_server(folder: Path, earlier: Manifest, now: Manifest) -> None:
+    refuse_if_changed(folder, describe_difference(_identity(earlier), _identity(now)))
 
 
 def refuse_if_changed(folder: Path, change: str | None) -> None:
     if change:
         raise InputError(
-            f"{folder} cannot go on, since its levels would not be alike: {change}. Give a new --out."
+            f"{folder} cannot go on, since its results would not be alike: {change}. Give a new --out."
         )
 
 
@@ -92,7 +99,7 @@ def fingerprints_of(scenario: Scenario, target: Target, dataset: Dataset) -> Fin
     load, listing = scenario.load, target.listing
     found = {f"--extra-body's {name}": digest(x, is_secret=True) for name, x in load.extra_body.items()}
     if load.dataset:
-        found["the dataset"] = digest(dataset.rows)
+        found[DATASET] = digest(dataset.rows)
     for key, name in (("id", "the served model"), ("max_model_len", "the model's context length")):
         found |= {name: str(listing[key])} if key in listing else {}
     if "root" in listing:  # a served name can stay while the weights behind it change

@@ -11,6 +11,7 @@ import msgspec
 from batchscope.records.load import Level, RequestRecord
 
 Fingerprints = dict[str, str]  # by what a message calls each thing
+DATASET = "the dataset"
 _DIGEST = "#"
 _SECRET_DIGITS = 4  # enough to notice a change, and too few to check a guess at a key
 _LARGEST_DIGESTED_BYTES = 1 << 24
@@ -20,7 +21,7 @@ _LATENCY_CHANGE, _TTFT_CHANGE = (1.15, 10), (2, 50)
 
 
 def digest(value: object, *, is_secret: bool = False) -> str:
-    whole = hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
+    whole = hashlib.sha256(msgspec.json.encode(value)).hexdigest()
     return _DIGEST + whole[: _SECRET_DIGITS if is_secret else 16]
 
 

@@ -177,7 +177,7 @@ class ServerWatch:
         # The key was meant for the server's own address.
         headers = own.headers if parts[:2] == own.parts[:2] else {}
         address = Address(parts._replace(path=parts.path or "/metrics"), headers, own.ca_file)
-        route = MetricsRoute(address, is_asked_for=True)
+        route = MetricsRoute(address, is_asked_for=bool(parts.path))
         status = route.get(_FIRST_SCRAPE_TIMEOUT_S)[0]
         if status == 401 and not self._is_http and address.host == own.host:  # the gRPC server's other port
             address.headers = own.headers

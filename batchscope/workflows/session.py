@@ -38,6 +38,13 @@ class AllRefused(InputError):
     """The server is up, and will take none of these requests."""
 
 
+def outage_error(tally: Tally) -> ServerError:
+    assert tally.last_failed
+    return ServerError(
+        f"The server stopped serving in mid-level. The last failure: {tally.last_failed.error}"
+    )
+
+
 def hang_error(requests: int) -> ServerError:
     return ServerError(
         f"The server hung: {requests:,} of the requests timed out while no client got a token."

@@ -16,6 +16,7 @@ from batchscope.records.imported import ImportedRun
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import TuneFolder
 from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude, imported_curves
+from batchscope.workflows.sameness import DATASET
 
 _MOST_NAMED = 3
 _MOST_LISTED = 12
@@ -111,6 +112,7 @@ def _with_run(subject: Subject, run: RunFolder, analysis: Analysis) -> Subject:
         curves={subject.name: analysis.levels} if analysis.levels else {},
         slo=manifest.load.objective,
         load_settings=settings.of_load(manifest.load),
+        dataset_digest=manifest.fingerprints.get(DATASET),
         server_settings=settings.of_engine(manifest.engine, manifest.engine_info)
         if manifest.engine_info
         else server,

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from batchscope.analysis.curve import highest, load_of
 from batchscope.analysis.tally import Tally
-from batchscope.errors import BatchscopeError, ServerError
+from batchscope.errors import BatchscopeError
 from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
 from batchscope.loadgen.drivers.progress import Driver
 from batchscope.records.choices import Device, DriverKind
@@ -26,7 +26,7 @@ from batchscope.workflows.plans import (
 from batchscope.workflows.progress import progress_bar
 from batchscope.workflows.resume import refuse_if_changed
 from batchscope.workflows.sameness import Timing
-from batchscope.workflows.session import Session, open_session
+from batchscope.workflows.session import Session, open_session, outage_error
 
 _USUAL_LEVELS = (1, 50, 100)
 _OPEN_LOOP_WARMUP = 4
@@ -175,7 +175,7 @@ class Levels:
 
             audit = self._driver.run(plan, on_record)
         session.check_server(tally, audit)
-        if audit.hung or tally.failure_streak > 1:
+        if tally.outage > (0 if audit.hung else 1):
             self._check_alive(plan, tally)
         level = session.summarize(plan, tally, audit, from_byte)
         if longer := longer_plan(self._load, plan, level, tally):
@@ -187,16 +187,11 @@ class Levels:
 
     def _check_alive(self, plan: Plan, tally: Tally) -> None:
         """A level may run out of requests or of time just after its server has stopped."""
-        error = (tally.last_failed and tally.last_failed.error) or ""
-        if not tally.failure_streak or error.startswith(("HTTP 4", "gRPC INVALID_ARGUMENT")):
-            return
         probe = Plan(level=plan.level, concurrency=_PROBES, requests=_PROBES, is_warmup=True)
         try:
             self._send_unmeasured(probe, "checking")
         except BatchscopeError as cause:
-            raise ServerError(
-                f"The server stopped serving in mid-level. The last failure: {error}"
-            ) from cause
+            raise outage_error(tally) from cause
 
     def _learn(self, level: Level) -> None:
         self._done.append(level)

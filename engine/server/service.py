@@ -116,8 +116,8 @@ class Service:
         """Leaving early, as a disconnect or a stop string does, frees the request's blocks."""
         self.limits.check(len(job.prompt), job.max_tokens)
         check_token_ids(job.prompt, self.info.vocab_size)
-        if job.min_tokens > job.max_tokens:
-            raise RequestRefused(f"min_tokens is {job.min_tokens}, above max_tokens, {job.max_tokens}.")
+        if not 0 <= job.min_tokens <= job.max_tokens:
+            raise RequestRefused(f"min_tokens must be from 0 to max_tokens, {job.max_tokens}.")
         if job.min_tokens > 0 and (job.stop_token_ids or any(job.stop_strings)):
             raise RequestRefused(
                 "This engine supports min_tokens (min_length) only where nothing can end a reply early: "

@@ -135,7 +135,7 @@ class Requester:
             if len(self._redacted) >= _MOST_KEPT_ERRORS:
                 self._redacted.clear()
             may_echo = self.workload.rows and failure not in (Failure.TIMEOUT, Failure.CONNECTION)
-            self._redacted[error] = self.address.redact(error, *([str(job.prompt)] if may_echo else []))
+            self._redacted[error] = self.address.redact(error, str(job.prompt) if may_echo else "")
         return self._redacted[error]
 
     def _most_tokens(self, job: Job) -> int:
@@ -164,7 +164,7 @@ def _most_tokens_in(fields: dict[str, Any]) -> int:
     own = (
         value
         for name, value in fields.items()
-        if isinstance(value, int) and re.search("tokens|predict", name)
+        if isinstance(value, int) and re.search("tokens|predict", str(name))
     )
     return max((0, *own, *nested))
 

@@ -80,17 +80,20 @@ class JsonWire(Generic[E]):
             return failed(Failure.CUT_STREAM, "the reply ended before its last token")
         return reply
 
-    def advances(self, lines: list[bytes]) -> bool:
-        """Whether any is more than a keep-alive: a blank, a comment, or an event with no token."""
-        for name, _, data in (line.strip().partition(b":") for line in lines):
-            if name != b"data" and name in FIELDS:
-                continue
-            reply = Reply(chunk_times_s=[0.0])  # past its first token, so that one with no text counts
+    def advances(self, lines: list[bytes], has_begun: bool) -> bool:
+        """Whether any is more than a keep-alive. The last line is unended, and may be a piece of an event."""
+        for line in lines:
+            name, _, data = line.strip().partition(b":")
+            if name not in FIELDS:
+                return True  # of a reply that is no stream
+            reply = Reply(chunk_times_s=[0.0] * has_begun)  # past the first token, one may have no text
             try:
-                self._read(self._decode(data), 0.0, reply)
+                if name == b"data":
+                    self._read(self._decode(data), 0.0, reply)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                return True  # a piece of an event, or of a whole reply
-            if reply.texts or reply.finished or name != b"data":
+                if line is lines[-1]:
+                    return True
+            if reply.texts or reply.finished:
                 return True
         return False
 

@@ -13,7 +13,7 @@ from batchscope.loadgen.protocols.sse import Read, last_lines
 from batchscope.runtime import now_s
 
 _MOST_READS_PER_EVENT = 16
-Advances = Callable[[list[bytes]], bool]  # whether lines of a body hold any of the reply
+Advances = Callable[[list[bytes], bool], bool]  # whether lines of a body hold any of the reply
 
 
 def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
@@ -28,6 +28,7 @@ def post_head(path: str, host: str, headers: dict[str, str]) -> bytes:
 class Response:
     __slots__ = (
         "_advances",
+        "_has_begun",
         "_is_framed",
         "_listener",
         "_max_tokens",
@@ -49,7 +50,7 @@ class Response:
         self._most_bytes = most_bytes(max_tokens, request_bytes)
         self.reads: list[Read] = []
         self.status = self.size = 0
-        self.is_whole = self.keep_alive = self._is_framed = False
+        self.is_whole = self.keep_alive = self._is_framed = self._has_begun = False
         self.error: str | None = None
         self._now_s = 0.0
         self._parser = httptools.HttpResponseParser(self)
@@ -97,10 +98,11 @@ class Response:
     def on_body(self, data: bytes) -> None:
         self.reads.append((self._now_s, data))
         # Headers and keep-alives come from a server that hangs too. Telling them apart takes parsing, so
-        # it is done only now and then.
+        # after the first token it is done only now and then.
         listener = self._listener
-        if self._now_s > listener.heard_s + listener.grain_s and self._advances(last_lines(self.reads)):
-            listener.heard_s = self._now_s
+        is_due = not self._has_begun or self._now_s > listener.heard_s + listener.grain_s
+        if is_due and self._advances(last_lines(self.reads), self._has_begun):
+            listener.heard_s, self._has_begun = self._now_s, True
 
     def on_message_complete(self) -> None:
         self.is_whole = self.status >= 200

@@ -12,6 +12,7 @@ class _Message(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[msgspec.Raw] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -62,11 +63,15 @@ class OpenAiWire(JsonWire[_Chunk]):
                 reply.input_tokens, reply.output_tokens = event.tokens_evaluated, event.tokens_predicted
             return
         choice = event.choices[0]
-        text = choice.text
+        text, calls_tool = choice.text, False
         if part := choice.delta or choice.message:
-            text = (part.reasoning_content or part.reasoning or "") + (part.content or "")
-        # Once text has come, an empty chunk is a token that prints as nothing, as those past EOS do.
-        if text or (reply.chunk_times_s and not choice.finish_reason and event.usage is None):
+            texts = [x for x in (part.reasoning_content or part.reasoning, part.content) if x is not None]
+            text, calls_tool = "".join(texts) if texts else None, bool(part.tool_calls)
+        # Once text has come, an empty text is a token that prints as nothing, as those past EOS do.
+        is_blank_token = (
+            text == "" and reply.chunk_times_s and not choice.finish_reason and event.usage is None
+        )
+        if text or calls_tool or is_blank_token:
             reply.add_chunk(time_s, text or "")
         if choice.finish_reason:
             reply.finished = True

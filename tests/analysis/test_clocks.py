@@ -48,6 +48,32 @@ def test_the_runs_own_minutes_are_judged_in_any_zone(run, tmp_path, ahead_s, oth
     assert any("lined up with the load" in each for each in finding.evidence) == bool(ahead_s)
 
 
+def episodes(path, ahead_s, rows_by_start_s, seconds=120):
+    rows = [
+        (start_s + at_s, row) for start_s, row in rows_by_start_s.items() for at_s in range(3, seconds, 10)
+    ]
+    stamps = [
+        f"{datetime.fromtimestamp(START_S + at_s + ahead_s, UTC):%Y-%m-%d %H:%M:%S}" for at_s, _ in rows
+    ]
+    text = (lines.vllm(*row).replace("09-20 10:00:00", x) for x, (_, row) in zip(stamps, rows, strict=True))
+    path.write_text("\n".join(text) + "\n")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("ahead_s", "rows", "seconds", "words"),
+    [
+        (0, {0: (13, 50, 99), HOUR_S: (14, 50, 20)}, 120, "kv_pool_exhausted"),
+        (-8 * HOUR_S, {0: (4, 12, 99)}, 120, "kv_pool_exhausted"),  # one of four replicas
+        (-8 * HOUR_S, {0: (14, 50, 99), HOUR_S: (14, 50, 20)}, 120, "2 stretches of it look alike"),
+        (0, {-9000: (14, 50, 99)}, 1000, "its times do not line up"),
+    ],
+)
+def test_no_offset_is_made_up(run, tmp_path, ahead_s, rows, seconds, words):
+    finding = batchscope.analyze(run, episodes(tmp_path / "s.log", ahead_s, rows, seconds)).findings[0]
+    assert words in " ".join([finding.cause, *finding.evidence])
+
+
 @pytest.mark.parametrize("other", [(3, 0, 4), (60, 0, 20)])
 def test_a_log_of_other_traffic_is_said_not_to_match(run, tmp_path, other):
     analysis = batchscope.analyze(run, logged(tmp_path / "s.log", 0, has_the_run=False, other=other))

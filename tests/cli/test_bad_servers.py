@@ -75,7 +75,14 @@ def sweep(url, tmp_path, *flags):
     return getattr(result.exception, "exit_status", 0), result
 
 
-PINGS = {"comment": b": ping\n\n", "blank": b"\n", "event": b'event: ping\ndata: {"choices":[]}\n\n'}
+PINGS = {
+    "comment": b": ping\n\n",
+    "blank": b"\n",
+    "event": b"event: ping\ndata: ping\n\n",
+    "no choice": b'data: {"choices":[]}\n\n',
+    "no delta": b'data: {"choices":[{"delta":{}}]}\n\n',
+}
+NO_TEXT = b'data: {"choices":[{"text":""}]}\n\n'
 FAULTS = {
     "wrong path": (answering(404), 2, "Check --model, and the path in --url"),
     "wrong model": (answering(400, b'{"error": "no model m"}'), 2, "HTTP 400: no model m"),
@@ -92,6 +99,7 @@ FAULTS = {
         )
         for name, ping in PINGS.items()
     },
+    "no first token": (streaming(NO_TEXT, then="repeat", pause_s=0.02), 3, "no token to any client"),
     "endless events": (
         streaming(EVENT, then="repeat", pause_s=1e-4),
         3,

@@ -18,7 +18,7 @@ from batchscope.errors import InputError
 from batchscope.loadgen.address import Address
 from batchscope.records.settings import LoadSettings
 from batchscope.workflows.scenario import settle
-from tests.support.lines import vllm_metrics
+from tests.support.lines import vllm, vllm_metrics
 from tests.support.processes import diagnose
 from tests.support.servers import Completions, answering, serving
 
@@ -99,7 +99,14 @@ def test_a_url_with_credentials(tmp_path, monkeypatch):
     with serving(web.get("/metrics", answering(body=vllm_metrics(14, 50, 0.99)))) as url:
         host = url.removeprefix("http://")
         good = [f"http://u:{MARK}@{host}/metrics", f"HTTP://{host}/metrics?token={MARK}/{MARK}#{MARK}"]
-        bad = [f"u:{MARK}@{host}/metrics", f"{host}/metrics?t={MARK}", f"grpc://u:{MARK}@{host}"]
+        good.append(f"{url}/metrics?mail=a@b.c&token={MARK}")
+        bad = [
+            f"u:{MARK}?{MARK}@{host}",
+            f"{host}/m?to=http://a@b&t={MARK}",
+            f"u:{MARK}@{host}/metrics",
+            f"{host}/metrics?t={MARK}",
+            f"grpc://u:{MARK}@{host}",
+        ]
         bad += [f"{url}/missing?t={MARK}", f"http://u:{MARK}/x@{host}"]
         printed = invoke("report", *good) + invoke("compare", good[0], good[0], good[1], "--out", "c.md")
         for name in good + bad:
@@ -115,14 +122,19 @@ def test_a_launch_command_and_its_environment(tmp_path, monkeypatch):
     Path("server.py").write_text(
         "import json, os, sys\n"
         "told = [*sys.argv[1:], os.environ['INHERITED'], os.environ['SET']]\n"
+        f"told += [open('cfg.yaml').read(), '{MARK}-in-the-script']\n"
+        f"print({vllm(14, 50, 99)!r})\n"
         "print(json.dumps(told), *told, sep='\\n')\n"
         "sys.exit(f'cannot start with {told}')\n"
     )
+    Path("cfg.yaml").write_text(f"api-key: {MARK}-in-a-config\n")
     words = ["env", f"SET={secret('env')}", sys.executable, "server.py", "{port}", "--n={max_num_tokens}"]
+    words += ["--config", "cfg.yaml", "--mode", "throughput"]
     words += ["--licence", secret("flag"), f"--k={MARK}1==", json.dumps({"a": secret("json")}), MARK + "2"]
     printed = invoke("tune", "--launch", shlex.join(words), "--max-num-tokens", 131072, "--out", "tune")
     assert "cannot start with" in printed and "--n=131072" in Path("tune/trial-131072/server.log").read_text()
-    assert leaks(tmp_path, printed + invoke("report", "tune", "--out", "-")) == []
+    assert leaks(tmp_path, printed + invoke("report", "tune", "--out", "-"), ("server.py", "cfg.yaml")) == []
+    assert "kv_pool_exhausted" in invoke("analyze", "tune/trial-131072/server.log")
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+import batchscope
 from batchscope.records.run_folder import RunFolder
 from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
-from tests.support.servers import Completions, serving
+from tests.support.servers import Completions, answering, serving
 
 pytestmark = pytest.mark.real_time
 
@@ -161,6 +162,38 @@ def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(tmp_pat
         (33, 2, True),
     ]
     assert len({body["prompt"] for body in server.bodies}) == len(server.bodies)
+
+
+def test_a_level_of_users_whose_server_died_is_unfinished(tmp_path):
+    class Dying(Completions):
+        async def complete(self, request):
+            return await (super().complete if len(self.bodies) < 12 else answering(500))(request)
+
+    with serving(*Dying().routes) as url:
+        flags = (
+            "--headless",
+            "-H",
+            url,
+            "-u",
+            2,
+            "-r",
+            10,
+            "-t",
+            "2s",
+            "--osl",
+            4,
+            "--out",
+            tmp_path / "run",
+        )
+        with locust(*flags) as done:
+            done.communicate(timeout=60)
+    (level,) = batchscope.load(tmp_path / "run").levels.itertuples()
+    assert (done.returncode, level.unfinished, level.completed, level.effective_batch > 1.5) == (
+        3,
+        True,
+        12,
+        True,
+    )
 
 
 def test_a_lost_worker_is_reported(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 from aiohttp import web
@@ -40,6 +41,18 @@ def test_a_second_sweep_begins_no_prompt_as_the_first_did(tmp_path, dataset, sou
     assert [len(x.split()) for x in first] == [len(x.split()) for x in second]
     if source == "dataset":  # and the file's own sharing stays
         assert len({prompt.rpartition(" ")[0] for prompt in first[:4]}) == 1
+
+
+def test_the_gate_knows_a_dataset_by_its_requests_and_not_its_name(tmp_path, dataset):
+    def sweep(path):
+        return batchscope.sweep(url=url, dataset=path, out=tmp_path / f"run{len(server.bodies)}", **LOAD)
+
+    with serving(*(server := Completions(token_s=0)).routes) as url:
+        first, renamed = sweep(dataset), sweep(shutil.copy(dataset, tmp_path / "copy.jsonl"))
+        dataset.write_text(dataset.read_text().replace("careful", "curt"))
+        edited = sweep(dataset)
+    found = [str(batchscope.compare(first, run, tolerance="5%").regressions) for run in (renamed, edited)]
+    assert ["dataset" in each for each in found] == [False, True]
 
 
 def test_reuse_sends_the_file_as_it_is(tmp_path, dataset):
@@ -82,7 +95,9 @@ def test_trtllm_serves_json_is_polled_only_on_request_and_while_it_is_quick(
     monkeypatch.setattr(metrics_route, "_SLOW_S", 0.4)
     server = Trtllm(**server)
     with serving(*server.routes) as url:
-        run = batchscope.sweep(url=url, out=tmp_path, metrics_url=url if is_asked_for else None, **LOAD)
+        run = batchscope.sweep(
+            url=url, out=tmp_path, metrics_url=f"{url}/metrics" if is_asked_for else None, **LOAD
+        )
     is_polled = {path for path, is_late in server.asked if is_late and server.asked.count((path, True)) > 1}
     assert (is_polled, ("/metrics", True) in server.asked) == (during_load, "/metrics" in during_load)
     assert (len(run.samples) > 0) == ("/prometheus/metrics" in during_load)
@@ -92,7 +107,7 @@ def test_a_watch_ends_rather_than_hold_up_the_streams_again(monkeypatch):
     monkeypatch.setattr(metrics_route, "_SLOW_S", 0.05)
     server = Trtllm(delay_s=0.1)
     with serving(*server.routes) as url:
-        (source := MetricsUrl(url)).poll()
+        (source := MetricsUrl(f"{url}/metrics")).poll()
         with pytest.raises(InputError, match="is not read again"):
             source.poll()
     assert [path for path, _ in server.asked] == ["/metrics", "/prometheus/metrics"]

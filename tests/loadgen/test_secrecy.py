@@ -22,7 +22,7 @@ def test_of_a_body_only_switches_and_small_numbers_are_stored():
         ("session hush-cookie has expired", f"session {HIDDEN} has expired"),
         ("Basic aHVzaC1odXNo is wrong", f"Basic {HIDDEN} is wrong"),
         ("cut short at hush-for-t", f"cut short at {HIDDEN}"),
-        ("bad input 'Dear Dr Who...my left knee'", f"bad input '{HIDDEN}'"),
+        ("bad input 'Dear Doctor Who...is my left knee'", f"bad input '{HIDDEN}'"),
         ("bad input \\u819d\\u304c\\u75db\\u3044", f"bad input \\{HIDDEN}"),
         ("top_k is 5, and the limit is 4096 tokens", "top_k is 5, and the limit is 4096 tokens"),
     ],
@@ -30,4 +30,4 @@ def test_of_a_body_only_switches_and_small_numbers_are_stored():
 def test_what_a_server_repeats_is_hidden(said, shown):
     headers = ("Cookie: lang=en; id=hush-cookie", "Authorization: Basic aHVzaC1odXNo")
     address = Address.of("http://127.0.0.1:1", LoadSettings(header=headers, extra_body=BODY | PLAIN))
-    assert address.redact(said, "Dear Dr Who, \u819d\u304c\u75db\u3044, it is my left knee") == shown
+    assert address.redact(said, "Dear Doctor Who, \u819d\u304c\u75db\u3044, it is my left knee") == shown

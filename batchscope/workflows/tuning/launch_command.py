@@ -15,7 +15,7 @@ from batchscope.records.tune import KNOBS, Grid
 PORT = "port"
 _NAMES = (*KNOBS, PORT)
 _PLACE = re.compile(r"(?<!\$)\{([A-Za-z][\w-]*)\}")  # JSON's braces hold quotes, so they never match
-_READ_SUFFIXES = (".sh", ".bash", ".py", ".yaml", ".yml", ".json", ".toml", ".pbtxt", ".env", ".gguf")
+_READ_SUFFIXES = ("", ".sh", ".bash", ".py", ".yaml", ".yml", ".json", ".toml", ".pbtxt", ".env", ".gguf")
 _SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|\d?>>?.*|<|&>.*")
 
 

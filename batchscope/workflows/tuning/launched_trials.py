@@ -18,9 +18,11 @@ from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address
 from batchscope.loadgen.target import discover, split_url
 from batchscope.records import stored
+from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.records.tune import Outcome, Trial, Tuned
 from batchscope.terminal import termination_as_interrupt
+from batchscope.workflows.resume import refuse_other_server
 from batchscope.workflows.session import AllRefused
 from batchscope.workflows.sweep import sweep
 from batchscope.workflows.tuning import process_group
@@ -51,9 +53,14 @@ class LaunchedTrials:
 
     def repeat(self, earlier: Trial) -> Trial:
         with tempfile.TemporaryDirectory() as scratch:
-            return self._run(
+            again = self._run(
                 earlier.settings, structs.replace(self._load, requests=earlier.sent), Path(scratch)
             )
+            folders = (self._folder, earlier), (Path(scratch), again)
+            runs = [RunFolder(within / (trial.folder or "") / "run") for within, trial in folders]
+            if all(run.exists() for run in runs):
+                refuse_other_server(self._folder, runs[0].read_manifest(), runs[1].read_manifest())
+            return again
 
     def _run(self, settings: Tuned, load: LoadSettings, within: Path) -> Trial:
         port = None if load.url else _free_port()
@@ -67,7 +74,7 @@ class LaunchedTrials:
         folder = stored.unused(within / "-".join(["trial", *map(str, settings.given.values())]))
         folder.mkdir()
         log_path = folder / "server.log"
-        output = ServerOutput(log_path, secrets_of(self._command.own_words, address.secrets))
+        output = ServerOutput(log_path, secrets_of(self._command, address.secrets))
         try:
             with (
                 output.recording() as descriptor,

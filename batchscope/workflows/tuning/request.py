@@ -17,7 +17,7 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.tune import KNOBS, Grid, Tuned
 from batchscope.terminal import notify
 from batchscope.workflows.plans import LEAST_GAP_S
-from batchscope.workflows.sameness import Fingerprints, digest, of_files
+from batchscope.workflows.sameness import DATASET, Fingerprints, digest, of_files
 from batchscope.workflows.scenario import Flags, flag_of, settle, with_flags
 from batchscope.workflows.search import describe_load
 from batchscope.workflows.tuning.launch_command import LaunchCommand
@@ -74,7 +74,7 @@ class TuneRequest:
         """The same in parts, so that a difference can be named."""
         stated = msgspec.to_builtins(self.load) | (msgspec.to_builtins(self.engine) or {})
         found = {flag_of(key): digest(x, is_secret=True) for key, x in stated.items() if key not in KNOBS}
-        found["the dataset"] = digest(self.dataset and self.dataset.rows)
+        found[DATASET] = digest(self.dataset and self.dataset.rows)
         found["the profile or the model"] = digest(profile)
         found["the launch command"] = digest(self.command, is_secret=True)
         return found | of_files(
