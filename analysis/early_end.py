@@ -38,8 +38,9 @@ class Unfinished:
         every = whole.columns()
         start_s = float(every.start_s.min())
         last_s = float(every.end_s[every.done].max(initial=start_s))
+        last_sent_s = float(every.start_s[every.done].max(initial=0))
         for record in records():
-            if record.failure and (record.end_s > last_s or not whole.completed):
+            if record.failure and (record.end_s > last_s or record.start_s > last_sent_s):
                 outage[record.failure] += 1
             else:
                 served.add(record)

@@ -93,7 +93,7 @@ def _jackknife(without_each_slice: Floats) -> Floats:
 
 
 def _bins(counts: Floats, shares: Floats) -> np.typing.NDArray[np.intp]:
-    return np.searchsorted(counts.cumsum(), counts.sum() * shares)
+    return np.asarray(np.searchsorted(counts.cumsum(), counts.sum() * shares))
 
 
 def _quantiles(counts: Floats, sums: Floats, shares: Floats) -> Floats:

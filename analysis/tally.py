@@ -41,7 +41,6 @@ class Tally:
         self.failures: Counter[Failure] = Counter()
         self.first_failed: RequestRecord | None = None
         self.last_failed: RequestRecord | None = None
-        self._failure_streak = 0
         self.input_estimated = self.output_estimated = False
 
     @property
@@ -50,14 +49,15 @@ class Tally:
 
     @property
     def outage(self) -> int:
-        """How many of the last requests failed in a row, other than by being turned away."""
-        error = (self.last_failed and self.last_failed.error) or ""
-        return 0 if error.startswith(("HTTP 4", "gRPC INVALID_ARGUMENT")) else self._failure_streak
+        """How many requests were sent after the last that completed. Refusals are no outage."""
+        if self.last_failed is None or (self.last_failed.error or "").startswith(("HTTP 4", "gRPC INVALID")):
+            return 0
+        every = self.columns()
+        return int((every.start_s > every.start_s[every.done].max(initial=0)).sum())
 
     def add(self, record: RequestRecord) -> None:
         self.count += 1
         self.resent += record.resent
-        self._failure_streak = self._failure_streak + 1 if record.failure else 0
         start_s, first_s, last_s, tokens = record.start_s, np.nan, np.nan, np.nan
         if record.failure:
             self.failures[record.failure] += 1

@@ -46,10 +46,10 @@ def shown_name(name: str) -> str:
     if os.path.lexists(name):
         return name
     # A password may hold a ? and a query an @, so all that could be of either goes.
-    scheme, rest = re.split(r"(?<=://)", name, maxsplit=1) if "://" in name else ("", name)
+    rest = re.sub(r"^\w+://", "", name)
     before_query = re.split("[?#]", rest)[0]
     is_unclear = "@" in rest[len(before_query) :] and "/" not in before_query
-    return re.sub(r"(?s).*[?#@].*", "", scheme) + ("..." if is_unclear else before_query.rpartition("@")[2])
+    return name.removesuffix(rest) + ("..." if is_unclear else before_query.rpartition("@")[2])
 
 
 def is_loopback(host: str) -> bool:

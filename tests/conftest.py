@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import types
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -84,6 +85,13 @@ def smol():
         if "could not be fetched" not in str(error):
             raise
         pytest.skip(f"{SMALL_MODEL} cannot be downloaded")
+
+
+@pytest.fixture
+def without_plots(monkeypatch):
+    """Drawing a sweep's plot takes longer than a short sweep does."""
+    blank = types.SimpleNamespace(encode=lambda _: b"")
+    monkeypatch.setattr("batchscope.analysis.figures.throughput.draw", lambda *_: blank)
 
 
 def outside_folder(name):

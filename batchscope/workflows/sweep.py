@@ -175,7 +175,7 @@ class Levels:
 
             audit = self._driver.run(plan, on_record)
         session.check_server(tally, audit)
-        if tally.outage > (0 if audit.hung else 1):
+        if audit.hung or tally.outage > 1:
             self._check_alive(plan, tally)
         level = session.summarize(plan, tally, audit, from_byte)
         if longer := longer_plan(self._load, plan, level, tally):

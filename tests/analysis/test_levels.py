@@ -207,7 +207,8 @@ def test_a_search_gives_up_an_answer_that_the_longer_level_does_not_bear_out():
         levels.append(closed_loop(int(clients), slots=17 if is_longer else 20, slo="ttft=60ms", tokens=40))
         clients = search.next_load(Search.SLO, levels, 4096, Slo())
     found = search.conclude(Search.SLO, levels, Slo())
-    assert (found.is_confirmed, found.interval.low <= 17 < found.interval.high <= 20) == (True, True)
+    assert (found.concurrency, found.is_confirmed) == (17, True)
+    assert found.interval.low <= 17 < found.interval.high
 
 
 def test_an_slo_that_nothing_meets():

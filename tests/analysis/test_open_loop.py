@@ -50,7 +50,7 @@ def test_a_level_shorter_than_a_request_shows_nothing_of_a_rate():
 
 def tune(tmp_path, **load):
     engine = {"max_kv_tokens": 30_000, "max_num_tokens": 2048, "out": tmp_path}
-    return batchscope.tune(isl=1000, osl=100, slo="ttft=5s,itl=50ms", **engine | load)
+    return batchscope.tune(isl=1000, osl=100, slo="ttft=2s,itl=50ms", **engine | load)
 
 
 def test_a_tune_runs_on_until_an_overload_shows(tmp_path):

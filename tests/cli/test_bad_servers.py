@@ -17,7 +17,7 @@ from tests.support.lines import vllm_metrics
 from tests.support.processes import diagnose, overridden
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("without_plots")]
 
 EVENT = b'data: {"choices":[{"text":" a"}]}\n\n'
 LOAD = ["--concurrency", "1,2", "--requests", "6", "--warmup", "0", "--isl", "4", "--osl", "3", "--json"]

@@ -18,7 +18,7 @@ from batchscope.records.run_folder import RunFolder
 from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("without_plots")]
 
 LOAD = {"concurrency": [1, 2, 3], "requests": 6, "warmup": 0, "isl": 4, "osl": 3}
 

@@ -202,9 +202,10 @@ def test_a_key_guards_all_but_health(tmp_path):
             2,
         )
         keyed = os.environ | {"BATCHSCOPE_API_KEY": "sk-right"}
-        assert diagnose_json("sweep", *load, cwd=tmp_path, env=keyed)["levels"][0]["completed"] == 1
+        named = ("--api-key-env", "BATCHSCOPE_API_KEY")
+        assert diagnose_json("sweep", *load, *named, cwd=tmp_path, env=keyed)["levels"][0]["completed"] == 1
         assert "Put its key in" in diagnose("analyze", server.url).stderr
-        assert diagnose_json("analyze", server.url, env=keyed)["simulated"]
+        assert diagnose_json("analyze", server.url, *named, env=keyed)["simulated"]
         assert "sk-right" not in server.startup
 
 

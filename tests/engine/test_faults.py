@@ -52,7 +52,11 @@ def test_a_bad_value_is_refused(flag, value):
 
 def test_the_front_end_queues_every_route_behind_its_limit(tmp_path):
     log = tmp_path / "steps.jsonl"
-    body = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "text_input": "a", "max_tokens": 3}
+    asked = {
+        COMPLETIONS: {"prompt": "a"},
+        CHAT: {"messages": [{"role": "user", "content": "a"}]},
+        TRITON: {"text_input": "a"},
+    }
     with (
         ThreadPoolExecutor(3) as pool,
         serve("--device", "sim", "--grpc-port", 0, "--frontend-limit", 2, "--iteration-log", log) as server,
@@ -60,7 +64,9 @@ def test_the_front_end_queues_every_route_behind_its_limit(tmp_path):
     ):
         with post_and_hold(server, ENDLESS), post_and_hold(server, ENDLESS):
             wait_until(lambda: server.metric("active_requests") == 2)
-            replies = [pool.submit(server.call, path, body) for path in (COMPLETIONS, CHAT, TRITON)]
+            replies = [
+                pool.submit(server.call, path, body | {"max_tokens": 3}) for path, body in asked.items()
+            ]
             stream.send()
             with post_and_hold(server, ENDLESS):
                 wait_until(lambda: server.metric("frontend_queued_requests") == 5)

@@ -13,9 +13,12 @@ from dataclasses import dataclass
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forked import run_forked
+
 COMMAND = [sys.executable, "-m", "batchscope"]
 # What the generator's audit said during this test, if the machine held it up.
 LATE_LOOPS = []
+_TIMEOUT_S = 280
 
 
 def overridden(usual, flags):
@@ -28,9 +31,13 @@ def overridden(usual, flags):
 
 
 def diagnose(*arguments, **options):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
-    )
+    arguments = list(map(str, arguments))
+    if options.keys() <= {"cwd"}:
+        done = run_forked(arguments, options.get("cwd"), _TIMEOUT_S)
+    else:
+        done = subprocess.run(
+            [*COMMAND, *arguments], capture_output=True, text=True, timeout=_TIMEOUT_S, **options
+        )
     LATE_LOOPS.extend(re.findall(r"its event loop ran [\d.,]+ ms late", done.stdout))
     return done
 
