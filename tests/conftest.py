@@ -13,6 +13,19 @@ from tests.support.processes import LATE_LOOPS
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+# Their tests wait on servers, and judge no figure that a late wake-up would change.
+MOSTLY_WAITING = (
+    "test_server",
+    "test_grpc",
+    "test_spawn",
+    "test_abuse",
+    "test_canary",
+    "test_follow",
+    "test_browser",
+)
+NICENESS = {"clock": 0, "waits": 5, "cpu": 15}
+
+
 def pytest_configure():
     # A shell's background job ignores SIGINT, as would every process that the Ctrl-C tests start.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -35,7 +48,8 @@ def pytest_collection_modifyitems(config, items):
         if is_real_time:
             item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=MachineStalledError.__name__))
         if config.getoption("loadgroup", False):
-            item.add_marker(pytest.mark.xdist_group("clock" if is_real_time else "cpu"))
+            group = "cpu" if not is_real_time else "waits" if item.path.stem in MOSTLY_WAITING else "clock"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,11 +65,10 @@ def pytest_runtest_call():
 
 @functools.cache
 def share_the_cores(group):
-    """`make test` has a worker for each group. The one without deadlines takes what the other leaves."""
+    """`make test` has a worker for each group. Those with looser deadlines take what the first leaves."""
     import torch
 
-    if group == "cpu":
-        os.nice(19)
+    os.nice(NICENESS[group])
     # torch's threads spin while they wait for one that has no core.
     threads = max(1, torch.get_num_threads() // 2)
     torch.set_num_threads(threads)

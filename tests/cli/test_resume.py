@@ -61,7 +61,7 @@ def test_a_signal_stops_the_engine_and_loses_nothing(tmp_path, sent, status):
     for name in ("requests", "levels", "iterations"):  # as if the kill had come in mid-write
         with (run / f"{name}.jsonl").open("a") as file:
             file.write('{"level": 1, "cli')
-    batchscope.load(run).report(tmp_path / "before.html")
+    batchscope.load(run).report(tmp_path / "before.csv")
     result = diagnose_json("sweep", "--resume", cwd=tmp_path)
     assert [(level["concurrency"], level["completed"]) for level in result["levels"]] == [(30, 60), (2, 60)]
     assert (result["levels"][:1], "unfinished" in result["findings"][0]["summary"]) == (first, False)

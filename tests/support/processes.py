@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +20,7 @@ COMMAND = [sys.executable, "-m", "batchscope"]
 # What the generator's audit said during this test, if the machine held it up.
 LATE_LOOPS = []
 _TIMEOUT_S = 280
+_PYTHONPATH = os.environ.get("PYTHONPATH")  # another one takes a new interpreter
 
 
 def overridden(usual, flags):
@@ -32,7 +34,7 @@ def overridden(usual, flags):
 
 def diagnose(*arguments, **options):
     arguments = list(map(str, arguments))
-    if options.keys() <= {"cwd"}:
+    if options.keys() <= {"cwd"} and os.environ.get("PYTHONPATH") == _PYTHONPATH:
         done = run_forked(arguments, options.get("cwd"), _TIMEOUT_S)
     else:
         done = subprocess.run(
