@@ -44,6 +44,8 @@ class Unfinished:
                 outage[record.failure] += 1
             else:
                 served.add(record)
+        if served.completed and outage == {Failure.HTTP_ERROR: 1}:  # a stop may come just after any error
+            outage.clear()
         if not served.completed:
             return cls(plan.level + 1, None, outage, start_s, 0.0, simulated)
         clients = len(np.unique(served.columns().client))

@@ -32,7 +32,7 @@ from batchscope.terminal import printable
 from batchscope.workflows.locust_launch import SCENARIO_VARIABLE
 from batchscope.workflows.locust_users import UserLevels
 from batchscope.workflows.outcome import claim_folder, conclude
-from batchscope.workflows.scenario import flag_of, settle
+from batchscope.workflows.scenario import flag_of, refuse_literal_headers, settle
 from batchscope.workflows.session import Session, open_session
 from batchscope.workflows.sweep import Levels
 
@@ -138,7 +138,10 @@ class _Test:
         )
         if host := self._environment.host:
             load["url"] = host
-        return settle(Path(options.scenario) if options.scenario else None, load, engine)
+        scenario = settle(Path(options.scenario) if options.scenario else None, load, engine)
+        if isinstance(self._environment.runner, MasterRunner):
+            refuse_literal_headers(scenario.load, options.master_bind_host)
+        return scenario
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -78,6 +78,15 @@ def with_changes(settings: EngineSettings, changes: str, respell: Callable[[str]
         raise InputError(f"In --compare {changes}: {error}") from error
 
 
+def refuse_literal_headers(load: LoadSettings, bind_host: str) -> None:
+    """A Locust master gives its settings, unencrypted, to any worker that connects."""
+    if not is_loopback(bind_host) and any("${" not in header for header in load.header):
+        raise InputError(
+            "A header's value would go to the workers unencrypted. Write it as 'Name: ${VARIABLE}', and set "
+            "that variable for the master and each worker."
+        )
+
+
 def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 

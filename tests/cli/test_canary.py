@@ -17,7 +17,7 @@ from batchscope.cli.main import app
 from batchscope.errors import InputError
 from batchscope.loadgen.address import Address
 from batchscope.records.settings import LoadSettings
-from batchscope.workflows.scenario import settle
+from batchscope.workflows.scenario import refuse_literal_headers, settle
 from tests.support.lines import vllm, vllm_metrics
 from tests.support.processes import diagnose
 from tests.support.servers import Completions, answering, serving
@@ -182,6 +182,14 @@ def test_a_scenario_alone_sends_no_variable_to_another_machine(tmp_path, monkeyp
     assert settle(path, {"url": load["url"]}, {}).load.url == load["url"]
     path.write_text(json.dumps({"load": load | {"url": "http://127.0.0.1:1"}}))
     assert settle(path, {}, {}).load.url == "http://127.0.0.1:1"
+
+
+def test_only_a_variables_name_crosses_the_network_to_locusts_workers():
+    literal, named = (LoadSettings(header=(f"X-Key: {value}",)) for value in (MARK, "${KEY}"))
+    refuse_literal_headers(literal, "127.0.0.1")
+    refuse_literal_headers(named, "*")
+    with pytest.raises(InputError, match="unencrypted"):
+        refuse_literal_headers(literal, "*")
 
 
 def test_a_scenario_alone_runs_no_code(tmp_path):
