@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -18,6 +19,22 @@ def printable(text: str) -> str:
 def notify(message: str) -> None:
     """Progress goes to stderr: stdout is for results."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C, or a signal that stands for it, takes effect when the block ends."""
+    if threading.current_thread() is not threading.main_thread():  # which alone is interrupted
+        yield
+        return
+    caught: list[FrameType | None] = []
+    handler = signal.signal(signal.SIGINT, lambda _, frame: caught.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if caught:
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, caught[0])
 
 
 @contextlib.contextmanager

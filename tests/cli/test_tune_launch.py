@@ -101,6 +101,22 @@ def test_a_server_that_never_answers_is_stopped_with_its_workers(tmp_path):
     assert all(not psutil.pid_exists(int(each)) or has_ended(psutil.Process(int(each))) for each in ids)
 
 
+def test_an_interrupt_just_as_the_server_starts_still_stops_it(tmp_path, monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        started.append(process := popen(*arguments, **options))
+        if len(started) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return process
+
+    monkeypatch.setattr("batchscope.workflows.tuning.tune.describe_environment", dict)
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    command = f"{PYTHON} -c 'import time; time.sleep(20)' {{port}} {{max_num_tokens}}"
+    assert invoke("--launch", command, "--max-num-tokens", 1, "--out", tmp_path).exit_code == 130
+    assert started[0].poll() == -signal.SIGTERM
+
+
 def test_a_server_that_is_already_there_is_not_measured(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as other:
         url = f"http://127.0.0.1:{other.getsockname()[1]}"

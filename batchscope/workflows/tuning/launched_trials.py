@@ -21,7 +21,7 @@ from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.records.tune import Outcome, Trial, Tuned
-from batchscope.terminal import termination_as_interrupt
+from batchscope.terminal import interrupts_deferred, termination_as_interrupt
 from batchscope.workflows.resume import refuse_other_server
 from batchscope.workflows.session import AllRefused
 from batchscope.workflows.sweep import sweep
@@ -109,24 +109,27 @@ class LaunchedTrials:
 @contextlib.contextmanager
 def _running(words: list[str], output: int, address: Address) -> Iterator["subprocess.Popen[bytes]"]:
     """In a process group of its own, so that its workers end with it, and Ctrl-C reaches us first."""
-    with termination_as_interrupt():
-        try:
-            server = subprocess.Popen(
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise InputError(f"--launch cannot run {words[0]}: {error.strerror}.") from error
-        with run_child(process_group.__name__, str(server.pid)):
+    with termination_as_interrupt(), contextlib.ExitStack() as stack:
+        with interrupts_deferred():  # until the server is sure to be stopped
             try:
-                yield server
-            finally:
-                process_group.stop(server.pid)
-                server.poll()
-                _wait_for_port(address)
+                server = subprocess.Popen(
+                    words,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise InputError(f"--launch cannot run {words[0]}: {error.strerror}.") from error
+            stack.enter_context(run_child(process_group.__name__, str(server.pid)))
+            stack.callback(_stop, server, address)
+        yield server
+
+
+def _stop(server: "subprocess.Popen[bytes]", address: Address) -> None:
+    process_group.stop(server.pid)
+    server.poll()
+    _wait_for_port(address)
 
 
 def _wait_for_port(address: Address) -> None:
