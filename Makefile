@@ -6,7 +6,7 @@ ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || e
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run dev test test-gpu test-install test-floors bench lint
+.PHONY: run dev test test-gpu test-servers test-install test-floors bench lint
 
 run: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
@@ -19,6 +19,9 @@ test: .venv/.dev-$(ENGINE_EXTRA)
 test-gpu: .venv/.dev-$(ENGINE_EXTRA)
 	@test $(ENGINE_EXTRA) = gpu || { echo "nvidia-smi lists no GPU."; exit 2; }
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
+
+test-servers: .venv/.dev-$(ENGINE_EXTRA)
+	$(BIN)/python -m pytest -m servers tests/servers $(ARGS)
 
 test-install: .venv/.dev-$(ENGINE_EXTRA)
 	nice -n 19 $(BIN)/python -m pytest -m install tests/test_install.py
