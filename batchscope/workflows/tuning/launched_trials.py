@@ -7,13 +7,11 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import structs
 
 from batchscope.analysis.readers.input_file import read_input_file
-from batchscope.children import run_child
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address
 from batchscope.loadgen.target import discover, split_url
@@ -21,7 +19,6 @@ from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.records.tune import Outcome, Trial, Tuned
-from batchscope.terminal import interrupts_deferred, termination_as_interrupt
 from batchscope.workflows.resume import refuse_other_server
 from batchscope.workflows.session import AllRefused
 from batchscope.workflows.sweep import sweep
@@ -76,10 +73,10 @@ class LaunchedTrials:
         log_path = folder / "server.log"
         output = ServerOutput(log_path, secrets_of(self._command, address.secrets))
         try:
-            with (
-                output.recording() as descriptor,
-                _running(self._command.filled(settings.given | {PORT: port}), descriptor, address) as server,
-            ):
+            with output.recording() as descriptor, contextlib.ExitStack() as stack:
+                stack.callback(_wait_for_port, address)
+                words = self._command.filled(settings.given | {PORT: port})
+                server = stack.enter_context(process_group.running(words, descriptor))
                 self._wait_for_health(server, address, load)
                 if load.server_log is None and read_input_file(log_path).logs:
                     load = structs.replace(load, server_log=str(log_path))
@@ -104,32 +101,6 @@ class LaunchedTrials:
                     f"{address.url} was not healthy after --launch-timeout, {self._timeout_s:g} s."
                 )
             time.sleep(_POLL_S)
-
-
-@contextlib.contextmanager
-def _running(words: list[str], output: int, address: Address) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a process group of its own, so that its workers end with it, and Ctrl-C reaches us first."""
-    with termination_as_interrupt(), contextlib.ExitStack() as stack:
-        with interrupts_deferred():  # until the server is sure to be stopped
-            try:
-                server = subprocess.Popen(
-                    words,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise InputError(f"--launch cannot run {words[0]}: {error.strerror}.") from error
-            stack.enter_context(run_child(process_group.__name__, str(server.pid)))
-            stack.callback(_stop, server, address)
-        yield server
-
-
-def _stop(server: "subprocess.Popen[bytes]", address: Address) -> None:
-    process_group.stop(server.pid)
-    server.poll()
-    _wait_for_port(address)
 
 
 def _wait_for_port(address: Address) -> None:
