@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from batchscope.analysis import ceilings
+from batchscope.analysis import ceilings, changes
 from batchscope.analysis.clocks import FIRST_DATED_S, line_up
 from batchscope.analysis.curve import Series, highest
 from batchscope.analysis.gain import predict
@@ -233,6 +233,10 @@ def _place(verdict: Verdict, period: Period, ruled_out: list[str]) -> Finding:
     notes = [server.curve.describe()] if server.curve else []
     finding = _finding(verdict, basis or "no load seen", log.simulated)
     evidence = finding.evidence + notes + log.notes
+    if verdict.change:
+        change, line = changes.completed(verdict.change, log.server, log.settings), log.settings.command
+        command = changes.corrected(line, change, log.server) if line else None
+        finding = structs.replace(finding, change=change, command=command)
     return structs.replace(
         finding, at=at or log.source, server=log.server, evidence=evidence, ruled_out=ruled_out
     )
@@ -273,6 +277,7 @@ def _finding(verdict: Verdict, basis: str, simulated: bool) -> Finding:
         knob=verdict.knob,
         value=verdict.value,
         fix=verdict.fix,
+        change=verdict.change,
         confirm=verdict.confirm,
         simulated=simulated,
     )

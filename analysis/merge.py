@@ -9,7 +9,7 @@ from batchscope.analysis.servers import DIALECTS
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.server_settings import Authority, ServerSettings
 
-_BOOKKEEPING = ("launched", "engine_built", "version")
+_BOOKKEEPING = ("launched", "engine_built", "version", "command")
 _TRITON_ONLY = ("frontend_limit", "frontend_optional", "launched", "streaming")
 
 

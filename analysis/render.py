@@ -96,6 +96,8 @@ def render_finding(finding: Finding, width: int) -> str:
                 break_long_words=False,  # flags and paths must survive copying
                 break_on_hyphens=False,
             )
+        if label == "fix" and finding.command:  # on one line, to be pasted
+            lines.append("  run".ljust(_LABEL_WIDTH) + printable(finding.command))
     return "\n".join(lines)
 
 

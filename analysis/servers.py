@@ -1,21 +1,36 @@
 """What rules may ask of a server: how it admits requests, and how it spells its settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from batchscope.analysis.knobs import VALUE, Knob, Values, chosen, lowered, raised, raised_fraction, removed
 from batchscope.records.server_log import ServerKind
+from batchscope.records.server_settings import ServerSettings
 
 
-@dataclass(frozen=True)
-class Knob:
-    name: str
-    change: str  # an instruction; {value} stands for the advised value
-
-    def advise(self, value: object = None) -> str:
-        return self.change.format(value=value)
+def _rebuilt(name: str, after: str = "") -> Knob:
+    advice = f"rebuild the engine with {_BUILD} --{name} {VALUE}{after}"
+    return Knob(name, advice, {f"--{name}": VALUE}, where=_BUILD)
 
 
-def _raised(name: str, after: str = "") -> Knob:
-    return Knob(name, f"raise {name} to {{value}}{after}")
+def _policy(name: str) -> Knob:
+    return Knob("--policy", f"use --policy {name}", {"--policy": name})
+
+
+def _complete_vllm(values: Values, settings: ServerSettings) -> Values:
+    """It refuses a budget below its batch limit."""
+    batch = int(values.get("--max-num-seqs") or 0)
+    return {"--max-num-batched-tokens": str(batch)} if batch > (settings.max_num_tokens or batch) else {}
+
+
+def _complete_tgi(values: Values, settings: ServerSettings) -> Values:
+    largest = int(values.get("--cuda-graphs") or 0)
+    return {"--cuda-graphs": ",".join(str(1 << n) for n in range(largest.bit_length()))} if largest else {}
+
+
+def _complete_llamacpp(values: Values, settings: ServerSettings) -> Values:
+    slots, tokens, slots_now = values.get("--parallel"), settings.kv_token_cap, settings.max_batch_size
+    return {"--ctx-size": str(tokens * int(slots) // slots_now)} if slots and tokens and slots_now else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +41,7 @@ class Dialect:
     runs_on_cpus: bool = False
     kv_cap: Knob
     kv_fraction: Knob | None  # None where the cap alone sizes the pool
+    highest_fraction: float = 0.95  # that leaves room for activations
     make_room: str = ""  # for the pool, other than by its fraction
     max_batch_size: Knob
     max_num_tokens: Knob
@@ -39,6 +55,8 @@ class Dialect:
     graph_size: Knob | None = None
     graph_padding: Knob | None = None
     overlap_on: Knob | None = None
+    # What else must be set beside a change's values.
+    complete: Callable[[Values, ServerSettings], Values] = lambda values, settings: {}
     # What the log calls these.
     output_field: str = "max_tokens"
     pool_field: str
@@ -47,48 +65,46 @@ class Dialect:
 
 
 _PBTXT = "tensorrt_llm/config.pbtxt"
+_BUILD = "trtllm-build"
+_MODELFILE = "the Modelfile"
 _YAML = "the --extra_llm_api_options YAML"
+_TRTLLM_POLICY = "scheduler_config.capacity_scheduler_policy"
+_PADDING = "cuda_graph_config.enable_padding"
 _SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 
 DIALECTS = {
     ServerKind.TRITON: Dialect(
         title="Triton with TensorRT-LLM",
         reserves=True,
-        kv_cap=Knob("max_tokens_in_paged_kv_cache", f"remove max_tokens_in_paged_kv_cache from {_PBTXT}"),
-        kv_fraction=Knob(
-            "kv_cache_free_gpu_mem_fraction", f"raise kv_cache_free_gpu_mem_fraction in {_PBTXT}"
-        ),
+        kv_cap=removed("max_tokens_in_paged_kv_cache", where=_PBTXT),
+        kv_fraction=raised_fraction("kv_cache_free_gpu_mem_fraction", where=_PBTXT),
         make_room="free memory by rebuilding the engine with a lower --max_num_tokens",
-        max_batch_size=Knob(
-            "max_batch_size",
-            "rebuild the engine with trtllm-build --max_batch_size {value} (max_batch_size in config.pbtxt "
-            "does not set this limit)",
+        max_batch_size=_rebuilt(
+            "max_batch_size", " (max_batch_size in config.pbtxt does not set this limit)"
         ),
-        max_num_tokens=Knob(
-            "max_num_tokens", "rebuild the engine with trtllm-build --max_num_tokens {value}"
-        ),
-        chunking=Knob(
+        max_num_tokens=_rebuilt("max_num_tokens"),
+        chunking=chosen(
             "enable_chunked_context",
-            f"set enable_chunked_context to true in {_PBTXT}, on an engine built with "
-            "--use_paged_context_fmha enable --max_num_tokens {value}",
+            "true",
+            _PBTXT,
+            ", on an engine built with --use_paged_context_fmha enable --max_num_tokens {value}",
         ),
-        in_flight=Knob(
-            "gpt_model_type",
-            f"set gpt_model_type to inflight_fused_batching in {_PBTXT}, on an engine built with a "
-            "paged KV cache",
+        in_flight=chosen(
+            "gpt_model_type", "inflight_fused_batching", _PBTXT, ", on an engine built with a paged KV cache"
         ),
-        reserve_less=Knob(
+        reserve_less=chosen(
             "batch_scheduler_policy",
-            f"set batch_scheduler_policy to max_utilization in {_PBTXT} (a decoupled model also needs "
-            "enable_chunked_context)",
+            "max_utilization",
+            _PBTXT,
+            " (a decoupled model also needs enable_chunked_context)",
         ),
-        no_evict=Knob(
-            "batch_scheduler_policy", f"set batch_scheduler_policy to guaranteed_no_evict in {_PBTXT}"
-        ),
+        no_evict=chosen("batch_scheduler_policy", "guaranteed_no_evict", _PBTXT),
         frontend=Knob(
             "bls_instance_count",
             "raise bls_instance_count (instance_group.count in tensorrt_llm_bls/config.pbtxt) to {value}, or "
             "send requests to the ensemble model",
+            {"bls_instance_count": VALUE},
+            where="tensorrt_llm_bls/config.pbtxt",
         ),
         pool_field='"Max KV cache blocks"',
         scheduled_field='"Scheduled Requests"',
@@ -97,36 +113,34 @@ DIALECTS = {
     ServerKind.TRTLLM: Dialect(
         title="trtllm-serve",
         reserves=True,
-        kv_cap=Knob("kv_cache_config.max_tokens", f"remove kv_cache_config.max_tokens from {_YAML}"),
-        kv_fraction=Knob(
-            "kv_cache_config.free_gpu_memory_fraction",
-            f"raise kv_cache_config.free_gpu_memory_fraction in {_YAML}",
-        ),
+        kv_cap=removed("kv_cache_config.max_tokens", where=_YAML),
+        kv_fraction=raised_fraction("kv_cache_config.free_gpu_memory_fraction", where=_YAML),
         make_room="free memory with a lower max_num_tokens or kv_cache_config.dtype: fp8",
-        max_batch_size=_raised("max_batch_size"),
-        max_num_tokens=_raised("max_num_tokens"),
+        max_batch_size=raised("max_batch_size", where=_YAML),
+        max_num_tokens=raised("max_num_tokens", where=_YAML),
         chunking=Knob(
             "enable_chunked_prefill",
             f"set enable_chunked_prefill: true and max_num_tokens: {{value}} in {_YAML}",
+            {"enable_chunked_prefill": "true", "max_num_tokens": VALUE},
+            where=_YAML,
         ),
-        in_flight=Knob(
-            "scheduler_config.capacity_scheduler_policy",
-            f"set scheduler_config.capacity_scheduler_policy to GUARANTEED_NO_EVICT in {_YAML}",
+        in_flight=chosen(_TRTLLM_POLICY, "GUARANTEED_NO_EVICT", _YAML),
+        reserve_less=chosen(_TRTLLM_POLICY, "MAX_UTILIZATION", _YAML),
+        no_evict=chosen(_TRTLLM_POLICY, "GUARANTEED_NO_EVICT", _YAML),
+        graphs_on=Knob(
+            "cuda_graph_config",
+            f"set cuda_graph_config with enable_padding: true in {_YAML}",
+            {_PADDING: "true"},
+            where=_YAML,
         ),
-        reserve_less=Knob(
-            "scheduler_config.capacity_scheduler_policy",
-            f"set scheduler_config.capacity_scheduler_policy to MAX_UTILIZATION in {_YAML}",
+        graph_size=Knob(
+            "cuda_graph_config.max_batch_size",
+            "raise cuda_graph_config.max_batch_size to {value}, with enable_padding: true",
+            {"cuda_graph_config.max_batch_size": VALUE, _PADDING: "true"},
+            where=_YAML,
         ),
-        no_evict=Knob(
-            "scheduler_config.capacity_scheduler_policy",
-            "set scheduler_config.capacity_scheduler_policy to GUARANTEED_NO_EVICT",
-        ),
-        graphs_on=Knob("cuda_graph_config", f"set cuda_graph_config with enable_padding: true in {_YAML}"),
-        graph_size=_raised("cuda_graph_config.max_batch_size", ", with enable_padding: true"),
-        graph_padding=Knob(
-            "cuda_graph_config.enable_padding", f"set cuda_graph_config.enable_padding: true in {_YAML}"
-        ),
-        overlap_on=Knob("disable_overlap_scheduler", f"remove disable_overlap_scheduler from {_YAML}"),
+        graph_padding=chosen(_PADDING, "true", _YAML),
+        overlap_on=removed("disable_overlap_scheduler", where=_YAML),
         pool_field="maxNumBlocks",
         scheduled_field="the count of scheduled requests",
         collect=f"set `enable_iter_perf_stats: true` in {_YAML}, and run {_SCRAPE} under load",
@@ -134,19 +148,24 @@ DIALECTS = {
     ServerKind.VLLM: Dialect(
         title="vLLM",
         reserves=False,
-        kv_cap=Knob("--num-gpu-blocks-override", "remove --num-gpu-blocks-override"),
-        kv_fraction=Knob("--gpu-memory-utilization", "raise --gpu-memory-utilization"),
+        kv_cap=removed("--num-gpu-blocks-override"),
+        kv_fraction=raised_fraction("--gpu-memory-utilization"),
         make_room="make room with an fp8 KV cache (--kv-cache-dtype), quantized weights or more GPUs",
-        max_batch_size=_raised("--max-num-seqs"),
-        max_num_tokens=_raised("--max-num-batched-tokens"),
+        max_batch_size=raised("--max-num-seqs"),
+        max_num_tokens=raised("--max-num-batched-tokens"),
         chunking=Knob(
             "--enable-chunked-prefill",
             "pass --enable-chunked-prefill (in vLLM 0.4.2 and later) with --max-num-batched-tokens {value}",
+            {"--enable-chunked-prefill": None, "--max-num-batched-tokens": VALUE},
+            ("--no-enable-chunked-prefill",),
         ),
-        admit_fewer=Knob("--max-num-seqs", "lower --max-num-seqs to {value}"),
-        graphs_on=Knob("--enforce-eager", "remove --enforce-eager"),
-        graph_size=_raised("--max-cudagraph-capture-size"),
-        overlap_on=Knob("--async-scheduling", "remove --no-async-scheduling"),
+        admit_fewer=lowered("--max-num-seqs"),
+        graphs_on=removed("--enforce-eager"),
+        graph_size=raised("--max-cudagraph-capture-size"),
+        overlap_on=Knob(
+            "--async-scheduling", "remove --no-async-scheduling", removes=("--no-async-scheduling",)
+        ),
+        complete=_complete_vllm,
         pool_field='"GPU KV cache size" at start-up',
         scheduled_field='"Running"',
         collect="start vLLM without --disable-log-stats, and analyze its whole log, start-up "
@@ -156,28 +175,38 @@ DIALECTS = {
     ServerKind.SGLANG: Dialect(
         title="SGLang",
         reserves=True,
-        kv_cap=Knob("--max-total-tokens", "remove --max-total-tokens"),
-        kv_fraction=Knob("--mem-fraction-static", "raise --mem-fraction-static"),
+        kv_cap=removed("--max-total-tokens"),
+        kv_fraction=raised_fraction("--mem-fraction-static"),
+        highest_fraction=0.9,
         make_room="make room with an fp8 KV cache (--kv-cache-dtype), quantized weights or more GPUs",
-        max_batch_size=_raised(
+        max_batch_size=raised(
             "--max-running-requests",
             " (speculative decoding lowers its default, data-parallel ranks divide it, and a Mamba model's "
             "--max-mamba-cache-size bounds it)",
         ),
-        max_num_tokens=_raised("--chunked-prefill-size", ", and --max-prefill-tokens with it"),
+        max_num_tokens=Knob(
+            "--chunked-prefill-size",
+            "raise --chunked-prefill-size to {value}, and --max-prefill-tokens with it",
+            {"--chunked-prefill-size": VALUE, "--max-prefill-tokens": VALUE},
+        ),
         chunking=Knob(
-            "--enable-mixed-chunk", "pass --enable-mixed-chunk with --chunked-prefill-size {value}"
+            "--enable-mixed-chunk",
+            "pass --enable-mixed-chunk with --chunked-prefill-size {value}",
+            {"--enable-mixed-chunk": None, "--chunked-prefill-size": VALUE},
         ),
         reserve_less=Knob(
-            "--schedule-conservativeness", "lower --schedule-conservativeness and leave out ignore_eos"
+            "--schedule-conservativeness",
+            "lower --schedule-conservativeness and leave out ignore_eos",
+            {"--schedule-conservativeness": "0.3"},
         ),
         admit_fewer=Knob(
             "--schedule-conservativeness",
             "raise --schedule-conservativeness to about 1.3, or lower --max-running-requests to {value}",
+            {"--schedule-conservativeness": "1.3"},
         ),
-        graphs_on=Knob("--disable-cuda-graph", "remove --disable-cuda-graph"),
-        graph_size=_raised("--cuda-graph-max-bs", " (--cuda-graph-max-bs-decode from 1.0)"),
-        overlap_on=Knob("--disable-overlap-schedule", "remove --disable-overlap-schedule"),
+        graphs_on=removed("--disable-cuda-graph"),
+        graph_size=raised("--cuda-graph-max-bs", " (--cuda-graph-max-bs-decode from 1.0)"),
+        overlap_on=removed("--disable-overlap-schedule"),
         output_field="max_new_tokens",
         pool_field="max_total_num_tokens at start-up",
         scheduled_field="#running-req",
@@ -188,17 +217,19 @@ DIALECTS = {
     ServerKind.TGI: Dialect(
         title="TGI",
         reserves=True,
-        kv_cap=Knob(
-            "--max-batch-total-tokens", "remove --max-batch-total-tokens, so that memory sizes the pool"
-        ),
-        kv_fraction=Knob("--cuda-memory-fraction", "raise --cuda-memory-fraction if it is below 1"),
+        kv_cap=removed("--max-batch-total-tokens", ", so that memory sizes the pool"),
+        kv_fraction=raised_fraction("--cuda-memory-fraction", " if it is below 1"),
+        highest_fraction=1.0,
         make_room="make room with a lower --max-batch-prefill-tokens, an fp8 KV cache or more GPUs",
-        max_batch_size=_raised("--max-batch-size"),
-        max_num_tokens=_raised("--max-batch-prefill-tokens"),
-        chunking=Knob("--max-batch-prefill-tokens", "on TGI 3, lower --max-batch-prefill-tokens to {value}"),
-        frontend=_raised("--max-concurrent-requests"),
-        graphs_on=Knob("--cuda-graphs", "remove --cuda-graphs 0"),
-        graph_size=Knob("--cuda-graphs", "extend the list in --cuda-graphs up to {value}"),
+        max_batch_size=raised("--max-batch-size"),
+        max_num_tokens=raised("--max-batch-prefill-tokens"),
+        chunking=lowered("--max-batch-prefill-tokens", before="on TGI 3, "),
+        frontend=raised("--max-concurrent-requests"),
+        graphs_on=removed("--cuda-graphs", " 0"),
+        graph_size=Knob(
+            "--cuda-graphs", "extend the list in --cuda-graphs up to {value}", {"--cuda-graphs": VALUE}
+        ),
+        complete=_complete_tgi,
         output_field="max_new_tokens",
         pool_field="tgi_batch_max_total_tokens",
         scheduled_field="tgi_batch_current_size",
@@ -209,35 +240,55 @@ DIALECTS = {
         reserves=False,
         waits_only_at_cap=True,
         runs_on_cpus=True,
-        kv_cap=Knob("--ctx-size", "raise --ctx-size, or lower --parallel"),
+        kv_cap=Knob("--ctx-size", "raise --ctx-size, or lower --parallel", {"--ctx-size": VALUE}),
         kv_fraction=None,
-        max_batch_size=_raised(
-            "--parallel", ", and --ctx-size in proportion: the slots divide it among them"
-        ),
-        max_num_tokens=_raised("--batch-size"),
-        chunking=Knob("--batch-size", "lower --batch-size to {value}"),
-        in_flight=Knob("--cont-batching", "remove --no-cont-batching"),
-        frontend=_raised("--threads-http"),
+        max_batch_size=raised("--parallel", ", and --ctx-size in proportion: the slots divide it among them"),
+        max_num_tokens=raised("--batch-size"),
+        chunking=lowered("--batch-size"),
+        in_flight=Knob("--cont-batching", "remove --no-cont-batching", removes=("--no-cont-batching",)),
+        complete=_complete_llamacpp,
+        frontend=raised("--threads-http"),
         pool_field="n_ctx at start-up",
         scheduled_field="llamacpp:requests_processing",
         collect=f"start llama-server with --metrics, and run {_SCRAPE} under load",
+    ),
+    ServerKind.OLLAMA: Dialect(
+        title="Ollama",
+        reserves=False,
+        waits_only_at_cap=True,
+        runs_on_cpus=True,
+        kv_cap=Knob("OLLAMA_CONTEXT_LENGTH", "raise OLLAMA_CONTEXT_LENGTH", {"OLLAMA_CONTEXT_LENGTH": VALUE}),
+        kv_fraction=None,
+        max_batch_size=raised("OLLAMA_NUM_PARALLEL", ": each slot takes the memory of a whole context"),
+        max_num_tokens=raised("num_batch", where=_MODELFILE),
+        chunking=Knob("num_batch", "lower num_batch to {value}", {"num_batch": VALUE}, where=_MODELFILE),
+        pool_field="the KV cache's size as the model loads",
+        scheduled_field="a sweep's effective batch",
+        collect="run `diagnose sweep --url URL`, as it logs nothing of its batch",
     ),
     ServerKind.BATCHSCOPE: Dialect(
         title="the built-in engine",
         reserves=True,
         runs_on_cpus=True,
-        kv_cap=Knob("--max-kv-tokens", "remove --max-kv-tokens (0 lifts a scenario's cap)"),
-        kv_fraction=Knob("--kv-fraction", "raise --kv-fraction"),
+        kv_cap=Knob(
+            "--max-kv-tokens", "remove --max-kv-tokens (0 lifts a scenario's cap)", {"--max-kv-tokens": "0"}
+        ),
+        kv_fraction=raised_fraction("--kv-fraction"),
         make_room="free memory by lowering --max-num-tokens",
-        max_batch_size=_raised("--max-batch-size"),
-        max_num_tokens=_raised("--max-num-tokens"),
-        chunking=Knob("--max-num-tokens", "lower --max-num-tokens to {value}, with chunked prefill on"),
-        in_flight=Knob("--policy", "use --policy guaranteed_no_evict"),
-        reserve_less=Knob("--policy", "use --policy max_utilization"),
-        no_evict=Knob("--policy", "use --policy guaranteed_no_evict"),
-        frontend=Knob("--frontend-limit", "raise --frontend-limit to {value}, or remove it"),
-        graphs_on=Knob("--no-cuda-graphs", "remove --no-cuda-graphs"),
-        overlap_on=Knob("--no-overlap", "remove --no-overlap"),
+        max_batch_size=raised("--max-batch-size"),
+        max_num_tokens=raised("--max-num-tokens"),
+        chunking=Knob(
+            "--max-num-tokens",
+            "lower --max-num-tokens to {value}, with chunked prefill on",
+            {"--max-num-tokens": VALUE, "--chunked-prefill": None},
+            ("--no-chunked-prefill",),
+        ),
+        in_flight=_policy("guaranteed_no_evict"),
+        reserve_less=_policy("max_utilization"),
+        no_evict=_policy("guaranteed_no_evict"),
+        frontend=raised("--frontend-limit", ", or remove it"),
+        graphs_on=removed("--no-cuda-graphs"),
+        overlap_on=removed("--no-overlap"),
         pool_field="the KV pool in the start-up memory budget",
         scheduled_field="scheduled_requests",
         collect="run `diagnose serve --iteration-log FILE`, and analyze the file after a minute of load",

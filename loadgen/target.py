@@ -93,6 +93,8 @@ def discover(url: str, load: LoadSettings) -> Target:
         401,
         403,
     )  # and its health route, which many servers have, says nothing of its kind
+    if server is None and not is_locked and _is_ollama(address):
+        server = ServerKind.OLLAMA
     if server is None and not (listed or is_locked) and address.get("/v2/health/ready")[0] == 200:
         server, protocol = ServerKind.TRITON, protocol or WireProtocol.TRITON_GENERATE
     if protocol is None and not listed:
@@ -117,6 +119,11 @@ def discover(url: str, load: LoadSettings) -> Target:
         is_locked=is_locked,
         listing={key: listed[key] for key in ("id", "root", "max_model_len") if key in listed},
     )
+
+
+def _is_ollama(address: Address) -> bool:
+    """Its models are owned by whoever published them. Front ends for it copy its /api routes."""
+    return address.get("/") == (200, b"Ollama is running")
 
 
 def _over_grpc(address: Address, model: str | None) -> Target:

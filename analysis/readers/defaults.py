@@ -88,6 +88,10 @@ def _llamacpp(settings: ServerSettings) -> Iterator[Default]:
     yield "max_num_tokens", 2048, None
 
 
+def _ollama(settings: ServerSettings) -> Iterator[Default]:
+    yield "max_batch_size", 1, None
+
+
 def _trtllm(settings: ServerSettings) -> Iterator[Default]:
     yield "max_batch_size", 2048, None
     yield "max_num_tokens", 8192, None
@@ -116,6 +120,7 @@ _DEFAULTS = {
     ServerKind.SGLANG: {"launched": _sglang},
     ServerKind.TGI: {"launched": _tgi},
     ServerKind.LLAMACPP: {"launched": _llamacpp},
+    ServerKind.OLLAMA: {"launched": _ollama},
     ServerKind.TRTLLM: {"launched": _trtllm},
     ServerKind.TRITON: {"engine_built": _engine_build, "launched": _triton},
 }

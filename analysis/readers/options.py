@@ -113,6 +113,7 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ("no_cont_batching nocb", "policy", _when(_TRUE, Policy.STATIC_BATCH)),
         ("threads_http", "frontend_limit", count),
     ],
+    ServerKind.OLLAMA: [("num_parallel", "max_batch_size", count)],
     ServerKind.TRTLLM: [
         *_ENGINE_LIMITS,
         ("max_tokens", "kv_token_cap", count),
@@ -183,8 +184,13 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
 }
 
 
+# Of the variables that stand for a server's options.
+ENVIRONMENT_PREFIXES = {ServerKind.TGI: "", ServerKind.LLAMACPP: "llama_arg_", ServerKind.OLLAMA: "ollama_"}
+
+
 class Options:
     def __init__(self, table: ServerKind | str) -> None:
+        self._table = table
         self._rows = [
             (name, setting, parse) for names, setting, parse in _ROWS[table] for name in names.split()
         ]
@@ -203,6 +209,10 @@ class Options:
 
     def settings_of(self, name: str) -> list[str]:
         return [setting for spelling, setting, _ in self._rows if spelling == name]
+
+    def spellings_of(self, name: str) -> set[str]:
+        rows = (names.split() for names, _, _ in _ROWS[self._table])
+        return {name, *(spelling for row in rows if name in row for spelling in row)}
 
     def read_dump(self, text: str) -> tuple[dict[str, object], int]:
         """The settings in a squeezed dump of arguments, and the offset at which the last one ends."""

@@ -30,6 +30,7 @@ def finding_card(finding: Finding, lead: str = "") -> Card:
             ("Confidence", [f"{finding.confidence}: {finding.basis}"]),
             ("Evidence", finding.evidence),
             ("Next step" if is_open else "Fix", [finding.fix]),
+            ("Command", [finding.command]),
             ("Predicted gain", [gain.summary] if gain else []),
             ("Assuming", gain.assumptions if gain else []),
             ("Will not help", useless),

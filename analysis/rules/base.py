@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from batchscope.analysis.period import Period
-from batchscope.records.finding import Cause, Confidence
+from batchscope.records.finding import Cause, Change, Confidence
 from batchscope.records.server_log import Sample
 
 
@@ -19,6 +19,7 @@ class Verdict:
     knob: str | None = None
     value: int | None = None
     fix: str
+    change: Change | None = None
     confirm: str | None = None
     # What it rests on: the samples in which the cause held, or else a place and its description.
     samples: list[Sample] | None = None
@@ -46,7 +47,7 @@ class AdmissionRule(Protocol):
 
 
 def from_setting(
-    period: Period, name: str, cause: Cause, summary: str, knob: str | None, fix: str
+    period: Period, name: str, cause: Cause, summary: str, knob: str | None, fix: str, change: Change | None
 ) -> Verdict:
     origin = period.settings.origins.get(name)
     return Verdict(
@@ -55,6 +56,7 @@ def from_setting(
         summary=summary,
         knob=knob,
         fix=fix,
+        change=change,
         at=origin.place if origin else None,
         basis="from settings alone",
     )

@@ -140,6 +140,7 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         value = power_of_two_from(demand)
     if not stated and not period.is_long and len(samples) > 2 and _is_round(cap):
         confidence = Confidence.LIKELY
+    advised = value or power_of_two_from(4 * cap)
     return Verdict(
         cause=Cause.BATCH_SIZE_CAP,
         confidence=confidence,
@@ -147,9 +148,8 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         evidence=evidence,
         knob=knob.name,
         value=value,
-        fix=knob.advise(
-            value if value and period.is_long else f"{value or power_of_two_from(4 * cap)} or more"
-        ),
+        fix=knob.advise(advised if value and period.is_long else f"{advised} or more"),
+        change=knob.change(advised),
         confirm=f"{period.dialect.scheduled_field} rises above {cap:,}",
         samples=samples,
     )
@@ -167,9 +167,10 @@ def ceiling(period: Period) -> Ceiling | None:
     if cap is None:
         return None
     value = power_of_two_from(demand) if demand and demand > cap else None
-    fix = knob.advise(f"{value or power_of_two_from(max(4 * cap, 16))} or more")
+    advised = value or power_of_two_from(max(4 * cap, 16))
+    fix, change = knob.advise(f"{advised} or more"), knob.change(advised)
     summary = f"{knob.name} lets {counted(cap, 'request')} run at once"
-    verdict = from_setting(period, "max_batch_size", Cause.BATCH_SIZE_CAP, summary, knob.name, fix)
+    verdict = from_setting(period, "max_batch_size", Cause.BATCH_SIZE_CAP, summary, knob.name, fix, change)
     verdict.value, verdict.confirm = value, f"{period.dialect.scheduled_field} rises above {cap:,}"
     verdict.evidence.append(f"{knob.name} is {cap:,}{period.settings.whence('max_batch_size')}")
     return Ceiling(requests=cap, verdict=verdict, binds=demand > cap if demand else cap <= _TINY_CAP)

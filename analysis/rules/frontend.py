@@ -1,5 +1,6 @@
 """frontend_serialized: something on the server, before or after the engine, lets few requests through."""
 
+from batchscope.analysis.knobs import raised
 from batchscope.analysis.period import Period
 from batchscope.analysis.rules.base import (
     Ceiling,
@@ -10,13 +11,13 @@ from batchscope.analysis.rules.base import (
     inferred,
     power_of_two_from,
 )
-from batchscope.analysis.servers import Knob
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind, Role, Stage
 
 _LEAST_SHARE = 0.3  # of a request's time
 _LEAST_PENDING = 4
 _TINY_LIMIT = 2
+_WORKERS = 8  # that tokenize. Each is a process, and metrics do not say how many there are
 
 
 def check(period: Period) -> Verdict | None:
@@ -39,16 +40,21 @@ def _backlog(period: Period) -> Verdict | None:
         if worst is None or (worst.pending or 0) < max(_LEAST_PENDING, in_engine):
             return None
         evidence = f"{worst.pending:,} requests are pending at {worst.name}"
-    knob = period.dialect.frontend
+    assert worst.knob
+    knob, value = period.dialect.frontend, _advised(period, None)
+    if knob and knob.name == worst.knob:  # each instance holds a request for its whole life
+        fix = knob.advise(value or "the engine's batch size")
+    else:
+        knob = raised(worst.knob, where=f"{worst.name}/config.pbtxt" if worst.knob[0] != "-" else None)
+        fix = knob.advise(f"{(value := _WORKERS)} or more")
     return Verdict(
         cause=Cause.FRONTEND_SERIALIZED,
         confidence=Confidence.LIKELY,
         summary=f"requests queue at {worst.name}, outside the engine",
         evidence=[evidence],
         knob=worst.knob,
-        fix=knob.advise("the engine's batch size")
-        if knob and knob.name == worst.knob
-        else f"raise {worst.knob}",
+        fix=fix,
+        change=knob.change(value),
         confirm=f"the queue at {worst.name} stays short",
         at=period.server.place(worst.line),
         basis="from totals over all requests",
@@ -80,6 +86,7 @@ def _refusals(period: Period) -> Verdict | None:
         knob=knob.name,
         value=value,
         fix=knob.advise(value or "as many as there are clients"),
+        change=knob.change(value),
         confirm="no request is refused",
         at=period.server.place(events[0].line),
         basis=f"{counted(refused, 'refusal')} seen",
@@ -117,6 +124,7 @@ def one_at_a_time(period: Period, clients: int) -> Verdict:
         knob=knob.name if knob else None,
         value=power_of_two_from(clients) if knob else None,
         fix=f"{knob.advise(power_of_two_from(clients))}. If that is not it, {fix}" if knob else fix,
+        change=knob.change(power_of_two_from(clients)) if knob else None,
         confirm=f"{period.dialect.scheduled_field} rises above 1",
     )
 
@@ -133,6 +141,7 @@ def held_before_engine(period: Period, most: int, clients: int) -> Verdict:
         knob=knob.name if knob else None,
         value=value if knob else None,
         fix=f"{knob.advise(value)}. If that is not it, {look}" if knob else look,
+        change=knob.change(value) if knob else None,
         confirm=f"{period.dialect.scheduled_field} rises above {most:,}",
     )
 
@@ -148,7 +157,7 @@ def ceiling(period: Period) -> Ceiling | None:
     settings, knob, limit = period.settings, period.dialect.frontend, period.settings.frontend_limit
     demand = period.demand
     if name := settings.frontend_knob:
-        knob = Knob(name, f"raise {name} to {{value}}")
+        knob = raised(name, where="the proxy's configuration")
     if limit is None or knob is None or settings.uses_frontend is False:
         return None
     if any(sample.active > limit for sample in period.samples):  # so the clients bypass it
@@ -156,7 +165,9 @@ def ceiling(period: Period) -> Ceiling | None:
     value = _advised(period, limit)
     summary = f"{knob.name} lets {counted(limit, 'request')} at a time reach the engine"
     fix = knob.advise(value or "the engine's batch size")
-    verdict = from_setting(period, "frontend_limit", Cause.FRONTEND_SERIALIZED, summary, knob.name, fix)
+    verdict = from_setting(
+        period, "frontend_limit", Cause.FRONTEND_SERIALIZED, summary, knob.name, fix, knob.change(value)
+    )
     verdict.value, verdict.confirm = value, f"{period.dialect.scheduled_field} rises above {limit:,}"
     verdict.evidence = [f"{knob.name} is {limit:,}{settings.whence('frontend_limit')}"]
     doubtful = bool(settings.frontend_optional) and not settings.uses_frontend

@@ -3,10 +3,10 @@
 from statistics import median
 from typing import NamedTuple
 
+from batchscope.analysis.knobs import Knob
 from batchscope.analysis.period import Period, typical
 from batchscope.analysis.rules import rates
 from batchscope.analysis.rules.base import Ceiling, Verdict, direct, from_setting, inferred, power_of_two_from
-from batchscope.analysis.servers import Knob
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Sample
 
@@ -132,6 +132,7 @@ def _verdict(
         knob=knob.name if knob else None,
         value=value if knob else None,
         fix=knob.advise(value) if knob else "give the server's scheduler a faster core of its own",
+        change=knob.change(value) if knob else None,
         confirm=_CONFIRM,
         samples=samples,
     )
@@ -168,7 +169,9 @@ def ceiling(period: Period) -> Ceiling | None:
         return None
     name, knob, value, reason = found
     summary = reason.partition(" (")[0] + ", so the CPU may set the step time"
-    verdict = from_setting(period, name, Cause.HOST_BOUND, summary, knob.name, knob.advise(value))
+    verdict = from_setting(
+        period, name, Cause.HOST_BOUND, summary, knob.name, knob.advise(value), knob.change(value)
+    )
     verdict.evidence, verdict.value, verdict.confirm = [reason], value, _CONFIRM
     # The log may show graphs running, or the device keeping pace, whatever the settings say.
     measured = any(sample.graph or (sample.device_ms and name == "overlap") for sample in period.samples)

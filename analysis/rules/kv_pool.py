@@ -7,11 +7,11 @@ or small.
 
 import math
 
+from batchscope.analysis.knobs import Knob
 from batchscope.analysis.period import Period, typical
 from batchscope.analysis.pool import share_each
 from batchscope.analysis.rules.base import Ceiling, Verdict, counted, from_setting, scheduled_of_active
-from batchscope.analysis.servers import Knob
-from batchscope.records.finding import Cause, Confidence
+from batchscope.records.finding import Cause, Change, Confidence
 from batchscope.records.server_log import EventKind, Sample
 
 _DWINDLED = 0.8
@@ -82,7 +82,7 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         )
     if period.num_evictions:
         evidence.append(f"{counted(period.num_evictions, 'eviction')} also show that it ran out")
-    knob, fix = advise_larger_pool(period)
+    knob, fix, change = advise_larger_pool(period, needed)
     return Verdict(
         cause=Cause.KV_POOL_EXHAUSTED,
         confidence=confidence,
@@ -91,6 +91,7 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         knob=knob.name,
         value=needed if knob is period.dialect.kv_cap and not settings.kv_block_cap else None,
         fix=fix,
+        change=change,
         confirm=f"{period.dialect.pool_field} rises, and {period.dialect.scheduled_field} passes "
         f"{sample.scheduled:,}",
         samples=samples,
@@ -104,7 +105,7 @@ def check_warnings(period: Period) -> Verdict | None:
         events += [event for event in period.events_of(EventKind.EVICTED) if event.finished is None]
     if not events:
         return None
-    knob, fix = advise_larger_pool(period)
+    knob, fix, change = advise_larger_pool(period)
     total = sum(event.count for event in events)
     evidence = [text for text in [period.pool.describe()] if text]
     if period.dialect.waits_only_at_cap:
@@ -116,6 +117,7 @@ def check_warnings(period: Period) -> Verdict | None:
         evidence=evidence or ["the log does not give the pool's size"],
         knob=knob.name,
         fix=fix,
+        change=change,
         confirm="the warnings stop",
         at=period.server.place(events[0].line),
         basis=f"{counted(total, 'warning' if events[0].kind is EventKind.POOL_FULL else 'eviction')} seen",
@@ -141,10 +143,10 @@ def ceiling(period: Period) -> Ceiling | None:
         requests, kind = max(1, pool.tokens // each), f"of {each:,} tokens"
     else:
         return None
-    knob, fix = advise_larger_pool(period)
+    knob, fix, change = advise_larger_pool(period, demand and demand * stated)
     name = "kv_token_cap" if pool.is_capped and settings.kv_token_cap else "kv_tokens"
     summary = f"the KV pool holds at most {counted(requests, 'request')} {kind}"
-    verdict = from_setting(period, name, Cause.KV_POOL_EXHAUSTED, summary, knob.name, fix)
+    verdict = from_setting(period, name, Cause.KV_POOL_EXHAUSTED, summary, knob.name, fix, change)
     verdict.evidence = [text for text in [pool.describe()] if text]
     verdict.confirm = f"{period.dialect.pool_field} rises"
     if demand and stated and knob is period.dialect.kv_cap:
@@ -157,6 +159,7 @@ def ceiling(period: Period) -> Ceiling | None:
     if period.server.reserves and generous and not pool.is_small and not pool.peak:
         verdict.cause, verdict.knob, verdict.value = Cause.KV_OVER_RESERVED, period.dialect.output_field, None
         verdict.fix = f"have clients ask for fewer than {output:,} tokens if they need fewer, or {fix}"
+        verdict.change = None
     if demand:
         binds = requests < demand and (bool(stated) or pool.is_small)
     else:
@@ -164,7 +167,17 @@ def ceiling(period: Period) -> Ceiling | None:
     return Ceiling(requests=requests, verdict=verdict, binds=binds)
 
 
-def advise_larger_pool(period: Period) -> tuple[Knob, str]:
+def advise_larger_pool(period: Period, needed_tokens: int | None = None) -> tuple[Knob, str, Change | None]:
+    knob, fix = _larger_pool(period)
+    dialect, tokens = period.dialect, period.pool.tokens
+    if knob is dialect.kv_cap:
+        tokens = max(needed_tokens or 0, 2 * (tokens or 0))
+        return knob, fix, knob.change(tokens or None)
+    has_room = (period.settings.kv_fraction or 0) < dialect.highest_fraction
+    return knob, fix, knob.change(dialect.highest_fraction) if has_room else None
+
+
+def _larger_pool(period: Period) -> tuple[Knob, str]:
     pool, cap, fraction = period.pool, period.dialect.kv_cap, period.dialect.kv_fraction
     if fraction is None or pool.is_capped:
         return cap, cap.advise()

@@ -28,12 +28,13 @@ def check(period: Period) -> Verdict | None:
     if swapped:
         worst = max(swapped, key=lambda sample: sample.swapped or 0)
         evidence.append(f"{worst.swapped:,} requests sat evicted beside {worst.scheduled:,} running")
-    dialect, (knob, fix), value = period.dialect, kv_pool.advise_larger_pool(period), None
+    dialect, (knob, fix, change), value = period.dialect, kv_pool.advise_larger_pool(period), None
     if dialect.admit_fewer:
         value = int(_HEADROOM * period.typical.scheduled) or 1 if period.samples else None
         fewer = dialect.admit_fewer.advise(value or "fewer than now run at once")
         knob, fix = dialect.admit_fewer, f"{fewer}. Or, for more throughput, {fix}"
-        value = value if "{value}" in knob.change.partition(",")[0] else None
+        change = knob.change(value)
+        value = value if knob.takes_value else None
     elif dialect.no_evict:
         fix += (
             f". To {dialect.no_evict.advise()} also ends the evictions, but it runs fewer requests at "
@@ -50,6 +51,7 @@ def check(period: Period) -> Verdict | None:
         knob=knob.name,
         value=value,
         fix=fix,
+        change=change,
         confirm="no request is evicted, and throughput rises",
         samples=None if warnings else samples or None,
         at=period.server.place(warnings[-1].line) if warnings else None,

@@ -7,10 +7,10 @@ are queued for their first token.
 import itertools
 from statistics import median
 
+from batchscope.analysis.knobs import Knob
 from batchscope.analysis.period import MANY_SAMPLES, Period, typical
 from batchscope.analysis.rules.base import Ceiling, Verdict, counted, from_setting, inferred
-from batchscope.analysis.servers import Knob
-from batchscope.records.finding import Cause, Confidence
+from batchscope.records.finding import Cause, Change, Confidence
 from batchscope.records.server_log import Sample
 
 _COLLAPSED = 0.3  # of the pace that requests had
@@ -34,7 +34,7 @@ def check(period: Period) -> Verdict | None:
     sample = typical(samples)
     if (sample.waiting or 0) > sample.generating:
         return None
-    knob, value, fix = _advise(period, chunks_mix=not _sits_out(sample))
+    knob, value, fix, change = _advise(period, chunks_mix=not _sits_out(sample))
     return Verdict(
         cause=Cause.PREFILL_INTERFERENCE,
         confidence=Confidence.LIKELY if len(samples) > 1 else inferred(period),
@@ -43,6 +43,7 @@ def check(period: Period) -> Verdict | None:
         knob=knob.name,
         value=value,
         fix=f"{fix}; long prompts then take a little longer to their first token",
+        change=change,
         confirm="output no longer drops while prompts are prefilled, and ITL's p99 falls",
         samples=samples,
     )
@@ -142,10 +143,10 @@ def ceiling(period: Period) -> Ceiling | None:
     step_tokens = prompt if settings.chunked_prefill is False else min(prompt, settings.max_num_tokens or 0)
     if period.samples or step_tokens < _LONG_PROMPT_TOKENS * (1 if settings.chunked_prefill is False else 4):
         return None
-    knob, value, fix = _advise(period, chunks_mix=True)
+    knob, value, fix, change = _advise(period, chunks_mix=True)
     name = "chunked_prefill" if settings.chunked_prefill is False else "max_num_tokens"
     summary = f"a step may prefill {step_tokens:,} tokens of one prompt, which stalls the running requests"
-    verdict = from_setting(period, name, Cause.PREFILL_INTERFERENCE, summary, knob.name, fix)
+    verdict = from_setting(period, name, Cause.PREFILL_INTERFERENCE, summary, knob.name, fix, change)
     setting = (
         "chunked prefill is off"
         if settings.chunked_prefill is False
@@ -159,11 +160,11 @@ def advised_chunk_tokens(period: Period) -> int:
     return max(1, min(_ADVISED_CHUNK_TOKENS, (period.settings.max_num_tokens or 1 << 20) // 2))
 
 
-def _advise(period: Period, *, chunks_mix: bool) -> tuple[Knob, int | None, str]:
+def _advise(period: Period, *, chunks_mix: bool) -> tuple[Knob, int | None, str, Change | None]:
     """Where chunks already share steps with decoding, what is left is to make them smaller."""
     budget = period.dialect.max_num_tokens
     value = advised_chunk_tokens(period)
     if period.settings.chunked_prefill and chunks_mix:
-        return budget, value, f"lower {budget.name} to {value}"
+        return budget, value, f"lower {budget.name} to {value}", budget.change(value)
     knob = period.dialect.chunking
-    return knob, value if knob.name == budget.name else None, knob.advise(value)
+    return knob, value if knob.name == budget.name else None, knob.advise(value), knob.change(value)

@@ -62,6 +62,7 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         evidence=evidence,
         knob=knob.name,
         fix=knob.advise(),
+        change=knob.change(),
         confirm=f"prompts join running batches, and {period.dialect.scheduled_field} stays near "
         f"{sample.active:,}",
         samples=samples,
@@ -96,7 +97,9 @@ def ceiling(period: Period) -> Ceiling | None:
     if period.settings.policy is not Policy.STATIC_BATCH or knob is None:
         return None
     summary = "a request that arrives waits until the running batch has drained"
-    verdict = from_setting(period, "policy", Cause.STATIC_BATCHING, summary, knob.name, knob.advise())
+    verdict = from_setting(
+        period, "policy", Cause.STATIC_BATCHING, summary, knob.name, knob.advise(), knob.change()
+    )
     verdict.evidence, verdict.confirm = [_stated(period)], "prompts join running batches"
     return Ceiling(requests=None, verdict=verdict, binds=period.demand != 1)
 

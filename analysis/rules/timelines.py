@@ -86,6 +86,7 @@ def _queue(lightest: Level, top: Level, running: float, server: ServerKind | Non
         knob=knob.name if knob else None,
         value=value,
         fix=f"{advice}. To be sure of the limit first, {collect}",
+        change=knob.change(value) if knob else None,
         confirm=f"the effective batch rises above {cap:,}",
     )
 

@@ -150,6 +150,7 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         knob=knob.name,
         value=value,
         fix=f"{fix}; a larger budget takes memory from the KV pool, and lengthens the steps that prefill",
+        change=knob.change(value),
         confirm=f"steps that prefill hold over {largest:,} tokens, and TTFT falls",
         samples=samples,
     )
@@ -168,6 +169,7 @@ def check_warnings(period: Period) -> Verdict | None:
         knob=knob.name,
         value=value,
         fix=knob.advise(value or "several prompts' length"),
+        change=knob.change(value),
         confirm="the warnings stop, and TTFT falls",
         at=period.server.place(events[0].line),
         basis=f"{counted(sum(event.count for event in events), 'warning')} seen",
@@ -212,7 +214,13 @@ def ceiling(period: Period) -> Ceiling | None:
     value = power_of_two_from(max(4 * budget, int((demand or 0) * tokens_each)))
     summary = f"a budget of {budget:,} tokens a step keeps at most {counted(requests, 'request')} running"
     verdict = from_setting(
-        period, "max_num_tokens", Cause.TOKEN_BUDGET_CAP, summary, knob.name, knob.advise(value)
+        period,
+        "max_num_tokens",
+        Cause.TOKEN_BUDGET_CAP,
+        summary,
+        knob.name,
+        knob.advise(value),
+        knob.change(value),
     )
     verdict.evidence, verdict.value = evidence, value
     verdict.confirm = "TTFT falls, and more requests run at once"

@@ -68,6 +68,14 @@ class Prediction(Struct, frozen=True, kw_only=True):
     missing: str | None = None
 
 
+class Change(Struct, frozen=True, kw_only=True):
+    """A fix, as the server spells it: flags, VARIABLES, or keys of a file."""
+
+    set: dict[str, str | None] = {}  # a switch has no value
+    remove: list[str] = []
+    where: str | None = None  # the file or the command, unless it is the one that launches the server
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     cause: Cause
     confidence: Confidence
@@ -82,6 +90,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     knob: str | None = None
     value: int | None = None  # for the knob, where arithmetic gives one
     fix: str
+    change: Change | None = None  # the first thing that `fix` advises, if that is a setting of the server
+    command: str | None = None  # the launch command that was read, with that change
     predicted_gain: Prediction | None = None
     confirm: str | None = None
     next_limit: NextLimit | None = None

@@ -15,6 +15,7 @@ class ServerKind(StrEnum):
     SGLANG = "sglang"
     TGI = "tgi"
     LLAMACPP = "llamacpp"
+    OLLAMA = "ollama"
     ANY = "any"  # for what clients ask, which holds whatever the server is
 
 

@@ -26,10 +26,18 @@ class Origin(Struct, frozen=True):
         return f"{self.remark or usual} {self.place}"
 
 
+class CommandLine(Struct, frozen=True, kw_only=True):
+    """Each word is quoted for a shell. What may be a secret is replaced by a variable."""
+
+    wrapper: tuple[str, ...]  # variables, and whatever runs the program
+    arguments: tuple[str, ...]  # from the program on
+
+
 class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     version: tuple[int, ...] | None = None
     launched: bool | None = None  # all the options were seen, so one that is missing has its default
     engine_built: bool | None = None  # the same for a TensorRT engine's build
+    command: CommandLine | None = None  # that launches the server or, for Triton, builds its engine
     replicas: int | None = None  # data-parallel engines, which share the clients
     max_batch_size: int | None = None
     max_num_tokens: int | None = None

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import re
+from dataclasses import replace
 
+from batchscope.analysis.readers.documents.command_line import keep_command
 from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.programs import PROGRAMS, TELLTALES, Job, Program, find_version
 from batchscope.analysis.readers.documents.shell import MOST_VARIABLES, Command, Shell, Word
-from batchscope.analysis.readers.options import Options, count, normal_name
+from batchscope.analysis.readers.options import ENVIRONMENT_PREFIXES, Options, count, normal_name
 from batchscope.records.file_bytes import spell_size
 from batchscope.records.safe_yaml import MOST_ADDED_BYTES
 from batchscope.records.server_log import ServerKind
@@ -18,7 +20,6 @@ _ANY_FLAG = re.compile(r"(?:^|[\s\"'])--?[a-z]|fill_template", re.MULTILINE)
 _HIDDEN_FLAGS = re.compile(r"\$\W?(?:\w*(?:ARG|OPT|FLAG|PARAM)|[@*])|^\.\.\.$", re.IGNORECASE)
 _ENDPOINT = re.compile(r"/v2/models/([\w.-]+)/(?:versions|generate|infer)")
 _BODY_LIMIT = re.compile(r"\b(?:max_tokens|max_new_tokens|n_predict|max_completion_tokens)\W{1,4}(\d{1,9})")
-_ENVIRONMENT_PREFIXES = {ServerKind.TGI: "", ServerKind.LLAMACPP: "llama_arg_"}
 _SHORT_CLIENT_FLAGS = {"c": "clients", "u": "clients", "o": "output_len"}
 _LEAST_PROSE_WORDS = 4
 _MOST_NESTING = 3
@@ -46,7 +47,7 @@ class LaunchReader:
 
     def read(self, command: Command, depth: int = 0) -> bool:
         # A Dockerfile or a Python script gives the words as a list.
-        words = [Word(word.text.strip("[],"), word.line) for word in command.words if word.text.strip("[],")]
+        words = [replace(w, text=w.text.strip("[],")) for w in command.words if w.text.strip("[],")]
         environment = command.environment | _docker_environment(words)
         for word in words:  # the text of `bash -c`
             if depth < _MOST_NESTING and " -" in word.text and not word.text.startswith(("-", "{")):
@@ -76,7 +77,7 @@ class LaunchReader:
             return self._read_template(words[at:])
         if program.job is Job.LOAD:
             return self._read_load(words, flags, copies_at_once)
-        if (prefix := _ENVIRONMENT_PREFIXES.get(program.server)) is not None:
+        if (prefix := ENVIRONMENT_PREFIXES.get(program.server)) is not None:
             named = {name.lower(): value for name, value in environment.items()}
             flags = {
                 name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)
@@ -85,6 +86,8 @@ class LaunchReader:
         if not flags and is_sentence:
             return False
         self._read_server(program, words[at], flags, loose)
+        if line := keep_command(words, at, environment):
+            self._document.state(program.server, f"line {words[at].line}", "command", line, words[at].line)
         if program.job is Job.SERVE_AND_LOAD:
             self._read_load(words, flags, 0)
         return True

@@ -43,6 +43,7 @@ PROGRAMS = [
         rf"text-generation-(?:launcher|inference)|(?:text-generation-inference|tgi){_IMAGE_TAG}",
     ),
     _program(Job.SERVE, ServerKind.LLAMACPP, r"llama-server|llama\.cpp:server\S*|(?<=/)server(?= -)"),
+    _program(Job.SERVE, ServerKind.OLLAMA, r"ollama serve|(?<=ollama/)ollama(?::\S+)?"),
     _program(Job.SERVE, ServerKind.TRTLLM, r"trtllm-serve"),
     _program(Job.BUILD, ServerKind.TRITON, r"trtllm-build|build\.py"),
     _program(Job.FILL_TEMPLATE, ServerKind.TRITON, r"fill_template\.py"),

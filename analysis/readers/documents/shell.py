@@ -5,6 +5,7 @@
 
 import itertools
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -39,6 +40,7 @@ MOST_VARIABLES = 500  # of an environment, which each command gets a copy of
 class Word:
     text: str
     line: int
+    quoted: str | None = None  # for a shell, if it was read from a script
 
 
 @dataclass
@@ -93,7 +95,7 @@ class Shell:
                 break
             name, appends, value = found.groups()
             value = f"{self._variables.get(name, '')} {value}" if appends else value
-            own[name] = Word(value[:_LONGEST_VALUE], word.line)
+            own[name] = Word(value[:_LONGEST_VALUE], word.line, None if appends else word.quoted)
         if declared + len(own) < len(words):
             return Command(words, self._exported | own, self._copies[-1] if background else 0)
         for name, word in own.items():
@@ -123,7 +125,10 @@ class Shell:
             else:
                 text += literal if literal is not None else self.fill(bare)
                 splits |= bare is not None and "$" in bare and not _ASSIGNMENT.match(raw) and "$(" not in bare
-        return [Word(part, line) for part in (text.split() if splits else [text])]
+        parts = text.split() if splits else [text]
+        # What is left for the shell to do, and only that, stays as it was written.
+        is_as_written = len(parts) == 1 and ("$" not in raw or "$" in text)
+        return [Word(part, line, raw if is_as_written else shlex.quote(part)) for part in parts]
 
     def fill(self, text: str) -> str:
         return _ARITHMETIC.sub(self._calculate, _VARIABLE.sub(self._value, text))[:_LONGEST_VALUE]
