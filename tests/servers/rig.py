@@ -1,0 +1,134 @@
+"""Start a real server, hold it to loopback, and end it with all its processes."""
+
+import contextlib
+import http.client
+import ipaddress
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from batchscope.workflows.tuning import process_group
+from tests.servers.recipes import Launch, Setup, prepare
+
+_START_S = 400
+_POLL_S = 0.25
+_QUOTED_LINES = 15
+
+
+class DidNotStart(Exception):
+    pass
+
+
+class NotOnLoopback(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Running:
+    folder: Path
+    port: int
+    launch: Launch
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def grpc_url(self) -> str:
+        return f"grpc://127.0.0.1:{self.launch.grpc_port}"
+
+    @property
+    def metrics_port(self) -> int:
+        return self.launch.metrics_port or self.port
+
+    @property
+    def script(self) -> Path:
+        return self.folder / "launch.sh"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "server.log"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        programs = [str(self.launch.programs)] * bool(self.launch.programs)
+        path = os.pathsep.join([*programs, os.environ["PATH"]])
+        return {**os.environ, **self.launch.variables, "PATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+def prepared(setup: Setup, folder: Path) -> Running:
+    folder.mkdir(parents=True)
+    ports = _free_ports(3)
+    server = Running(folder, ports[0], prepare(setup, folder, ports))
+    server.script.write_text(server.launch.command + "\n")
+    return server
+
+
+@contextlib.contextmanager
+def running(server: Running) -> Iterator[Running]:
+    """Runs its script as that stands now."""
+    words, environment = ["bash", server.script.name], server.environment
+    with (
+        server.log.open("wb") as log,
+        process_group.running(words, log.fileno(), cwd=server.folder, env=environment) as process,
+    ):
+        _wait(process, server, lambda: get(server.port, server.launch.health)[0] == 200)
+        server.launch.when_healthy(environment)
+        yield server
+        require_loopback(process.pid)  # Ollama starts its runner at the first request
+
+
+def get(port: int, path: str) -> tuple[int | None, bytes]:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
+        try:
+            connection.request("GET", path)
+            reply = connection.getresponse()
+            return reply.status, reply.read()
+        except (OSError, http.client.HTTPException):
+            return None, b""
+
+
+def require_loopback(group: int) -> None:
+    members = list(process_group.members(group))
+    with contextlib.suppress(psutil.NoSuchProcess):  # a child may have left the group
+        members += psutil.Process(group).children(recursive=True)
+    for process in set(members):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in process.net_connections("inet"):
+                is_open = each.status == psutil.CONN_LISTEN or (
+                    each.type == socket.SOCK_DGRAM and not each.raddr
+                )
+                if is_open and each.laddr and not _is_loopback(each.laddr.ip):
+                    raise NotOnLoopback(
+                        f"{process.name()} listens on {each.laddr.ip}, port {each.laddr.port}"
+                    )
+
+
+def _is_loopback(text: str) -> bool:
+    address = ipaddress.ip_address(text)
+    return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+
+
+def _wait(process: "subprocess.Popen[bytes]", server: Running, is_healthy: Callable[[], bool]) -> None:
+    deadline_s = time.monotonic() + _START_S
+    while True:
+        is_up = is_healthy()
+        require_loopback(process.pid)
+        if is_up:
+            return
+        if process.poll() is not None or time.monotonic() > deadline_s:
+            lines = server.log.read_text(errors="replace").splitlines()
+            raise DidNotStart("\n".join([server.script.read_text(), *lines[-_QUOTED_LINES:]]))
+        time.sleep(_POLL_S)
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
