@@ -3,7 +3,7 @@ ARGS ?=
 BIN := .venv/bin
 ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo engine)
 # Most installed modules are never imported, so bytecode is written on first use.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run dev test test-gpu test-servers test-install test-floors bench lint
@@ -46,9 +46,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.$(ENGINE_EXTRA): pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[$(ENGINE_EXTRA)]'
+	$(INSTALL) --editable '.[$(ENGINE_EXTRA)]'
 	touch $@
 
 .venv/.dev-$(ENGINE_EXTRA): pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,$(ENGINE_EXTRA)]'
+	$(INSTALL) uv
+	$(BIN)/python tests/support/uv_install.py --constraint constraints.txt --editable '.[dev,$(ENGINE_EXTRA)]'
 	touch $@ .venv/.$(ENGINE_EXTRA)

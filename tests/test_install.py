@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.floors import floors
+from tests.support.uv_install import uv_install
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 
@@ -38,16 +39,23 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
+def lowest(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("floors") / "floors.txt").write_text(floors())
+    return path
+
+
+@pytest.fixture(scope="module")
+def environment(source, lowest, tmp_path_factory):
+    """With the lowest declared version of each dependency, which pip would take longer to install."""
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", "--without-pip", folder)
+    wanted = f"--requirement={source / 'pyproject.toml'}"
+    assert uv_install(f"--python={folder}", f"--constraint={lowest}", wanted) == 0
     return folder / "bin"
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
-def installed(request, source, environment, tmp_path_factory):
-    """With the lowest declared versions. The second install finds the first one's dependencies."""
-    (lowest := tmp_path_factory.mktemp("floors") / "floors.txt").write_text(floors())
+def installed(request, source, environment, lowest, tmp_path_factory):
     what = f"git+{source.as_uri()}"
     if request.param == "wheel":  # build makes the sdist, and the wheel from that
         run(sys.executable, "-m", "build", "--outdir", dist := tmp_path_factory.mktemp("dist"), source)
