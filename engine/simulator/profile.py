@@ -1,5 +1,6 @@
 """What is known of one model on one device. docs/formats.md describes the file."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -93,7 +94,17 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return any(step.graph_rows for step in self.steps)
 
 
+@functools.cache
+def _read_shipped(path: Path) -> Profile:
+    """These need none of the guards for a user's file, which make it ten times slower to read."""
+    loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    return msgspec.convert(yaml.load(path.read_bytes(), loader), Profile)
+
+
 def read_profile(path: Path) -> Profile:
+    if path in SHIPPED.values():
+        return _read_shipped(path)
+
     def check_version(data: object) -> object:
         if isinstance(data, dict) and isinstance(version := data.get("format_version"), int):
             refuse_newer_format("it", version, PROFILE_VERSION)  # before its new keys are called unknown

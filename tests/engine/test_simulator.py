@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import msgspec
 import pytest
@@ -14,7 +15,7 @@ from batchscope.engine.executors.cuda_inputs import HostInputs
 from batchscope.engine.request import Request
 from batchscope.engine.simulator import estimate
 from batchscope.engine.simulator.estimate import PROFILE_NAMES, profile_for
-from batchscope.engine.simulator.profile import MeasuredStep, write_profile
+from batchscope.engine.simulator.profile import SHIPPED, MeasuredStep, write_profile
 from batchscope.engine.simulator.step_shape import StepShape
 from batchscope.engine.simulator.step_time import DeviceTime
 from batchscope.errors import InputError
@@ -66,6 +67,11 @@ def test_the_model_fits_each_shipped_profile(name, worst):
     model = DeviceTime(steps)
     errors = [abs(model.ms(StepShape.of_measured(step)) / step.ms - 1) for step in steps]
     assert sum(errors) / len(errors) < 0.02 and max(errors) < worst
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_profile_passes_the_checks_on_a_users_file(name, tmp_path):
+    assert profile(profile=str(shutil.copy(SHIPPED[name], tmp_path))) == profile(profile=name)
 
 
 def test_more_work_never_takes_less_time_even_with_a_noisy_profile():
