@@ -1,7 +1,8 @@
 """Seeded random traffic against a stand-in KV cache that checks every read."""
 
+import bisect
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.support.scheduling import make_scheduler
 
 SEEDS = 150
 EOS = 0
+UNWRITTEN = -1
 
 
 def next_token(history):
@@ -33,29 +35,37 @@ def alone(request):
 def execute(batch, before, cache, tokens_per_block):
     """Write and read through the packed block tables, as the real executors do."""
     for slot, token in zip(batch.slots.tolist(), batch.token_ids.tolist(), strict=True):
-        cache[divmod(slot, tokens_per_block)] = before[token] if token < 0 else token
-    tokens = []
-    for request in batch.token_indptr.searchsorted(batch.yield_rows, side="right") - 1:
-        table = batch.block_ids[batch.block_indptr[request] : batch.block_indptr[request + 1]].tolist()
-        places = (divmod(position, tokens_per_block) for position in range(batch.lengths[request]))
-        tokens.append(next_token(cache[table[nth], place] for nth, place in places))
+        cache[slot // tokens_per_block][slot % tokens_per_block] = before[token] if token < 0 else token
+    token_starts, block_starts = batch.token_indptr.tolist(), batch.block_indptr.tolist()
+    block_ids, lengths, tokens = batch.block_ids.tolist(), batch.lengths.tolist(), []
+    for row in batch.yield_rows.tolist():
+        request, history = bisect.bisect_right(token_starts, row) - 1, []
+        for block in block_ids[block_starts[request] : block_starts[request + 1]]:
+            history += cache[block]
+        del history[lengths[request] :]
+        assert len(history) == lengths[request] and UNWRITTEN not in history
+        tokens.append(next_token(history))
     return tokens
 
 
 def check_step(scheduler, plan, sequences):
     limits, pool = scheduler.limits, scheduler.pool
-    held = Counter(block for sequence in sequences for block in sequence.blocks)
-    assert pool.holders == [held[block] for block in range(limits.kv_blocks)]
-    assert pool.num_extra_holds == sum(count - 1 for count in held.values() if count)
-    assert limits.prefix_cache or set(held.values()) == {1}, "a block is shared"
-    assert len(held) + pool.num_free == limits.kv_blocks, "a block leaked"
+    holding, holders = [sequence for sequence in sequences if sequence.blocks], [0] * limits.kv_blocks
+    for sequence in holding:
+        for block in sequence.blocks:
+            holders[block] += 1
+    num_held = limits.kv_blocks - holders.count(0)
+    assert pool.holders == holders
+    assert pool.num_extra_holds == sum(holders) - num_held
+    assert limits.prefix_cache or max(holders) == 1, "a block is shared"
+    assert num_held + pool.num_free == limits.kv_blocks, "a block leaked"
     assert 1 <= len(plan.chunks) <= limits.max_batch_size
     assert len(plan.generation) + plan.context_tokens <= limits.max_num_tokens
     assert 0 <= plan.kv_blocks_reserved <= pool.num_free, "more is promised than exists"
     assert (plan.stopped_by is Limit.NONE) == (len(plan.yielding) == plan.num_active)
     if limits.policy is not Policy.MAX_UTILIZATION:
         assert plan.num_paused == 0
-        assert {s for s in sequences if s.generating and s.blocks} == set(plan.yielding)
+        assert {s for s in holding if s.generating} == set(plan.yielding)
     if limits.policy is Policy.STATIC_BATCH:
         assert not (plan.generation and plan.context)
     if not limits.chunked_prefill:
@@ -73,7 +83,8 @@ def run_traffic(policy, seed, abort_rate, is_fast, seen):
         max_num_tokens=rng.choice([1, 3, 8, 20, 200]),
         chunked_prefill=rng.random() < 0.6,
     )
-    sequences, outputs, finished, aborted, cache = [], {}, set(), set(), {}
+    sequences, outputs, finished, aborted = [], {}, set(), set()
+    cache = defaultdict(lambda: [UNWRITTEN] * scheduler.limits.tokens_per_block)
 
     def maybe_abort(where):
         if sequences and rng.random() < abort_rate:
@@ -88,7 +99,7 @@ def run_traffic(policy, seed, abort_rate, is_fast, seen):
         maybe_abort("aborted in flight")
         seen["surplus token"] += sum(sequence.request.id in finished for sequence in plan.yielding)
         for output in scheduler.complete(plan, tokens):
-            assert output.request_id not in finished | aborted
+            assert output.request_id not in finished and output.request_id not in aborted
             outputs[output.request_id].append(output.token)
             if output.finish_reason:
                 finished.add(output.request_id)
@@ -113,7 +124,9 @@ def run_traffic(policy, seed, abort_rate, is_fast, seen):
             awaited = [sequence for sequence in sequences if sequence.generating and sequence.num_in_flight]
             plan = scheduler.schedule()
             check_step(scheduler, plan, sequences)
-            seen.update({plan.stopped_by: 1, "paused": plan.num_paused, "hit": plan.cached_tokens > 0})
+            seen[plan.stopped_by] += 1
+            seen["paused"] += plan.num_paused
+            seen["hit"] += plan.cached_tokens > 0
             seen["paused in flight"] += sum(not sequence.generating for sequence in awaited)
             in_flight.append((plan, Batch.pack(plan, scheduler.limits.tokens_per_block)))
             if is_fast and len(in_flight) == 1:
