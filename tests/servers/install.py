@@ -49,7 +49,11 @@ def installed(name: str) -> Path:
 
 
 def _digest(name: str, recipe: Callable[[Path], None]) -> str:
-    files = [*HERE.glob(f"pins/{name}.txt"), *STANDINS.glob(f"*{name}*.py"), *STANDINS.glob(f"{name}/*.*")]
+    files = [
+        *HERE.glob(f"pins/{name}.txt"),
+        *STANDINS.glob(f"{name}_standin.py"),
+        *STANDINS.glob(f"{name}/*.*"),
+    ]
     parts = [inspect.getsource(recipe), PYTHON, str(CACHE), VERSIONS.get(name, "")]
     return hashlib.sha256("".join(parts + [path.read_text() for path in sorted(files)]).encode()).hexdigest()
 

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import string
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from typing import Self
 
 from batchscope.records.finding import Change
 from tests.servers.install import STANDINS, installed
+from tests.servers.shapes import write_model
 
 Settings = Mapping[str, str | None]  # a switch has no value
 _QUIET = {
@@ -21,9 +23,11 @@ _QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "OLLAMA_NO_CLOUD": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
 }
+_LISTEN = '--host 127.0.0.1 --port "$PORT"'
 _VLLM_LOG_INTERVAL_S = "2"  # so that seconds of load leave as many lines as a minute would
 
 
@@ -32,7 +36,7 @@ class Setup:
     server: str
     settings: Settings = field(default_factory=dict)  # flags, VARIABLES and config keys, as it spells them
     machine: Mapping[str, str] = field(default_factory=dict)  # the stand-in's speed, which no fix changes
-    model: str | None = None  # a folder, in place of the recipe's own
+    model: str | None = None  # one of the shapes, for a server on a GPU
 
     def changed(self, change: Change) -> Self:
         kept = {name: value for name, value in self.settings.items() if name not in change.remove}
@@ -43,7 +47,7 @@ class Setup:
 class Launch:
     command: str  # for a shell, in the folder that was prepared
     variables: dict[str, str]
-    programs: Path | None
+    programs: Path
     health: str = "/health"
     metrics_port: int | None = None
     grpc_port: int | None = None
@@ -53,7 +57,7 @@ class Launch:
 def prepare(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     """The first port is for HTTP."""
     launch = _RECIPES[setup.server](setup, folder, ports)
-    return replace(launch, variables={**_QUIET, **launch.variables, **setup.machine})
+    return replace(launch, variables={**_QUIET, **launch.variables, **setup.machine, "PORT": str(ports[0])})
 
 
 def _command(usual: str, settings: Settings) -> str:
@@ -75,26 +79,28 @@ def _link(folder: Path, source: Path) -> str:
 def _vllm(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     model = _link(folder, installed("configs") / "smol")
     return Launch(
-        _command(f"vllm serve {model} --host 127.0.0.1 --port {ports[0]}", setup.settings),
+        _command(f"vllm serve {model} {_LISTEN}", setup.settings),
         {"OMP_NUM_THREADS": "1", "VLLM_LOG_STATS_INTERVAL": _VLLM_LOG_INTERVAL_S},
         installed("vllm") / "bin",
     )
 
 
 def _vllm_on_a_gpu(setup: Setup, folder: Path, ports: list[int]) -> Launch:
-    """The vLLM that is on the PATH, with random weights."""
+    """The vLLM that this Python can import, with random weights."""
     assert setup.model
-    model = _link(folder, Path(setup.model))
+    write_model(setup.model, installed("configs") / "smol", folder / setup.model)
+    program = folder / "bin" / "vllm"
+    program.parent.mkdir()
+    program.write_text(f"#!{sys.executable}\n{(STANDINS / 'vllm_on_loopback.py').read_text()}")
+    program.chmod(0o755)
     return Launch(
-        _command(
-            f"vllm serve {model} --load-format dummy --host 127.0.0.1 --port {ports[0]}", setup.settings
-        ),
+        _command(f"vllm serve {setup.model} --load-format dummy {_LISTEN}", setup.settings),
         {
             "VLLM_LOG_STATS_INTERVAL": _VLLM_LOG_INTERVAL_S,
             "VLLM_USE_FLASHINFER_SAMPLER": "0",
             "VLLM_USE_DEEP_GEMM": "0",
         },
-        None,
+        program.parent,
     )
 
 
@@ -102,7 +108,7 @@ def _sglang(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     usual = (
         f"sglang serve --model-path {_link(folder, installed('configs') / 'tiny')} --load-format dummy "
         "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
-        f"--enable-metrics --host 127.0.0.1 --port {ports[0]}"
+        f"--enable-metrics {_LISTEN}"
     )
     variables = {"OMP_NUM_THREADS": "1", "SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
     return Launch(_command(usual, setup.settings), variables, installed("sglang") / "bin")
@@ -117,8 +123,9 @@ def _triton(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     for config in models.glob("*/config.pbtxt"):
         config.write_text(string.Template(config.read_text()).substitute({**counts, **setup.settings}))
     http, grpc, metrics = ports
+    backends = _link(folder, installed("triton") / "backends")
     return Launch(
-        f"tritonserver --model-repository models --backend-directory {_link(folder, installed('triton') / 'backends')} "
+        f"tritonserver --model-repository models --backend-directory {backends} "
         f"--allow-gpu-metrics false --http-address 127.0.0.1 --http-port {http} --grpc-address 127.0.0.1 "
         f"--grpc-port {grpc} --metrics-address 127.0.0.1 --metrics-port {metrics}",
         {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "OMP_NUM_THREADS": "1"},
@@ -130,16 +137,17 @@ def _triton(setup: Setup, folder: Path, ports: list[int]) -> Launch:
 
 
 def _llamacpp(setup: Setup, folder: Path, ports: list[int]) -> Launch:
-    usual = (
-        f"llama-server -m {_link(folder, installed('gguf') / 'smol.gguf')} --host 127.0.0.1 --port {ports[0]} "
-        "--threads 1 --metrics --offline --no-ui"
-    )
+    model = _link(folder, installed("gguf") / "smol.gguf")
+    usual = f"llama-server -m {model} {_LISTEN} --threads 1 --metrics --offline --no-ui"
     return Launch(_command(usual, setup.settings), {}, installed("llamacpp") / "bin")
 
 
 def _ollama(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     model = _link(folder, installed("gguf") / "smol.gguf")
-    (folder / "Modelfile").write_text(f"FROM ./{model}\nPARAMETER num_thread 1\nPARAMETER num_ctx 1024\n")
+    variables = {name: value for name, value in setup.settings.items() if not name.islower()}
+    parameters = {"num_thread": "1", "num_ctx": "1024", **setup.settings}
+    lines = [f"PARAMETER {name} {value}\n" for name, value in parameters.items() if name.islower()]
+    (folder / "Modelfile").write_text("".join([f"FROM ./{model}\n", *lines]))
 
     def create(environment: dict[str, str]) -> None:
         subprocess.run(
@@ -147,7 +155,7 @@ def _ollama(setup: Setup, folder: Path, ports: list[int]) -> Launch:
         )
 
     return Launch(
-        _command("ollama serve", setup.settings),
+        _command("ollama serve", variables),
         {"OLLAMA_HOST": f"127.0.0.1:{ports[0]}", "HOME": str(folder / "home")},
         installed("ollama") / "bin",
         health="/api/version",

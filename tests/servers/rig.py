@@ -57,8 +57,7 @@ class Running:
 
     @property
     def environment(self) -> dict[str, str]:
-        programs = [str(self.launch.programs)] * bool(self.launch.programs)
-        path = os.pathsep.join([*programs, os.environ["PATH"]])
+        path = os.pathsep.join([str(self.launch.programs), os.environ["PATH"]])
         return {**os.environ, **self.launch.variables, "PATH": path, "PYTHONUNBUFFERED": "1"}
 
 

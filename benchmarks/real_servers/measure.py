@@ -1,0 +1,96 @@
+"""Sweep a running server as a user would, and collect what it shows meanwhile."""
+
+import contextlib
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchscope.records.run_folder import RunFolder
+from benchmarks.real_servers.recording import LOG, RUN, SCRAPES, SCRIPT, Case, Figures
+from tests.servers.install import CACHE
+from tests.servers.rig import Running, get
+
+_SCRAPE_INTERVAL_S = 2
+_TIMEOUT_S = 400
+_KEPT_OF_A_RUN = ("run.json", "levels.jsonl", "server.json")  # its requests are large, and no rule reads them
+
+
+class ServedNothing(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Measured:
+    figures: Figures
+    evidence: dict[str, bytes]
+
+
+def measure(server: Running, case: Case, start_up: bytes) -> Measured:
+    """`start_up` is the log as it was before any load. The lines of earlier loads are left out."""
+    logged_bytes = server.log.stat().st_size
+    with tempfile.TemporaryDirectory() as scratch, _scraping(server) as scrapes:
+        run = RunFolder(Path(scratch, RUN))
+        flags = ["--url", server.grpc_url if case.grpc else server.url, "--server-log", str(server.log)]
+        if server.launch.metrics_port:
+            flags += ["--metrics-url", f"http://127.0.0.1:{server.metrics_port}"]
+        done = subprocess.run(
+            [sys.executable, "-m", "batchscope", "sweep", *flags, *shlex.split(case.load), "--out", run.path],
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_S,
+        )
+        if done.returncode:
+            raise ServedNothing(done.stderr.strip()[-500:])
+        level = run.read_levels()[-1]
+        files = {
+            f"{RUN}/{path.name}": path.read_bytes()
+            for path in run.path.iterdir()
+            if path.name in _KEPT_OF_A_RUN
+        }
+    files[SCRIPT] = server.script.read_bytes()
+    files[LOG] = start_up + server.log.read_bytes()[logged_bytes:]
+    files[SCRAPES] = b"".join(scrapes)
+    figures = Figures(
+        output_tokens_per_s=level.output_tokens_per_s,
+        output_tokens_per_s_ci95=level.output_tokens_per_s_ci95,
+        mean_latency_ms=level.latency_ms.mean,
+        mean_ttft_ms=level.ttft_ms.mean,
+        mean_itl_ms=level.itl_ms.mean,
+        completed=level.completed,
+        failed=level.failed,
+    )
+    return Measured(figures, {name: anonymous(text, server) for name, text in files.items() if text})
+
+
+def anonymous(text: bytes, server: Running) -> bytes:
+    """Without this machine's name and folders."""
+    for folder, shown in {server.folder: "/srv", CACHE: "/opt", CACHE.parent: "/src"}.items():
+        text = text.replace(bytes(folder), shown.encode())
+    return re.sub(rb"(?<![\w-])%b(?![\w-])" % re.escape(socket.gethostname().encode()), b"localhost", text)
+
+
+@contextlib.contextmanager
+def _scraping(server: Running) -> Iterator[list[bytes]]:
+    scrapes, stop = list[bytes](), threading.Event()
+
+    def poll() -> None:
+        while not stop.wait(_SCRAPE_INTERVAL_S):
+            status, body = get(server.metrics_port, "/metrics")
+            if status == 200:
+                scrapes.append(re.sub(rb"(?m)^[^#\n].*", rb"\g<0> %d" % (time.time() * 1e3), body))
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    try:
+        yield scrapes
+    finally:
+        stop.set()
+        thread.join()
