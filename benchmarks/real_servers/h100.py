@@ -14,7 +14,7 @@ from msgspec import structs
 
 from batchscope.records.finding import Change
 from benchmarks.real_servers.measure import measure
-from benchmarks.real_servers.recording import RECORDINGS, Attempt, Case, Recording, Store
+from benchmarks.real_servers.recording import HEALTHY, RECORDINGS, Attempt, Case, Recording, Store
 from tests.servers.recipes import Setup
 from tests.servers.rig import prepared, running
 
@@ -26,7 +26,6 @@ LOADS = {
     "decode": "--concurrency 96 --isl 128 --osl 384 --duration 14",
     "open": "--rate 30 --isl 512 --osl 128 --duration 15",
 }
-_HEALTHY = ("healthy", "compute_saturated")
 _NGRAM = '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 4}'
 
 
@@ -34,7 +33,7 @@ _NGRAM = '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 
 class Server:
     loads: str
     settings: dict[str, str | None] = field(default_factory=dict)
-    causes: tuple[str, ...] = _HEALTHY
+    causes: tuple[str, ...] = HEALTHY
     after: tuple[str, ...] = ("default",)  # the servers that it is changed into
     model: str = "llama-8b"
 

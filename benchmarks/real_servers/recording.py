@@ -14,8 +14,10 @@ from batchscope.records.finding import Change
 from tests.servers.recipes import Setup
 
 RECORDINGS = Path(__file__).parents[2] / "tests" / "data" / "recordings"
+HEALTHY = ("healthy", "compute_saturated")
 SCRIPT, LOG, SCRAPES, RUN = "launch.sh", "server.log", "scrapes.prom", "run"
 EVIDENCE = {"sweep": (RUN, SCRIPT), "log": (LOG,), "scrapes": (SCRAPES,)}
+_LEAST_GAIN, _SOONER = 1.05, 0.8
 
 
 class Case(Struct, frozen=True, kw_only=True):
@@ -24,7 +26,7 @@ class Case(Struct, frozen=True, kw_only=True):
     load: str  # the flags of `diagnose sweep`
     grpc: bool = False
     causes: tuple[str, ...]  # any of these is right
-    cures: tuple[Change, ...] = ()  # known beforehand, and so the proof that a fault is one
+    cure: Change | None = None  # known beforehand. It proves the fault when no advice does
 
     @property
     def is_healthy(self) -> bool:
@@ -51,6 +53,17 @@ class Attempt(Struct, frozen=True, kw_only=True):
     change: Change
     figures: Figures | None = None
     error: str | None = None  # why the server did not start, or served nothing
+
+    def helps(self, before: Figures) -> bool:
+        """Under arrivals, throughput cannot pass the rate, so latency counts too."""
+        after = self.figures
+        if not (after and after.mean_latency_ms and before.mean_latency_ms):
+            return False
+        gain = after.output_tokens_per_s / before.output_tokens_per_s
+        is_sooner = (
+            after.mean_latency_ms <= _SOONER * before.mean_latency_ms and after.failed <= before.failed
+        )
+        return gain >= _LEAST_GAIN or (gain >= 1 / _LEAST_GAIN and is_sooner)
 
 
 class Recording(Struct, frozen=True, kw_only=True):

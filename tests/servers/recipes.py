@@ -31,6 +31,10 @@ _LISTEN = '--host 127.0.0.1 --port "$PORT"'
 _VLLM_LOG_INTERVAL_S = "2"  # so that seconds of load leave as many lines as a minute would
 
 
+class UnknownSetting(Exception):
+    """The server has no place for it."""
+
+
 @dataclass(frozen=True)
 class Setup:
     server: str
@@ -66,7 +70,7 @@ def _command(usual: str, settings: Settings) -> str:
         word for pair in settings.items() if pair[0].startswith("-") for word in pair if word is not None
     ]
     if unknown := [name for name in settings if not (name.isupper() or name.startswith("-"))]:
-        raise ValueError(f"{unknown[0]} is neither a flag nor a variable")
+        raise UnknownSetting(f"{unknown[0]} is neither a flag nor a variable")
     return " ".join([*variables, usual, shlex.join(flags)]).strip()
 
 
@@ -118,7 +122,7 @@ def _triton(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     """Its settings fill the configs' templates, under the names that TensorRT-LLM's have."""
     counts: Settings = {"preprocessing_instance_count": "1", "postprocessing_instance_count": "1"}
     if unknown := setup.settings.keys() - counts:
-        raise ValueError(f"the models have no {min(unknown)}")
+        raise UnknownSetting(f"the models have no {min(unknown)}")
     models = shutil.copytree(STANDINS / "triton", folder / "models")
     for config in models.glob("*/config.pbtxt"):
         config.write_text(string.Template(config.read_text()).substitute({**counts, **setup.settings}))

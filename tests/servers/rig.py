@@ -18,7 +18,7 @@ from tests.servers.recipes import Launch, Setup, prepare
 
 _START_S = 400
 _POLL_S = 0.25
-_QUOTED_LINES = 15
+_QUOTED_LINES = 40
 
 
 class DidNotStart(Exception):

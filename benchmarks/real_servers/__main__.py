@@ -1,0 +1,45 @@
+"""Score the diagnosis and its fixes on real servers: python -m benchmarks.real_servers
+
+docs/real-servers.md has the method. A run that was stopped goes on where it was.
+"""
+
+import argparse
+import fnmatch
+from pathlib import Path
+
+from benchmarks.commands import print_table
+from benchmarks.real_servers.cases import draw_cases
+from benchmarks.real_servers.loop import close_the_loop
+from benchmarks.real_servers.recording import Store
+from benchmarks.real_servers.score import Answer, answers, scoreboard
+from tests.servers.install import Unavailable
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="of cases' names, such as 'vllm-*'")
+    parser.add_argument("--out", type=Path, help="for the recordings (default: runs/real-servers-SEED)")
+    parser.add_argument("--replay", type=Path, metavar="FOLDER", help="score these recordings; start nothing")
+    arguments = parser.parse_args()
+    store = Store(arguments.replay or arguments.out or Path(f"runs/real-servers-{arguments.seed}"))
+    cases = {} if arguments.replay else {case.name: case for case in draw_cases(arguments.seed)}
+    if not (names := fnmatch.filter(cases or store.names(), arguments.only)):
+        parser.error(f"no case is named like {arguments.only}" + f" in {store.path}" * (not cases))
+    given: list[Answer] = []
+    for name in names:
+        try:
+            if cases:
+                close_the_loop(cases[name], store)
+        except Unavailable as why:
+            print(f"{name} is skipped: {why}")
+            continue
+        for answer in answers(store, name):
+            given.append(answer)
+            print(answer, flush=True)
+    print()
+    print_table(["From", "The sweep", "The log alone", "The scrapes alone"], scoreboard(given))
+
+
+if __name__ == "__main__":
+    main()
