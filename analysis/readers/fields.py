@@ -10,6 +10,7 @@ NUMBER = r"\d{1,18}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?"
 _FIELD = re.compile(r"(?:^|(?<=[,{]))([^,:={}]{1,64})[:=]([^,{}]{0,64})([,{}]?)")
 _NUMBER = re.compile(NUMBER, re.ASCII)
 _LONGEST_LINE = 1500
+_PLAIN_DIGITS = 15
 MOST_COUNTED = 1e15  # a larger count is damage, and may not fit numpy's integers
 
 
@@ -44,6 +45,12 @@ class Fields:
         return float(number[0])
 
     def count(self, key: str, unit: str = "", *, may_end_line: bool = False) -> int | None:
+        if (found := self._values.get(_squeezed(key))) is None:
+            return None
+        value, end = found
+        is_plain = len(value) <= _PLAIN_DIGITS and value.isdigit() and value.isascii() and end in (",", "}")
+        if is_plain and not unit and self._record.length >= len(self._record.text):  # as in whole JSON
+            return int(value)
         number = self.number(key, unit, may_end_line=may_end_line)
         return None if number is None or number > MOST_COUNTED else int(number)
 

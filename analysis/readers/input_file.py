@@ -119,17 +119,9 @@ class InputFile:
             self._add_lines(block)
 
     def _add_lines(self, block: bytes) -> None:
-        first, whole_to_line = self._num_lines + 1, 0
-        if (
-            self._document
-            and len(block) >= _LEAST_BULK_BYTES
-            and (steps := batchscope_bulk.decode_block(block))
-        ):
-            self._scan(None)
-            batchscope_bulk.add_steps(self._own, steps, first)
-            self._num_lines += len(steps)
-            self.lines_read += len(steps)
+        if len(block) >= _LEAST_BULK_BYTES and self._add_own_steps(block):
             return
+        first, whole_to_line = self._num_lines + 1, 0
         numbers: Sequence[int]
         split = None
         if len(block) >= _LEAST_BULK_BYTES:
@@ -150,6 +142,19 @@ class InputFile:
             self._read_document(block, numbers)
         self._scanner.add(block, numbers)
         self._scan(whole_to_line)
+
+    def _add_own_steps(self, block: bytes) -> bool:
+        """False unless they are all that the block holds, but for a file's first line: its header."""
+        start = 0 if self._document else block.find(b"\n") + 1
+        if not (steps := batchscope_bulk.decode_block(block[start:])):
+            return False
+        if start:
+            self._add_lines(block[:start])
+        self._scan(None)
+        batchscope_bulk.add_steps(self._own, steps, self._num_lines + 1)
+        self._num_lines += len(steps)
+        self.lines_read += len(steps)
+        return True
 
     def finish(self) -> None:
         if tool_file := self.tool_file:

@@ -1,5 +1,6 @@
 """Each server's options in common terms. Flags, variables, YAML keys and start-up dumps share the names."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -188,16 +189,23 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
 ENVIRONMENT_PREFIXES = {ServerKind.TGI: "", ServerKind.LLAMACPP: "llama_arg_", ServerKind.OLLAMA: "ollama_"}
 
 
+@functools.cache
+def _spelt_out(table: ServerKind | str) -> tuple[list[tuple[str, str, Parse]], frozenset[str]]:
+    """A row for each spelling, and the spellings."""
+    rows = [(name, setting, parse) for names, setting, parse in _ROWS[table] for name in names.split()]
+    return rows, frozenset(row[0] for row in rows)
+
+
 class Options:
     def __init__(self, table: ServerKind | str) -> None:
         self._table = table
-        self._rows = [
-            (name, setting, parse) for names, setting, parse in _ROWS[table] for name in names.split()
-        ]
-        self.names = {row[0] for row in self._rows}
+        self._rows, self.names = _spelt_out(table)
+
+    @functools.cached_property
+    def _in_dump(self) -> re.Pattern[str]:
         names = "|".join(sorted(map(re.escape, self.names), key=len, reverse=True))
         # As Python, Rust and JSON print a value.
-        self._in_dump = re.compile(
+        return re.compile(
             rf"(?<![\w.])({names})[=:](?:Some\()?(\[[^\]]{{0,2000}}\]|<[^>]{{0,99}}>|[\w.-]{{0,64}})(.?)"
         )
 

@@ -5,7 +5,9 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+
+from msgspec import Struct
 
 from batchscope.analysis.readers import prefixes
 from batchscope.analysis.readers.squeeze import GAP, squeeze, squeeze_lines
@@ -44,14 +46,14 @@ class Record:
         return found
 
 
-@dataclass(frozen=True)
-class Marker:
+class Marker(Struct, frozen=True):
     text: str
     read: Callable[[Record], bool]  # False if the record is not what the marker promised
     in_object: bool = False  # the record is the {...} around the marker, whatever the order of its keys
     is_weak: bool = False  # it also occurs inside other records, so it does not end the one before
 
 
+@cache
 def pattern(text: str) -> re.Pattern[str]:
     """A pattern for squeezed text, written with its natural spaces."""
     return re.compile(squeeze(text), re.ASCII)

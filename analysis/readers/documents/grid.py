@@ -30,7 +30,8 @@ def find_grids(lines: list[str], is_header: Callable[[list[str]], bool]) -> Iter
         line, index = lines[index], index + 1
         if len(line) > _LONGEST_ROW:
             continue
-        for delimiter in _DELIMITERS:
+        line = _plain(line)
+        for delimiter in filter(line.__contains__, _DELIMITERS):
             header = _split(line, delimiter)
             if len(header) < 2 or not is_header(header):
                 continue
@@ -49,7 +50,7 @@ def _rows_from(lines: list[str], start: int, delimiter: str, header: list[str]) 
         if not rows and index - start > _MOST_SUBHEADINGS:
             break
         line = lines[index][:_LONGEST_ROW]
-        cells = _split(line, delimiter)
+        cells = _split(_plain(line), delimiter)
         if _RULE.fullmatch(line) or cells == header or (line.startswith("#") and delimiter != "|"):
             continue
         has_figures = any(re.match(r"\W{0,2}\d", cell) for cell in cells)
@@ -64,8 +65,11 @@ def _rows_from(lines: list[str], start: int, delimiter: str, header: list[str]) 
     return rows, end
 
 
+def _plain(line: str) -> str:
+    return line.replace("\u2502", "|").replace("\u2503", "|").lstrip("\ufeff")
+
+
 def _split(line: str, delimiter: str) -> list[str]:
-    line = re.sub("[\u2502\u2503]", "|", line).lstrip("\ufeff")
     if delimiter == "|":
         cells = line.strip().removeprefix("|").removesuffix("|").split("|")
     elif delimiter in ("  ", " "):

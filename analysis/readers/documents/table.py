@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 
 from batchscope.analysis.curve import Point, Series
@@ -52,10 +52,11 @@ class _Column:
 
 def read_tables(document: Document) -> list[Series]:
     text = document.text
-    if not _HINT.search(_words(text)):
+    lines = text.split("\n")
+    if all("{" in line for line in lines if line) or not _HINT.search(_words(text)):  # no header has a brace
         return []
     found = []
-    for grid in find_grids(text.split("\n"), _is_header):
+    for grid in find_grids(lines, _is_header):
         if len(grid.rows) * len(grid.rows[0].cells) > _MOST_CELLS:
             document.problems.append(
                 f"the table at line {grid.rows[0].line} is skipped, as it has over {_MOST_CELLS:,} cells"
@@ -93,9 +94,14 @@ def _level_in(heading: str) -> str | None:
 def _is_header(cells: list[str]) -> bool:
     if any("{" in cell for cell in cells):  # JSON, or code
         return False
-    if sum(_level_in(cell) is not None for cell in cells) > 1:
-        return True
-    return any(_is_clients(cell) or re.search(_WEAK_CLIENTS, _words(cell)) for cell in cells)
+    has_levels, names_clients = zip(*map(_as_heading, cells), strict=True)
+    return sum(has_levels) > 1 or any(names_clients)
+
+
+@lru_cache(maxsize=1024)  # a log's lines have most of their words in common
+def _as_heading(cell: str) -> tuple[bool, bool]:
+    """Whether it holds a level, and whether it may name the clients."""
+    return _level_in(cell) is not None, _is_clients(cell) or bool(re.search(_WEAK_CLIENTS, _words(cell)))
 
 
 class _Table:

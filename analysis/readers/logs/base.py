@@ -1,5 +1,6 @@
 """What the readers of logs share: markers for lines that give settings, and for warnings."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 
@@ -39,7 +40,7 @@ class LogReader:
 
     def setting(self, marker: str, rest: str = "", *, any_time: bool = False, **implied: object) -> Marker:
         """A line that gives settings. In `rest`, a pattern, <name> stands for the count of that name."""
-        whole = pattern(re.escape(squeeze(marker)) + re.sub(r"(?<!P)<(\w+)>", _count_group, rest))
+        whole = _setting_pattern(marker, rest)
         state = self.collector.state if any_time else self.collector.start_up
 
         def read(record: Record) -> bool:
@@ -75,6 +76,11 @@ class LogReader:
             marker,
             lambda record: self.collector.warn(self.server, record.host, Event(kind=kind, line=record.line)),
         )
+
+
+@functools.cache
+def _setting_pattern(marker: str, rest: str) -> re.Pattern[str]:
+    return pattern(re.escape(squeeze(marker)) + re.sub(r"(?<!P)<(\w+)>", _count_group, rest))
 
 
 def _count_group(placeholder: re.Match[str]) -> str:

@@ -5,18 +5,24 @@ from operator import attrgetter
 
 import msgspec
 
-from batchscope.analysis.readers.logs.batchscope_log import BatchscopeReader
-from batchscope.records.iteration import Iteration
+from batchscope.analysis.readers.logs.batchscope_log import BatchscopeReader, Count, Step
 from batchscope.records.server_log import Sample
 
-_DECODER = msgspec.json.Decoder(Iteration)
+
+class WholeStep(Step, kw_only=True, gc=False):
+    iteration: Count
+    active_requests: Count
+    kv_blocks_used: Count
+
+
+_DECODER = msgspec.json.Decoder(WholeStep)
 _START = b'{"iteration":'
 _LIMITS = attrgetter("max_batch_size", "max_num_tokens", "tokens_per_block")
 _HEIGHTS = ("active_requests", "waiting_requests", "scheduled_requests", "kv_blocks_used")
 _SPIKE_STEPS = 512
 
 
-def decode_block(block: bytes) -> list[Iteration] | None:
+def decode_block(block: bytes) -> list[WholeStep] | None:
     """None unless it is consecutive steps of one engine, a line each, as the engine wrote them."""
     if not block.startswith(_START) or not block.endswith(b"}\n"):
         return None
@@ -28,11 +34,11 @@ def decode_block(block: bytes) -> list[Iteration] | None:
     is_one_run = [step.iteration for step in steps] == list(
         range(first.iteration, first.iteration + len(steps))
     )
-    is_plain = len(steps) == block.count(b"\n") and b":-" not in block
+    is_plain = len(steps) == block.count(b"\n")
     return steps if is_one_run and is_plain and _LIMITS(first) == _LIMITS(last) else None
 
 
-def add_steps(reader: BatchscopeReader, steps: list[Iteration], first_line: int) -> None:
+def add_steps(reader: BatchscopeReader, steps: list[WholeStep], first_line: int) -> None:
     def build(start: int, end: int) -> list[Sample]:
         """Indices count from the second step."""
         return [reader.sample_of(steps[1 + at], first_line + 1 + at) for at in range(start, end)]
@@ -47,7 +53,7 @@ def add_steps(reader: BatchscopeReader, steps: list[Iteration], first_line: int)
     reader.collector.bound()
 
 
-def _extremes(steps: list[Iteration]) -> set[int]:
+def _extremes(steps: list[WholeStep]) -> set[int]:
     found = set()
     for name in _HEIGHTS:
         column = list(map(attrgetter(name), steps))

@@ -1,28 +1,51 @@
 """The built-in engine's iteration log."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from batchscope.analysis.readers.collector import Collector
-from batchscope.analysis.readers.fields import Fields, share
+from batchscope.analysis.readers.fields import MOST_COUNTED, Fields, share
 from batchscope.analysis.readers.logs.base import LogReader
 from batchscope.analysis.readers.logs.triton import step_tokens
 from batchscope.analysis.readers.scanner import Marker, Record
 from batchscope.analysis.readers.track import Track
 from batchscope.errors import refuse_newer_format
 from batchscope.records.choices import Device, Policy
-from batchscope.records.iteration import ITERATION_LOG_VERSION, Iteration
+from batchscope.records.iteration import ITERATION_LOG_VERSION
 from batchscope.records.server_log import Sample, ServerKind
 
 _LONGEST_HEADER = 8192
 _LIMITS = ("max_batch_size", "max_num_tokens", "tokens_per_block")
-_COUNTS = (
-    *_LIMITS,
-    *("iteration", "scheduled_requests", "waiting_requests", "paused_requests", "context_requests"),
-    *("context_tokens", "kv_blocks_used", "kv_blocks_free", "kv_blocks_reserved", "graph_batch_size"),
-)
 _NUMBERS = ("start_s", "step_ms", "device_ms")
-_Step = Iteration | SimpleNamespace  # the second from a pasted line, which may lack any field
+Count = Annotated[int, Meta(ge=0, le=int(MOST_COUNTED))]
+_Number = Annotated[float, Meta(ge=0, le=MOST_COUNTED)]
+
+
+class Step(Struct, kw_only=True, gc=False):
+    """What is read of an `Iteration`. A pasted line may lack most of it."""
+
+    scheduled_requests: Count
+    waiting_requests: Count
+    iteration: Count | None = None
+    paused_requests: Count | None = None
+    context_requests: Count | None = None
+    context_tokens: Count | None = None
+    kv_blocks_used: Count | None = None
+    kv_blocks_free: Count | None = None
+    kv_blocks_reserved: Count | None = None
+    graph_batch_size: Count | None = None
+    max_batch_size: Count | None = None
+    max_num_tokens: Count | None = None
+    tokens_per_block: Count | None = None
+    start_s: _Number | None = None
+    step_ms: _Number | None = None
+    device_ms: _Number | None = None
+    simulated: bool | None = None
+
+
+_COUNTS = [name for name in Step.__struct_fields__ if name not in (*_NUMBERS, "simulated")]
 
 
 class BatchscopeReader(LogReader):
@@ -59,15 +82,13 @@ class BatchscopeReader(LogReader):
         fields = Fields(record)
         if fields.count("scheduled_requests") is None or fields.count("waiting_requests") is None:
             return False
-        step = SimpleNamespace(
-            **{name: fields.count(name) for name in _COUNTS},
-            **{name: fields.number(name) for name in _NUMBERS},
-            simulated=fields.flag("simulated"),
-        )
+        values: dict[str, Any] = {name: fields.count(name) for name in _COUNTS}
+        values |= {name: fields.number(name) for name in _NUMBERS}
+        step = Step(**values, simulated=fields.flag("simulated"))
         self.add(record.host, self.sample_of(step, record.line), step)
         return True
 
-    def sample_of(self, step: _Step, line: int) -> Sample:
+    def sample_of(self, step: Step, line: int) -> Sample:
         blocks, context = _pool_blocks(step), step.context_requests
         return Sample(
             line=line,
@@ -86,7 +107,7 @@ class BatchscopeReader(LogReader):
             device_ms=step.device_ms,
         )
 
-    def add(self, host: str, sample: Sample, step: _Step) -> Track:
+    def add(self, host: str, sample: Sample, step: Step) -> Track:
         stated = {name: getattr(step, name) or None for name in _LIMITS}
         track = self.collector.add(
             self.server, host, "", sample, stated | {"kv_blocks": _pool_blocks(step) or None}
@@ -95,6 +116,6 @@ class BatchscopeReader(LogReader):
         return track
 
 
-def _pool_blocks(step: _Step) -> int | None:
+def _pool_blocks(step: Step) -> int | None:
     used, free = step.kv_blocks_used, step.kv_blocks_free
     return None if used is None or free is None else used + free
