@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchscope.engine.memory import GIB
 from batchscope.engine.simulator.profile import MeasuredStep, Profile
@@ -41,10 +42,9 @@ class DeviceTime:
         knees = sizes if is_detailed else _FEW_KNEES_ROWS
         self._knees = [0, *(rows for rows in knees if sizes[0] < rows <= sizes[-1] // 2)]
         spans = list(itertools.pairwise([*self._knees, np.inf]))
-        table = [
-            [1, *(max(0, min(self._rows(shape), top) - knee) for knee, top in spans), *self._terms(shape)]
-            for shape in shapes
-        ]
+        rows = np.array([self._rows(shape) for shape in shapes])
+        in_spans = np.clip(rows[:, None] - self._knees, 0, [top - knee for knee, top in spans])
+        table = np.column_stack([np.ones(len(shapes)), in_spans, [self._terms(shape) for shape in shapes]])
         fixed_ms, *costs_ms = _fit(table, [step.ms for step in steps])
         self._slopes_ms, self._costs_ms = costs_ms[: len(spans)], costs_ms[len(spans) :]
         rises_ms = (slope * (top - knee) for slope, (knee, top) in zip(costs_ms, spans[:-1], strict=False))
@@ -151,9 +151,7 @@ def _host_terms(is_detailed: bool, shape: StepShape) -> tuple[float, ...]:
     return *every, 1, is_mixed, shape.has_long_prompts, shape.decodes == 0, *few_rows
 
 
-def _fit(
-    table: Sequence[Sequence[float]], measured: Sequence[float], sizes: Sequence[float] = ()
-) -> list[float]:
+def _fit(table: ArrayLike, measured: Sequence[float], sizes: Sequence[float] = ()) -> list[float]:
     """Each column's cost, for the least error relative to `sizes`, or else to what was measured."""
     weights = 1 / np.array(sizes or measured)
     terms = np.array(table, dtype=float) * weights[:, None]
