@@ -14,7 +14,7 @@ run: .venv/.$(ENGINE_EXTRA)
 dev: .venv/.dev-$(ENGINE_EXTRA)
 
 test: .venv/.dev-$(ENGINE_EXTRA)
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-gpu: .venv/.dev-$(ENGINE_EXTRA)
 	@test $(ENGINE_EXTRA) = gpu || { echo "nvidia-smi lists no GPU."; exit 2; }
@@ -30,7 +30,7 @@ test-floors:
 	$(PYTHON) -m venv .venv-floors
 	$(PYTHON) tests/support/floors.py > .venv-floors/floors.txt
 	.venv-floors/bin/python -m pip install --quiet --no-compile --constraint .venv-floors/floors.txt --editable '.[dev]'
-	.venv-floors/bin/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 bench: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/python -m benchmarks.engine_speed $(ARGS)

@@ -1,29 +1,17 @@
-import functools
 import os
 import signal
-import types
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import LATE_LOOPS
+from tests.support.plots import NO_PLOT
 
 # Before numpy loads. Its threads spin while they wait for one that has no core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-# Their tests wait on servers, and judge no figure that a late wake-up would change.
-MOSTLY_WAITING = (
-    "test_server",
-    "test_grpc",
-    "test_spawn",
-    "test_abuse",
-    "test_canary",
-    "test_follow",
-    "test_browser",
-)
-NICENESS = {"clock": 0, "waits": 5, "cpu": 15}
+# So do torch's, so each of xdist's workers gets its share of the cores.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // int(workers))))
 
 
 def pytest_configure():
@@ -33,51 +21,11 @@ def pytest_configure():
 
 
 def pytest_make_parametrize_id(val, argname):
-    """Both workers must give a test one name, and compressed bytes hold the time."""
+    """All workers must give a test one name, and compressed bytes hold the time."""
     return argname if isinstance(val, bytes) else None
 
 
-class MachineStalledError(AssertionError):
-    """A test failed after a sweep had, rightly, declared its own level invalid."""
-
-
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        is_real_time = item.get_closest_marker("real_time")
-        if is_real_time:
-            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=MachineStalledError.__name__))
-        if config.getoption("loadgroup", False):
-            group = "cpu" if not is_real_time else "waits" if item.path.stem in MOSTLY_WAITING else "clock"
-            item.add_marker(pytest.mark.xdist_group(group))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    LATE_LOOPS.clear()
-    try:
-        return (yield)
-    except Exception as error:
-        if LATE_LOOPS:
-            raise MachineStalledError(LATE_LOOPS[0]) from error
-        raise
-
-
-@functools.cache
-def share_the_cores(group):
-    """`make test` has a worker for each group. Those with looser deadlines take what the first leaves."""
-    import torch
-
-    os.nice(NICENESS[group])
-    # torch's threads spin while they wait for one that has no core.
-    threads = max(1, torch.get_num_threads() // 2)
-    torch.set_num_threads(threads)
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-
-
 def pytest_runtest_setup(item):
-    if group := item.get_closest_marker("xdist_group"):
-        share_the_cores(*group.args)
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -102,9 +50,26 @@ def smol():
 
 @pytest.fixture
 def without_plots(monkeypatch):
-    """Drawing a sweep's plot takes longer than a short sweep does."""
-    blank = types.SimpleNamespace(encode=lambda _: b"")
-    monkeypatch.setattr("batchscope.analysis.figures.throughput.draw", lambda *_: blank)
+    """For sweeps in the test's own process."""
+    monkeypatch.setattr("batchscope.analysis.figures.throughput.draw", NO_PLOT.draw)
+
+
+@pytest.fixture
+def virtual_clock():
+    """For the test, its scripted servers, and the sweeps that it runs in its own process."""
+    from tests.support.in_process import on_virtual_clock
+
+    with on_virtual_clock():
+        yield
+
+
+@pytest.fixture
+def shared_clock():
+    """For a test that judges times which other processes take, on scripted servers."""
+    from tests.support.shared_clock import shared_time
+
+    with shared_time() as clock:
+        yield clock
 
 
 def outside_folder(name):

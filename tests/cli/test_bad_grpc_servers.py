@@ -85,3 +85,15 @@ def test_the_sweep_ends_with_the_cause_and_the_first_level(tmp_path, fault, driv
     printed = json.loads(done.stdout)
     assert [level["completed"] for level in printed["levels"]] == [2]
     assert words in printed["error"]
+
+
+@pytest.mark.parametrize("flags", [["--protocol", "triton-grpc"], ["--driver", "locust", "--processes", 1]])
+def test_a_hang_over_grpc_and_under_locust(tmp_path, flags):
+    done = diagnose(
+        "sweep", "--device", "sim", "--stall-after", 2, "--stall-timeout", 0.3, *LOAD, *flags, cwd=tmp_path
+    )
+    assert (done.returncode, "the server hangs" in done.stderr, "Traceback" in done.stderr) == (
+        3,
+        True,
+        False,
+    )

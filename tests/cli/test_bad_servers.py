@@ -14,10 +14,10 @@ from batchscope.errors import ServerError
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.workflows import server_watch
 from tests.support.lines import vllm_metrics
-from tests.support.processes import diagnose, overridden
+from tests.support.processes import overridden
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("without_plots")]
+pytestmark = pytest.mark.usefixtures("virtual_clock", "without_plots")
 
 EVENT = b'data: {"choices":[{"text":" a"}]}\n\n'
 LOAD = ["--concurrency", "1,2", "--requests", "6", "--warmup", "0", "--isl", "4", "--osl", "3", "--json"]
@@ -203,18 +203,6 @@ def test_a_soak_that_ends_in_a_crash_keeps_its_figures_and_metrics_and_is_diagno
     assert (code, level.unfinished, level.completed, round(level.effective_batch)) == (3, True, 64, 2)
     assert "stopped serving" in run.findings[0].summary and run.findings[1].cause == "kv_pool_exhausted"
     assert len(run.samples) > 2
-
-
-@pytest.mark.parametrize("flags", [["--protocol", "triton-grpc"], ["--driver", "locust", "--processes", 1]])
-def test_a_hang_over_grpc_and_under_locust(tmp_path, flags):
-    done = diagnose(
-        "sweep", "--device", "sim", "--stall-after", 2, "--stall-timeout", 0.3, *LOAD, *flags, cwd=tmp_path
-    )
-    assert (done.returncode, "the server hangs" in done.stderr, "Traceback" in done.stderr) == (
-        3,
-        True,
-        False,
-    )
 
 
 @pytest.mark.parametrize("metrics", [answering(delay_s=999), streaming(b"#", then="repeat", pause_s=0.02)])

@@ -22,8 +22,6 @@ from tests.support.lines import vllm, vllm_metrics
 from tests.support.processes import diagnose
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = pytest.mark.real_time
-
 MARK = "c4nary"
 LOAD = ["--concurrency", "2", "--requests", "24", "--warmup", "0", "--osl", "2"]
 ESCAPES = (str, json.dumps, lambda x: json.dumps(json.dumps(x)), ascii, quote, html.escape, lambda x: x[9:-4])
@@ -84,7 +82,7 @@ def test_a_sweep_and_all_that_is_made_from_it(tmp_path, monkeypatch, driver):
     server = Echoing(token_s=0)
     with serving(*server.routes) as url:
         flags += ["--url", url, "--driver", driver, "--processes", 1][: 6 if driver == "locust" else 4]
-        done = diagnose("sweep", *LOAD, *flags, "--out", "run", env=variables)
+        done = diagnose("sweep", *LOAD, *flags, "--out", "run", env=variables, plots=True)
     assert (done.returncode, "HTTP 400" in done.stderr) == (0, True), done.stderr
     assert server.headers[0]["Authorization"] == f"Bearer {secret('key')}"
     assert secret("prompt") in server.bodies[0]["prompt"] and server.bodies[0]["jwt"] == secret("body")

@@ -5,32 +5,21 @@ import itertools
 import json
 import os
 import signal
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from tests.support.lines import vllm_metrics, vllm_run
-from tests.support.processes import COMMAND, diagnose, diagnose_json
-
-pytestmark = pytest.mark.real_time
+from tests.support.processes import diagnose, diagnose_json, start
 
 HEALTHY = "\n".join(vllm_run(*[(9, 0, 5)] * 3)) + "\n"
 FULL = "\n".join(vllm_run(*[(14, 50, 99)] * 8, start=100)) + "\n"
 FOLLOW = ("--follow", "--interval", "0.05")
 
 
-@contextlib.contextmanager
 def following(*arguments):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        [*COMMAND, "analyze", *map(str, arguments), *FOLLOW], text=True, **pipes
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    return start("analyze", *arguments, *FOLLOW)
 
 
 def read_until(stream, words):

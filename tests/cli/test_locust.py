@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -16,13 +17,15 @@ import pytest
 
 import batchscope
 from batchscope.records.run_folder import RunFolder
-from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
+from tests.support import plots
+from tests.support.processes import diagnose, diagnose_json, has_ended, start, wait_until
 from tests.support.servers import Completions, answering, serving
-
-pytestmark = pytest.mark.real_time
 
 LOCUSTFILE = Path(__file__).parents[2] / "scenarios" / "llm.py"
 SMALL = ("--isl", 8, "--osl", 10)
+WITHOUT_PLOTS = (
+    f"{Path(plots.__file__).read_text()}\nimport batchscope.analysis.figures as f; f.throughput = NO_PLOT\n"
+)
 
 
 def free_port():
@@ -32,20 +35,37 @@ def free_port():
 
 
 @contextlib.contextmanager
-def locust(*flags, locustfile=LOCUSTFILE):
-    command = [sys.executable, "-m", "locust", "-f", locustfile, "--only-summary", *flags]
+def locust(*flags, before=WITHOUT_PLOTS):
+    """Runs the shipped locustfile, with these lines before it."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(list(map(str, command)), text=True, start_new_session=True, **streams) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
+    with tempfile.TemporaryDirectory() as folder:
+        (edited := Path(folder, "edited.py")).write_text(before + LOCUSTFILE.read_text())
+        command = [sys.executable, "-m", "locust", "-f", edited if before else LOCUSTFILE, "--only-summary"]
+        words = list(map(str, (*command, *flags)))
+        with subprocess.Popen(words, text=True, start_new_session=True, **streams) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
+
+
+def after_requests(count, statement):
+    """Lines for a locustfile. Locust's own --run-time would leave the count to the machine's speed."""
+    return WITHOUT_PLOTS + (
+        "import gevent, itertools, locust, signal\n"
+        "ended = itertools.count(1)\n"
+        "@locust.events.init.add_listener\n"
+        "def listen(environment, **_):\n"
+        "    @environment.events.request.add_listener\n"
+        "    def count(**_):\n"
+        f"        if next(ended) == {count}:\n"
+        f"            {statement}\n"
+    )
 
 
 def test_headless_users_on_the_built_in_engine(tmp_path):
-    with locust(
-        "--headless", "-u", 4, "-r", 4, "-t", "2s", "--device", "sim", *SMALL, "--out", tmp_path
-    ) as process:
+    flags = ("--headless", "-u", 4, "-r", 4, "-t", "2s", "--device", "sim", *SMALL, "--out", tmp_path)
+    with locust(*flags, before="") as process:
         output, _ = process.communicate()
     assert process.returncode == 0, output
     assert all(words in output for words in (" TTFT ", " ITL ", "These figures are simulated.", "Run folder"))
@@ -79,18 +99,9 @@ def test_ctrl_c_on_a_master_and_its_workers_gives_the_findings(tmp_path):
 
 
 def test_ctrl_c_that_lands_in_a_users_request_gives_the_findings(tmp_path):
-    locustfile = tmp_path / "interrupted.py"
-    locustfile.write_text(
-        "import itertools, signal, locust\n"
-        "from batchscope.cli.locustfile import LlmUser\n"
-        "ended = itertools.count()\n"
-        "@locust.events.request.add_listener\n"
-        "def interrupt(**_):\n"
-        "    if next(ended) == 60:\n"
-        "        signal.raise_signal(signal.SIGINT)\n"
-    )
+    interrupt = after_requests(61, "signal.raise_signal(signal.SIGINT)")
     flags = ("--headless", "-u", 4, "-r", 4, "-t", "60s", *SMALL, "--out", tmp_path / "run")
-    with serving(*Completions().routes) as url, locust("-H", url, *flags, locustfile=locustfile) as process:
+    with serving(*Completions().routes) as url, locust("-H", url, *flags, before=interrupt) as process:
         output, _ = process.communicate()
     assert ("Run folder" in output, "Traceback" in output) == (True, False), output
     (level,) = RunFolder(tmp_path / "run").read_levels()
@@ -126,10 +137,7 @@ def test_in_the_web_ui_each_count_of_users_is_a_level(tmp_path):
 @contextlib.contextmanager
 def master_and_workers(tmp_path, url, *flags):
     """The second worker's clock is an hour ahead."""
-    port, ahead = free_port(), tmp_path / "ahead.py"
-    ahead.write_text(
-        f"import batchscope.runtime\nbatchscope.runtime._EPOCH_OFFSET_S += 3600\n{LOCUSTFILE.read_text()}"
-    )
+    port, ahead = free_port(), "import batchscope.runtime\nbatchscope.runtime._EPOCH_OFFSET_S += 3600\n"
     master = (
         "--master",
         "--master-bind-host",
@@ -143,13 +151,13 @@ def master_and_workers(tmp_path, url, *flags):
     with (
         locust("--headless", "-H", url, *master, *SMALL, "--out", tmp_path / "run", *flags) as process,
         locust(*worker),
-        locust(*worker, locustfile=ahead) as second,
+        locust(*worker, before=ahead) as second,
     ):
         yield process, second
 
 
-def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(tmp_path):
-    server = Completions(slots=4, token_s=0.02)
+def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(shared_clock, tmp_path):
+    server = Completions(slots=4, token_s=0.01, sleep=shared_clock.sleep)
     with (
         serving(*server.routes) as url,
         master_and_workers(tmp_path, url, "--concurrency", "1,11") as (master, _),
@@ -164,29 +172,18 @@ def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(tmp_pat
     assert len({body["prompt"] for body in server.bodies}) == len(server.bodies)
 
 
-def test_a_level_of_users_whose_server_died_is_unfinished(tmp_path):
+def test_a_level_of_users_whose_server_died_is_unfinished(shared_clock, tmp_path):
     class Dying(Completions):
         async def complete(self, request):
             return await (super().complete if len(self.bodies) < 12 else answering(500))(request)
 
-    with serving(*Dying().routes) as url:
-        flags = (
-            "--headless",
-            "-H",
-            url,
-            "-u",
-            2,
-            "-r",
-            10,
-            "-t",
-            "2s",
-            "--osl",
-            4,
-            "--out",
-            tmp_path / "run",
-        )
-        with locust(*flags) as done:
-            done.communicate(timeout=60)
+    flags = ("--headless", "-u", 2, "-r", 10, "--osl", 4, "--out", tmp_path / "run")
+    stop = after_requests(30, "gevent.spawn(environment.runner.quit)")
+    with (
+        serving(*Dying(sleep=shared_clock.sleep).routes) as url,
+        locust("-H", url, *flags, before=stop) as done,
+    ):
+        done.communicate(timeout=120)
     (level,) = batchscope.load(tmp_path / "run").levels.itertuples()
     assert (done.returncode, level.unfinished, level.completed, level.effective_batch > 1.5) == (
         3,
@@ -196,8 +193,11 @@ def test_a_level_of_users_whose_server_died_is_unfinished(tmp_path):
     )
 
 
-def test_a_lost_worker_is_reported(tmp_path):
-    server, flags = Completions(), ("--concurrency", 4, "--duration", 3, "--warmup", 0)
+def test_a_lost_worker_is_reported(shared_clock, tmp_path):
+    server, flags = (
+        Completions(sleep=shared_clock.sleep),
+        ("--concurrency", 4, "--duration", 2, "--warmup", 0),
+    )
     with serving(*server.routes) as url, master_and_workers(tmp_path, url, *flags) as (master, second):
         wait_until(lambda: len(server.bodies) > 20)
         second.kill()
@@ -235,9 +235,7 @@ def test_an_error_under_locust_keeps_its_message_and_status(tmp_path):
 
 def test_nothing_outlives_a_killed_sweep(tmp_path):
     flags = ["--driver", "locust", "--processes", "2", "--device", "sim", "--duration", "60", "--osl", "8"]
-    with subprocess.Popen(
-        [*COMMAND, "sweep", *flags, "--out", tmp_path], stderr=subprocess.DEVNULL
-    ) as process:
+    with start("sweep", *flags, "--out", tmp_path) as process:
         wait_until((tmp_path / "requests.jsonl").exists)
         children = psutil.Process(process.pid).children(recursive=True)
         process.kill()

@@ -13,7 +13,7 @@ from batchscope.workflows import metrics_route
 from batchscope.workflows.live_sources import MetricsUrl
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("without_plots")]
+pytestmark = pytest.mark.usefixtures("virtual_clock", "without_plots")
 
 LOAD = {"concurrency": [1, 2], "requests": 4, "warmup": 0, "osl": 2}
 SYSTEM = "You are a careful assistant, and answer in one line."

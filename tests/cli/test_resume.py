@@ -1,10 +1,11 @@
 """A sweep that ends early keeps what it measured, and goes on from there."""
 
+import contextlib
 import json
 import resource
 import shutil
 import signal
-import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -15,10 +16,11 @@ import batchscope
 from batchscope.errors import InputError, ServerError
 from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
-from tests.support.processes import COMMAND, diagnose, diagnose_json, has_ended, wait_until
+from tests.support import in_process
+from tests.support.processes import diagnose, has_ended, start, wait_until
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("without_plots")]
+pytestmark = pytest.mark.usefixtures("without_plots")
 
 LOAD = {"concurrency": [1, 2, 3], "requests": 6, "warmup": 0, "isl": 4, "osl": 3}
 
@@ -27,20 +29,20 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def start(run):
-    """Gives the process once its first level is stored and its second is under way."""
-    load = ["--device", "sim", "--concurrency", "30,2", "--requests", "60", "--isl", "8", "--osl", "12"]
-    command = [*COMMAND, "sweep", *load, "--out", str(run), "--json"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    wait_until(lambda: RunFolder(run).count_requests() > 61)
-    return process
+@contextlib.contextmanager
+def start_sweep(run):
+    """Gives the process once its first level is stored and its second, of many seconds, is under way."""
+    load = ["--device", "sim", "--concurrency", "100,1", "--requests", "100", "--isl", "8", "--osl", "12"]
+    with start("sweep", *load, "--out", run, "--json") as process:
+        wait_until(lambda: RunFolder(run).count_requests() > 101)
+        yield process
 
 
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
 def test_a_signal_stops_the_engine_and_loses_nothing(tmp_path, sent, status):
-    with start(run := tmp_path / "runs" / "first") as process:
+    with start_sweep(run := tmp_path / "runs" / "first") as process:
         children = psutil.Process(process.pid).children(recursive=True)
         with pytest.raises(InputError, match="written by another process"):
             batchscope.sweep(out=run, resume=True)
@@ -62,21 +64,34 @@ def test_a_signal_stops_the_engine_and_loses_nothing(tmp_path, sent, status):
         with (run / f"{name}.jsonl").open("a") as file:
             file.write('{"level": 1, "cli')
     batchscope.load(run).report(tmp_path / "before.csv")
-    result = diagnose_json("sweep", "--resume", cwd=tmp_path)
-    assert [(level["concurrency"], level["completed"]) for level in result["levels"]] == [(30, 60), (2, 60)]
+    with in_process.on_virtual_clock():
+        result = in_process.diagnose_json("sweep", "--resume", cwd=tmp_path)
+    assert [(level["concurrency"], level["completed"]) for level in result["levels"]] == [
+        (100, 100),
+        (1, 100),
+    ]
     assert (result["levels"][:1], "unfinished" in result["findings"][0]["summary"]) == (first, False)
     after = lines_of(run / "requests.jsonl")
-    assert (after[:60] + lines_of(run / "unfinished.jsonl"), len(after)) == (before, 120)
+    assert (after[:100] + lines_of(run / "unfinished.jsonl"), len(after)) == (before, 200)
     assert len(batchscope.load(run).iterations) > 0
 
 
-def test_a_full_disk_is_named_and_leaves_whole_records(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+@contextlib.contextmanager
+def files_limited_to(size_bytes):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
+
+def test_a_full_disk_is_named_and_leaves_whole_records(virtual_clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which would be cut short too
     with serving(*Completions(token_s=0).routes) as url:
         load = ("--url", url, "--concurrency", "1,2,3", "--requests", 10, "--isl", 4, "--osl", 2)
-        done = diagnose("sweep", *load, "--out", tmp_path, "--json", preexec_fn=limit)
+        with files_limited_to(5000):
+            done = in_process.diagnose("sweep", *load, "--out", tmp_path, "--json")
         assert (done.returncode, "Traceback" in done.stderr) == (2, False)
         assert json.loads(done.stdout)["error"].endswith("requests.jsonl: File too large.")
         assert 10 <= len(lines_of(tmp_path / "requests.jsonl")) < 20
@@ -104,7 +119,12 @@ class Failing(Completions):
 
 
 @pytest.fixture
-def broken(tmp_path):
+def clock(request):
+    return request.getfixturevalue(getattr(request, "param", "virtual_clock"))
+
+
+@pytest.fixture
+def broken(clock, tmp_path):
     """A server, and a run of it that has its first level."""
     server = Failing(token_s=0)
     with serving(*server.routes) as url:
@@ -114,7 +134,12 @@ def broken(tmp_path):
         yield server, {"out": tmp_path, "resume": True, "header": {"X-Team": "a"}}
 
 
-@pytest.mark.parametrize("driver", [{}, {"driver": "locust", "processes": 1}], ids=["asyncio", "locust"])
+@pytest.mark.parametrize(
+    ("driver", "clock"),
+    [({}, "virtual_clock"), ({"driver": "locust", "processes": 1}, "shared_clock")],
+    ids=["asyncio", "locust"],
+    indirect=["clock"],
+)
 def test_a_resumed_sweep_sends_a_check_and_what_is_left_and_no_prompt_again(broken, driver):
     server, again = broken
     run = batchscope.sweep(**again, **driver, concurrency=[1, 2, 4])
@@ -165,7 +190,7 @@ def stating(cap):
         ({"slots": 8}, r"at 6 clients, mean latency was \d+ ms, and is now"),
     ],
 )
-def test_what_would_make_the_levels_unlike_is_named(tmp_path, change, message):
+def test_what_would_make_the_levels_unlike_is_named(virtual_clock, tmp_path, change, message):
     def sweep(levels, *, slots=2, stated=2, model=None, prompt="Hello", body=None):
         (dataset := tmp_path / "d.jsonl").write_text(json.dumps({"prompt": prompt}))
         listed = {"id": "m", "root": "org/m", "owned_by": "llamacpp"} | (model or {})
@@ -197,7 +222,7 @@ def test_a_server_that_now_wants_a_key_is_not_taken_for_another(tmp_path):
         batchscope.sweep(url=url, out=tmp_path, resume=True, concurrency=[1, 2])
 
 
-def test_a_search_goes_on_from_its_levels(tmp_path):
+def test_a_search_goes_on_from_its_levels(virtual_clock, tmp_path):
     server = Failing(token_s=0.05)  # instant replies can make a level invalid, which ends a search
     with serving(*server.routes, web.get("/metrics", answering(404))) as url:
         search = LOAD | {"concurrency": [1, 4], "search": "slo", "slo": "latency=60s"}
@@ -207,7 +232,7 @@ def test_a_search_goes_on_from_its_levels(tmp_path):
         assert list(batchscope.sweep(out=tmp_path, resume=True).levels.concurrency) == [1, 2, 4, 4]
 
 
-def test_a_stored_run_of_the_first_format_takes_another_level(tmp_path):
+def test_a_stored_run_of_the_first_format_takes_another_level(virtual_clock, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "data" / "run-v1", run := tmp_path / "run")
     assert list(batchscope.sweep(out=run, resume=True, concurrency=[1, 6, 2]).levels.concurrency) == [1, 6, 2]
 

@@ -1,15 +1,14 @@
 """`diagnose sweep`, from the command line to the run folder."""
 
+import contextlib
 import json
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import COMMAND, diagnose, diagnose_json, serve, wait_until
-
-pytestmark = pytest.mark.real_time
+from tests.support import in_process
+from tests.support.processes import diagnose, diagnose_json, serve, start, wait_until
 
 SCENARIO = Path(__file__).parents[2] / "scenarios" / "kv-cap.yaml"
 TINY = ["--device", "sim", "--isl", "8", "--osl", "4"]
@@ -18,7 +17,7 @@ STATS = {"mean", "p50", "p90", "p99", "ci95", "p50_ci95", "p90_ci95", "p99_ci95"
 
 def test_a_sweep_gives_the_fixed_keys_and_a_whole_run_folder(tmp_path):
     flags = ["--concurrency", "1,6", "--requests", 12, "--isl", 40, "--osl", 32]
-    result = diagnose_json("sweep", "--device", "sim", *flags, cwd=tmp_path)
+    result = diagnose_json("sweep", "--device", "sim", *flags, cwd=tmp_path, plots=True)
     assert result["simulated"] is True
     for level, concurrency in zip(result["levels"], (1, 6), strict=True):
         counts = [
@@ -52,9 +51,11 @@ def test_a_sweep_gives_the_fixed_keys_and_a_whole_run_folder(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "starved"), [([], True), (["--max-num-tokens", 409_600], True), (["--max-kv-tokens", 0], False)]
 )
-def test_only_lifting_the_cap_frees_the_founding_scenario(tmp_path, flags, starved):
+def test_only_lifting_the_cap_frees_the_founding_scenario(
+    virtual_clock, without_plots, tmp_path, flags, starved
+):
     smaller = ["--concurrency", 30, "--requests", 30, "--isl", 224, "--osl", 32]  # still 4 blocks a request
-    result = diagnose_json(
+    result = in_process.diagnose_json(
         "sweep", "--scenario", SCENARIO, "--device", "sim", *smaller, *flags, "--out", tmp_path
     )
     steps = [json.loads(line) for line in (tmp_path / "iterations.jsonl").read_text().splitlines()[1:]]
@@ -94,16 +95,14 @@ def test_a_server_that_does_not_answer_exits_3(tmp_path):
     assert (done.returncode, "Cannot reach" in done.stderr) == (3, True)
 
 
+@contextlib.contextmanager
 def start_long_sweep(run, *flags):
     """Gives the process once its first level is stored, with a second of many seconds to come."""
     load = ["--concurrency", "200,1", "--requests", "200", "--isl", "8", "--osl", "16", "--out", str(run)]
-    process = subprocess.Popen([*COMMAND, "sweep", *flags, *load], stderr=subprocess.PIPE, text=True)
-    wait_until(
-        lambda: (
-            (run / "levels.jsonl").exists() and len((run / "requests.jsonl").read_bytes().splitlines()) > 201
-        )
-    )
-    return process
+    levels, requests = run / "levels.jsonl", run / "requests.jsonl"
+    with start("sweep", *flags, *load) as process:
+        wait_until(lambda: levels.exists() and len(requests.read_bytes().splitlines()) > 201)
+        yield process
 
 
 def test_a_server_that_dies_in_mid_level_exits_3(tmp_path):

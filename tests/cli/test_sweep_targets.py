@@ -3,6 +3,7 @@
 import asyncio
 import json
 import resource
+import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -10,11 +11,11 @@ import pytest
 from aiohttp import web
 
 from batchscope.records.finding import Cause
-from tests.support import lines
-from tests.support.processes import diagnose, diagnose_json, serve
+from tests.support import lines, processes
+from tests.support.in_process import diagnose, diagnose_json, serve
 from tests.support.servers import Completions, answering, serving
 
-pytestmark = pytest.mark.real_time
+pytestmark = pytest.mark.usefixtures("without_plots")
 
 SCENARIOS = Path(__file__).parents[2] / "scenarios"
 SMALL = ("--isl", 8, "--osl", 20)
@@ -22,7 +23,7 @@ SMALL = ("--isl", 8, "--osl", 20)
 
 @pytest.fixture(scope="module")
 def engine():
-    with serve("--device", "sim", "--grpc-port", 0) as server:
+    with processes.serve("--device", "sim", "--grpc-port", 0) as server:
         yield server
 
 
@@ -36,7 +37,7 @@ def engine():
 )
 def test_each_protocol_of_the_engine(engine, tmp_path, protocol, stream):
     url = engine.grpc_url if protocol == "triton-grpc" else engine.url
-    result = diagnose_json(
+    result = processes.diagnose_json(
         "sweep", "--url", url, "--protocol", protocol, stream, *SMALL, "--concurrency", 2, "--out", tmp_path
     )
     (level,) = result["levels"]
@@ -46,13 +47,16 @@ def test_each_protocol_of_the_engine(engine, tmp_path, protocol, stream):
 
 
 def test_an_input_that_a_grpc_model_lacks_is_named(engine, tmp_path):
-    done = diagnose("sweep", "--url", engine.grpc_url, "--extra-body", '{"colour": 1}', "--out", tmp_path)
+    done = processes.diagnose(
+        "sweep", "--url", engine.grpc_url, "--extra-body", '{"colour": 1}', "--out", tmp_path
+    )
     assert (done.returncode, "has no input colour" in done.stderr) == (2, True)
 
 
-def test_an_open_loop_with_an_slo(engine, tmp_path):
+def test_an_open_loop_with_an_slo(virtual_clock, tmp_path):
     flags = ("--rate", "20,40", "--requests", 30, "--arrivals", "bursty", "--slo", "latency=60s")
-    levels = diagnose_json("sweep", "--url", engine.url, *SMALL, *flags, "--out", tmp_path)["levels"]
+    with serve("--device", "sim") as engine:
+        levels = diagnose_json("sweep", "--url", engine.url, *SMALL, *flags, "--out", tmp_path)["levels"]
     assert [(x["rate"], x["completed"], x["goodput"]["share"]) for x in levels] == [(20, 30, 1), (40, 30, 1)]
 
 
@@ -62,12 +66,12 @@ def test_a_trace_is_replayed_by_default(engine, tmp_path):
     assert (level["speedup"], level["mean_input_tokens"], level["output_tokens"]) == (1, 20, 8)
 
 
-def sweep(server, tmp_path, *flags, routes=(), **options):
+def sweep(server, tmp_path, *flags, routes=(), run=diagnose, **options):
     with serving(*server.routes, *routes) as url:
-        return diagnose("sweep", "--url", url, *SMALL, "--out", tmp_path / "run", "--json", *flags, **options)
+        return run("sweep", "--url", url, *SMALL, "--out", tmp_path / "run", "--json", *flags, **options)
 
 
-def test_a_search_for_the_highest_load_within_an_slo(tmp_path):
+def test_a_search_for_the_highest_load_within_an_slo(virtual_clock, tmp_path):
     server = Completions(slots=3, token_s=0.03)
     done = sweep(
         server,
@@ -88,7 +92,7 @@ def test_a_search_for_the_highest_load_within_an_slo(tmp_path):
     assert "meets the SLO is concurrency 3" in diagnose("analyze", tmp_path / "run").stdout
 
 
-def test_metrics_are_found_scraped_and_kept_with_the_run(tmp_path):
+def test_metrics_are_found_scraped_and_kept_with_the_run(virtual_clock, tmp_path):
     server = Completions(slots=2, token_s=0.02, owner="llamacpp")
 
     async def metrics(request):
@@ -104,13 +108,13 @@ def test_metrics_are_found_scraped_and_kept_with_the_run(tmp_path):
     assert diagnose_json("analyze", tmp_path / "run")["findings"][0] == finding
 
 
-def test_a_servers_log_is_lined_up_whatever_its_clock_says(tmp_path):
+def test_a_servers_log_is_lined_up_whatever_its_clock_says(virtual_clock, tmp_path):
     log = tmp_path / "vllm.log"
     log.write_text("GPU KV cache size: 4,096 tokens\n" + "\n".join(lines.vllm_run(*[(1, 0, 1)] * 50)) + "\n")
 
     class Logging(Completions):
         async def complete(self, request):
-            stamp = f"{datetime.now() + timedelta(hours=5, minutes=30):%m-%d %H:%M:%S}"
+            stamp = f"{datetime.fromtimestamp(time.time()) + timedelta(hours=5, minutes=30):%m-%d %H:%M:%S}"
             line = lines.vllm(self.running, self.waiting, 49 * self.running, prompt=len(self.bodies))
             with log.open("a") as file:
                 file.write(line.replace("09-20 10:00:00", stamp) + "\n")
@@ -132,7 +136,7 @@ def test_a_servers_log_is_lined_up_whatever_its_clock_says(tmp_path):
     assert "4,096 tokens (logged at vllm.log:1)" in finding["evidence"][0]
 
 
-def test_secrets_go_to_the_server_alone(tmp_path, monkeypatch):
+def test_secrets_go_to_the_server_alone(virtual_clock, tmp_path, monkeypatch):
     monkeypatch.setenv("BATCHSCOPE_API_KEY", "sk-hush-key")
     server, scraped_with = Completions(), []
     secrets = ("--api-key-env", "BATCHSCOPE_API_KEY", "--header", "X-Key: hush-too")
@@ -154,10 +158,8 @@ def test_secrets_go_to_the_server_alone(tmp_path, monkeypatch):
 
 
 def test_too_few_open_files_make_a_level_invalid(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-
-    done = sweep(Completions(), tmp_path, "--concurrency", 100, "--requests", 150, preexec_fn=limit)
+    load = ("--concurrency", 100, "--requests", 150)
+    done = sweep(Completions(), tmp_path, *load, run=processes.diagnose, limits={resource.RLIMIT_NOFILE: 64})
     result = json.loads(done.stdout)
     assert (result["levels"][0]["valid"], result["levels"][0]["failed"]) == (False, 0)
     assert (result["findings"][0]["cause"], result["findings"][0]["knob"]) == ("client_limited", "ulimit -n")
@@ -171,7 +173,7 @@ def test_a_field_that_the_server_refuses_gets_a_hint(tmp_path):
 
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.UNDETERMINED}))
-def test_each_causes_scenario_provokes_it(tmp_path, cause):
+def test_each_causes_scenario_provokes_it(virtual_clock, tmp_path, cause):
     scenario = SCENARIOS / "causes" / f"{cause}.yaml"
     done = diagnose("sweep", "--scenario", scenario, "--device", "sim", "--out", tmp_path, "--json")
     assert json.loads(done.stdout)["findings"][0]["cause"] == cause

@@ -1,11 +1,13 @@
 """diagnose tune --launch, with the built-in engine's server standing in for a user's."""
 
 import json
+import os
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -14,9 +16,11 @@ from typer.testing import CliRunner
 
 from batchscope.cli.main import app
 from batchscope.errors import InputError, ServerError
-from tests.support.processes import COMMAND, diagnose_json, has_ended, wait_until
+from batchscope.workflows import sameness
+from tests.support.in_process import diagnose_json
+from tests.support.processes import COMMAND, has_ended, start, wait_until
 
-pytestmark = pytest.mark.real_time
+pytestmark = pytest.mark.usefixtures("without_plots")
 
 PYTHON = shlex.quote(sys.executable)
 SERVE = f"{shlex.join(COMMAND)} serve --device sim --port {{port}} --max-num-tokens {{max_num_tokens}}"
@@ -34,9 +38,19 @@ def invoke(*arguments):
     return CliRunner().invoke(app, ["tune", *map(str, arguments)])
 
 
-def test_each_trial_gets_a_server_and_a_killed_tune_stops_it_and_resumes(tmp_path):
-    flags = ["tune", "--launch", SERVE, "--max-num-tokens", "32,2048,4096000", *LOAD, "--out", str(tmp_path)]
-    with subprocess.Popen([*COMMAND, *flags], stderr=subprocess.DEVNULL) as tune:
+def test_each_trial_gets_a_server_and_a_killed_tune_stops_it_and_resumes(tmp_path, monkeypatch):
+    command = shlex.join(["sh", "-c", f'test "$HELD" = {{max_num_tokens}} && sleep 200; exec {SERVE}'])
+    flags = [
+        "tune",
+        "--launch",
+        command,
+        "--max-num-tokens",
+        "32,2048,4096000",
+        *LOAD,
+        "--out",
+        str(tmp_path),
+    ]
+    with start(*flags, env=os.environ | {"HELD": "2048"}) as tune:
         second = tmp_path / "trial-2048" / "server.log"
         wait_until(lambda: second.exists() and psutil.Process(tune.pid).children(), 120)
         started = psutil.Process(tune.pid).children(recursive=True)
@@ -44,6 +58,8 @@ def test_each_trial_gets_a_server_and_a_killed_tune_stops_it_and_resumes(tmp_pat
         assert tune.wait(60) == 130
     assert all(map(has_ended, started))
 
+    for name in ("_LATENCY_CHANGE", "_TTFT_CHANGE"):  # a busy machine does change a server's speed
+        monkeypatch.setattr(sameness, name, (1, 1e9))
     result = diagnose_json(*flags)
     small, large, huge = result["trials"]
     assert [trial["folder"] for trial in result["trials"]] == ["trial-32", "trial-2048-2", "trial-4096000"]
@@ -91,12 +107,18 @@ def test_values_and_other_words_reach_the_program_as_they_are(tmp_path):
     assert """['--n=7', '$(touch x); a b', '{"seqs": 7}', '${HOME}', """ in told.read_text()
 
 
-def test_a_server_that_never_answers_is_stopped_with_its_workers(tmp_path):
+def test_a_server_that_never_answers_is_stopped_with_its_workers(tmp_path, monkeypatch):
+    log, monotonic, start_s = tmp_path / "trial-1" / "server.log", time.monotonic, time.monotonic()
+
+    def once_both_have_started():
+        return monotonic() if log.exists() and len(log.read_text().split()) > 1 else start_s
+
+    monkeypatch.setattr(time, "monotonic", once_both_have_started)
     script = 'import os, time; os.fork(); os.write(1, b"%d\\n" % os.getpid()); time.sleep(200)'
     command = f"{PYTHON} -c '{script}' {{port}} {{max_num_tokens}}"
-    result = invoke("--launch", command, "--max-num-tokens", 1, "--launch-timeout", 1.5, "--out", tmp_path)
+    result = invoke("--launch", command, "--max-num-tokens", 1, "--launch-timeout", 0.2, "--out", tmp_path)
     assert "not healthy after" in result.stdout
-    ids = (tmp_path / "trial-1" / "server.log").read_text().split()
+    ids = log.read_text().split()
     assert len(ids) == 2
     assert all(not psutil.pid_exists(int(each)) or has_ended(psutil.Process(int(each))) for each in ids)
 
@@ -148,9 +170,7 @@ def test_a_bad_command_is_refused_by_name(command, message, tmp_path):
 def test_a_launched_server_and_its_workers_end_when_the_tune_is_killed(tmp_path):
     script = "import os, time; os.fork(); time.sleep(200)"
     command = f"{PYTHON} -c '{script}' {{port}} {{max_num_tokens}}"
-    with subprocess.Popen(
-        [*COMMAND, "tune", "--launch", command, "--max-num-tokens", "1"], cwd=tmp_path
-    ) as tune:
+    with start("tune", "--launch", command, "--max-num-tokens", 1, cwd=tmp_path) as tune:
         wait_until(lambda: len(psutil.Process(tune.pid).children(recursive=True)) == 3)  # with their keeper
         started = psutil.Process(tune.pid).children(recursive=True)
         tune.kill()

@@ -18,9 +18,8 @@ from batchscope.engine.server import guards
 from batchscope.records.json_shape import json_shape
 from benchmarks import soak
 from tests.engine.clients import COMPLETIONS, LONG, TRITON, connect, open_stream, post_and_hold
+from tests.support import in_process
 from tests.support.processes import diagnose, diagnose_json, serve, wait_until
-
-pytestmark = pytest.mark.real_time
 
 KEY = {"Authorization": "Bearer sk-right"}
 SHORT = {"prompt": [10], "max_tokens": 1}
@@ -28,8 +27,13 @@ SHORT = {"prompt": [10], "max_tokens": 1}
 
 @pytest.fixture(scope="module")
 def server():
-    limits = ("--max-open-requests", 3, "--client-timeout", 1)
-    with serve("--device", "sim", "--grpc-port", 0, *limits) as server:
+    with serve("--device", "sim", "--grpc-port", 0, "--max-open-requests", 3) as server:
+        yield server
+
+
+@pytest.fixture
+def impatient(virtual_clock):
+    with in_process.serve("--device", "sim", "--client-timeout", 1) as server:
         yield server
 
 
@@ -50,18 +54,22 @@ def nested(depth):
         (b"{", {"Content-Length": str(17 << 20)}, 413, "over 16 MiB"),  # refused before it is sent
         (gzip.compress(b" " * (17 << 20)), {"Content-Encoding": "gzip"}, 413, "over 16 MiB"),
         (b"not gzip", {"Content-Encoding": "gzip"}, 400, "gzip"),
-        (b"{", {"Content-Length": "2"}, 408, "over 1 s to send"),
         (nested(64), {}, 200, "choices"),
         (nested(65), {}, 400, "nested more than 64 deep"),
         (nested(1_000_000), {}, 400, "nested more than 64 deep"),
         (b'{"prompt": [%b[]]}' % (b"[]," * 200_000), {}, 400, "values, and the model's context 131072"),
         (json.dumps({"prompt": "a," * 200_000, "max_tokens": 1}), {}, 200, "choices"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_each_limit_on_a_body(server, body, headers, status, words):
     answer = ask(server, COMPLETIONS, body, headers)
     assert (answer[0], words in answer[1]) == (status, True)
+
+
+def test_a_body_must_come_in_time(impatient):
+    status, text, _ = ask(impatient, COMPLETIONS, b"{", {"Content-Length": "2"})
+    assert (status, "over 1 s to send" in text) == (408, True)
 
 
 @pytest.mark.parametrize(
@@ -130,16 +138,19 @@ def test_a_client_that_does_not_read_is_dropped_and_holds_nobody_up(tmp_path, un
     flags = ("--device", "sim", "--profile", profile, "--client-timeout", 0.5, "--no-prefix-cache")
     with serve(*flags, "--grpc-port", 0) as server, unread_stream(server):
         while not server.metric("requests_total", outcome="abort"):
-            assert server.call(COMPLETIONS, SHORT)[1]["choices"][0]["text"] == " t11"
+            # In one write, so that this client cannot be too slow in its turn.
+            with post_and_hold(server, SHORT) as link, http.client.HTTPResponse(link) as reply:
+                reply.begin()
+                assert json.load(reply)["choices"][0]["text"] == " t11"
             assert server.metric("generated_tokens_total") < 131_000
         wait_until(lambda: server.metric("kv_blocks_used") == 0)
 
 
-def test_idle_connections_are_closed_and_a_waiting_request_is_not(server):
-    address, head = urlsplit(server.url), b"GET /health HTTP/1.1\r\nHost: x\r\n"
+def test_idle_connections_are_closed_and_a_waiting_request_is_not(impatient):
+    address, head = urlsplit(impatient.url), b"GET /health HTTP/1.1\r\nHost: x\r\n"
     with contextlib.ExitStack() as stack:
-        stack.enter_context(post_and_hold(server, {"prompt": [1], "max_tokens": LONG}))
-        wait_until(lambda: server.metric("active_requests") == 1)
+        stack.enter_context(post_and_hold(impatient, {"prompt": [1], "max_tokens": LONG}))
+        wait_until(lambda: impatient.metric("active_requests") == 1)
         links = [
             stack.enter_context(socket.create_connection((address.hostname, address.port), timeout=30))
             for _ in range(3)
@@ -148,16 +159,17 @@ def test_idle_connections_are_closed_and_a_waiting_request_is_not(server):
             link.sendall(sent)
         replies = [stack.enter_context(link.makefile("rb")).read() for link in links]  # to the end
         assert [reply[:12] for reply in replies] == [b"", b"", b"HTTP/1.1 200"]
-        assert server.metric("active_requests") == 1
-    wait_until(lambda: server.metric("active_requests") == 0)
+        assert impatient.metric("active_requests") == 1
+    wait_until(lambda: impatient.metric("active_requests") == 0)
 
 
-def test_idle_grpc_connections_are_closed_and_a_client_goes_on(server):
-    address, states = urlsplit(server.grpc_url), []
+def test_idle_grpc_connections_are_closed_and_a_client_goes_on():
+    states = []
     with (
-        socket.create_connection((address.hostname, address.port), timeout=30) as silent,
+        serve("--device", "sim", "--grpc-port", 0, "--client-timeout", 1) as server,
+        socket.create_connection(("127.0.0.1", urlsplit(server.grpc_url).port), timeout=30) as silent,
         silent.makefile("rb") as reply,
-        grpc.insecure_channel(address.netloc) as channel,
+        grpc.insecure_channel(urlsplit(server.grpc_url).netloc) as channel,
     ):
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         assert stub.ServerLive(service_pb2.ServerLiveRequest()).live

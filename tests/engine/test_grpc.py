@@ -21,8 +21,6 @@ from batchscope.records.settings import EngineSettings
 from tests.engine.clients import LONG, connect, open_stream
 from tests.support.processes import diagnose, serve, wait_until
 
-pytestmark = pytest.mark.real_time
-
 
 @pytest.fixture(scope="module")
 def sim():

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from tests.engine.clients import CHAT, COMPLETIONS, TRITON, post_and_hold
+from tests.support import in_process
 from tests.support.processes import diagnose, diagnose_json, has_ended, serve, wait_until
-
-pytestmark = pytest.mark.real_time
 
 
 @pytest.fixture(scope="module")
@@ -260,17 +259,19 @@ def test_a_sweep_sends_prompts_of_exact_length_to_a_real_tokenizer(real, tmp_pat
 @pytest.mark.parametrize(
     ("log_format", "knob"), [("jsonl", "--max-kv-tokens"), ("triton", "max_tokens_in_paged_kv_cache")]
 )
-def test_the_iteration_log_can_be_diagnosed_beside_a_sweep(tmp_path, log_format, knob):
+def test_the_iteration_log_can_be_diagnosed_beside_a_sweep(
+    virtual_clock, without_plots, tmp_path, log_format, knob
+):
     log, run = tmp_path / "steps.log", tmp_path / "run"
     flags = ["--max-kv-tokens", 256, "--iteration-log", log, "--iteration-log-format", log_format]
-    with serve("--device", "sim", *flags) as server:
+    with in_process.serve("--device", "sim", *flags) as server:
         load = ["--concurrency", "8,16", "--requests", 80, "--isl", 40, "--osl", 16]
-        alone = diagnose_json("sweep", "--url", server.url, *load, "--out", run)
+        alone = in_process.diagnose_json("sweep", "--url", server.url, *load, "--out", run)
     assert (alone["findings"][0]["cause"], "/metrics" in alone["findings"][0]["at"]) == (
         "kv_pool_exhausted",
         True,
     )
-    finding = diagnose_json("analyze", run, log)["findings"][0]
+    finding = in_process.diagnose_json("analyze", run, log)["findings"][0]
     assert (finding["cause"], finding["knob"], finding["simulated"]) == ("kv_pool_exhausted", knob, True)
     assert "at concurrency 16" in finding["basis"]
     assert all("simulated" in line.lower() for line in log.read_text().splitlines())

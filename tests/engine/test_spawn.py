@@ -16,8 +16,6 @@ from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from tests.support.processes import has_ended, wait_until
 
-pytestmark = pytest.mark.real_time
-
 PATCH = "from gevent import monkey; monkey.patch_all()"
 PARENT = """
 import sys, time, urllib.request

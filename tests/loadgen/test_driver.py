@@ -18,8 +18,6 @@ from batchscope.records.load import Plan
 from batchscope.records.settings import LoadSettings
 from tests.support.servers import DONE, Completions, answering, serving
 
-pytestmark = pytest.mark.real_time
-
 
 def load_url(url, plan, **settings):
     target = Target(base_url=url, protocol=WireProtocol.OPENAI_COMPLETIONS, model="m")
@@ -81,14 +79,16 @@ async def hang_up(request):
         (hang_up, "connection", "without an answer"),
     ],
 )
-def test_failures_are_counted_by_kind_and_not_retried(handler, failure, words):
+def test_failures_are_counted_by_kind_and_not_retried(request, handler, failure, words):
+    if takes_time := failure in ("timeout", "connection"):
+        request.getfixturevalue("virtual_clock")
     calls = []
 
     async def counted(request):
         calls.append(request)
         return await handler(request)
 
-    (record,) = load(counted, timeout_s=2)
+    (record,) = load(counted, timeout_s=2 if takes_time else 200)
     assert (record.failure, words in record.error, len(calls)) == (failure, True, 1)
 
 
@@ -119,7 +119,7 @@ def raw_server(reply):
         (b"SSH-2.0-OpenSSH\r\n", "stream_error"),
     ],
 )
-def test_servers_that_close_each_connection(reply, failure):
+def test_servers_that_close_each_connection(virtual_clock, reply, failure):
     with raw_server(reply) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         records, _ = load_url(url, {"concurrency": 1, "requests": 6})
@@ -128,18 +128,18 @@ def test_servers_that_close_each_connection(reply, failure):
     assert sum(record.resent for record in records) <= 1
 
 
-def test_a_duration_bounds_an_unlimited_level():
+def test_a_duration_bounds_an_unlimited_level(virtual_clock):
     records = load(answering(200, DONE, delay_s=0.01), {"concurrency": 2, "duration_s": 0.1})
     assert {record.client for record in records} == {0, 1}
     assert len(records) <= 24
 
 
 @pytest.mark.parametrize("plan", [{"concurrency": 2}, {"rate": 200}])
-def test_a_level_that_only_fails_gives_up(plan):
+def test_a_level_that_only_fails_gives_up(virtual_clock, plan):
     assert len(load(answering(404), plan | {"requests": 10_000})) < 1000
 
 
-def test_clients_start_in_turn():
+def test_clients_start_in_turn(virtual_clock):
     records = load(
         answering(200, DONE, 0.01), {"concurrency": 3, "requests": 3, "stagger_s": 0.6}, stagger_s=0.6
     )
@@ -147,7 +147,7 @@ def test_clients_start_in_turn():
     assert starts[2] - starts[0] > 0.3
 
 
-def test_an_open_loop_counts_from_when_a_request_was_due():
+def test_an_open_loop_counts_from_when_a_request_was_due(virtual_clock):
     with serving(web.post("/v1/completions", answering(200, DONE, 0.1))) as url:
         records, audit = load_url(
             url, {"rate": 100, "requests": 5}, arrivals=Arrivals.CONSTANT, max_connections=1

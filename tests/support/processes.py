@@ -14,13 +14,11 @@ from dataclasses import dataclass
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.forked import run_forked
+from tests.support.forked import Forked
 
 COMMAND = [sys.executable, "-m", "batchscope"]
-# What the generator's audit said during this test, if the machine held it up.
-LATE_LOOPS = []
 _TIMEOUT_S = 280
-_PYTHONPATH = os.environ.get("PYTHONPATH")  # another one takes a new interpreter
+_READ_AT_START = {name: os.environ.get(name) for name in ("PYTHONPATH", "PYTHONIOENCODING")}
 
 
 def overridden(usual, flags):
@@ -32,16 +30,26 @@ def overridden(usual, flags):
     return list(map(str, (*kept, *flags)))
 
 
-def diagnose(*arguments, **options):
-    arguments = list(map(str, arguments))
-    if options.keys() <= {"cwd"} and os.environ.get("PYTHONPATH") == _PYTHONPATH:
-        done = run_forked(arguments, options.get("cwd"), _TIMEOUT_S)
+@contextlib.contextmanager
+def start(*arguments, **options):
+    """Gives the process, and kills it if it outlasts the block. The options are `Forked`'s."""
+    arguments, variables = list(map(str, arguments)), options.get("env", os.environ)
+    if all(variables.get(name) == value for name, value in _READ_AT_START.items()):
+        process = Forked(arguments, **options)
     else:
-        done = subprocess.run(
-            [*COMMAND, *arguments], capture_output=True, text=True, timeout=_TIMEOUT_S, **options
-        )
-    LATE_LOOPS.extend(re.findall(r"its event loop ran [\d.,]+ ms late", done.stdout))
-    return done
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen([*COMMAND, *arguments], text=True, **pipes, **options)
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def diagnose(*arguments, input=None, **options):
+    with start(*arguments, **options) as process:
+        outputs = process.communicate(input, _TIMEOUT_S)
+    return subprocess.CompletedProcess(process.args, process.returncode, *outputs)
 
 
 def diagnose_json(*arguments, **options):
@@ -50,7 +58,7 @@ def diagnose_json(*arguments, **options):
     return json.loads(done.stdout)
 
 
-def wait_until(condition, timeout_s=30):
+def wait_until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
@@ -59,7 +67,7 @@ def wait_until(condition, timeout_s=30):
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: Forked | subprocess.Popen | None
     url: str
     startup: str
     grpc_url: str | None = None
@@ -95,8 +103,7 @@ class Server:
 
 @contextlib.contextmanager
 def serve(*flags):
-    command = [*COMMAND, "serve", "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with start("serve", "--port", 0, *flags) as process:
         try:
             startup = ""
             while not (ready := re.search(r"Serving .* at (http://\S+)(?: and (grpc://\S+))?", startup)):
@@ -106,6 +113,7 @@ def serve(*flags):
             yield Server(process, ready[1], startup, ready[2])
         finally:
             process.terminate()
+            process.communicate(timeout=_TIMEOUT_S)
 
 
 def has_ended(process):

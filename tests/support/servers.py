@@ -24,9 +24,9 @@ def serving(*routes, tls=None):
     try:
         yield f"http{'s' if tls else ''}://127.0.0.1:{runner.addresses[0][1]}"
     finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+        loop.run_until_complete(runner.cleanup())
         loop.close()
 
 
@@ -41,10 +41,10 @@ def answering(status=200, body=b'{"error":"why"}', delay_s=0, **more):
 class Completions:
     """An OpenAI-style server that runs `slots` requests at once, and keeps what it was sent."""
 
-    def __init__(self, slots=1000, token_s=0.01, owner="someone"):
+    def __init__(self, slots=1000, token_s=0.01, owner="someone", sleep=asyncio.sleep):
         self.bodies, self.headers = [], []
         self.running = self.waiting = 0
-        self._slots, self._token_s = asyncio.Semaphore(slots), token_s
+        self._slots, self._token_s, self._sleep = asyncio.Semaphore(slots), token_s, sleep
         models = json.dumps({"data": [{"id": "m", "owned_by": owner}]}).encode()
         self.routes = [
             web.get("/v1/models", answering(body=models)),
@@ -64,7 +64,7 @@ class Completions:
             if body["stream"]:
                 await response.prepare(request)
             for _ in range(body["max_tokens"]):
-                await asyncio.sleep(self._token_s)
+                await self._sleep(self._token_s)
                 if body["stream"]:
                     await response.write(b'data: {"choices":[{"text":" a"}]}\n\n')
             self.running -= 1
