@@ -13,11 +13,12 @@ from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import CommandLine, ServerSettings
 
 _FLAG = re.compile(r"""["']?--?[A-Za-z]""")
+_SWITCH = re.compile(r"(?:no|disable|enable|enforce)_")
 _REDIRECTION = re.compile(r"\d?[<>]|&>")
 
 
 def completed(change: Change, server: ServerKind, settings: ServerSettings) -> Change:
-    return structs.replace(change, set=change.set | DIALECTS[server].complete(change.set, settings))
+    return structs.replace(change, set=DIALECTS[server].complete(change.set, settings))
 
 
 def corrected(command: CommandLine, change: Change, server: ServerKind) -> str | None:
@@ -58,8 +59,11 @@ def _groups(arguments: tuple[str, ...]) -> Iterator[list[str]]:
 
 
 def _is_whole(group: list[str], following: str) -> bool:
-    """A flag takes one value or a list of numbers. A word after that, such as the model, is its own."""
-    return _flag_of(group) is not None and (len(group) > 1 or "=" in group[0]) and not following.isdecimal()
+    """A flag takes nothing, a value or numbers. A word after that, such as the model, stands alone."""
+    if (flag := _flag_of(group)) is None or following.isdecimal():
+        return False
+    is_switch = _SWITCH.match(flag) and following.lower() not in ("true", "false")
+    return bool(is_switch) or len(group) > 1 or "=" in group[0]
 
 
 def _flag_of(group: list[str]) -> str | None:

@@ -20,17 +20,29 @@ def _policy(name: str) -> Knob:
 def _complete_vllm(values: Values, settings: ServerSettings) -> Values:
     """It refuses a budget below its batch limit."""
     batch = int(values.get("--max-num-seqs") or 0)
-    return {"--max-num-batched-tokens": str(batch)} if batch > (settings.max_num_tokens or batch) else {}
+    is_over = batch > (settings.max_num_tokens or batch)
+    return values | {"--max-num-batched-tokens": str(batch)} if is_over else values
+
+
+def _complete_sglang(values: Values, settings: ServerSettings) -> Values:
+    """From 1.0 it refuses the flag's old name."""
+    typed = {word.partition("=")[0] for word in settings.command.arguments} if settings.command else set()
+    is_old = settings.version < (1,) if settings.version else _SGLANG_GRAPHS in typed
+    return {f"{n}-decode" if n == _SGLANG_GRAPHS and not is_old else n: value for n, value in values.items()}
 
 
 def _complete_tgi(values: Values, settings: ServerSettings) -> Values:
     largest = int(values.get("--cuda-graphs") or 0)
-    return {"--cuda-graphs": ",".join(str(1 << n) for n in range(largest.bit_length()))} if largest else {}
+    return (
+        {"--cuda-graphs": ",".join(str(1 << n) for n in range(largest.bit_length()))} if largest else values
+    )
 
 
 def _complete_llamacpp(values: Values, settings: ServerSettings) -> Values:
     slots, tokens, slots_now = values.get("--parallel"), settings.kv_token_cap, settings.max_batch_size
-    return {"--ctx-size": str(tokens * int(slots) // slots_now)} if slots and tokens and slots_now else {}
+    if slots and tokens and slots_now:
+        return values | {"--ctx-size": str(tokens * int(slots) // slots_now)}
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +67,8 @@ class Dialect:
     graph_size: Knob | None = None
     graph_padding: Knob | None = None
     overlap_on: Knob | None = None
-    # What else must be set beside a change's values.
-    complete: Callable[[Values, ServerSettings], Values] = lambda values, settings: {}
+    # A change's values as this server needs them.
+    complete: Callable[[Values, ServerSettings], Values] = lambda values, settings: values
     # What the log calls these.
     output_field: str = "max_tokens"
     pool_field: str
@@ -70,6 +82,7 @@ _MODELFILE = "the Modelfile"
 _YAML = "the --extra_llm_api_options YAML"
 _TRTLLM_POLICY = "scheduler_config.capacity_scheduler_policy"
 _PADDING = "cuda_graph_config.enable_padding"
+_SGLANG_GRAPHS = "--cuda-graph-max-bs"
 _SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 
 DIALECTS = {
@@ -205,7 +218,8 @@ DIALECTS = {
             {"--schedule-conservativeness": "1.3"},
         ),
         graphs_on=removed("--disable-cuda-graph"),
-        graph_size=raised("--cuda-graph-max-bs", " (--cuda-graph-max-bs-decode from 1.0)"),
+        graph_size=raised(_SGLANG_GRAPHS, f" ({_SGLANG_GRAPHS}-decode from 1.0)"),
+        complete=_complete_sglang,
         overlap_on=removed("--disable-overlap-schedule"),
         output_field="max_new_tokens",
         pool_field="max_total_num_tokens at start-up",

@@ -16,7 +16,7 @@ from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import Authority, Origin
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[= ](.*))?", re.DOTALL)
-_ANY_FLAG = re.compile(r"(?:^|[\s\"'])--?[a-z]|fill_template", re.MULTILINE)
+_ANY_FLAG = re.compile(r"(?:^|[\s\"'])--?[a-z]|fill_template|OLLAMA_|LLAMA_ARG_", re.MULTILINE)
 _HIDDEN_FLAGS = re.compile(r"\$\W?(?:\w*(?:ARG|OPT|FLAG|PARAM)|[@*])|^\.\.\.$", re.IGNORECASE)
 _ENDPOINT = re.compile(r"/v2/models/([\w.-]+)/(?:versions|generate|infer)")
 _BODY_LIMIT = re.compile(r"\b(?:max_tokens|max_new_tokens|n_predict|max_completion_tokens)\W{1,4}(\d{1,9})")
@@ -71,7 +71,10 @@ class LaunchReader:
             if server is None:
                 return False
             return self._document.state_options(server, "", Options(server), flags)
-        if sum(word.text.isalpha() for word in loose) >= _LEAST_PROSE_WORDS + 2 * ("bench" in words[at].text):
+        before_redirection = itertools.takewhile(lambda word: ">" not in word.text, loose)
+        if sum(word.text.isalpha() for word in before_redirection) >= _LEAST_PROSE_WORDS + 2 * (
+            "bench" in words[at].text
+        ):
             return False
         if program.job is Job.FILL_TEMPLATE:
             return self._read_template(words[at:])
