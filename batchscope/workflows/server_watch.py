@@ -154,7 +154,7 @@ class ServerWatch:
         is_stuck = now_s() - self._asked_s > _STUCK_S
         if self._metrics and (missed := self._missed + ["It was still not answering at the end."] * is_stuck):
             notify(f"warning: {self._metrics.address.url} missed {len(missed):,} of its scrapes. {missed[0]}")
-        has_samples = any(log.samples for log in self.logs())
+        has_samples = any(log.samples or log.stages for log in self.logs())
         for name, feed in (
             (load.metrics_url, self._metrics_feed),
             (load.server_log, self._tail and self._tail[1]),
