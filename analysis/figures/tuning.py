@@ -45,12 +45,14 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
         axes.set(ylabel="Output tokens/s", ylim=(0, 1.2 * max(most, 1)))
 
     def position(trial: Trial) -> int:
-        return values.index(getattr(trial.settings, main))
+        return values.index(trial.settings.given[main])
 
     ran = _draw_lines(by_knob, result, lines, position, 1.5)
     every = -(-len(values) // 12)
-    by_knob.set_xticks(range(0, len(values), every), [describe_value(value) for value in values[::every]])
-    by_knob.tick_params(axis="x", labelrotation=30 * (len(values) > 5 or main == "policy"))
+    by_knob.set_xticks(
+        range(0, len(values), every), [describe_value(main, value) for value in values[::every]]
+    )
+    by_knob.tick_params(axis="x", labelrotation=30 * (len(values) > 5 or isinstance(values[0], str)))
     by_knob.set(xlabel=main, xlim=(-0.5, len(values) - 0.5))
     for outcome, (words, marker) in _UNRUN.items():
         if places := [position(trial) for trial in result.trials if trial.outcome is outcome]:

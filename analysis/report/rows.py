@@ -73,14 +73,22 @@ def _samples(subject: Subject) -> Rows:
 
 def _trials(subject: Subject) -> Rows:
     result, rows = subject.tune, []
+    others = [name for name in result.grid if name not in KNOBS] if result else []
     for trial in result.trials if result else ():
         is_chosen = result is not None and trial.settings == result.recommended
-        own = (*structs.astuple(trial.settings), is_chosen, trial.outcome, trial.limit, trial.kv_tokens)
+        own = (
+            *map(trial.settings.given.get, (*KNOBS, *others)),
+            is_chosen,
+            trial.outcome,
+            trial.limit,
+            trial.kv_tokens,
+        )
         rows.append(
             (*map(plain, own), *_level_row(trial), *(trial.output_tokens_per_s_range or (None, None)))
         )
     ends = ("output_tokens_per_s_low", "output_tokens_per_s_high")
-    return Rows([*KNOBS, "recommended", "outcome", "limit", "kv_tokens", *_LEVEL_COLUMNS, *ends], rows)
+    settings = (*KNOBS, *(f"values.{name}" for name in others))  # a name may be that of a figure too
+    return Rows([*settings, "recommended", "outcome", "limit", "kv_tokens", *_LEVEL_COLUMNS, *ends], rows)
 
 
 def plain(value: Any) -> Any:

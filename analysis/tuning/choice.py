@@ -99,6 +99,8 @@ def _nearness(trial: Trial) -> tuple[float, float]:
 def _size(trial: Trial) -> tuple[float, ...]:
     settings = trial.settings
     numbers = settings.max_num_tokens, settings.max_batch_size, settings.max_kv_tokens, settings.kv_fraction
-    return *(number or math.inf for number in numbers), list(Policy).index(
-        settings.policy or next(iter(Policy))
+    return (
+        *(number or math.inf for number in numbers),
+        list(Policy).index(settings.policy or next(iter(Policy))),
+        *(value for value in settings.values.values() if not isinstance(value, str)),
     )

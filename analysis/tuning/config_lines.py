@@ -4,19 +4,20 @@ import math
 from typing import Any
 
 from batchscope.records.choices import Policy
-from batchscope.records.iteration import MemoryBudget
+from batchscope.records.iteration import EngineInfo, MemoryBudget
 from batchscope.records.server_log import ServerKind
-from batchscope.records.tune import Trial
+from batchscope.records.tune import KNOBS, Trial
 
 _VLLM_BLOCK_TOKENS = 16
-_MOST_VLLM_SEQUENCES = 1024  # its largest default
+_MOST_VLLM_SEQUENCES, _LEAST_VLLM_BUDGET = 1024, 2048  # of its defaults, which depend on the card
 
 _Values = dict[str, Any]
 
 
 def config_lines(trial: Trial, knobs: list[str]) -> dict[str, list[str]]:
     """Only the swept settings, and chunking: a budget means another thing without it."""
-    values = {knob: getattr(trial.settings, knob) for knob in knobs}
+    if not (values := {knob: trial.settings.given[knob] for knob in knobs if knob in KNOBS}):
+        return {}
     engine = trial.engine
     chunked = engine.chunked_prefill if engine and "max_num_tokens" in values else None
     memory = engine.memory if engine else None
@@ -24,7 +25,7 @@ def config_lines(trial: Trial, knobs: list[str]) -> dict[str, list[str]]:
     return {
         ServerKind.TRTLLM: _trtllm(values, chunked),
         ServerKind.TRITON: _triton(values, chunked),
-        ServerKind.VLLM: _vllm(values, chunked, memory),
+        ServerKind.VLLM: _vllm(values, chunked, engine),
         ServerKind.SGLANG: _sglang(values, chunked, memory),
         ServerKind.BATCHSCOPE: [" ".join(own + ["--no-chunked-prefill"] * (chunked is False))],
     }
@@ -64,18 +65,23 @@ def _triton(values: _Values, chunked: bool | None) -> list[str]:
     return lines + _uncapped(values, "max_tokens_in_paged_kv_cache")
 
 
-def _vllm(values: _Values, chunked: bool | None, memory: MemoryBudget | None) -> list[str]:
+def _vllm(values: _Values, chunked: bool | None, engine: EngineInfo | None) -> list[str]:
+    """It refuses a budget below its batch limit, and a pool or a whole prefill below its longest request."""
     flags, budget, batch = [], values.get("max_num_tokens"), values.get("max_batch_size")
-    if budget:
-        flags.append(f"--max-num-batched-tokens {budget}")
+    longest = [budget] if budget and chunked is False else []
+    if budget or (batch and batch > _LEAST_VLLM_BUDGET):
+        flags.append(f"--max-num-batched-tokens {budget or batch}")
     if chunked is not None:
         flags.append(f"--{'' if chunked else 'no-'}enable-chunked-prefill")
-    if batch or (budget and budget < _MOST_VLLM_SEQUENCES):  # it refuses a budget below its batch limit
+    if batch or (budget and budget < _MOST_VLLM_SEQUENCES):
         flags.append(f"--max-num-seqs {min(batch or math.inf, budget or math.inf)}")
     if cap := values.get("max_kv_tokens"):
-        flags.append(
-            f"--block-size {_VLLM_BLOCK_TOKENS} --num-gpu-blocks-override {-(-cap // _VLLM_BLOCK_TOKENS)}"
-        )
+        blocks = -(-cap // _VLLM_BLOCK_TOKENS) + 1  # it keeps one for itself
+        flags.append(f"--block-size {_VLLM_BLOCK_TOKENS} --num-gpu-blocks-override {blocks}")
+        longest.append(cap)
+    if longest:
+        flags.append(f"--max-model-len {min(*longest, engine.max_seq_len if engine else math.inf)}")
+    memory = engine.memory if engine else None
     used = memory.weights_bytes + memory.step_bytes + memory.other_bytes if memory else 0
     return _with_remarks(flags, values, "--gpu-memory-utilization", memory, used, "--num-gpu-blocks-override")
 

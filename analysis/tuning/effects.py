@@ -1,11 +1,9 @@
 """What each swept setting does, on either side of the chosen trial."""
 
-from msgspec import structs
-
 from batchscope.analysis.tuning.choice import is_open_loop, tie_margin, was_lifted
 from batchscope.analysis.tuning.render import value_of
 from batchscope.records.finding import Cause
-from batchscope.records.tune import Grid, KnobEffect, Outcome, Trial
+from batchscope.records.tune import Grid, KnobEffect, Outcome, Trial, Tuned
 
 _FLAT = 0.03  # of the throughput
 _NOTABLY = 1.25  # times the latency, or the pool
@@ -16,7 +14,7 @@ def knob_effects(trials: list[Trial], chosen: Trial, grid: Grid) -> list[KnobEff
     return [
         _effect(
             knob,
-            [by_settings[structs.replace(chosen.settings, **{knob: value})] for value in values],
+            [by_settings[Tuned.of(chosen.settings.given | {knob: value})] for value in values],
             chosen,
             grid,
         )
@@ -37,14 +35,15 @@ def _effect(knob: str, line: list[Trial], chosen: Trial, grid: Grid) -> KnobEffe
             f"{knob} is not the limit: {span}, throughput varies by {1 - min(rates) / max(rates):.1%}. "
             + _what_binds(chosen, grid)
         )
-    at = line.index(chosen)
-    if knob == "policy":
-        sides = [(f"With {value_of(knob, trial)}", [trial]) for trial in line if trial is not chosen]
+    at, is_ordered = line.index(chosen), not isinstance(grid[knob][0], str)
+    if not is_ordered:
+        name = f"{knob} " * (knob != "policy")
+        sides = [(f"With {name}{value_of(knob, trial)}", [trial]) for trial in line if trial is not chosen]
     else:
         sides = [("", line[:at][::-1]), ("", line[at + 1 :])]
     for lead, outwards in sides:
         sentences += _side(knob, lead, outwards, chosen, is_flat=is_flat)
-    if knob != "policy" and not is_flat and len(ran) > 1:
+    if is_ordered and not is_flat and len(ran) > 1:
         sentences += _open_ends(knob, line, chosen)
     return KnobEffect(knob=knob, is_limit=len(ran) > 1 and not is_flat, summary=" ".join(sentences))
 

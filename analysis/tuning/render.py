@@ -10,7 +10,7 @@ from batchscope.analysis.tuning.choice import was_lifted
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Stats
 from batchscope.records.server_log import ServerKind
-from batchscope.records.tune import Grid, Outcome, Trial, Tuned, TuneResult
+from batchscope.records.tune import Grid, Outcome, Trial, Tuned, TuneResult, Value
 
 _OUTCOMES = {
     Outcome.DOES_NOT_FIT: "does not fit in memory",
@@ -20,16 +20,18 @@ _OUTCOMES = {
 _NEEDS_NO_FIX = (Cause.HEALTHY, Cause.COMPUTE_SATURATED)
 
 
-def describe_value(value: object) -> str:
-    return "no cap" if value == 0 else f"{value:,}" if isinstance(value, int) else str(value)
+def describe_value(knob: str, value: Value) -> str:
+    if (knob, value) == ("max_kv_tokens", 0):
+        return "no cap"
+    return f"{value:,}" if isinstance(value, int) else str(value) or "left out"
 
 
 def value_of(knob: str, trial: Trial) -> str:
-    return describe_value(getattr(trial.settings, knob))
+    return describe_value(knob, trial.settings.given[knob])
 
 
 def describe_settings(settings: Tuned, knobs: list[str]) -> str:
-    return ", ".join(f"{knob} {describe_value(getattr(settings, knob))}" for knob in knobs)
+    return ", ".join(f"{knob} {describe_value(knob, settings.given[knob])}" for knob in knobs)
 
 
 def swept(grid: Grid) -> list[str]:

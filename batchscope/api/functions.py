@@ -1,6 +1,7 @@
 """The commands, as functions that give a Run."""
 
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Unpack
 
@@ -10,7 +11,7 @@ from batchscope.api.run import Run
 from batchscope.errors import InputError, as_our_errors
 from batchscope.loadgen.address import shown_name
 from batchscope.records.run_folder import RunFolder
-from batchscope.records.tune import KNOBS, TuneFolder
+from batchscope.records.tune import KNOBS, TuneFolder, Value
 from batchscope.workflows.report import Sources
 from batchscope.workflows.subjects import read_subject
 
@@ -42,12 +43,14 @@ def tune(
     out: PathLike | None = None,
     verify: bool = False,
     launch: str | None = None,
+    values: Mapping[str, Iterable[Value]] | None = None,
     launch_timeout: float = 1200,
     **options: Unpack[TuneOptions],
 ) -> Run:
     """Try lists of settings under one load, as `diagnose tune` does.
 
     Each flag is a keyword: `tune(max_num_tokens=[512, 2048, 8192], isl=2000, slo="ttft=2s")`.
+    `values` fills the other places of `launch`: `values={"dtype": ["auto", "fp8"]}`.
     """
     from batchscope.workflows.tuning import tune as workflow
     from batchscope.workflows.tuning.request import settle_tune
@@ -57,7 +60,9 @@ def tune(
     launch_timeout = checked("launch_timeout", launch_timeout, float)
     given = {knob: engine_flags.pop(knob) for knob in KNOBS if knob in engine_flags}
     lists = {knob: ",".join(map(str, x)) if isinstance(x, list) else str(x) for knob, x in given.items()}
-    request = settle_tune(_path(scenario), lists, load_flags, engine_flags, launch)
+    places = checked("values", values, dict[str, list[Value]] | None) or {}
+    others = [(name, list(map(str, each))) for name, each in places.items()]
+    request = settle_tune(_path(scenario), lists, load_flags, engine_flags, launch, others)
     return load(workflow.tune(request, _path(out), verify=verify, launch_timeout_s=launch_timeout)[1].path)
 
 

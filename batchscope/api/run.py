@@ -46,7 +46,7 @@ class Run:
         result = self._subject.tune
         if not (result and result.recommended):
             return None
-        return {knob: rows.plain(getattr(result.recommended, knob)) for knob in result.grid}
+        return {knob: rows.plain(result.recommended.given[knob]) for knob in result.grid}
 
     @property
     def simulated(self) -> bool:

@@ -43,7 +43,11 @@ def tune(
         bool, typer.Option("--verify", help="Rerun the best three on the real engine.")
     ] = False,
     launch: Annotated[
-        str | None, option("Start your own server for each trial, with {max_num_tokens}...", None, "COMMAND")
+        str | None,
+        option("Start your own server for each trial, with a {NAME} for each list.", None, "COMMAND"),
+    ] = None,
+    values: Annotated[
+        list[str] | None, option("Values to try for another {NAME} in --launch. Repeat it.", None, "NAME=A,B")
     ] = None,
     launch_timeout: Annotated[float, typer.Option(help="Seconds that it may take to be healthy.")] = 1200,
     scenario: Annotated[Path | None, typer.Option(help="A YAML file of settings. Flags override it.")] = None,
@@ -65,9 +69,12 @@ def tune(
     from batchscope.records.tune import Outcome
     from batchscope.terminal import printable
     from batchscope.workflows.tuning import tune as workflow
+    from batchscope.workflows.tuning.lists import split_values
     from batchscope.workflows.tuning.request import settle_tune
 
-    request = settle_tune(scenario, lists, load_flags, engine_flags, launch)
+    request = settle_tune(
+        scenario, lists, load_flags, engine_flags, launch, [*map(split_values, values or ())]
+    )
     result, folder = workflow.tune(request, out, verify=verify, launch_timeout_s=launch_timeout)
     if as_json:
         print(json.dumps(msgspec.to_builtins(result) | {"folder": str(folder.path)}, indent=2))

@@ -18,6 +18,9 @@ from batchscope.records.settings import Count, EngineSettings, LoadSettings
 TUNE_VERSION = 1
 
 
+Value = int | float | str
+
+
 class Tuned(Struct, frozen=True, kw_only=True):
     """One trial's settings. Of a user's server, those that the launch command does not set are None."""
 
@@ -26,13 +29,22 @@ class Tuned(Struct, frozen=True, kw_only=True):
     max_kv_tokens: int | None = None
     kv_fraction: float | None = None
     policy: Policy | None = None
+    values: dict[str, Value] = {}  # of the launch command's other places
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.given.items()))
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        values = {name: value for name, value in given.items() if name not in KNOBS}
+        return cls(**{name: given[name] for name in KNOBS if name in given}, values=values)
 
     @property
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in structs.asdict(self).items() if value is not None}
+        return {name: value for name in KNOBS if (value := getattr(self, name)) is not None} | self.values
 
 
-KNOBS = Tuned.__struct_fields__
+KNOBS = Tuned.__struct_fields__[:-1]  # which every server has
 Grid = dict[str, list[Any]]  # the values to try, by knob
 
 
@@ -205,8 +217,10 @@ class TuneFolder:
         advice = "Run its command again, and it goes on."
         if not (trials := self.read_trials()):
             raise InputError(f"The tune in {self.path} has no finished trial. {advice}")
-        values = {knob: list(dict.fromkeys(getattr(t.settings, knob) for t in trials)) for knob in KNOBS}
-        given = {knob: each for knob, each in values.items() if None not in each}
+        given = {
+            knob: list(dict.fromkeys(trial.settings.given[knob] for trial in trials))
+            for knob in trials[0].settings.given
+        }
         return TuneResult(
             grid={knob: each for knob, each in given.items() if len(each) > 1} or given,
             trials=trials,

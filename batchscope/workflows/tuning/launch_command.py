@@ -13,8 +13,8 @@ from batchscope.errors import InputError
 from batchscope.records.tune import KNOBS, Grid
 
 PORT = "port"
-_NAMES = (*KNOBS, PORT)
-_PLACE = re.compile(r"(?<!\$)\{([A-Za-z][\w-]*)\}")  # JSON's braces hold quotes, so they never match
+NAME = re.compile(r"[A-Za-z][\w-]*")
+_PLACE = re.compile(rf"(?<!\$)\{{({NAME.pattern})\}}")  # JSON's braces hold quotes, so they never match
 _READ_SUFFIXES = ("", ".sh", ".bash", ".py", ".yaml", ".yml", ".json", ".toml", ".pbtxt", ".env", ".gguf")
 _SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|\d?>>?.*|<|&>.*")
 
@@ -40,15 +40,17 @@ class LaunchCommand:
             raise InputError("--launch runs no shell. To set a variable, begin the command with `env`.")
         if shutil.which(program) is None:
             raise InputError(f"--launch names the program {program!r}, which is not found or not executable.")
-        for name in sorted(places - set(_NAMES)):
-            nearest = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0)
-            raise InputError(f"--launch has {{{name}}}, which is no setting. Did you mean {{{nearest[0]}}}?")
-        for name in KNOBS:
-            flag = "--" + name.replace("_", "-")
-            if name in grid and name not in places:
-                raise InputError(f"--launch has no {{{name}}}, so the values of {flag} would change nothing.")
-            if name in places and name not in grid:
-                raise InputError(f"--launch has {{{name}}}. Give its values with {flag}.")
+        unused = [name for name in grid if name not in places]
+        for name in sorted(places - {*grid, PORT}):
+            nearest = (
+                difflib.get_close_matches(name, [*unused, *{PORT} - places], n=1) if name not in KNOBS else []
+            )
+            hint = f" Did you mean {{{nearest[0]}}}?" if nearest else ""
+            raise InputError(f"--launch has {{{name}}}. Give its values with {_option_of(name)}.{hint}")
+        for name in unused:
+            raise InputError(
+                f"--launch has no {{{name}}}, so the values of {_option_of(name)} would change nothing."
+            )
         if has_url == (PORT in places):
             raise InputError("Give either --url, where the launched server listens, or {port} in --launch.")
         return command
@@ -70,4 +72,10 @@ class LaunchCommand:
         return [path for path in paths if path.suffix in _READ_SUFFIXES or os.access(path, os.X_OK)]
 
     def filled(self, values: dict[str, object]) -> list[str]:
-        return [_PLACE.sub(lambda found: str(values[found[1]]), word) for word in self.words]
+        """A word that an empty value leaves empty is dropped, so that a switch can be tried."""
+        words = [_PLACE.sub(lambda found: str(values[found[1]]), word) for word in self.words]
+        return [word for word, typed in zip(words, self.words, strict=True) if word or not typed]
+
+
+def _option_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}" if name in KNOBS else f"--values {name}=..."

@@ -29,6 +29,7 @@ from batchscope.workflows.tuning.server_output import ServerOutput, secrets_of
 _POLL_S = 0.2
 _HEALTH_PATHS = ("/health", "/v2/health/ready", "/v1/models")
 _MOST_QUOTED = 300
+_LONGEST_NAME = 100
 _NO_MEMORY = re.compile(
     r"out ?of ?memory|No room for a KV pool|No available memory|not enough (gpu )?memory|failed to allocate|"
     r"larger than the available KV cache memory|std::bad_alloc",
@@ -68,7 +69,10 @@ class LaunchedTrials:
             raise InputError(
                 f"Something already listens at {address.url}. Stop it: each trial starts its own."
             )
-        folder = stored.unused(within / "-".join(["trial", *map(str, settings.given.values())]))
+        name = re.sub(
+            r"[^\w.-]+", "_", "-".join(["trial", *map(str, settings.given.values())]), flags=re.ASCII
+        )
+        folder = stored.unused(within / name[:_LONGEST_NAME])
         folder.mkdir()
         log_path = folder / "server.log"
         output = ServerOutput(log_path, secrets_of(self._command, address.secrets))

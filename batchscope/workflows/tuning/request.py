@@ -5,7 +5,6 @@ import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -18,9 +17,10 @@ from batchscope.records.tune import KNOBS, Grid, Tuned
 from batchscope.terminal import notify
 from batchscope.workflows.plans import LEAST_GAP_S
 from batchscope.workflows.sameness import DATASET, Fingerprints, digest, of_files
-from batchscope.workflows.scenario import Flags, flag_of, settle, with_flags
+from batchscope.workflows.scenario import Flags, flag_of, settle
 from batchscope.workflows.search import describe_load
 from batchscope.workflows.tuning.launch_command import LaunchCommand
+from batchscope.workflows.tuning.lists import Lists, parse_grid
 
 _USUAL_BUDGETS = [256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768]
 _USUAL_CLIENTS = 100
@@ -44,7 +44,7 @@ class TuneRequest:
     def trials(self) -> list[Tuned]:
         fixed = {name: getattr(self.engine, name) for name in KNOBS} if self.engine else {}
         points = itertools.product(*self.grid.values())
-        return [Tuned(**fixed | dict(zip(self.grid, point, strict=True))) for point in points]
+        return [Tuned.of(fixed | dict(zip(self.grid, point, strict=True))) for point in points]
 
     def describe_load(self) -> str:
         load = self.load
@@ -83,13 +83,22 @@ class TuneRequest:
 
 
 def settle_tune(
-    scenario: Path | None, lists: Flags, load_flags: Flags, engine_flags: Flags, launch: str | None
+    scenario: Path | None,
+    lists: Flags,
+    load_flags: Flags,
+    engine_flags: Flags,
+    launch: str | None,
+    values: Lists = (),
 ) -> TuneRequest:
-    grid = {name: _parse_list(name, lists[name]) for name in KNOBS if name in lists}
+    grid = parse_grid([*((name, text.split(",")) for name, text in lists.items()), *values])
     if (count := math.prod(map(len, grid.values()))) > _MOST_TRIALS:
         raise InputError(f"These lists make {count:,} trials, and a tune runs at most {_MOST_TRIALS:,}.")
     command, engine = None, None
     if launch is None:
+        if other := next((name for name in grid if name not in KNOBS), None):
+            raise InputError(
+                f"--values fills a place in your server's command: give --launch 'COMMAND {{{other}}}'."
+            )
         if given := [flag_of(key) for key in _NEED_A_SERVER if key in load_flags]:
             raise InputError(
                 f"{', '.join(given)} would describe your server, which tune must restart for each setting: "
@@ -104,7 +113,7 @@ def settle_tune(
             engine = structs.replace(engine, device=Device.SIM)
     else:
         if not grid:
-            raise InputError("With --launch, give the values to try, as in --max-num-tokens 512,2048,8192.")
+            raise InputError("With --launch, give the values to try, as in --values NAME=A,B for its {NAME}.")
         has_port = "{port}" in launch and "url" not in load_flags
         load = settle(
             scenario, load_flags | {"url": _SOME_URL} if has_port else load_flags, engine_flags
@@ -123,17 +132,6 @@ def with_rounds(load: LoadSettings) -> LoadSettings:
     if not load.concurrency or load.requests or load.duration_s:
         return load
     return structs.replace(load, requests=_ROUNDS * load.concurrency[0])
-
-
-def _parse_list(name: str, text: str) -> list[Any]:
-    words = text.replace(",", " ").split()
-    if not words:
-        raise InputError(f"{flag_of(name)} is empty. Give values with commas between them.")
-    values = [getattr(with_flags(EngineSettings(), {name: word}), name) for word in words]
-    if None in values:
-        raise InputError(f"Bad value for {flag_of(name)}: {text!r} holds something other than numbers.")
-    distinct = list(dict.fromkeys(values))
-    return distinct if name == "policy" else sorted(distinct, key=lambda value: value or math.inf)
 
 
 def _for_the_engine(load: LoadSettings) -> LoadSettings:
