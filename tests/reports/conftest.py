@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import batchscope
+from tests.support.in_process import on_virtual_clock
 
 HOSTILE = (
     "=cmd|<script>document.title='owned'</script><img src=x onerror=alert(1)> [a](http://e.test) **b** `c`` "
@@ -12,18 +13,20 @@ HOSTILE = (
 SHORT = {"device": "sim", "concurrency": [2, 16], "requests": 32, "isl": 40, "osl": 8, "tokens_per_block": 16}
 
 
+def swept(out, **engine):
+    with on_virtual_clock():
+        return batchscope.sweep(slo="ttft=100ms,itl=50ms", out=out, **SHORT, **engine).folder
+
+
 @pytest.fixture(scope="session")
 def starved(tmp_path_factory):
     """Four requests fit its pool."""
-    out = tmp_path_factory.mktemp("runs") / "starved"
-    return batchscope.sweep(max_kv_tokens=192, slo="ttft=100ms,itl=50ms", out=out, **SHORT).folder
+    return swept(tmp_path_factory.mktemp("runs") / "starved", max_kv_tokens=192)
 
 
 @pytest.fixture(scope="session")
 def fixed(tmp_path_factory):
-    return batchscope.sweep(
-        slo="ttft=100ms,itl=50ms", out=tmp_path_factory.mktemp("runs") / "fixed", **SHORT
-    ).folder
+    return swept(tmp_path_factory.mktemp("runs") / "fixed")
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,8 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from msgspec import structs
 
 import batchscope
@@ -21,9 +23,8 @@ from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.runtime import run_network_loop
 from tests.support.records import triton_line
 
-pytestmark = pytest.mark.real_time
-
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = ROOT / "notebooks"
 RUN = Path(__file__).parents[1] / "data" / "run-v1"
 
 
@@ -122,6 +123,15 @@ def test_an_interrupt_stops_a_load_that_runs_beside_a_loop():
     assert ended.is_set()
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all notebooks, since its imports take as long as a notebook does."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(cwd=ROOT)
+    yield manager
+    run_sync(manager.shutdown_kernel)()
+
+
 @pytest.mark.parametrize(
     ("name", "figures", "conclusions"),
     [
@@ -134,13 +144,17 @@ def test_an_interrupt_stops_a_load_that_runs_beside_a_loop():
         ("3-choose-max-num-tokens", 1, ["max_num_tokens 512</h2>", "max_num_tokens 2,048</h2>"]),
     ],
 )
-def test_each_notebook_runs_to_its_conclusions(name, figures, conclusions, tmp_path):
+def test_each_notebook_runs_to_its_conclusions(name, figures, conclusions, kernel, tmp_path):
     assert len(list(NOTEBOOKS.glob("*.ipynb"))) == 3
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     statements = [statement for cell in code for statement in ast.parse(cell.source).body]
     assert {type(each) for each in statements} == {ast.Import, ast.Assign, ast.Expr}  # no logic of its own
-    nbclient.NotebookClient(notebook).execute(cwd=tmp_path)
+    afresh = f"%reset -f\n%load_ext tests.support.kernel\n%cd -q {tmp_path}"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(afresh))
+    client = nbclient.NotebookClient(notebook, kernel)
+    client.execute()
+    client.kc.stop_channels()
     shown = [output.data for cell in code for output in cell.outputs if "data" in output]
     assert sum("image/png" in each for each in shown) == figures
     pages = "".join(each.get("text/html", "") for each in shown)

@@ -9,8 +9,6 @@ from playwright.sync_api import sync_playwright
 import batchscope
 from tests.reports.support import run
 
-pytestmark = pytest.mark.real_time
-
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 LAPTOP, PHONE = 1280, 360
 LEAST_FONT_PX = 8.5

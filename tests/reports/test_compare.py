@@ -10,8 +10,6 @@ import pytest
 from batchscope.errors import InputError
 from tests.reports.support import run
 
-pytestmark = pytest.mark.real_time
-
 RESULTS = Path(__file__).parents[1] / "data" / "results"
 MISSED = {"share": 0, "requests_per_s": 0, "output_tokens_per_s": 0, "meets_slo": False}
 

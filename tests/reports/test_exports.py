@@ -14,8 +14,6 @@ from batchscope.analysis.report.rows import Rows
 from tests.reports.support import run
 from tests.support import lines
 
-pytestmark = pytest.mark.real_time
-
 
 def stored(folder, name):
     return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]

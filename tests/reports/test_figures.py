@@ -19,8 +19,6 @@ from tests.reports.support import texts
 from tests.support.levels import record
 from tests.support.records import level
 
-pytestmark = pytest.mark.real_time
-
 OF_A_SWEEP = ["throughput", "latency", "speed", "activity", "waterfall"]
 
 

@@ -14,9 +14,7 @@ from batchscope.errors import InputError
 from tests.reports.conftest import HOSTILE, edit_lines
 from tests.reports.support import run
 from tests.support import lines
-from tests.support.processes import serve
-
-pytestmark = pytest.mark.real_time
+from tests.support.in_process import serve
 
 EVERY_FIGURE = ["throughput", "latency", "speed", "activity", "waterfall", "tuning"]
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -149,7 +147,7 @@ def test_markdown_shows_exactly_what_it_was_given(text):
         assert "".join(child.content for child in inline.children) == text
 
 
-def test_prompts_keys_and_headers_stay_out(monkeypatch):
+def test_prompts_keys_and_headers_stay_out(monkeypatch, virtual_clock):
     monkeypatch.setenv("BATCHSCOPE_API_KEY", "SECRET-key")
     Path("prompts.jsonl").write_text('{"prompt": "SECRET prompt"}\n')
     Path("launch.sh").write_text("HF_TOKEN=SECRET vllm serve org/model --api-key SECRET --max-num-seqs 32\n")
