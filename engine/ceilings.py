@@ -29,7 +29,8 @@ def _bytes_per_s(device: Device) -> float:
     import torch
 
     size = _BUFFER_BYTES[device]
-    buffer = torch.rand(2, size // 8, device=device)
+    fill = torch.rand if device is Device.CUDA else torch.ones  # a CPU takes a second to draw so many
+    buffer = fill(2, size // 8, device=device)
     return size * max(
         _rate(work, buffer.device, 0.1) for work in (lambda: buffer[0].copy_(buffer[1]), buffer.sum)
     )

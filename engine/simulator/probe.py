@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import structs
 
 from batchscope.engine.core import EngineCore
@@ -155,7 +156,8 @@ class Probe:
         """No two lists begin alike, and their tokens vary: a GPU runs cooler, and faster, on equal rows."""
         number, size = next(self._ids), self._info.vocab_size
         head = [number // size**place % size for place in range(_HEAD_TOKENS)]
-        return (head + [(number + index * 7919) % size for index in range(count - _HEAD_TOKENS)])[:count]
+        rest: list[int] = ((number + np.arange(count - _HEAD_TOKENS) * 7919) % size).tolist()
+        return (head + rest)[:count]
 
 
 def _sum_up(

@@ -1,5 +1,6 @@
 """Calibration, on a made-up GPU whose costs the simulator's model does not share, and on a real CPU."""
 
+import functools
 import math
 
 import msgspec
@@ -7,14 +8,15 @@ import pytest
 
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.executors import simulated
+from batchscope.engine.simulator import estimate
 from batchscope.engine.simulator.calibration import calibrate
 from batchscope.engine.simulator.estimate import profile_for
 from batchscope.engine.simulator.profile import StepMemory, write_profile
 from batchscope.engine.simulator.step_time import step_bytes
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
+from tests.support.in_process import diagnose, diagnose_json
 from tests.support.models import save_random_llama
-from tests.support.processes import diagnose, diagnose_json
 from tests.support.tuning import trial_of
 
 
@@ -60,7 +62,9 @@ def profiles(tmp_path_factory):
         use_made_up_gpu(patch)
         settings = EngineSettings(device=Device.SIM, profile=str(bare))
         write_profile(calibrate(LoadedModel(settings, print), settings, 70, print), measured)
-    return str(bare), str(measured)
+    with pytest.MonkeyPatch.context() as patch:  # reading one takes longer than a trial does
+        patch.setattr(estimate, "read_profile", functools.cache(estimate.read_profile))
+        yield str(bare), str(measured)
 
 
 def test_calibration_covers_graphs_long_prompts_and_the_host(profiles):
@@ -100,8 +104,7 @@ def test_the_profile_predicts_workloads_that_it_did_not_time(profiles, load, eng
     assert predicted.output_tokens_per_s_range is None
 
 
-@pytest.mark.real_time
-def test_a_cpu_is_calibrated_tuned_and_verified(tmp_path):
+def test_a_cpu_is_calibrated_tuned_and_verified(tmp_path, without_plots):
     save_random_llama(tmp_path / "model")
     flags = [
         "--device",

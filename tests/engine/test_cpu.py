@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from batchscope.engine.build import build_core
-from batchscope.engine.executors.cpu import CpuExecutor
+from batchscope.engine.executors.cpu import CpuExecutor, load_model
 from batchscope.engine.models.fp8 import FP8_MAX, kv_scales
 from batchscope.engine.request import Request
 from batchscope.engine.text.tokenizer import CheckpointTokenizer
@@ -13,6 +13,7 @@ from batchscope.records.choices import Device, Dtype, Policy, Quant
 from batchscope.records.settings import EngineSettings
 from tests.support.models import (
     LLAMA3_ROPE,
+    assert_greedy,
     decode_greedily,
     random_prompts,
     save_random_llama,
@@ -33,15 +34,18 @@ NEW_TOKENS = 24
 
 
 @pytest.fixture(scope="module")
-def expected(smol):
-    """Each prompt alone through transformers' own generate."""
-    model = AutoModelForCausalLM.from_pretrained(smol.folder, dtype=torch.float32)
-    model.generation_config.eos_token_id = None
-    prompts = [CheckpointTokenizer(smol.folder).encode(text) for text in PROMPTS]
-    return prompts, [
-        model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=NEW_TOKENS)[0].tolist()
-        for prompt in prompts
-    ]
+def real(smol):
+    """Our model, the prompts, and a check of their tokens against transformers."""
+    reference = AutoModelForCausalLM.from_pretrained(smol.folder, dtype=torch.float32)
+    prompts = list(map(CheckpointTokenizer(smol.folder).encode, PROMPTS))
+    checked = []
+
+    def check(tokens):
+        if tokens not in checked:
+            assert_greedy(reference, prompts, tokens, NEW_TOKENS)
+            checked.append(tokens)
+
+    return load_model(smol, EngineSettings()), prompts, check
 
 
 @pytest.mark.parametrize(
@@ -62,17 +66,17 @@ def expected(smol):
         ),
     ],
 )
-def test_greedy_tokens_of_the_real_checkpoint(smol, expected, settings, happened):
-    settings = EngineSettings(**settings)
-    executor = CpuExecutor(smol, settings)
+def test_greedy_tokens_of_the_real_checkpoint(smol, real, settings, happened):
+    settings, (model, prompts, check) = EngineSettings(**settings), real
+    executor = CpuExecutor(smol, settings, model)
     scheduler = scheduler_for(executor, settings)
-    sequences = [scheduler.add(Request(i, prompt, NEW_TOKENS)) for i, prompt in enumerate(expected[0])]
+    sequences = [scheduler.add(Request(i, prompt, NEW_TOKENS)) for i, prompt in enumerate(prompts)]
     plans = []
     while scheduler.num_requests:
         plans.append(plan := scheduler.schedule())
         scheduler.complete(plan, executor.collect(executor.launch(plan)).tokens)
     assert any(map(happened, plans))
-    assert [sequence.tokens for sequence in sequences] == expected[1]
+    check([sequence.tokens for sequence in sequences])
 
 
 @pytest.mark.parametrize(

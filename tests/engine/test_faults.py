@@ -17,8 +17,6 @@ from tests.engine.clients import CHAT, COMPLETIONS, LONG, TRITON, open_stream, p
 from tests.support.processes import diagnose, has_ended, serve, wait_until
 from tests.support.simulation import PLAIN
 
-pytestmark = pytest.mark.real_time
-
 ENDLESS = {"prompt": [1], "max_tokens": LONG}
 
 

@@ -103,6 +103,16 @@ def worst_error(reference, tokens, logits):
     return worst
 
 
+def assert_greedy(reference, prompts, tokens, count):
+    """Each prompt is followed by `count` tokens, and each is the reference's choice after those before it.
+
+    So they are what `generate` gives, at the cost of one pass over the weights and not of one a token.
+    """
+    for prompt, sequence in zip(prompts, tokens, strict=True):
+        assert sequence == prompt + last_logits(reference, sequence, count).argmax(dim=-1).tolist()
+        assert len(sequence) == len(prompt) + count
+
+
 @torch.no_grad()
 def last_logits(model, sequence, count):
     return model(torch.tensor([sequence[:-1]], device=model.device)).logits[0, -count:].float().cpu()

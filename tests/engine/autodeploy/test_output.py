@@ -11,7 +11,14 @@ from batchscope.errors import InputError
 from batchscope.records.choices import Dtype, Policy
 from tests.engine.test_cpu import PROMPTS
 from tests.support.autodeploy import FAMILIES, WINDOW, deployed
-from tests.support.models import LLAMA3_ROPE, decode_greedily, random_prompts, save_random_model, worst_error
+from tests.support.models import (
+    LLAMA3_ROPE,
+    assert_greedy,
+    decode_greedily,
+    random_prompts,
+    save_random_model,
+    worst_error,
+)
 
 LLAMA_SITES = {
     "linear": 0,
@@ -64,12 +71,12 @@ def test_greedy_tokens_of_real_checkpoints_with_overlap(name, layers):
             raise
         pytest.skip(f"{name} cannot be downloaded")
     prompts = list(map(CheckpointTokenizer(folder).encode, PROMPTS[:4]))
-    expected = generated(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), prompts, 12)
     core, _ = deployed(folder, overlap=True, max_num_tokens=32, tokens_per_block=8)
     sequences = [core.scheduler.add(Request(index, prompt, 12)) for index, prompt in enumerate(prompts)]
     while core.busy:
         core.step()
-    assert [sequence.tokens for sequence in sequences] == expected
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_greedy(reference, prompts, [sequence.tokens for sequence in sequences], 12)
     assert core.info.passes["qkv_attention"] == layers
 
 

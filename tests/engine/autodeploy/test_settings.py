@@ -127,8 +127,7 @@ def test_bench_sets_the_backends_side_by_side_from_a_config_alone(tmp_path):
     )
 
 
-@pytest.mark.real_time
-def test_generate_tune_and_calibrate(qwen, tmp_path):
+def test_generate_tune_and_calibrate(qwen, tmp_path, without_plots):
     flags = ["--model", qwen[0], "--device", "cpu"]
     result = run("generate", *flags, "--max-tokens", 5, "w7")
     expected = qwen[1].generate(torch.tensor([[7]]), do_sample=False, max_new_tokens=5)[0, 1:].tolist()
@@ -139,7 +138,6 @@ def test_generate_tune_and_calibrate(qwen, tmp_path):
     assert {each["measured"]["engine"]["backend"] for each in tuned["verified"]} == {"autodeploy"}
 
 
-@pytest.mark.real_time
 def test_a_sweeps_settings_reach_the_server(qwen, tmp_path):
     flags = ["--model", qwen[0], "--device", "cpu", "--no-fusion", "--dtype", "bfloat16", "--random-weights"]
     result = diagnose_json("sweep", *flags, "--concurrency", 2, "--osl", 4, "--out", tmp_path)
