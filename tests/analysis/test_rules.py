@@ -55,17 +55,22 @@ RULED_OUT_AS = {
 }
 
 
-def test_a_healthy_run_rules_out_each_fault():
-    ruled_out = " ".join(Simulation(100, varied()).findings()[0].ruled_out).replace("-", "_")
+@pytest.fixture(scope="module")
+def healthy():
+    return Simulation(100, varied())
+
+
+def test_a_healthy_run_rules_out_each_fault(healthy):
+    ruled_out = " ".join(healthy.findings()[0].ruled_out).replace("-", "_")
     assert all(name in ruled_out for name in RULED_OUT_AS.values())
 
 
 @pytest.mark.parametrize("cause", FAULTS)
-def test_a_provoked_fault_is_named_from_either_log(cause):
+def test_a_provoked_fault_is_named_from_either_log(cause, healthy):
     settings, limit, our_knob, triton_knob = FAULTS[cause]
     run = Simulation(100, varied(), **settings)
     assert Counter(step.stopped_by for step in run.loaded).most_common(1)[0][0] is limit
-    assert Simulation(100, varied()).tokens_per_s > 1.2 * run.tokens_per_s
+    assert healthy.tokens_per_s > 1.2 * run.tokens_per_s
     for log_format, knob in (("jsonl", our_knob), ("triton", triton_knob)):
         finding = run.findings(log_format)[0]
         assert (finding.cause, finding.knob) == (cause, knob)
@@ -73,7 +78,6 @@ def test_a_provoked_fault_is_named_from_either_log(cause):
         assert RULED_OUT_AS[cause] not in " ".join(finding.ruled_out).replace("-", "_")
 
 
-@pytest.mark.parametrize("log_format", ["jsonl", "triton"])
 @pytest.mark.parametrize(
     ("clients", "lengths", "settings", "cause"),
     [
@@ -89,8 +93,9 @@ def test_a_provoked_fault_is_named_from_either_log(cause):
         (50, (16, 16), {"max_kv_tokens": 2560, "unused_max_tokens": 600}, "kv_pool_exhausted"),
     ],
 )
-def test_near_misses(log_format, clients, lengths, settings, cause):
-    assert Simulation(clients, lengths, **settings).findings(log_format)[0].cause == cause
+def test_near_misses(clients, lengths, settings, cause):
+    run = Simulation(clients, lengths, **settings)
+    assert (run.findings("jsonl")[0].cause, run.findings("triton")[0].cause) == (cause, cause)
 
 
 def test_a_prompt_that_must_enter_whole_waits_for_the_budget():

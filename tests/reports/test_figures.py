@@ -129,6 +129,26 @@ def test_our_log_reads_the_same_in_bulk_as_by_line(starved, monkeypatch):
     assert (quick.logs, quick.lines_read, quick.lines_skipped) == (slow.logs, 3000, 0)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "is_bulk"),
+    [
+        (b"", b"", True),
+        (b'"kv_blocks_reserved"', b'"unknown"', True),
+        (b'"paused_requests":0', b'"paused_requests":-1', False),
+        (b'"paused_requests":0', b'"paused_requests":1' + b"0" * 17, False),
+    ],
+)
+def test_the_steps_after_a_header_are_read_in_bulk_unless_damaged(old, new, is_bulk, starved, monkeypatch):
+    path, header = long_log(starved, "own", count=200), (starved / "iterations.jsonl").read_bytes()
+    steps = path.read_bytes().replace(old, new)
+    path.write_bytes(header[: header.index(b"\n") + 1] + steps)
+    taken, add_steps = [], batchscope_bulk.add_steps
+    monkeypatch.setattr(batchscope_bulk, "add_steps", lambda *given: taken.append(add_steps(*given)))
+    quick = read_input_file(path)
+    monkeypatch.setattr(batchscope_bulk, "decode_block", lambda _: None)
+    assert (bool(taken), quick.logs, quick.lines_read) == (is_bulk, read_input_file(path).logs, 201)
+
+
 def test_a_long_levels_waterfall_lines_its_bars_up_and_keeps_the_slowest():
     records = [record(n % 4, n * 0.1, [3000 if n == 1234 else 50, 4000]) for n in range(2000)]
     tally = Tally()
