@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from importlib.util import find_spec
@@ -33,6 +34,17 @@ def pytest_runtest_setup(item):
             pytest.skip("needs an NVIDIA GPU and FlashInfer")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def imports_left_uncollected():
+    """Dropping an engine asks for a full collection, which would go through all that was imported."""
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("freeze", "unfreeze"):  # each level of a sweep would undo it
+            patch.setattr(gc, name, lambda: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The real SmolLM2 checkpoint, downloaded once."""
@@ -50,8 +62,9 @@ def smol():
 
 @pytest.fixture
 def without_plots(monkeypatch):
-    """For sweeps in the test's own process."""
-    monkeypatch.setattr("batchscope.analysis.figures.throughput.draw", NO_PLOT.draw)
+    """For sweeps and tunes in the test's own process."""
+    for name in ("throughput", "tuning"):
+        monkeypatch.setattr(f"batchscope.analysis.figures.{name}.draw", NO_PLOT.draw)
 
 
 @pytest.fixture

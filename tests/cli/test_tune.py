@@ -17,8 +17,8 @@ SMALL = ["--concurrency", 16, "--requests", 64, "--isl", 300, "--osl", 20]
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    if "draws" not in request.fixturenames:  # a plot takes longer than its trials
-        monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", lambda *_: b"")
+    if "draws" not in request.fixturenames:
+        request.getfixturevalue("without_plots")
 
 
 @pytest.fixture

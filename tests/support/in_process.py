@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -52,8 +53,9 @@ def diagnose_json(*arguments, **options):
 def on_virtual_clock():
     """Sweeps and servers in this block run on one virtual clock, as does the simulated engine."""
     no_collector = types.SimpleNamespace(collect=bool, freeze=bool)
+    same_prompts = types.SimpleNamespace(randbits=random.Random(0).getrandbits)  # at each run of a test
     with (
-        mock.patch.object(session, "spawn_server", _spawn_server),
+        mock.patch.multiple(session, spawn_server=_spawn_server, secrets=same_prompts),
         mock.patch.multiple(app, gc=no_collector),
         mock.patch.multiple(core_process, gc=no_collector, exit_with_parent=bool),
         mock.patch.multiple(core_link, start_child=_start_core, stop_child=_stop_core),
