@@ -147,7 +147,8 @@ def test_each_servers_lines_read_back_as_the_recommendation():
     ):
         read = settings_of(program + config[server][0])
         assert (read.max_num_tokens, read.max_batch_size) == (512, 24) and read.chunked_prefill is not False
-        assert read.kv_token_cap == 6400 or read.kv_block_cap * read.tokens_per_block == 6400
+        cap = 6400 + 16 * (server == "vllm")  # it keeps a block for itself
+        assert read.kv_token_cap == cap or read.kv_block_cap * read.tokens_per_block == cap
     # Half of the 63 GiB that is left, with the 15 of the weights, is 0.58 of the card.
     assert "--mem-fraction-static 0.58" in config["sglang"][0]
     assert "--gpu-memory-utilization 0.6" in config["vllm"][0]
