@@ -22,6 +22,7 @@ _CONTEXT.set_forkserver_preload(
         "batchscope.workflows.sweep",
         "batchscope.workflows.tuning.tune",
         "tests.support.forked",
+        "typer._adapters",  # which loads pydantic at the first flag; a release without it is passed over
     ]
 )
 
