@@ -63,6 +63,11 @@ def fixed(script, change):
             "OLLAMA_NUM_PARALLEL=8 ollama serve",
         ),
         (
+            "sudo OLLAMA_NUM_PARALLEL=1 ollama serve",
+            Change(set={"OLLAMA_NUM_PARALLEL": "8"}),
+            "sudo OLLAMA_NUM_PARALLEL=8 ollama serve",
+        ),
+        (
             "docker run -e OLLAMA_NUM_PARALLEL=1 -p 1:1 ollama/ollama",
             Change(set={"OLLAMA_NUM_PARALLEL": "8"}),
             "docker run -e OLLAMA_NUM_PARALLEL=8 -p 1:1 ollama/ollama",

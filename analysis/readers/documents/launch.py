@@ -17,6 +17,7 @@ from batchscope.records.server_settings import Authority, Origin
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[= ](.*))?", re.DOTALL)
 _ANY_FLAG = re.compile(r"(?:^|[\s\"'])--?[a-z]|fill_template|OLLAMA_|LLAMA_ARG_", re.MULTILINE)
+_VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z\d_]*)=(.*)", re.DOTALL)
 _HIDDEN_FLAGS = re.compile(r"\$\W?(?:\w*(?:ARG|OPT|FLAG|PARAM)|[@*])|^\.\.\.$", re.IGNORECASE)
 _ENDPOINT = re.compile(r"/v2/models/([\w.-]+)/(?:versions|generate|infer)")
 _BODY_LIMIT = re.compile(r"\b(?:max_tokens|max_new_tokens|n_predict|max_completion_tokens)\W{1,4}(\d{1,9})")
@@ -48,7 +49,7 @@ class LaunchReader:
     def read(self, command: Command, depth: int = 0) -> bool:
         # A Dockerfile or a Python script gives the words as a list.
         words = [replace(w, text=w.text.strip("[],")) for w in command.words if w.text.strip("[],")]
-        environment = command.environment | _docker_environment(words)
+        environment = command.environment | _passed_variables(words)
         for word in words:  # the text of `bash -c`
             if depth < _MOST_NESTING and " -" in word.text and not word.text.startswith(("-", "{")):
                 shell = Shell(self._document.room, {name: value.text for name, value in environment.items()})
@@ -185,17 +186,12 @@ def _split_flags(words: list[Word]) -> tuple[dict[str, Word], list[Word]]:
     return flags, loose
 
 
-def _docker_environment(words: list[Word]) -> dict[str, Word]:
+def _passed_variables(words: list[Word]) -> dict[str, Word]:
+    """Those that docker, env or sudo hands to the program."""
     pairs = (
-        (*word.text.removeprefix("--env=").partition("="), word.line)
-        for before, word in itertools.pairwise(words)
-        if before.text in ("-e", "--env") or word.text.startswith("--env=")
+        (found[1], Word(found[2], word.line)) for word in words if (found := _VARIABLE.fullmatch(word.text))
     )
-    return {
-        name: Word(value, line)
-        for name, given, value, line in itertools.islice(pairs, MOST_VARIABLES)
-        if given
-    }
+    return dict(itertools.islice(pairs, MOST_VARIABLES))
 
 
 def _triton_model(text: str, flags: dict[str, Word]) -> str | None:
