@@ -72,7 +72,12 @@ def measure(server: Running, case: Case, start_up: bytes) -> Measured:
 
 def anonymous(text: bytes, server: Running) -> bytes:
     """Without this machine's name and folders."""
-    for folder, shown in {server.folder: "/srv", CACHE: "/opt", CACHE.parent: "/src"}.items():
+    for folder, shown in {
+        server.folder: "/srv",
+        CACHE: "/opt",
+        CACHE.parent: "/src",
+        Path.home(): "~",
+    }.items():
         text = text.replace(bytes(folder), shown.encode())
     return re.sub(rb"(?<![\w-])%b(?![\w-])" % re.escape(socket.gethostname().encode()), b"localhost", text)
 

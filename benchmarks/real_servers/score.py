@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from batchscope.errors import InputError
-from batchscope.records.finding import Finding
+from batchscope.records.finding import Change, Finding
 from batchscope.workflows.analyze import analyze
 from benchmarks.real_servers.recording import EVIDENCE, Attempt, Recording, Store
 
@@ -24,11 +24,10 @@ class Answer:
 
     @property
     def attempt(self) -> Attempt | None:
-        """The advised change, or else one of the same settings to other values."""
+        """The advised change, or else one that leads with the same setting."""
         if not (self.finding and (change := self.finding.change)):
             return None
-        names = {*change.set, *change.remove}
-        alike = (x for x in self.recording.attempts if names & {*x.change.set, *x.change.remove})
+        alike = (each for each in self.recording.attempts if _leading(each.change) == _leading(change))
         return self.recording.attempt_of(change) or next(alike, None)
 
     @property
@@ -66,6 +65,10 @@ class Answer:
         if self.range:
             parts.append("predicted {:.2f} to {:.2f}".format(*self.range))
         return f"{self.recording.case.name}, {self.evidence}: {'; '.join(parts)}"
+
+
+def _leading(change: Change) -> list[str]:
+    return [*change.set, *change.remove][:1]
 
 
 def answers(store: Store, name: str) -> Iterator[Answer]:
