@@ -40,12 +40,12 @@ class Batch:
         yields = np.array([True] * num_decodes + [chunk.yields_token for chunk in plan.context], dtype=bool)
         token_indptr, block_indptr = _offsets(sizes), _offsets(-(-lengths // tokens_per_block))
         block_ids = np.fromiter(itertools.chain.from_iterable(tables), np.int32, block_indptr[-1])
-        positions = np.arange(len(token_ids), dtype=np.int32) + (lengths - token_indptr[1:]).repeat(sizes)
+        positions = np.arange(len(token_ids), dtype=np.int32) + np.repeat(lengths - token_indptr[1:], sizes)
         nth_block, place = np.divmod(positions, tokens_per_block)
         return cls(
             token_ids=_ints(token_ids),
             positions=positions,
-            slots=block_ids[block_indptr[:-1].repeat(sizes) + nth_block] * tokens_per_block + place,
+            slots=block_ids[np.repeat(block_indptr[:-1], sizes) + nth_block] * tokens_per_block + place,
             token_indptr=token_indptr,
             block_ids=block_ids,
             block_indptr=block_indptr,
@@ -60,9 +60,7 @@ class Batch:
 
 
 def _offsets(sizes: Ints) -> Ints:
-    offsets = np.zeros(len(sizes) + 1, np.int32)
-    np.add.accumulate(sizes, out=offsets[1:])
-    return offsets
+    return np.concatenate([[0], np.cumsum(sizes)], dtype=np.int32)
 
 
 def _ints(values: list[int]) -> Ints:
