@@ -23,7 +23,8 @@ from batchscope.records.finding import Cause
 from batchscope.records.iteration import EngineInfo, Iteration, Limit
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import EngineSettings
-from benchmarks.closed_loop import ClosedLoop, own_lines, vllm_lines
+from batchscope.workflows.in_process import InProcessLoad
+from benchmarks.simulated import drawn_requests, own_lines, simulated_core, vllm_lines
 
 RUN_S = 65  # six of vLLM's lines
 NO_ALARM = (Cause.HEALTHY, Cause.COMPUTE_SATURATED, Cause.UNDETERMINED)
@@ -82,16 +83,15 @@ def simulate(seed: int, seconds: float = RUN_S, *, asks_for_more: bool = True, *
         return between(math.ceil(mean / spread), math.floor(mean * spread))
 
     settings = structs.replace(settings, **changes)
-    loop = ClosedLoop(settings, lambda: (length(prompt), length(output)), unused_max_tokens * asks_for_more)
+    core = simulated_core(settings)
+    requests = drawn_requests(lambda: (length(prompt), length(output)), unused_max_tokens * asks_for_more)
     # Half the logs begin with a lone request, as a sweep's does.
-    light = [step.iteration for step in loop.steps(1, rng.choice([0, 1]))]
-    end_s = loop.clock.time_s + seconds
-    loaded, tokens = [], 0
-    for step in itertools.takewhile(lambda step: step.iteration.start_s < end_s, loop.steps(clients, None)):
-        loaded.append(step.iteration)
-        tokens += len(step.outputs)
+    light = list(InProcessLoad(core, itertools.islice(requests, rng.choice([0, 1])), 1).steps())
+    end_s, load = core.clock.now_s() + seconds, InProcessLoad(core, requests, clients)
+    loaded = list(itertools.takewhile(lambda step: step.start_s < end_s, load.steps()))
+    tokens = sum(time_s <= end_s for sent in load.sent for time_s in sent.times_s)
     record = Counter(step.stopped_by for step in loaded).most_common(1)[0][0]
-    return Run(settings, loop.core.info, light + loaded, record, tokens / seconds)
+    return Run(settings, core.info, light + loaded, record, tokens / seconds)
 
 
 def own_view(run: Run) -> list[ServerLog]:

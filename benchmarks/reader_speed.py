@@ -14,8 +14,9 @@ from msgspec import structs
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
-from benchmarks.closed_loop import ClosedLoop
+from batchscope.workflows.in_process import InProcessLoad
 from benchmarks.cost import Cost, run_python
+from benchmarks.simulated import drawn_requests, simulated_core
 
 _SIMULATED_STEPS = 50_000  # repeated, with the counter and the clock going on
 # A real server's line has these too.
@@ -34,13 +35,12 @@ for line in open(sys.argv[1]):
 
 def write_log(path: Path, num_lines: int, *, escaped: bool) -> None:
     rng = random.Random(0)
-    loop = ClosedLoop(
-        EngineSettings(device=Device.SIM, max_kv_tokens=2560),
-        lambda: (rng.randint(64, 256), rng.randint(64, 256)),
-    )
-    source = loop.steps(80, None)
-    steps = [next(source).iteration for _ in range(min(num_lines, _SIMULATED_STEPS))]
-    lap_s = loop.clock.time_s - steps[0].start_s
+    core = simulated_core(EngineSettings(device=Device.SIM, max_kv_tokens=2560))
+    source = InProcessLoad(
+        core, drawn_requests(lambda: (rng.randint(64, 256), rng.randint(64, 256))), 80
+    ).steps()
+    steps = [next(source) for _ in range(min(num_lines, _SIMULATED_STEPS))]
+    lap_s = core.clock.now_s() - steps[0].start_s
     memory = json.dumps(_MEMORY, separators=(",", ":"))[1:-1].replace('"', '\\"')
     with path.open("w") as file:
         for number in range(num_lines):

@@ -88,7 +88,7 @@ class Pair:
     def __init__(self, profile: str, keep: Path | None) -> None:
         self._settings, self._keep = EngineSettings(device=Device.SIM, profile=profile), keep
         simulated = LoadedModel(self._settings, notify)
-        known = simulated.profile
+        known = simulated.simulated
         assert known
         self.device = Device.CPU if simulated.is_cpu else Device.CUDA
         real = EngineSettings(device=self.device, model=known.model, dtype=known.dtype, quant=known.quant)

@@ -15,8 +15,7 @@ from batchscope.engine.executors.simulated import SimulatedExecutor
 from batchscope.engine.memory import GIB
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint
 from batchscope.engine.simulator.coasting import CoastingCore
-from batchscope.engine.simulator.estimate import profile_for
-from batchscope.engine.simulator.profile import Profile
+from batchscope.engine.simulator.device import SimulatedDevice, device_for
 from batchscope.errors import InputError
 from batchscope.extras import install_command
 from batchscope.records.choices import Backend, Device
@@ -43,12 +42,12 @@ class LoadedModel:
 
     def __init__(self, settings: EngineSettings, notify: Notify) -> None:
         self.device = choose_device(settings, notify)
-        self.profile: Profile | None = None
+        self.simulated: SimulatedDevice | None = None
         self._weights: Any = None
         self.backend = Backend.NATIVE
         if self.device is Device.SIM:
-            self.profile = _choose_profile(settings, notify)
-            self.checkpoint = Checkpoint(self.profile.model, self.profile.config)
+            self.simulated = _choose_simulated(settings, notify)
+            self.checkpoint = Checkpoint(self.simulated.model, self.simulated.config)
             return
         name = settings.model or (
             LARGE_MODEL if self.device is Device.CUDA and _gpu_fits_large() else SMALL_MODEL
@@ -60,11 +59,11 @@ class LoadedModel:
     @property
     def is_cpu(self) -> bool:
         """Real or simulated."""
-        return self.profile.kind == "cpu" if self.profile else self.device is Device.CPU
+        return self.simulated.is_cpu if self.simulated else self.device is Device.CPU
 
     def build(self, settings: EngineSettings, clock: Clock | None = None) -> EngineCore:
         """The settings must name the same model, precision and fusion. Drop the engine before, first."""
-        clock = clock or (VirtualClock(now_s()) if self.profile else WallClock())
+        clock = clock or (VirtualClock(now_s()) if self.simulated else WallClock())
         executor, config = self._executor(settings, clock), self.checkpoint.config
         info = EngineInfo(
             model=self.checkpoint.name,
@@ -83,7 +82,7 @@ class LoadedModel:
             memory=executor.memory,
             overlap=not self.is_cpu if settings.overlap is None else settings.overlap,
             prefix_cache=settings.prefix_cache,
-            quant=self.profile.quant if self.profile else settings.quant,
+            quant=self.simulated.quant if self.simulated else settings.quant,
             frontend_limit=settings.frontend_limit,
             backend=self.backend,
         )
@@ -92,12 +91,12 @@ class LoadedModel:
             info = structs.replace(
                 info, rmsnorm=model.kernels.rmsnorm, compile=model.is_compiled, passes=model.sites
             )
-        kind = CoastingCore if self.profile else EngineCore
+        kind = CoastingCore if self.simulated else EngineCore
         return kind(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
 
     def _executor(self, settings: EngineSettings, clock: Clock) -> Executor[Any]:
-        if self.profile:
-            return SimulatedExecutor(self.profile, settings, clock)
+        if self.simulated:
+            return SimulatedExecutor(self.simulated, settings, clock)
         release_device_memory(self.device)
         if self.device is Device.CUDA:
             from batchscope.engine.executors.cuda import CudaExecutor
@@ -161,12 +160,15 @@ def _gpu_fits_large() -> bool:
     )
 
 
-def _choose_profile(settings: EngineSettings, notify: Notify) -> Profile:
-    profile = profile_for(settings)
-    notify(f"Simulated: no model runs. Step times are for {profile.model} on {profile.device}.")
-    if profile.uncertainty > 1:
+def _choose_simulated(settings: EngineSettings, notify: Notify) -> SimulatedDevice:
+    device = device_for(settings)
+    profile = device.measured
+    notify(f"Simulated: no model runs. Step times are for {device.model} on {device.name}.")
+    if any(group.window_tokens or group.state_values for group in device.time.deployment.shape.attention):
+        notify("The built-in engine's pool holds whole contexts. `diagnose plan` sizes other servers' pools.")
+    if device.uncertainty > 1:
         notify(
-            f"They are estimated, and true ones may be {profile.uncertainty:g} times longer or shorter. "
+            f"They are estimated, and true ones may be {device.uncertainty:g} times longer or shorter. "
             "`diagnose calibrate` measures them."
         )
     if settings.backend is Backend.AUTODEPLOY or settings.rmsnorm or settings.compile or settings.dump_graph:
@@ -179,4 +181,4 @@ def _choose_profile(settings: EngineSettings, notify: Notify) -> Profile:
         notify("--no-cuda-graphs changes nothing here: the profile has no steps with and without graphs.")
     if settings.overlap is False and not settings.host_ms and not any(s.host_ms for s in profile.steps):
         notify("This profile's host takes no time, so overlap has nothing to hide. --host-ms gives it some.")
-    return profile
+    return device

@@ -1,13 +1,11 @@
-"""The device's two ceilings, and the throughput that they allow a workload."""
+"""Measure the device's two ceilings: its memory's rate, and its matmuls'."""
 
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from batchscope.engine.models.config import ModelConfig
-from batchscope.records.bench import Bound, Ceilings, Served
+from batchscope.records.bench import Ceilings
 from batchscope.records.choices import Device, Dtype, Quant
-from batchscope.records.iteration import EngineInfo
 
 if TYPE_CHECKING:
     import torch
@@ -67,36 +65,3 @@ def _rate(work: Callable[[], object], device: "torch.device", seconds: float) ->
             getattr(torch, device.type).synchronize()
             calls += at_once
     return calls / taken_s
-
-
-def bound(
-    config: ModelConfig,
-    info: EngineInfo,
-    ceilings: Ceilings,
-    served: list[Served],
-    clients: int,
-    cached_tokens: int,
-) -> Bound:
-    """The run takes at least as long as its matmuls, and at least as long as its reads of weights and KV."""
-    inputs, outputs = [each.input_tokens for each in served], [len(each.tokens) for each in served]
-    is_fp8, value_bytes = info.quant is Quant.FP8, 4 if info.dtype is Dtype.FLOAT32 else 2
-    layers, head = config.num_layers * config.layer_matmul_weights, config.vocab_size * config.hidden_size
-
-    # A token that yields nothing needs only its keys and values from the last layer.
-    last_kv = config.kv_values_per_token // config.num_layers * config.hidden_size
-    silent = sum(inputs) - cached_tokens - len(served)
-    products = sum(outputs) * (layers + head) + silent * (layers - config.layer_matmul_weights + last_kv)
-    matmuls_s = 2 * products / ceilings.matmul_tflop_per_s / 1e12
-
-    narrow_bytes = 1 if is_fp8 else value_bytes
-    steps = max(max(outputs), sum(outputs) / clients)
-    kv_tokens = sum((count - 1) * (prompt + count / 2) for prompt, count in zip(inputs, outputs, strict=True))
-    read_bytes = (
-        steps * layers + kv_tokens * config.kv_values_per_token
-    ) * narrow_bytes + steps * head * value_bytes
-    memory_s = read_bytes / ceilings.memory_tb_per_s / 1e12
-    return Bound(
-        output_tokens_per_s=round(sum(outputs) / max(matmuls_s, memory_s), 1),
-        bound_by="matmuls" if matmuls_s > memory_s else "memory",
-        ceilings=ceilings,
-    )

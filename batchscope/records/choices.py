@@ -22,6 +22,16 @@ class Quant(StrEnum):
     FP8 = "fp8"
 
 
+class Precision(StrEnum):
+    """Of a deployment's weights or KV cache. Our own engine has only those of `Quant`."""
+
+    BF16 = "bf16"
+    FP8 = "fp8"
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+    INT4 = "int4"
+
+
 class Backend(StrEnum):
     AUTO = "auto"
     NATIVE = "native"

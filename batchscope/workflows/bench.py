@@ -9,7 +9,7 @@ from msgspec import structs
 
 from batchscope.analysis.bench import summarize_run
 from batchscope.engine.build import LoadedModel, release_device_memory
-from batchscope.engine.ceilings import bound, measure_ceilings
+from batchscope.engine.ceilings import measure_ceilings
 from batchscope.engine.core import EngineCore
 from batchscope.engine.limits import RequestRefused, check_token_ids
 from batchscope.engine.memory import describe_memory
@@ -21,13 +21,17 @@ from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads.datasets import Dataset, read_dataset
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
+from batchscope.perf.cards import find_card
+from batchscope.perf.deployment import Deployment
+from batchscope.perf.limit import limit_of
 from batchscope.records.bench import BenchRun, Ceilings, Served
-from batchscope.records.choices import WireProtocol
-from batchscope.records.iteration import Iteration
+from batchscope.records.choices import Dtype, Precision, Quant, WireProtocol
+from batchscope.records.iteration import EngineInfo, Iteration
 from batchscope.records.load import Plan
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.runtime import old_objects_frozen
 from batchscope.terminal import notify
+from batchscope.workflows.in_process import InProcessLoad
 
 _USUAL_REQUESTS = 100
 _USUAL_ROUNDS = 5  # of requests for each client
@@ -86,25 +90,44 @@ def _measure(
     label: str, settings: EngineSettings, load: BenchLoad, dataset: Dataset | None, known: _KnownCeilings
 ) -> Measured:
     model = LoadedModel(settings, notify)
-    core, checkpoint, profile = model.build(settings), model.checkpoint, model.profile
-    info, config = core.info, checkpoint.config
+    core, checkpoint, simulated = model.build(settings), model.checkpoint, model.simulated
+    info = core.info
     notify(describe_memory(info))
     requests = make_requests(core, checkpoint, load, dataset)
     clients = min(load.clients or len(requests), len(requests))
     warm_up(core, requests, load.warmup)
     notify(f"Running the requests: {len(requests):,} in all, {clients:,} at once.")
-    served, steps = drive(core, requests, clients)
-    del core, model
+    run = InProcessLoad(core, iter(requests), clients, keeps_tokens=True)
+    with old_objects_frozen():
+        steps = list(run.steps())
+    served = [Served(each.input_tokens, each.start_s, each.tokens, each.times_s) for each in run.sent]
+    del core, model, run
     release_device_memory(info.device)
     kind = info.device_name, info.dtype, info.quant
     if kind not in known:
-        known[kind] = profile.ceilings if profile else measure_ceilings(info.device, info.dtype, info.quant)
+        known[kind] = (
+            simulated.ceilings if simulated else measure_ceilings(info.device, info.dtype, info.quant)
+        )
         release_device_memory(info.device)
     ceilings = known[kind]
     # With evictions, hits may be requests finding their own blocks again, which spares no needed work.
     spared = 0 if any(step.paused_requests for step in steps) else sum(step.cached_tokens for step in steps)
-    limit = bound(config, info, ceilings, served, clients, spared) if ceilings else None
+    deployment = simulated.time.deployment if simulated else _deployment_of(checkpoint, info)
+    lengths = [(each.input_tokens, len(each.tokens)) for each in served]
+    limit = limit_of(deployment, ceilings, lengths, clients, spared) if ceilings else None
     return Measured(summarize_run(label, info, clients, served, steps, limit), served, steps)
+
+
+def _deployment_of(checkpoint: Checkpoint, info: EngineInfo) -> Deployment:
+    """The measured ceilings will stand for its card."""
+    precision = Precision.FP8 if info.quant is Quant.FP8 else Precision.BF16
+    return Deployment(
+        shape=checkpoint.config.shape(info.model),
+        card=find_card("h100"),
+        precision=precision,
+        kv_precision=precision,
+        value_bytes=4 if info.dtype is Dtype.FLOAT32 else 2,
+    )
 
 
 def make_requests(
@@ -142,28 +165,9 @@ def make_requests(
 
 def warm_up(core: EngineCore, requests: list[Request], count: int) -> None:
     """The run must find nothing in the prefix cache that it did not put there."""
-    short = [
-        structs.replace(request, id=number, max_tokens=min(request.max_tokens, WARMUP_OUTPUT_TOKENS))
-        for number, request in zip(range(count), itertools.cycle(requests))
-    ]
-    drive(core, short, count)
+    short = (
+        structs.replace(request, max_tokens=min(request.max_tokens, WARMUP_OUTPUT_TOKENS))
+        for request in itertools.islice(itertools.cycle(requests), count)
+    )
+    list(InProcessLoad(core, short, count).steps())
     core.scheduler.pool.forget()
-
-
-def drive(core: EngineCore, requests: list[Request], clients: int) -> tuple[list[Served], list[Iteration]]:
-    """A request's id is its place in the list."""
-    served: list[Served] = []
-    steps: list[Iteration] = []
-    with old_objects_frozen():
-        while len(served) < len(requests) or core.busy:
-            now_s = core.clock.now_s()
-            for request in requests[len(served) : len(served) + clients - core.scheduler.num_requests]:
-                served.append(Served(len(request.prompt), now_s))
-                core.scheduler.add(request)
-            step = core.step()
-            now_s = core.clock.now_s()
-            steps.append(step.iteration)
-            for output in step.outputs:
-                served[output.request_id].tokens.append(output.token)
-                served[output.request_id].times_s.append(now_s)
-    return served, steps

@@ -10,9 +10,9 @@ from msgspec import structs
 from batchscope.engine.build import LoadedModel, choose_device, release_device_memory
 from batchscope.engine.ceilings import measure_ceilings
 from batchscope.engine.simulator import calibration
+from batchscope.engine.simulator.device import step_time_of
 from batchscope.engine.simulator.profile import Profile, write_profile
-from batchscope.engine.simulator.step_shape import StepShape
-from batchscope.engine.simulator.step_time import DeviceTime, step_bytes
+from batchscope.engine.simulator.step_memory import step_bytes
 from batchscope.errors import InputError
 from batchscope.records.choices import Device
 from batchscope.records.output_file import refuse_if_input, refuse_if_stored
@@ -49,11 +49,11 @@ def calibrate(settings: EngineSettings, seconds: float, path: Path, *, replace: 
     profile = structs.replace(profile, ceilings=measure_ceilings(device, profile.dtype, profile.quant))
     write_profile(profile, path)
 
-    fitted = DeviceTime(profile.steps)
-    timed = [(StepShape.of_measured(step), step.ms) for step in profile.steps if not step.waits_for_host]
-    errors = [abs(fitted.ms(shape) / ms - 1) for shape, ms in timed]
+    fitted = step_time_of(profile)
+    timed = [(each.step, each.ms) for each in profile.steps if not each.waits_for_host]
+    errors = [abs(fitted.device_ms(shape) / ms - 1) for shape, ms in timed]
     added_bytes = step_bytes(profile, 2 * _COMPARED_TOKENS, 1) - step_bytes(profile, _COMPARED_TOKENS, 1)
-    largest = max(shape.tokens for shape, _ in timed)
+    largest = int(max(shape.tokens for shape, _ in timed))
     return Calibration(path, profile, fmean(errors), max(errors), largest, added_bytes // _COMPARED_TOKENS)
 
 

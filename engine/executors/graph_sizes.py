@@ -27,7 +27,7 @@ def most_prompt_items(rows: int, group: int) -> int:
     return rows // prompt_run_tokens(group) + _MOST_PROMPTS
 
 
-def are_long_prompts(seen_pairs: int, prompt_tokens: int) -> bool:
+def are_long_prompts(seen_pairs: float, prompt_tokens: float) -> bool:
     """`seen_pairs` is the sum of the prompt tokens' positions."""
     return seen_pairs >= max(_LONG_STEP_PAIRS, _LONG_CONTEXT_TOKENS * prompt_tokens)
 

@@ -1,19 +1,14 @@
 """Find a model: a preset, a folder, or a repository on the Hugging Face hub."""
 
-import contextlib
-import json
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchscope.engine.models.config import ModelConfig, Rope, llama_json, parse_shape
+from batchscope.engine.models.config import ModelConfig, Rope, llama_json
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import read_whole
+from batchscope.records.model_files import fetching, find_config, read_json
 
 LARGE_MODEL = "llama-3.1-8b"
-_LARGEST_JSON_BYTES = 64 << 20
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PRESETS = {
@@ -74,14 +69,7 @@ def find_source(name: str) -> Source:
     """From a preset, a config.json, a folder or the hub."""
     if name in PRESETS:
         return Source(name, llama_json(PRESETS[name]))
-    path = Path(name).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name
-        path /= "config.json"
-    elif not os.path.exists(path) and path.suffix != ".json":  # noqa: PTH110
-        from huggingface_hub import hf_hub_download
-
-        with _fetching(name):
-            path = Path(hf_hub_download(name, "config.json"))
+    path = find_config(name, LARGE_MODEL)
     return Source(name, read_json(path), path)
 
 
@@ -95,42 +83,10 @@ def with_files(source: Source, *, has_weights: bool = True, has_code: bool = Fal
     if not folder.exists():
         from huggingface_hub import snapshot_download
 
-        with _fetching(name):
+        with fetching(name, LARGE_MODEL):
             folder = Path(
                 snapshot_download(name, allow_patterns=_HUB_FILES * has_weights + ["*.py"] * has_code)
             )
     if has_weights and not (folder / "tokenizer.json").is_file():
         raise InputError(f"{name} has no tokenizer.json. Save its tokenizer again with transformers.")
     return replace(source, folder=folder) if has_weights else source
-
-
-def find_shape(name: str) -> ModelConfig:
-    """It needs no weights."""
-    return PRESETS.get(name) or parse_shape(find_source(name).data, name)
-
-
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        data = json.loads(read_whole(path, _LARGEST_JSON_BYTES, "a model's JSON"))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(data, dict):
-        raise InputError(f"{path} does not hold a JSON object.")
-    return data
-
-
-@contextlib.contextmanager
-def _fetching(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the hub client raises its own errors, httpx's and the system's
-        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise InputError(
-            f"The model {name!r} is not a folder or a preset ({', '.join(PRESETS)}), and it could not be "
-            f"fetched from the Hugging Face hub: {reason}\nA gated model needs HF_TOKEN. With no network, "
-            "give --model a folder, or for --device sim a config.json."
-        ) from error

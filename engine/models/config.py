@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from batchscope.errors import InputError
+from batchscope.perf.shape import Attention, ModelShape
 from batchscope.records.settings import Positive
 
 _Scale = Annotated[float, msgspec.Meta(gt=0, le=1e15)]  # so not NaN either
@@ -45,10 +46,37 @@ class ModelConfig:
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """Models that agree in these take the same time."""
-        return self.num_layers, self.layer_matmul_weights, self.qkv_size, self.hidden_size, self.vocab_size
+    @classmethod
+    def like(cls, shape: ModelShape) -> "ModelConfig":
+        """For the simulator: a Llama whose steps take about as much memory."""
+        widest, experts = max(shape.attention, key=lambda group: group.kv_values), shape.experts
+        if not widest.kv_values:
+            raise InputError(f"{shape.name} has only recurrent layers, and the simulator needs a KV pool.")
+        active = shape.mlp_weights + (experts.layers * experts.active * experts.weights if experts else 0)
+        return cls(
+            num_layers=shape.layers,
+            hidden_size=shape.hidden_size,
+            mlp_size=active // (3 * shape.hidden_size * shape.layers),
+            num_heads=widest.heads,
+            num_kv_heads=widest.kv_heads,
+            head_size=widest.pair_flop // (4 * widest.heads),
+            vocab_size=shape.vocab_size,
+            max_seq_len=shape.max_seq_len,
+            rms_norm_eps=0,
+            tied_embeddings=shape.tied_embeddings,
+        )
+
+    def shape(self, name: str) -> ModelShape:
+        layers, hidden = self.num_layers, self.hidden_size
+        return ModelShape(
+            name=name,
+            hidden_size=hidden,
+            vocab_size=self.vocab_size,
+            max_seq_len=self.max_seq_len,
+            attention=(Attention.grouped(layers, hidden, self.num_heads, self.num_kv_heads, self.head_size),),
+            mlp_weights=3 * layers * hidden * self.mlp_size,
+            tied_embeddings=self.tied_embeddings,
+        )
 
     @property
     def qkv_size(self) -> int:
@@ -126,15 +154,6 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
     if raw.hidden_act != "silu":
         raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the native backend has 'silu'.")
     return _config_of(raw, rope)
-
-
-def parse_shape(data: dict[str, Any], name: str) -> ModelConfig:
-    """For the simulator, which needs only sizes: any decoder whose layers cost what Llama's do."""
-    if isinstance(text := data.get("text_config"), dict):  # of a model that also sees images
-        data = data | text
-    if design := other_design(data):
-        raise InputError(f"{name} has {design}, whose cost the simulator cannot estimate.")
-    return _config_of(_read_sizes(data, name), Rope())
 
 
 def other_design(data: dict[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from batchscope.engine.models.checkpoint import PRESETS
 from batchscope.engine.models.config import ModelConfig
 from batchscope.errors import refuse_newer_format
+from batchscope.perf.roofline import Step
 from batchscope.records.bench import Ceilings
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.output_file import replacing
@@ -43,6 +44,22 @@ class MeasuredStep(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.context < self.new_tokens:
             raise ValueError("context includes new_tokens, so it cannot be smaller")
+
+    @property
+    def step(self) -> Step:
+        step = Step(
+            decodes=self.decodes,
+            kv_tokens=self.decodes * self.decode_context,
+            yields=self.decodes + self.requests,
+            graph_rows=self.graph_rows,
+        )
+        if self.new_tokens == 1:
+            step.decodes += self.requests
+            step.kv_tokens += self.requests * self.context
+        else:
+            step.add_prompts(self.requests, self.new_tokens, self.context)
+        step.reread_kv_tokens = max(0, step.decodes - self.prefixes) * self.prefix_tokens
+        return step
 
 
 class StepMemory(Struct, frozen=True):
@@ -84,10 +101,6 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def value_bytes(self) -> int:
         return 4 if self.dtype is Dtype.FLOAT32 else 2
-
-    @property
-    def kv_value_bytes(self) -> int:
-        return 1 if self.quant is Quant.FP8 and self.kind == "cuda" else self.value_bytes
 
     @property
     def has_graphs(self) -> bool:

@@ -11,8 +11,8 @@ import jinja2.sandbox
 import tokenizers
 
 from batchscope.engine.limits import RequestRefused
-from batchscope.engine.models.checkpoint import read_json
 from batchscope.errors import InputError
+from batchscope.records.model_files import read_json
 
 Message = dict[str, str]
 

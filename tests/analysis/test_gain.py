@@ -11,7 +11,7 @@ from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Range
 from batchscope.workflows.analyze import analyze
-from benchmarks.closed_loop import own_lines
+from benchmarks.simulated import own_lines
 from tests.support.reading import findings_of, top
 from tests.support.simulation import Simulation
 from tests.support.tuning import trial_of

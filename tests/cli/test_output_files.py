@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import batchscope
 from batchscope.cli.main import app
-from batchscope.engine.simulator.estimate import profile_for
+from batchscope.engine.simulator.device import device_for
 from batchscope.engine.simulator.profile import write_profile
 from batchscope.errors import InputError
 from batchscope.records.settings import EngineSettings
@@ -110,7 +110,7 @@ def test_a_full_disk_leaves_the_earlier_profile(tmp_path, fill_the_disk):
     (path := tmp_path / "card.yaml").write_text("earlier")
     fill_the_disk()
     with pytest.raises(InputError, match="No space left"):
-        write_profile(profile_for(EngineSettings()), path)
+        write_profile(device_for(EngineSettings()).measured, path)
     assert contents(tmp_path) == {path: b"earlier"}
 
 

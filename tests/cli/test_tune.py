@@ -215,7 +215,7 @@ def test_a_changed_dataset_does_not_resume(tmp_path):
         (["--url", "http://127.0.0.1:1"], "give --launch"),
         (["--speedup", 2], "every request has a time"),
         (["--slo", "fast"], "Bad term in the SLO"),
-        (["--profile", "a99"], "one of: h100, h200, a100"),
+        (["--profile", "a99"], "one of: h100, h200, b200"),
         (["--verify"], "--verify needs a device like the profile's"),
         (["--verify", "--device", "cpu"], "these trials are real"),
         (["--prefix-tokens", 500], "must be below"),

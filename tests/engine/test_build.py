@@ -5,13 +5,13 @@ import json
 import pytest
 
 from batchscope.engine import build
+from batchscope.engine.clock import VirtualClock
 from batchscope.engine.memory import describe_memory
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.models.config import parse_config
 from batchscope.errors import InputError
 from batchscope.records.choices import Backend, Device
 from batchscope.records.settings import EngineSettings
-from benchmarks.closed_loop import VirtualClock
 from tests.support.models import save_random_llama
 
 

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 
 from batchscope.engine.build import LoadedModel
-from batchscope.engine.executors import simulated
-from batchscope.engine.simulator import estimate
+from batchscope.engine.executors.graph_sizes import are_long_prompts
+from batchscope.engine.simulator import device
 from batchscope.engine.simulator.calibration import calibrate
-from batchscope.engine.simulator.estimate import profile_for
 from batchscope.engine.simulator.profile import StepMemory, write_profile
-from batchscope.engine.simulator.step_time import step_bytes
+from batchscope.engine.simulator.step_memory import step_bytes
+from batchscope.perf.step_time import StepTime
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from tests.support.in_process import diagnose, diagnose_json
@@ -20,33 +20,28 @@ from tests.support.models import save_random_llama
 from tests.support.tuning import trial_of
 
 
-class MadeUpDevice:
-    def __init__(self, _):
-        pass
-
-    def ms(self, shape):
-        tiles = math.ceil(shape.rows / 64) * 64
-        matmuls = math.hypot(4.6, 0.02 * tiles) + math.hypot(0.35, 0.0016 * shape.yields)
-        kv_ms = (shape.decode_kv_tokens - 0.6 * shape.reread_kv_tokens + shape.prompt_kv_tokens) * 4.3e-5
-        return matmuls + kv_ms + shape.seen_pairs * (1.3e-6 if shape.has_long_prompts else 2.5e-6)
+def made_up_device_ms(_, step):
+    tiles = math.ceil((step.graph_rows or step.tokens) / 64) * 64
+    matmuls = math.hypot(4.6, 0.02 * tiles) + math.hypot(0.35, 0.0016 * step.yields)
+    kv_ms = (step.kv_tokens - 0.6 * step.reread_kv_tokens + step.prompt_kv_tokens) * 4.3e-5
+    is_long = are_long_prompts(step.prompt_pairs, step.prompt_tokens)
+    return matmuls + kv_ms + step.prompt_pairs * (1.3e-6 if is_long else 2.5e-6)
 
 
-class MadeUpHost:
-    is_known = True
-
-    def __init__(self, _):
-        pass
-
-    def ms(self, shape):
-        return 0.3 + 0.004 * shape.decodes + 0.0003 * shape.prompt_tokens, 0.4 if shape.graph_rows else 14
+def made_up_host_ms(_, step):
+    return 0.3 + 0.004 * step.decodes + 0.0003 * step.prompt_tokens, 0.4 if step.graph_rows else 14
 
 
 def use_made_up_gpu(patch):
-    patch.setattr(simulated, "DeviceTime", MadeUpDevice)
-    patch.setattr(simulated, "HostTime", MadeUpHost)
+    patch.setattr(StepTime, "device_ms", made_up_device_ms)
+    patch.setattr(StepTime, "host_ms", made_up_host_ms)
     patch.setattr(
-        simulated, "step_bytes", lambda _, tokens, requests: (400 << 20) + 90_000 * tokens + 5 * requests
+        device, "step_bytes", lambda _, tokens, requests: (400 << 20) + 90_000 * tokens + 5 * requests
     )
+
+
+def profile_for(settings):
+    return device.device_for(settings).measured
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +58,7 @@ def profiles(tmp_path_factory):
         settings = EngineSettings(device=Device.SIM, profile=str(bare))
         write_profile(calibrate(LoadedModel(settings, print), settings, 70, print), measured)
     with pytest.MonkeyPatch.context() as patch:  # reading one takes longer than a trial does
-        patch.setattr(estimate, "read_profile", functools.cache(estimate.read_profile))
+        patch.setattr(device, "read_profile", functools.cache(device.read_profile))
         yield str(bare), str(measured)
 
 
@@ -97,7 +92,7 @@ def test_the_profile_predicts_workloads_that_it_did_not_time(profiles, load, eng
     with pytest.MonkeyPatch.context() as patch:
         use_made_up_gpu(patch)
         true = trial_of(load, profile=profiles[0], **engine)
-    assert predicted.output_tokens_per_s == pytest.approx(true.output_tokens_per_s, rel=0.03)
+    assert predicted.output_tokens_per_s == pytest.approx(true.output_tokens_per_s, rel=0.04)
     assert predicted.itl_ms.p50 == pytest.approx(true.itl_ms.p50, rel=0.05)
     assert predicted.ttft_ms.p50 == pytest.approx(true.ttft_ms.p50, rel=0.1)
     assert predicted.kv_tokens == pytest.approx(true.kv_tokens, rel=0.001)

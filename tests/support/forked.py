@@ -21,6 +21,7 @@ _CONTEXT.set_forkserver_preload(
         "batchscope.workflows.scenario",
         "batchscope.workflows.sweep",
         "batchscope.workflows.tuning.tune",
+        "scipy.optimize",
         "tests.support.forked",
         "typer._adapters",  # which loads pydantic at the first flag; a release without it is passed over
     ]

@@ -1,11 +1,13 @@
 """Closed-loop load on the simulated engine, and what the rules make of its log."""
 
+from itertools import islice
 from pathlib import Path
 
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
-from benchmarks.closed_loop import ClosedLoop, own_lines
+from batchscope.workflows.in_process import InProcessLoad
+from benchmarks.simulated import drawn_requests, own_lines, simulated_core
 from tests.support.reading import findings_of
 
 PLAIN = str(Path(__file__).parents[1] / "data" / "plain-h100.yaml")  # no host time, and no graphs
@@ -16,12 +18,14 @@ class Simulation:
 
     def __init__(self, clients, lengths, *, rounds=3, unused_max_tokens=0, **settings):
         draw = lengths if callable(lengths) else lambda: lengths
-        loop = ClosedLoop(EngineSettings(device=Device.SIM, **settings), draw, unused_max_tokens)
-        self.info, self.iterations = loop.core.info, [step.iteration for step in loop.steps(1, 1)]
-        start_s, steps = loop.clock.time_s, list(loop.steps(clients, clients * rounds))
-        self.tokens_per_s = sum(len(step.outputs) for step in steps) / (loop.clock.time_s - start_s)
-        self.iterations += [step.iteration for step in steps]
-        self.loaded = [step.iteration for step in steps if step.iteration.active_requests == clients]
+        core = simulated_core(EngineSettings(device=Device.SIM, **settings))
+        requests = drawn_requests(draw, unused_max_tokens)
+        self.info, self.iterations = core.info, list(InProcessLoad(core, islice(requests, 1), 1).steps())
+        start_s, load = core.clock.now_s(), InProcessLoad(core, islice(requests, clients * rounds), clients)
+        steps = list(load.steps())
+        self.tokens_per_s = sum(len(sent.times_s) for sent in load.sent) / (core.clock.now_s() - start_s)
+        self.iterations += steps
+        self.loaded = [step for step in steps if step.active_requests == clients]
 
     def lines(self, log_format):
         if log_format == "triton":

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 from msgspec import structs
@@ -13,6 +14,7 @@ from batchscope.analysis.tally import Tally
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.core import EngineCore
+from batchscope.engine.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import DoesNotFit
 from batchscope.loadgen.protocols.base import Job
@@ -22,17 +24,19 @@ from batchscope.loadgen.workloads.workload import Workload
 from batchscope.records.choices import Device, WireProtocol
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
-from batchscope.records.load import Audit, Level, Plan
+from batchscope.records.load import Audit, Failure, Level, Plan, RequestRecord
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.tune import Outcome, Trial, Tuned, as_trials_compare
 from batchscope.runtime import old_objects_frozen
+from batchscope.workflows.in_process import InProcessLoad
 from batchscope.workflows.plans import longer_plan, plan_level
 from batchscope.workflows.progress import progress_bar
-from batchscope.workflows.tuning.in_process import InProcessLevel
 from batchscope.workflows.tuning.request import with_rounds
 
 _SOURCE = "the trial's steps"
+_BURST_STEPS = 64  # consecutive steps are kept together, since rules compare neighbours
+_MOST_STEPS = 64 * _BURST_STEPS
 
 
 class EngineTrials:
@@ -70,11 +74,11 @@ class EngineTrials:
             ), None
         workload, tally = self._workload(core.info), Tally()
         light_steps = self._warm_up(core, workload)
-        run = InProcessLevel(core, workload, self._encode, plan, load.max_connections)
         total = plan.requests or (len(workload.rows) if load.speedup else math.inf)
         with progress_bar("requests", total) as advance, old_objects_frozen():
-            run.run(advance)
-        for record in run.records(every_token=False):
+            run = self._offer(core, workload, plan, advance)
+            steps, thinning = _thinned(run.steps())
+        for record in _records(run, plan, every_token=False):
             tally.add(record)
         refusal = tally.first_failed.error if tally.first_failed else None
         if not tally.completed:
@@ -83,8 +87,8 @@ class EngineTrials:
                 trial, failed=tally.count, failures=dict(tally.failures), engine=core.info
             ), None
         audit = Audit(connection_limit=load.max_connections if run.lacked_connections else None)
-        level = summarize_level(plan, tally, run.records(), audit, self._slo, simulated=simulated)
-        finding = _diagnose(core.info, light_steps + run.steps, run.thinning, level)
+        level = summarize_level(plan, tally, _records(run, plan), audit, self._slo, simulated=simulated)
+        finding = _diagnose(core.info, light_steps + steps, thinning, level)
         more = {"error": refusal, "engine": core.info, "output_tokens_per_s_range": self._range(level, tally)}
         return Trial.of(level, settings, finding, **more), longer_plan(load, plan, level, tally)
 
@@ -95,6 +99,30 @@ class EngineTrials:
             base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info
         )
         return Workload(self._load, target, self._load.seed or 0, dataset=self._dataset, is_cache_empty=True)
+
+    def _offer(
+        self, core: EngineCore, workload: Workload, plan: Plan, on_finished: Callable[[], None]
+    ) -> InProcessLoad:
+        clients = plan.concurrency or 0
+        timed, sent = itertools.tee(() if clients else workload.arrivals(plan))
+        jobs = itertools.islice(workload.jobs(plan), plan.requests and max(clients, plan.requests))
+        requests = (
+            Request(0, self._encode(job), job.max_tokens)
+            for job in (jobs if clients else (job for _, job in sent))
+        )
+        # A real engine would stand still while prompts are made, so those that can be are made ahead.
+        ahead = 0 if core.info.simulated or not clients else plan.requests or clients
+        return InProcessLoad(
+            core,
+            itertools.chain(list(itertools.islice(requests, ahead)), requests),
+            clients,
+            times_s=(at_s for at_s, _ in timed),
+            stagger_s=plan.stagger_s,
+            duration_s=plan.duration_s or math.inf,
+            connections=self._load.max_connections or math.inf,
+            checks_token_ids=any(isinstance(row.prompt, list) for row in workload.rows),
+            on_finished=on_finished,
+        )
 
     def _encode(self, job: Job) -> list[int]:
         if isinstance(job.prompt, list):
@@ -110,21 +138,50 @@ class EngineTrials:
         if self._load.warmup == 0:
             return []
         plan = Plan(level=0, concurrency=1, requests=self._load.warmup or 1, is_warmup=True)
-        run = InProcessLevel(core, workload, self._encode, plan)
-        run.run(lambda: None)
+        steps, _ = _thinned(self._offer(core, workload, plan, lambda: None).steps())
         core.scheduler.pool.forget()
         core.clock.sleep_until(core.clock.now_s() + 1e-3)  # so that no step of it counts as the level's
-        return run.steps
+        return steps
 
     def _range(self, level: Level, tally: Tally) -> tuple[float, float] | None:
         """Throughput follows step times in proportion, until it meets what an open loop offers."""
-        if self.model.profile is None or (factor := self.model.profile.uncertainty) == 1:
+        if self.model.simulated is None or (factor := self.model.simulated.uncertainty) == 1:
             return None
         rate, most = as_trials_compare(level).output_tokens_per_s, math.inf
         if not self._plan.concurrency:
             starts_s = tally.columns().start_s
             most = max(rate, level.output_tokens / max(float(starts_s.max() - starts_s.min()), 1e-9))
         return round(rate / factor, 1), round(min(rate * factor, most), 1)
+
+
+def _thinned(steps: Iterable[Iteration]) -> tuple[list[Iteration], int]:
+    """With how many steps each kept one stands for."""
+    kept, thinning = [], 1
+    for number, step in enumerate(steps):
+        if not number // _BURST_STEPS % thinning:
+            kept.append(step)
+        if len(kept) >= _MOST_STEPS:
+            kept = [each for index, each in enumerate(kept) if not index // _BURST_STEPS % 2]
+            thinning *= 2
+    return kept, thinning
+
+
+def _records(run: InProcessLoad, plan: Plan, *, every_token: bool = True) -> Iterator[RequestRecord]:
+    """A tally reads only the first token's time and the last's."""
+    for sent in run.sent:
+        start_s, times_s = sent.start_s, sent.times_s if every_token else sent.times_s[:1] + sent.times_s[-1:]
+        yield RequestRecord(
+            level=plan.level,
+            client=sent.client,
+            start_s=start_s,
+            end_s=sent.times_s[-1] if sent.times_s else max(start_s, sent.entered_s),
+            chunks_ms=[(time_s - start_s) * 1e3 for time_s in times_s],
+            input_tokens=sent.input_tokens,
+            output_tokens=len(sent.times_s),
+            failure=Failure.REFUSED if sent.refusal else None,
+            error=sent.refusal,
+            send_delay_ms=(sent.entered_s - start_s) * 1e3 if run.lacked_connections else 0.0,
+        )
 
 
 def _diagnose(info: EngineInfo, steps: list[Iteration], thinning: int, level: Level) -> Finding:

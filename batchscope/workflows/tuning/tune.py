@@ -47,9 +47,9 @@ def tune(
     if verify and (request.engine is None or request.engine.device is not Device.SIM):
         raise InputError("--verify checks simulated trials on the real engine, and these trials are real.")
     model = LoadedModel(request.engine, notify) if request.engine else None
-    profile = model and model.profile
+    device = model and model.simulated
     real = _real_engine(request, model) if verify and model else None
-    manifest = _manifest(request, profile or (model and model.checkpoint.name))
+    manifest = _manifest(request, device.basis if device else model and model.checkpoint.name)
     folder = TuneFolder.open(out, partial(_difference, manifest))
     with _claiming(folder, manifest):
         runner: EngineTrials | LaunchedTrials
@@ -58,7 +58,7 @@ def tune(
         else:
             assert request.command
             runner = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s)
-        if not profile:  # which says all that a simulated trial depends on
+        if not device:  # whose basis says all that a simulated trial depends on
             _check_unchanged(request, runner.repeat, folder)
         trials = _run_all(request, request.trials, runner.run, folder, folder.trials_path)
         verified = _verify(request, trials, real, folder) if real else []
@@ -77,7 +77,7 @@ def tune(
         verified=verified,
         caption=f"{subject if engine or not model else model.checkpoint.name}, {request.describe_load()}",
         simulated=any(trial.simulated for trial in trials),
-        estimated=bool(profile and profile.uncertainty > 1),
+        estimated=bool(device and device.uncertainty > 1),
     )
     _save(result, request, folder)
     return result, folder
@@ -159,8 +159,8 @@ def _run_all(
 
 def _real_engine(request: TuneRequest, simulated: LoadedModel) -> EngineSettings:
     """Refuses now, and not after the simulated trials."""
-    assert request.engine and simulated.profile
-    profile, device = simulated.profile, Device.CPU if simulated.is_cpu else Device.CUDA
+    assert request.engine and simulated.simulated
+    profile, device = simulated.simulated, Device.CPU if simulated.is_cpu else Device.CUDA
     settings = structs.replace(
         request.engine, device=device, model=profile.model, dtype=profile.dtype, quant=profile.quant
     )
@@ -168,7 +168,7 @@ def _real_engine(request: TuneRequest, simulated: LoadedModel) -> EngineSettings
         choose_device(settings, notify)
     except InputError as error:
         raise InputError(
-            f"--verify needs a device like the profile's, {profile.device}. {error} To verify on this "
+            f"--verify needs a device like the profile's, {profile.name}. {error} To verify on this "
             "machine, give --profile the file that `diagnose calibrate` writes here."
         ) from error
     return settings

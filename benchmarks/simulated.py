@@ -1,4 +1,4 @@
-"""Closed-loop load on the simulated engine, on a virtual clock, and its steps as log lines."""
+"""The simulated engine on a virtual clock, requests for it, and its steps as log lines."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ import msgspec
 
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import VirtualClock
-from batchscope.engine.core import Step
+from batchscope.engine.core import EngineCore
 from batchscope.engine.request import Request
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
 from batchscope.records.settings import EngineSettings
@@ -17,25 +17,16 @@ Lengths = Callable[[], tuple[int, int]]  # of a prompt and of its reply
 _VLLM_INTERVAL_S = 10
 
 
-class ClosedLoop:
-    def __init__(self, settings: EngineSettings, lengths: Lengths, unused_max_tokens: int = 0) -> None:
-        self.clock = VirtualClock()
-        self.core, _ = build_core(settings, self.clock, lambda _: None)
-        self._lengths, self._unused_max_tokens, self._ids = lengths, unused_max_tokens, itertools.count()
+def simulated_core(settings: EngineSettings) -> EngineCore:
+    return build_core(settings, VirtualClock(), lambda _: None)[0]
 
-    def steps(self, clients: int, requests: int | None) -> Iterator[Step]:
-        """Without a count of requests, it goes on for ever."""
-        scheduler, sent = self.core.scheduler, 0
-        while sent != requests or self.core.busy:
-            while sent != requests and scheduler.num_requests < clients:
-                prompt, output = self._lengths()
-                # The simulator counts up from the prompt's last token, so token `output` ends the reply.
-                max_tokens = output + self._unused_max_tokens
-                number = next(self._ids)
-                tokens = [number] * (prompt - 1) + [0]  # no two begin alike
-                scheduler.add(Request(number, tokens, max_tokens, stop_token_ids=frozenset({output})))
-                sent += 1
-            yield self.core.step()
+
+def drawn_requests(lengths: Lengths, unused_max_tokens: int = 0) -> Iterator[Request]:
+    for number in itertools.count():
+        prompt, output = lengths()
+        tokens = [number] * (prompt - 1) + [0]  # no two begin alike
+        # The simulator counts up from the prompt's last token, so token `output` ends the reply.
+        yield Request(number, tokens, output + unused_max_tokens, stop_token_ids=frozenset({output}))
 
 
 def own_lines(info: EngineInfo, steps: list[Iteration], hidden: tuple[str, ...] = ()) -> list[str]:

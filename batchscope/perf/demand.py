@@ -1,0 +1,47 @@
+"""The load that a deployment is to serve."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A distribution of lengths, as values that are equally likely."""
+
+    values: tuple[float, ...]
+
+    @classmethod
+    def fixed(cls, count: float) -> "Tokens":
+        return cls((count,))
+
+    @cached_property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    @cached_property
+    def weighted_mean(self) -> float:
+        """The length that the mean token belongs to: long ones hold more of them."""
+        return fmean(value * value for value in self.values) / self.mean
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """It has clients, or a rate."""
+
+    prompt: Tokens
+    output: Tokens
+    clients: float | None = None
+    rate_per_s: float | None = None  # of random arrivals
+    hit_rate: float = 0.0  # the share of prompt tokens that the prefix cache serves
+    shared_tokens: float = 0.0  # of each prompt, that the running requests hold one copy of
+
+    @property
+    def new_tokens(self) -> float:
+        """That the mean prompt computes."""
+        return max(1.0, self.prompt.mean * (1 - self.hit_rate))
+
+    @property
+    def context_tokens(self) -> float:
+        """Of the mean request while it decodes."""
+        return self.prompt.mean + self.output.weighted_mean / 2

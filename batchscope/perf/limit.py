@@ -1,0 +1,39 @@
+"""The most throughput that any schedule could get from a device."""
+
+from dataclasses import replace
+
+from batchscope.perf.cards import Card
+from batchscope.perf.deployment import Deployment
+from batchscope.perf.roofline import Roofline, Step
+from batchscope.records.bench import Bound, Ceilings
+
+
+def limit_of(
+    deployment: Deployment,
+    ceilings: Ceilings,
+    lengths: list[tuple[int, int]],
+    clients: int,
+    cached_tokens: int,
+) -> Bound:
+    """A run takes at least as long as its matmuls, and at least as long as its reads of weights and KV."""
+    rate = ceilings.matmul_tflop_per_s
+    card = Card(name="", memory_gib=1, memory_tb_per_s=ceilings.memory_tb_per_s, bf16_tflop_per_s=rate)
+    roofline, outputs = Roofline(replace(deployment, card=card)), [output for _, output in lengths]
+    # A token that yields nothing can skip most of the last layer.
+    silent = (sum(prompt - 1 for prompt, _ in lengths) - cached_tokens) * (1 - 1 / deployment.shape.layers)
+    whole = roofline.work(Step(prompt_tokens=silent + sum(outputs), yields=sum(outputs)))
+    matmuls_ms = whole.matmuls_ms + whole.expert_matmuls_ms + whole.head_matmul_ms
+
+    one = roofline.work(Step(decodes=1))
+    weights_ms = one.weights_ms + one.quantized_weights_ms + one.experts_ms + one.head_ms
+    decodes = (
+        Step(decodes=output - 1, kv_tokens=(output - 1) * (prompt + output / 2)) for prompt, output in lengths
+    )
+    memory_ms = max(*outputs, sum(outputs) / clients) * weights_ms + sum(
+        roofline.work(each).kv_ms for each in decodes
+    )
+    return Bound(
+        output_tokens_per_s=round(1e3 * sum(outputs) / max(matmuls_ms, memory_ms), 1),
+        bound_by="matmuls" if matmuls_ms > memory_ms else "memory",
+        ceilings=ceilings,
+    )
