@@ -8,7 +8,8 @@ from msgspec import structs
 from batchscope.analysis import ceilings, changes
 from batchscope.analysis.clocks import FIRST_DATED_S, line_up
 from batchscope.analysis.curve import Series, highest
-from batchscope.analysis.gain import predict
+from batchscope.analysis.gain.observed import Observed
+from batchscope.analysis.gain.predict import Pricer
 from batchscope.analysis.judge import rule_out
 from batchscope.analysis.merge import merge
 from batchscope.analysis.period import Period, typical
@@ -18,6 +19,7 @@ from batchscope.analysis.rules.base import Verdict
 from batchscope.analysis.run_periods import judge_level
 from batchscope.analysis.server import Server
 from batchscope.analysis.timeline import NO_FAULT, Episode, episodes
+from batchscope.perf.hints import Hints
 from batchscope.records.finding import Cause, Confidence, Finding
 from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Failure, Level
@@ -37,6 +39,22 @@ class Evidence:
     clients: int | None = None  # as the user says
     server: ServerKind | None = None  # that a sweep found
     tool: str | None = None  # that measured the levels, if they are from its result file
+    hints: Hints = field(default_factory=Hints)
+    prefix_tokens: int = 0  # that the levels' prompts share
+
+    def pricer(self, period: Period | None, level: Level | None = None) -> Pricer:
+        """A level stands for a period in which nothing was seen."""
+        if period and (period.level or not period.samples) and self.levels:
+            level = period.level or highest(self.levels)
+        is_cached = not period or period.settings.prefix_cache is not False
+        observed = Observed(
+            period=period,
+            level=level,
+            levels=self.levels,
+            table=self.tables[0] if len(self.tables) == 1 else None,
+            shared_tokens=self.prefix_tokens * is_cached,
+        )
+        return Pricer(observed, self.hints)
 
 
 @dataclass
@@ -61,13 +79,13 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         else:
             verdict, basis = client.undelivered(invalid), "the generator's own audit"
         undelivered = _finding(verdict, basis, invalid[0].simulated)
-        gain = predict.from_clients(undelivered.cause, highest(invalid), evidence.levels)
+        gain = evidence.pricer(None, highest(invalid)).price([verdict])
         undelivered = structs.replace(undelivered, predicted_gain=gain)
         others = diagnose(replace(evidence, levels=valid)) if valid else []
         return [undelivered, *(f for f in others if f.cause not in NO_FAULT)]
     levels, tables = evidence.levels, evidence.tables
     series = Series.of(levels) if levels else tables[0] if len(tables) == 1 else None
-    reports = [_report(found) for found in _judge_servers(evidence, series)]
+    reports = [_report(found, evidence) for found in _judge_servers(evidence, series)]
     # An idle scrape, or lines with no queue in them, add nothing to a source that can tell.
     reports = [r for r in reports if not r.is_blank] or sorted(reports, key=lambda r: not r.is_loaded)
     reports.sort(key=lambda report: _RANK.get(report.findings[0].cause, int(not report.is_loaded)))
@@ -91,7 +109,9 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     return findings
 
 
-def diagnose_curves(curves: list[Imported], logs: list[ServerLog], clients: int | None) -> list[Finding]:
+def diagnose_curves(
+    curves: list[Imported], logs: list[ServerLog], clients: int | None, hints: Hints
+) -> list[Finding]:
     """Each of other tools' curves, beside what the server showed. The most important first."""
     found = []
     for curve in curves:
@@ -99,7 +119,10 @@ def diagnose_curves(curves: list[Imported], logs: list[ServerLog], clients: int 
         kinds = {log.server for log in own} - {ServerKind.ANY}
         server = curve.server or (kinds.pop() if len(kinds) == 1 else None)
         own, unmatched = line_up(own, run.levels)
-        findings = diagnose(Evidence([*curve.logs, *own], run.levels, [], clients, server, run.tool))
+        evidence = Evidence(
+            [*curve.logs, *own], run.levels, [], clients, server, run.tool, hints.or_model(run.model)
+        )
+        findings = diagnose(evidence)
         findings = with_notes(findings, unmatched)
         name = f" ({curve.name})" * (len(curves) > 1)
         found.append([_of_import(finding, run, name) for finding in findings])
@@ -154,14 +177,13 @@ def _with_timings(
     lightest = min(evidence.levels, key=lambda level: level.concurrency)
     verdict = timelines.describe(lightest, top, series, evidence.server, evidence.tool)
     if not findings or (not is_observed and verdict.cause in (Cause.HEALTHY, Cause.COMPUTE_SATURATED)):
-        gain = predict.from_clients(verdict.cause, top, evidence.levels)
+        gain = evidence.pricer(None, top).price([verdict])
         timed = _of_curve(verdict, series, basis, top.simulated)
         return [structs.replace(timed, predicted_gain=gain), *findings]
     first = structs.replace(findings[0], evidence=[*findings[0].evidence, timelines.describe_batch(top)])
     if not is_observed and verdict.cause is Cause.BATCH_SIZE_CAP:
         both = "from settings, and a queue in the clients' timings"
-        gain = predict.from_clients(first.cause, top, evidence.levels) or first.predicted_gain
-        first = structs.replace(first, confidence=Confidence.LIKELY, basis=both, predicted_gain=gain)
+        first = structs.replace(first, confidence=Confidence.LIKELY, basis=both)
     return [first, *findings[1:]]
 
 
@@ -187,16 +209,16 @@ def _logged_during(logs: list[ServerLog], level: Level) -> bool:
     )
 
 
-def _report(found: list[Episode]) -> _Report:
+def _report(found: list[Episode], evidence: Evidence) -> _Report:
     findings: list[Finding] = []
     for episode in found:
         verdicts = episode.verdicts if episode is found[0] else episode.verdicts[:1]
         ruled_out = rule_out(episode.period, episode.verdicts)
-        for verdict in verdicts:
+        pricer = evidence.pricer(episode.period)
+        for number, verdict in enumerate(verdicts, 1):
             finding = _place(verdict, episode.period, ruled_out if verdict is verdicts[0] else [])
             leads = verdict is verdicts[0]
-            gain = predict.from_log(episode.period, verdict) if leads else predict.after_another(verdict)
-            finding = structs.replace(finding, predicted_gain=gain)
+            finding = structs.replace(finding, predicted_gain=pricer.price(verdicts[:number]))
             if leads and len(found) + len(episode.spans) > 1:
                 finding = structs.replace(finding, time_share=episode.time_share, spans=episode.spans)
             if not findings:

@@ -79,7 +79,7 @@ def diagnose_unfinished(evidence: Evidence, last: Unfinished) -> list[Finding]:
     ]
     at_the_end = [
         finding
-        for finding in diagnose(Evidence(since, server=evidence.server))
+        for finding in diagnose(Evidence(since, server=evidence.server, hints=evidence.hints))
         if finding.cause is Cause.ENGINE_STALLED or not (is_judged or finding.cause in NO_FAULT)
     ]
     ended = _describe_end(last)

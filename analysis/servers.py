@@ -51,6 +51,7 @@ class Dialect:
     reserves: bool  # by default, it holds KV room for output that is not yet written
     waits_only_at_cap: bool = False
     runs_on_cpus: bool = False
+    mixes_steps: bool = True  # by default, decodes go on in a step that prefills
     kv_cap: Knob
     kv_fraction: Knob | None  # None where the cap alone sizes the pool
     highest_fraction: float = 0.95  # that leaves room for activations
@@ -60,7 +61,7 @@ class Dialect:
     chunking: Knob  # bounds how long a prompt can stall decoding
     in_flight: Knob | None = None
     reserve_less: Knob | None = None
-    admit_fewer: Knob | None = None  # ends evictions, as the first thing to try
+    admit_fewer: Knob | None = None  # ends evictions, and lowers throughput
     no_evict: Knob | None = None
     frontend: Knob | None = None
     graphs_on: Knob | None = None
@@ -187,6 +188,7 @@ DIALECTS = {
     ),
     ServerKind.SGLANG: Dialect(
         title="SGLang",
+        mixes_steps=False,
         reserves=True,
         kv_cap=removed("--max-total-tokens"),
         kv_fraction=raised_fraction("--mem-fraction-static"),
@@ -230,6 +232,7 @@ DIALECTS = {
     ),
     ServerKind.TGI: Dialect(
         title="TGI",
+        mixes_steps=False,
         reserves=True,
         kv_cap=removed("--max-batch-total-tokens", ", so that memory sizes the pool"),
         kv_fraction=raised_fraction("--cuda-memory-fraction", " if it is below 1"),

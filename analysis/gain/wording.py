@@ -1,50 +1,129 @@
-"""A prediction from its figures."""
+"""A prediction from its figures, and what it takes for granted."""
 
 import math
+from collections.abc import Sequence
 
-from batchscope.records.finding import Prediction, Range
+from msgspec import structs
+
+from batchscope.analysis import ceilings
+from batchscope.analysis.gain import deployments
+from batchscope.analysis.gain.observed import Observed
+from batchscope.analysis.period import Period
+from batchscope.analysis.rules.base import Verdict
+from batchscope.perf.demand import Demand
+from batchscope.perf.deployment import Deployment
+from batchscope.perf.hints import Hints
+from batchscope.perf.predict import pool_requests
+from batchscope.records.finding import Cause, PredictedPoint, Prediction, Range
 
 _LITTLE = 1.15
-_RUN_TO_RUN = 1.07  # two runs of one load differ by about this much, mostly by their ramp and drain
 
 
 def of_ratios(
-    low: float, high: float, now: float, assumptions: list[str], stall_ms: Range | None = None
+    throughput: Range,
+    latencies: list[Range | None],
+    now: float | None,
+    *,
+    stall_ms: Range | None,
+    curve: list[PredictedPoint],
+    assumptions: list[str],
+    no_gain_from: list[str],
 ) -> Prediction:
-    """`now` is in output tokens/s."""
-    ratio, rate = widened(low, high, now)
-    summary = (
-        f"{ratio.low:g} to {ratio.high:g} times the throughput: "
-        f"{rate.low:,.8g} to {rate.high:,.8g} output tokens/s, from {now:,.{0 if now >= 20 else 1}f}"
-    )
-    if stall_ms:
-        summary = (
-            f"the longest pauses between tokens fall to {stall_ms.low:,g} to {stall_ms.high:,g} ms; {summary}"
-        )
-    elif ratio.high <= _LITTLE:
-        summary = f"little: {summary}"
+    """`latencies` are the ratios of latency, TTFT and ITL. `now` is in output tokens/s."""
+    ratio, (latency, ttft, itl) = rounded(throughput), (each and rounded(each) for each in latencies)
+    rate = rounded(Range(*(now * end for end in structs.astuple(throughput)))) if now else None
+    parts = [f"{ratio.best:g} times the throughput ({ratio.low:g} to {ratio.high:g})"]
+    if rate and now:
+        parts[0] += f": {rate.best:,.8g} output tokens/s, from {now:,.{0 if now >= 20 else 1}f}"
+    if latency and ttft:
+        parts += [f"latency {_change(latency)}", f"TTFT {_change(ttft)}"]
+    else:
+        parts.append("requests will still arrive faster than they are served")
+    if stall_ms := stall_ms and rounded(stall_ms, 2):
+        pauses = f"{stall_ms.best:,g} ms ({stall_ms.low:,g} to {stall_ms.high:,g})"
+        lead = f"the longest pauses between tokens fall to {pauses}; "
+    else:
+        lead = "little: " * (ratio.high <= _LITTLE and (not latency or latency.low >= 1 / _LITTLE))
     return Prediction(
-        summary=f"{summary} (estimated)",
+        summary=f"{lead}{'; '.join(parts)} (estimated)",
         throughput_ratio=ratio,
         output_tokens_per_s=rate,
+        latency_ratio=latency,
+        ttft_ratio=ttft,
+        itl_ratio=itl,
         stall_ms=stall_ms,
+        curve=[structs.replace(point, **structs.asdict(rounded(point))) for point in curve],
         assumptions=assumptions,
+        no_gain_from=no_gain_from,
     )
 
 
-def widened(low: float, high: float, now: float) -> tuple[Range, Range]:
-    """The ratio and the rate, with room for noise."""
-    ratio = outwards(min(low, high) / _RUN_TO_RUN, max(low, high) * _RUN_TO_RUN)
-    return ratio, outwards(ratio.low * now, ratio.high * now, digits=3)
+def lacking(missing: str, no_gain_from: list[str]) -> Prediction:
+    return Prediction(
+        summary=f"cannot be predicted without {missing}", missing=missing, no_gain_from=no_gain_from
+    )
 
 
-def lacking(missing: str) -> Prediction:
-    return Prediction(summary=f"cannot be predicted without {missing}", missing=missing)
+def rounded(exact: Range, digits: int = 3) -> Range:
+    low, high, best = (float(f"{end:.{digits}g}") for end in (exact.low, exact.high, exact.best))
+    return Range(low, high, best)
 
 
-def outwards(low: float, high: float, digits: int = 2) -> Range:
-    def unit(value: float) -> float:
-        return math.pow(10, math.floor(math.log10(max(value, 1e-9))) + 1 - digits)
+def _change(ratio: Range) -> str:
+    best, low, high = (f"{max(-0.99, (end or 0) - 1):+.0%}" for end in (ratio.best, ratio.low, ratio.high))
+    return f"{best} ({low} to {high})"
 
-    ends = math.floor(low / unit(low)) * unit(low), math.ceil(high / unit(high)) * unit(high)
-    return Range(*(float(f"{end:.{digits}g}") for end in ends))
+
+def assumptions(
+    observed: Observed, hints: Hints, demand: Demand, after: Deployment, verdicts: Sequence[Verdict]
+) -> list[str]:
+    lengths, period = observed.lengths, observed.period
+    load = (
+        f"{demand.rate_per_s * observed.engines:,.3g} requests keep arriving each second"
+        if demand.rate_per_s
+        else f"{demand.clients:,.0f} requests stay in flight, each followed by another"
+    )
+    said = ["the fix above is made first"] * (len(verdicts) > 1)
+    said.append(
+        f"{load}, of {lengths.prompt:,.0f} tokens in and {lengths.output:,.0f} out"
+        + ", which is a guess" * lengths.is_guessed
+    )
+    said.append(_describe_basis(observed, hints))
+    wanted = demand.clients or math.inf
+    if period and after.max_batch_size < wanted < math.inf:
+        knobs = dict(deployments.other_limits(period, list(verdicts)))
+        knob = knobs.get(int(after.max_batch_size), period.dialect.max_batch_size.name)
+        if knobs or after.max_batch_size == period.settings.max_batch_size:
+            said.append(f"{knob} stays, and lets {after.max_batch_size:,.0f} run")
+    if (held := pool_requests(after, demand)) < wanted < math.inf:
+        said.append(f"the KV pool then holds about {max(1, held):,.0f} of them")
+    if unseen := _unseen_limits(period, verdicts[-1]) if period else ["any other of the server's"]:
+        said.append(f"no limit that the evidence hides binds next: {', '.join(unseen)}")
+    return said
+
+
+def _describe_basis(observed: Observed, hints: Hints) -> str:
+    named = " on ".join(filter(None, [hints.shape and hints.shape.name, hints.card and hints.card.name]))
+    unknown = " and ".join(["--model"] * (not hints.shape) + ["--gpu"] * (not hints.card))
+    subject = named if hints.shape else f"a usual model {f'on {named}' if named else ''}".strip()
+    fitted = ", fitted to this server's speed" if observed.tokens_per_s else ", as nothing here is timed"
+    return f"steps grow as those of {subject} do{fitted}" + f"; {unknown} would narrow the range" * bool(
+        unknown
+    )
+
+
+def _unseen_limits(period: Period, verdict: Verdict) -> list[str]:
+    """They hide behind the one that binds now, and can take all of the gain."""
+    dialect, settings, unseen = period.dialect, period.settings, []
+    if verdict.cause not in ceilings.OF_THE_POOL:
+        if not (period.pool.tokens or period.pool.peak):
+            unseen.append("the KV pool")
+        elif period.server.reserves and not any(sample.kv_reserved is not None for sample in period.samples):
+            unseen.append(f"KV room held for a large {dialect.output_field}")
+    if verdict.cause is not Cause.BATCH_SIZE_CAP and not settings.max_batch_size:
+        unseen.append(dialect.max_batch_size.name)
+    if verdict.cause is not Cause.TOKEN_BUDGET_CAP and not settings.max_num_tokens:
+        unseen.append(dialect.max_num_tokens.name)
+    if verdict.cause is not Cause.STATIC_BATCHING and dialect.in_flight and not settings.policy:
+        unseen.append("static batching")
+    return unseen

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchscope.records.choices import Policy
+from batchscope.perf.models import nearest_name
+from batchscope.records.choices import Policy, Precision
 from batchscope.records.server_log import ServerKind
 
 Parse = Callable[[str], Any]  # gives None for a value that sets nothing
@@ -55,6 +56,19 @@ def _policy(text: str) -> Policy | None:
     return next((policy for policy in Policy if policy.value in text.lower()), None)
 
 
+def _precision(text: str) -> Precision | None:
+    named = {"awq": Precision.INT4, "gptq": Precision.INT4, "mxfp4": Precision.MXFP4, "fp4": Precision.NVFP4}
+    return next(
+        (each for word, each in (named | {"fp8": Precision.FP8}).items() if word in text.lower()), None
+    )
+
+
+_DEPLOYMENT: list[tuple[str, str, Parse]] = [
+    ("model model_path", "model", nearest_name),
+    ("tensor_parallel_size tp_size tp", "tp", count),
+    ("quantization", "precision", _precision),
+    ("kv_cache_dtype", "kv_precision", _precision),
+]
 _ENGINE_LIMITS: list[tuple[str, str, Parse]] = [
     ("max_batch_size", "max_batch_size", count),
     ("max_num_tokens", "max_num_tokens", count),
@@ -64,6 +78,9 @@ _ENGINE_LIMITS: list[tuple[str, str, Parse]] = [
 # Each row: the option's spellings, the setting, and how its text is read.
 _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
     ServerKind.VLLM: [
+        *_DEPLOYMENT,
+        ("enable_prefix_caching", "prefix_cache", _on),
+        ("no_enable_prefix_caching", "prefix_cache", _off),
         ("data_parallel_size dp", "replicas", count),
         ("max_num_seqs", "max_batch_size", count),
         ("max_num_batched_tokens", "max_num_tokens", count),
@@ -82,6 +99,8 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ("no_async_scheduling", "overlap", _off),
     ],
     ServerKind.SGLANG: [
+        *_DEPLOYMENT,
+        ("disable_radix_cache", "prefix_cache", _off),
         ("data_parallel_size dp_size dp", "replicas", count),
         ("max_running_requests", "max_batch_size", count),
         ("max_prefill_tokens", "max_num_tokens", count),
@@ -116,6 +135,7 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
     ],
     ServerKind.OLLAMA: [("num_parallel", "max_batch_size", count)],
     ServerKind.TRTLLM: [
+        *_DEPLOYMENT,
         *_ENGINE_LIMITS,
         ("max_tokens", "kv_token_cap", count),
         (
@@ -206,7 +226,7 @@ class Options:
         names = "|".join(sorted(map(re.escape, self.names), key=len, reverse=True))
         # As Python, Rust and JSON print a value.
         return re.compile(
-            rf"(?<![\w.])({names})[=:](?:Some\()?(\[[^\]]{{0,2000}}\]|<[^>]{{0,99}}>|[\w.-]{{0,64}})(.?)"
+            rf"(?<![\w.])({names})[=:](?:Some\()?(\[[^\]]{{0,2000}}\]|<[^>]{{0,99}}>|[\w./-]{{0,128}})(.?)"
         )
 
     def read(self, given: dict[str, str]) -> Iterator[tuple[str, str, object]]:

@@ -135,7 +135,8 @@ def full_device(confidence: Confidence, summary: str, evidence: list[str]) -> Ve
         summary=summary,
         evidence=evidence,
         fix="no scheduler setting will help much. For more throughput use a faster or another device, or a "
-        "smaller or quantized model; for lower latency, send fewer clients",
+        "smaller or quantized model, which `diagnose plan --measured` prices; for lower latency, send fewer "
+        "clients",
         confirm="twice the clients raise latency far more than throughput",
     )
 

@@ -28,17 +28,14 @@ def check(period: Period) -> Verdict | None:
     if swapped:
         worst = max(swapped, key=lambda sample: sample.swapped or 0)
         evidence.append(f"{worst.swapped:,} requests sat evicted beside {worst.scheduled:,} running")
-    dialect, (knob, fix, change), value = period.dialect, kv_pool.advise_larger_pool(period), None
-    if dialect.admit_fewer:
-        value = int(_HEADROOM * period.typical.scheduled) or 1 if period.samples else None
-        fewer = dialect.admit_fewer.advise(value or "fewer than now run at once")
-        knob, fix = dialect.admit_fewer, f"{fewer}. Or, for more throughput, {fix}"
-        change = knob.change(value)
-        value = value if knob.takes_value else None
-    elif dialect.no_evict:
+    dialect, (knob, fix, change) = period.dialect, kv_pool.advise_larger_pool(period)
+    if other := dialect.admit_fewer or dialect.no_evict:
+        fewer = (
+            int(_HEADROOM * period.typical.scheduled) or 1 if period.samples else "fewer than now run at once"
+        )
         fix += (
-            f". To {dialect.no_evict.advise()} also ends the evictions, but it runs fewer requests at "
-            "once and can lower throughput"
+            f". To {other.advise(fewer)} also ends the evictions, but it runs fewer requests at once and can "
+            "lower throughput"
         )
     samples = swapped or [sample for sample in period.samples if sample.paused]
     return Verdict(
@@ -49,7 +46,6 @@ def check(period: Period) -> Verdict | None:
         else "running requests are being evicted",
         evidence=evidence,
         knob=knob.name,
-        value=value,
         fix=fix,
         change=change,
         confirm="no request is evicted, and throughput rises",

@@ -61,6 +61,7 @@ class PerfModel:
     constants: Constants = PRIOR
     deviations: Mapping[str, float] = field(default_factory=lambda: SERVER_DEVIATIONS)
     covariance: Array | None = None  # of those constants' logarithms, each over its deviation
+    misfit: float = 0.0  # of the last fit: minus the logarithm of its likelihood
 
     def fit(self, measurements: Sequence[Measurement]) -> Self:
         def errors(constants: Constants) -> Array:
@@ -79,7 +80,9 @@ class PerfModel:
         found = least_squares(
             misfits, np.zeros(len(self.deviations)), bounds=(-_MOST_DEVIATIONS, _MOST_DEVIATIONS), ftol=1e-4
         )
-        return type(self)(self._moved(found.x), self.deviations, np.linalg.inv(found.jac.T @ found.jac))
+        return type(self)(
+            self._moved(found.x), self.deviations, np.linalg.inv(found.jac.T @ found.jac), float(found.cost)
+        )
 
     def spread(self, figures: Callable[[Constants], Sequence[float]]) -> tuple[Array, Array, Array]:
         """Each figure, and the logarithms of how far the doubt in the constants takes it down and up."""

@@ -14,6 +14,8 @@ from batchscope.records.model_files import find_config, is_local, read_json
 
 # Words that tell checkpoints of one shape apart: how they were tuned, and when.
 _TUNING = re.compile(r"meta|instruct|it|chat|base|thinking|hf|\d{4}|dynamic|block|quantized")
+_SIZE = re.compile(r"(?<![\d.])(?:\d+x)?\d+(?:\.\d+)?b(?![a-z])")
+_LONGEST_NAME = 300
 _PRECISIONS = {each.value: each for each in Precision} | {"fp4": Precision.NVFP4}
 _PRECISIONS |= dict.fromkeys(("awq", "gptq", "w4a16"), Precision.INT4)
 
@@ -30,10 +32,23 @@ def shipped_shape(name: str) -> ModelShape | None:
     words = _words(name)
     stated = next((_PRECISIONS[word] for word in words if word in _PRECISIONS), None)
     family = [word for word in words if word not in _PRECISIONS]
-    shape = next((shape for shape in shipped_shapes() if _words(shape.name) == family), None)
+    shape = _by_words().get(tuple(family))
     if shape and ("/" in name or stated):
         return replace(shape, name=name, precision=stated or shape.precision)
     return shape
+
+
+def nearest_name(text: str) -> str | None:
+    """Of the shipped model with that name, or else that family and size, as a fine-tuned one has."""
+    if len(text) > _LONGEST_NAME:
+        return None
+    words, plain = _words(text), text.lower()
+    family = tuple(word for word in words if word not in _PRECISIONS)
+    if family not in _by_words():
+        sizes = _SIZE.findall(plain)
+        alike = (key for key in _by_words() if sizes and _SIZE.findall("-".join(key)) == sizes)
+        family = next((key for key in alike if key[0].rstrip("0123456789.") in plain), ())
+    return "-".join([*family, *(word for word in words if word in _PRECISIONS)]) if family else None
 
 
 def find_shape(name: str) -> ModelShape:
@@ -42,6 +57,11 @@ def find_shape(name: str) -> ModelShape:
         return shape
     names = ", ".join(shape.name.partition("/")[2] for shape in shipped_shapes())
     return parse_shape(read_json(find_config(name, names)), name)
+
+
+@functools.cache
+def _by_words() -> dict[tuple[str, ...], ModelShape]:
+    return {tuple(_words(shape.name)): shape for shape in shipped_shapes()}
 
 
 def _words(name: str) -> list[str]:

@@ -74,11 +74,12 @@ def predict(deployment: Deployment, demand: Demand, constants: Constants) -> For
     front_ms = constants.slowdown * (
         constants.front_end_ms + constants.front_end_token_ms * demand.prompt.mean
     )
-    most = max(1.0, min(deployment.max_batch_size, pool_requests(deployment, demand, constants.pool_share)))
+    held = pool_requests(deployment, demand, constants.pool_share)
+    most = max(1.0, min(deployment.max_batch_size, deployment.max_num_tokens, held))
     if demand.clients:
         replicas = min(deployment.replicas, max(1.0, demand.clients))
         clients = max(1.0, demand.clients / replicas)
-        life = replica.life(min(clients, most) - 1)
+        life = replica.life(min(clients, most) - 1, waiting=max(0.0, clients - most))
         per_ms = min(clients / (front_ms + life.ms), most / life.ms)
         queue_ms, queued_share = max(0.0, clients / per_ms - front_ms - life.ms), float(clients > most)
     else:
@@ -120,7 +121,7 @@ def step_of(deployment: Deployment, demand: Demand, decodes: float, prompt_token
         prompt_kv_tokens=prompts * position,
         prompt_pairs=prompt_tokens * position,
         yields=decodes + ended,
-        graph_rows=tokens * (tokens <= deployment.max_graph_tokens),
+        graph_rows=tokens * (round(tokens) <= deployment.max_graph_tokens),
     )
 
 
@@ -144,11 +145,13 @@ class _Replica:
         is_full = excess(most_others) <= 0
         return self.life(most_others if is_full else brentq(excess, 0, most_others, xtol=1e-6, rtol=1e-6))
 
-    def life(self, others: float) -> Life:
+    def life(self, others: float, waiting: float = 0) -> Life:
         deployment, steps, prompt = self._deployment, self._steps, self._demand.new_tokens
         joining_steps, bunched = _JOINING_STEPS * min(1.0, others), 0.0
         if self._demand.clients:  # those that start together keep ending, and so starting, together
-            joining_steps = max(joining_steps, self._constants.bunching_steps * math.log2(1 + others))
+            bunching_steps = self._constants.bunching_steps * math.log2(1 + others)
+            # A queue fills at once the places that a bunch leaves.
+            joining_steps = max(joining_steps, bunching_steps - waiting * steps / (1 + others))
             bunched = min(1.0, self._constants.bunching_share) * others
         budget = deployment.max_num_tokens
         if not deployment.chunked_prefill:

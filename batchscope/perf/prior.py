@@ -9,7 +9,7 @@ class Constants(NamedTuple):
     quantized_efficiency: float = 0.805
     kv_efficiency: float = 0.765
     matmul_efficiency: float = 0.938
-    halving_tflop_per_s: float = 8.25e+03
+    halving_tflop_per_s: float = 8.25e03
     expert_efficiency: float = 0.261
     activation_passes: float = 26.9
     hop_ms: float = 0.00398
@@ -49,7 +49,7 @@ SERVER_DEVIATIONS = {
     "hop_ms": 0.5,
     "layer_ms": 0.4,
     "request_ms": 0.7,
-    "launch_layer_ms": 0.4,
+    "launch_layer_ms": 0.3,
     "bunching_steps": 0.7,
     "bunching_share": 0.7,
     "front_end_ms": 1.0,

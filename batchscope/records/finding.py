@@ -47,9 +47,10 @@ class NextLimit(Struct, frozen=True, kw_only=True):
 class Range(Struct, frozen=True):
     low: float
     high: float
+    best: float | None = None  # the likeliest; findings stored by the first release have none
 
 
-class PredictedPoint(Range, frozen=True):
+class PredictedPoint(Range, frozen=True, kw_only=True):
     """In output tokens/s."""
 
     concurrency: int
@@ -61,6 +62,9 @@ class Prediction(Struct, frozen=True, kw_only=True):
     summary: str
     throughput_ratio: Range | None = None  # after the fix, over now
     output_tokens_per_s: Range | None = None
+    latency_ratio: Range | None = None  # of the means; null under more arrivals than it will then serve
+    ttft_ratio: Range | None = None
+    itl_ratio: Range | None = None
     stall_ms: Range | None = None  # the longest pause between tokens, where that is what the fix is for
     curve: list[PredictedPoint] = []  # at rising loads, up to this one; for a fix that lets more run
     assumptions: list[str] = []

@@ -5,7 +5,7 @@ from typing import Self
 
 from msgspec import Struct, field, structs
 
-from batchscope.records.choices import Policy
+from batchscope.records.choices import Policy, Precision
 
 
 class Authority(IntEnum):
@@ -38,6 +38,12 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     launched: bool | None = None  # all the options were seen, so one that is missing has its default
     engine_built: bool | None = None  # the same for a TensorRT engine's build
     command: CommandLine | None = None  # that launches the server or, for Triton, builds its engine
+    model: str | None = None  # only a name that perf/models.yaml has, as others may be private
+    device_gib: int | None = None  # rounded down
+    tp: int | None = None
+    precision: Precision | None = None
+    kv_precision: Precision | None = None
+    prefix_cache: bool | None = None
     replicas: int | None = None  # data-parallel engines, which share the clients
     max_batch_size: int | None = None
     max_num_tokens: int | None = None

@@ -15,6 +15,7 @@ from batchscope.analysis.readers.results.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.errors import InputError
 from batchscope.loadgen.address import shown_name
+from batchscope.perf.hints import Hints
 from batchscope.records.finding import Finding
 from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Level, Plan
@@ -49,10 +50,13 @@ class Inputs:
     urls: list[str] = field(default_factory=list)
     run: RunFolder | None = None
     key_variable: str | None = None  # for the URLs
+    hints: Hints = field(default_factory=Hints)
 
     @classmethod
-    def gather(cls, names: Sequence[str | Path], key_variable: str | None = None) -> "Inputs":
-        inputs = cls(key_variable=key_variable)
+    def gather(
+        cls, names: Sequence[str | Path], key_variable: str | None = None, hints: Hints | None = None
+    ) -> "Inputs":
+        inputs = cls(key_variable=key_variable, hints=hints or Hints())
         for name in map(str, names):
             if name.lower().startswith(("http://", "https://")):
                 inputs.urls.append(name)
@@ -107,24 +111,28 @@ class Inputs:
 
 
 def analyze(
-    names: Sequence[str | Path], clients: int | None = None, key_variable: str | None = None
+    names: Sequence[str | Path],
+    clients: int | None = None,
+    key_variable: str | None = None,
+    hints: Hints | None = None,
 ) -> Analysis:
-    inputs = Inputs.gather(names, key_variable)
+    inputs = Inputs.gather(names, key_variable, hints)
     return conclude(inputs, inputs.read(), clients)
 
 
 def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
     logs = [log for file in files for log in file.logs]
-    evidence = Evidence(logs, tables=[table for file in files for table in file.series], clients=clients)
+    tables = [table for file in files for table in file.series]
+    evidence = Evidence(logs, tables=tables, clients=clients, hints=inputs.hints)
     imported = imported_curves(files)
     runs = [curve.run for curve in imported]
     if inputs.run:
         analysis = _of_run(inputs.run, evidence, files)
         # The server's side is taken to be of the run folder.
-        if findings := analysis.findings + diagnose_curves(imported, [], clients):
+        if findings := analysis.findings + diagnose_curves(imported, [], clients, inputs.hints):
             return replace(analysis, findings=findings, imported=runs)
         raise InputError(f"{inputs.run.path} holds no request and no iteration.")
-    if findings := diagnose_curves(imported, logs, clients) if imported else diagnose(evidence):
+    if findings := diagnose_curves(imported, logs, clients, inputs.hints) if imported else diagnose(evidence):
         return Analysis(findings, runs[0].levels if len(runs) == 1 else None, files, imported=runs, logs=logs)
     raise InputError(_describe_nothing(files))
 
@@ -137,7 +145,15 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
     others = [log for log in evidence.logs if log.source != str(run.iterations_path)]
     others, unmatched = line_up(others, levels) if levels else (others, [])
     logs = own + others + run.read_server_logs()
-    evidence = replace(evidence, logs=logs, levels=finished, server=manifest.server)
+    is_cached = not manifest.engine_info or manifest.engine_info.prefix_cache
+    evidence = replace(
+        evidence,
+        logs=logs,
+        levels=finished,
+        server=manifest.server,
+        hints=evidence.hints.or_model(manifest.load.model),
+        prefix_tokens=manifest.load.prefix_tokens * is_cached,
+    )
     findings = diagnose_unfinished(evidence, last) if last else diagnose(evidence)
     if findings and not last and next_value(manifest.load, finished) is not None:
         findings = marked_unfinished(

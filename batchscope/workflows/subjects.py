@@ -12,6 +12,7 @@ from batchscope.analysis.report import settings
 from batchscope.analysis.report.subject import Settings, Subject
 from batchscope.errors import InputError
 from batchscope.loadgen.address import shown_name
+from batchscope.perf.hints import Hints
 from batchscope.records.imported import ImportedRun
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import TuneFolder
@@ -27,13 +28,14 @@ def read_subject(
     clients: int | None = None,
     pasted: InputFile | None = None,
     key_variable: str | None = None,
+    hints: Hints | None = None,
 ) -> Subject:
     tunes = [folder for name in names if (folder := _tune_folder(name))]
     if len(tunes) > 1:
         raise InputError(f"Give one tune folder at a time, not {tunes[0].path} and {tunes[1].path}.")
     others, subject = [name for name in names if not _tune_folder(name)], None
     if others or pasted:
-        inputs = Inputs.gather(others, key_variable)
+        inputs = Inputs.gather(others, key_variable, hints)
         analysis = conclude(inputs, [*inputs.read(), *filter(None, [pasted])], clients)
         subject = _subject_of(analysis, _name(others) or "the pasted text", inputs.run)
     if tunes:
@@ -75,7 +77,7 @@ def read_each_curve(name: str | Path, key_variable: str | None) -> list[Subject]
     if len(whole.curves) > 1:
         bare = replace(whole, server_settings={})
         parts = [
-            replace(_with_imported(bare, [each.run]), findings=diagnose_curves([each], [], None))
+            replace(_with_imported(bare, [each.run]), findings=diagnose_curves([each], [], None, Hints()))
             for each in imported_curves(analysis.files)
         ]
     elif not whole.curves and len(whole.tables) > 1:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from batchscope.errors import InputError
+from batchscope.perf.hints import Hints
 from batchscope.records.finding import Change, Finding
 from batchscope.workflows.analyze import analyze
 from benchmarks.real_servers.recording import EVIDENCE, Attempt, Recording, Store
@@ -71,12 +72,12 @@ def _leading(change: Change) -> list[str]:
     return [*change.set, *change.remove][:1]
 
 
-def answers(store: Store, name: str) -> Iterator[Answer]:
+def answers(store: Store, name: str, hints: Hints | None = None) -> Iterator[Answer]:
     recording = store.read(name)
     with store.evidence(name) as kinds:
         for kind, paths in kinds.items():
             try:
-                finding = analyze(paths).findings[0]
+                finding = analyze(paths, hints=hints).findings[0]
             except InputError:
                 finding = None
             yield Answer(recording, kind, finding)

@@ -10,6 +10,7 @@ from batchscope.analysis.readers.documents.document import Document
 from batchscope.analysis.readers.documents.programs import PROGRAMS, TELLTALES, Job, Program, find_version
 from batchscope.analysis.readers.documents.shell import MOST_VARIABLES, Command, Shell, Word
 from batchscope.analysis.readers.options import ENVIRONMENT_PREFIXES, Options, count, normal_name
+from batchscope.perf.models import nearest_name
 from batchscope.records.file_bytes import spell_size
 from batchscope.records.safe_yaml import MOST_ADDED_BYTES
 from batchscope.records.server_log import ServerKind
@@ -100,6 +101,8 @@ class LaunchReader:
         document, server, part = self._document, program.server, f"line {name.line}"
         builds = program.job is Job.BUILD
         document.state_options(server, part, Options("build" if builds else server), flags)
+        if model := next(filter(None, (nearest_name(word.text) for word in loose)), None):
+            document.state(server, part, "model", model, name.line)
         version = find_version(server, name.text) or self._version_of(server)
         if server is ServerKind.LLAMACPP and version is None and name.text.endswith("/server"):
             version = (0,)  # the program's name until mid-2024

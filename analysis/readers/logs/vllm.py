@@ -44,6 +44,7 @@ class VllmReader(LogReader):
         yield self.warning("Aborted due to the lack of CPU swap space", EventKind.POOL_FULL)
         for device in ("GPU", "cuda", "CUDA", "rocm", "npu", "hpu", "xpu", "cpu"):
             yield self.setting(f"# {device} blocks:", "<kv_blocks>,")
+        yield self.setting("Free memory on device (", r"[\d.]{1,9}/<device_gib>")
         yield self.setting("KV cache size:", "<kv_tokens> tokens")
         yield self.setting("Maximum concurrency for", "<max_seq_len> tokens per request")
         yield self.setting(

@@ -1,0 +1,44 @@
+"""What a user says of a deployment: --model, --gpu, --tp and --quant."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from batchscope.errors import InputError
+from batchscope.perf.cards import Card, find_card
+from batchscope.perf.models import find_shape, nearest_name, shipped_shape
+from batchscope.perf.shape import ModelShape
+from batchscope.records.choices import Precision
+
+MOST_GPUS = 8  # of one machine; links between machines are not modelled
+_SIXTEEN_BITS = ("none", "fp16", "float16", "bfloat16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    shape: ModelShape | None = None
+    card: Card | None = None
+    tp: int | None = None
+    precision: Precision | None = None
+
+    @classmethod
+    def parse(cls, model: str | None, gpu: str | None, tp: int | None, quant: str | None) -> Self:
+        card, precision = find_card(gpu) if gpu else None, parse_precision(quant, "--quant")
+        if tp is not None:
+            check_tp(tp)
+        return cls(shape=find_shape(model) if model else None, card=card, tp=tp, precision=precision)
+
+    def or_model(self, name: str | None) -> Self:
+        """With the model that a server names, or a shipped one like it. No hub is asked."""
+        return replace(self, shape=self.shape or shipped_shape(nearest_name(name or "") or ""))
+
+
+def check_tp(tp: int) -> None:
+    if not 1 <= tp <= MOST_GPUS:
+        raise InputError(f"--tp must be from 1 to {MOST_GPUS}: links between machines are not modelled.")
+
+
+def parse_precision(text: str | None, flag: str) -> Precision | None:
+    try:
+        return Precision("bf16" if text.lower() in _SIXTEEN_BITS else text.lower()) if text else None
+    except ValueError:
+        raise InputError(f"{flag} {text} is not modelled. These are: {', '.join(Precision)}.") from None
