@@ -6,28 +6,36 @@ output_tokens_per_s, ttft_ms and itl_ms. A row with no concurrency had all its r
 
 import argparse
 import csv
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from batchscope.analysis.planning.measured import pool_that_explains
+from batchscope.analysis.planning.sizing import Planner
 from batchscope.perf.cards import find_card
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import Deployment, usual_kv_precision
-from batchscope.perf.fit import Array, MeasuredLoad
+from batchscope.perf.fit import Array, MeasuredLoad, PerfModel
 from batchscope.perf.models import find_shape
 from batchscope.perf.predict import predict
 from batchscope.perf.prior import PRIOR, Constants
 from batchscope.records.choices import Precision
+from benchmarks.commands import print_table
 from benchmarks.real_servers.recording import RECORDINGS, Store
 
 FITTED = Constants._fields[: Constants._fields.index("attention_efficiency")]
 _FIGURES = {"tpot_ms": 0.08, "output_tokens_per_s": 0.08, "ttft_ms": 0.25}  # with each one's usual error
+# Not the shipped values, which have seen the rows that are left out.
+_FIRST_GUESS = [0.8, 0.9, 0.9, 0.7, 10_000, 0.3, 10, 0.008, 0.04, 0.02, 0.03, 0.008, 0.55, 1, 0.05]
 _OFFLINE_CLIENTS = 4096
 _LENGTH_SHARES = {"inferencex": 0.9}  # its lengths are drawn from 80 to 100% of those stated
 _RECORDED_MODELS = {"llama-8b": "llama-3.1-8b"}
@@ -44,7 +52,11 @@ class Row:
         load = replace(self.load, ttft_ms=None) if self.is_saturated else self.load
         return [getattr(forecast, name) / (getattr(load, name) or math.nan) for name in _FIGURES]
 
-    @property
+    def with_pool(self, kv_tokens: float | None) -> "Row":
+        deployment = replace(self.load.deployment, kv_tokens=kv_tokens or self.load.deployment.kv_tokens)
+        return replace(self, load=replace(self.load, deployment=deployment))
+
+    @cached_property
     def is_saturated(self) -> bool:
         return predict(self.load.deployment, self.load.demand, PRIOR).queued_share > 0
 
@@ -114,10 +126,6 @@ def refit(rows: list[Row]) -> Constants:
     return constants_of(least_squares(misfits, start, loss="soft_l1", ftol=1e-4).x)
 
 
-# Not the shipped values, which have seen the rows that are left out.
-_FIRST_GUESS = [0.8, 0.9, 0.9, 0.7, 10_000, 0.3, 10, 0.008, 0.04, 0.02, 0.03, 0.008, 0.55, 1, 0.05]
-
-
 def _grouped(rows: Iterable[Row], key: Callable[[Row], object]) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
@@ -138,6 +146,58 @@ def _by_design(title: str, scored: list[tuple[Row, list[float]]]) -> Iterator[li
         yield _cells(f"{title}: {design}", kept)
 
 
+def left_out(rows: list[Row], key: Callable[[Row], object]) -> list[tuple[Row, Constants]]:
+    """Each row, with constants that were fitted to none of its group."""
+    groups = _grouped(rows, key)
+    others = ([row for other in groups if other is not group for row in other] for group in groups)
+    with ProcessPoolExecutor(2) as pool:
+        return [
+            (row, fitted)
+            for group, fitted in zip(groups, pool.map(refit, others), strict=True)
+            for row in group
+        ]
+
+
+def fitted_to(given: list[Row], constants: Constants) -> tuple[PerfModel, float | None]:
+    """As `diagnose plan --measured` does."""
+    kv_tokens = pool_that_explains([row.load for row in given])
+    return PerfModel(constants).fit([row.with_pool(kv_tokens).load for row in given]), kv_tokens
+
+
+def given_two(
+    blind: list[tuple[Row, Constants]], second: Callable[[list[Row]], Row]
+) -> Iterator[tuple[Row, PerfModel]]:
+    """The other levels of each curve that has some."""
+    constants = {row.curve: fitted for row, fitted in blind}
+    for curve in _grouped((row for row, _ in blind), lambda row: row.curve):
+        if len(curve) > 2:
+            given = [curve[0], second(curve)]
+            model, kv_tokens = fitted_to(given, constants[curve[0].curve])
+            yield from ((row.with_pool(kv_tokens), model) for row in curve if row not in given)
+
+
+def carried(rows: list[Row]) -> Iterator[tuple[Row, PerfModel]]:
+    """Each curve's fit, for the other deployments that its source measured with that server."""
+    for same in _grouped(rows, lambda row: row.curve[:2]):
+        curves = [curve for curve in _grouped(same, lambda row: row.curve) if len(curve) > 2]
+        for curve in curves:
+            model = fitted_to(curve, PRIOR)[0].carried()
+            others = (other for other in curves if other[0].load.deployment != curve[0].load.deployment)
+            yield from ((row, model) for other in others for row in other)
+
+
+def _coverage(title: str, predicted: list[tuple[Row, PerfModel]]) -> list[str]:
+    held: dict[str, list[tuple[bool, float]]] = {name: [] for name in _FIGURES}
+    for row, model in predicted:
+        ranges = Planner(row.load.deployment, row.load.demand, model).ranges(row.load.demand)
+        for name, ratio in zip(_FIGURES, row.ratios(model.constants), strict=True):
+            if not math.isnan(ratio):
+                ends = ranges["itl_ms" if name == "tpot_ms" else name]
+                held[name].append((ends.low <= getattr(row.load, name) <= ends.high, ends.high / ends.low))
+    columns = (zip(*pairs, strict=True) for pairs in held.values())
+    return [title, *(f"{fmean(inside):.0%}; {median(widths):.2f}" for inside, widths in columns)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
@@ -148,6 +208,34 @@ def main() -> None:
         constants = refit(rows)
         print(*(f"    {name}: float = {getattr(constants, name):.3g}" for name in FITTED), sep="\n")
         return
+    by_model = left_out(rows, lambda row: row.load.deployment.shape.name)
+    by_card = left_out(rows, lambda row: row.load.deployment.card.name)
+    table = []
+    for title, pairs in (
+        ("Fitted to all", [(row, PRIOR) for row in rows]),
+        ("Model left out", by_model),
+        ("Card left out", by_card),
+    ):
+        table += _by_design(title, [(row, row.ratios(constants)) for row, constants in pairs])
+    fitted = {
+        "Given the lowest and the middle level": list(
+            given_two(by_model, lambda curve: curve[len(curve) // 2])
+        ),
+        "Given the lowest and the highest": list(given_two(by_model, lambda curve: curve[-1])),
+        "Given another deployment's curve": (others := list(carried(rows))),
+        "Those rows without it": [(row, PerfModel()) for row, _ in others],
+    }
+    table += [
+        _cells(title, [row.ratios(model.constants) for row, model in each]) for title, each in fitted.items()
+    ]
+    print_table(["Mean (median) error", "TPOT", "Throughput", "TTFT"], table)
+    ranged = {"Model left out": [(row, PerfModel(constants)) for row, constants in by_model]}
+    ranged |= dict(itertools.islice(fitted.items(), 2))
+    print()
+    print_table(
+        ["In the range; median high / low", "TPOT", "Throughput", "TTFT"],
+        [_coverage(*each) for each in ranged.items()],
+    )
 
 
 if __name__ == "__main__":

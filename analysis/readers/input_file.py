@@ -79,6 +79,11 @@ class InputFile:
 
     @property
     def series(self) -> list[Series]:
+        return [table for table in self.tables if table.unit]
+
+    @property
+    def tables(self) -> list[Series]:
+        """With those of times alone, which have no unit."""
         return self._tables or [series for series in [self._load_tools.series] if series]
 
     @property

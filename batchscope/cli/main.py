@@ -15,6 +15,7 @@ from batchscope.cli.calibrate import calibrate
 from batchscope.cli.compare import compare
 from batchscope.cli.generate import generate
 from batchscope.cli.init import init
+from batchscope.cli.plan import plan
 from batchscope.cli.report import report
 from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
@@ -40,7 +41,7 @@ class _Command(TyperCommand):
 
 # Plain help: rich's tables cut long flags short in an 80-column terminal.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (sweep, analyze, report, compare, tune, calibrate, serve, generate, init):
+for _command in (sweep, analyze, plan, report, compare, tune, calibrate, serve, generate, init):
     app.command(cls=_Command)(_command)
 app.command(cls=_Command, context_settings=bench.CONTEXT)(bench.bench)
 

@@ -24,6 +24,11 @@ class Tokens:
         """The length that the mean token belongs to: long ones hold more of them."""
         return fmean(value * value for value in self.values) / self.mean
 
+    @property
+    def variability(self) -> float:
+        """1 plus the squared coefficient of variation, by which queues grow."""
+        return self.weighted_mean / self.mean
+
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
@@ -35,11 +40,16 @@ class Demand:
     rate_per_s: float | None = None  # of random arrivals
     hit_rate: float = 0.0  # the share of prompt tokens that the prefix cache serves
     shared_tokens: float = 0.0  # of each prompt, that the running requests hold one copy of
+    prefixes: int = 1  # different ones of that length
 
     @property
     def new_tokens(self) -> float:
         """That the mean prompt computes."""
         return max(1.0, self.prompt.mean * (1 - self.hit_rate))
+
+    @cached_property
+    def longest_tokens(self) -> float:
+        return max(self.prompt.values) + max(self.output.values)
 
     @property
     def context_tokens(self) -> float:

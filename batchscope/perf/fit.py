@@ -21,6 +21,7 @@ _Z = 1.645  # nine in ten lie within so many deviations
 # How far the model stays from a measurement even when it is right, as deviations of logarithms.
 _NOISE, _TTFT_NOISE = 0.025, 0.25
 _MOST_DEVIATIONS = 10
+_CARRIED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ class PerfModel:
         return type(self)(
             self._moved(found.x), self.deviations, np.linalg.inv(found.jac.T @ found.jac), float(found.cost)
         )
+
+    def carried(self, share: float = _CARRIED_SHARE) -> Self:
+        """For another card or model: some of what sets a server apart is its own, and some its hardware's."""
+        constants = (prior * (own / prior) ** share for own, prior in zip(self.constants, PRIOR, strict=True))
+        return type(self)(Constants(*constants)._replace(pool_share=1.0), self.deviations)
 
     def spread(self, figures: Callable[[Constants], Sequence[float]]) -> tuple[Array, Array, Array]:
         """Each figure, and the logarithms of how far the doubt in the constants takes it down and up."""

@@ -62,7 +62,14 @@ def pool_requests(deployment: Deployment, demand: Demand, pool_share: float = 1.
     held = demand.prompt.mean + demand.output.weighted_mean if deployment.reserves else demand.context_tokens
     shared_bytes = deployment.token_bytes * min(demand.shared_tokens, _least_window(deployment))
     own_bytes = max(deployment.cache_bytes(held) - shared_bytes, 1)
-    return (pool_share * deployment.pool_bytes - shared_bytes) / own_bytes - 0.5
+    pool_bytes = pool_share * deployment.pool_bytes
+    # With more prefixes than requests, each request has its own.
+    return (
+        max(
+            (pool_bytes - demand.prefixes * shared_bytes) / own_bytes, pool_bytes / (own_bytes + shared_bytes)
+        )
+        - 0.5
+    )
 
 
 def _least_window(deployment: Deployment) -> float:
@@ -91,7 +98,7 @@ def predict(deployment: Deployment, demand: Demand, constants: Constants) -> For
             life = replica.life_under(per_ms, most - 1)
             # Sakasegawa's approximation for a queue with many servers.
             queued_share = (per_ms / most_per_ms) ** (math.sqrt(2 * (most + 1)) - 1)
-            queue_ms = queued_share / (most_per_ms - per_ms) * replica.variability / 2
+            queue_ms = queued_share / (most_per_ms - per_ms) * demand.output.variability / 2
     ttft_ms = front_ms + queue_ms + life.joining_ms + life.prefill_ms
     return Forecast(
         requests_per_s=1e3 * per_ms * replicas,
@@ -115,7 +122,7 @@ def step_of(deployment: Deployment, demand: Demand, decodes: float, prompt_token
     return Step(
         decodes=decodes,
         kv_tokens=decodes * demand.context_tokens,
-        reread_kv_tokens=max(0, decodes - 1) * demand.shared_tokens,
+        reread_kv_tokens=max(0, decodes - demand.prefixes) * demand.shared_tokens,
         prompts=prompts,
         prompt_tokens=prompt_tokens,
         prompt_kv_tokens=prompts * position,
@@ -133,7 +140,6 @@ class _Replica:
         tokens_a_step = sum(deployment.acceptance**n for n in range(1 + deployment.draft_tokens))
         self._steps = self.later_tokens / tokens_a_step
         self._rows = (1 + deployment.draft_tokens) * deployment.mixed_steps  # of the budget, for each decode
-        self.variability = demand.prompt.weighted_mean / demand.prompt.mean  # 1 + its squared variation
 
     def life_under(self, per_ms: float, most_others: float) -> Life:
         """By Little's law, a request meets as many others as arrive during its life."""
@@ -189,7 +195,7 @@ class _Replica:
                 mixed / steps,
             )
             busy = min(_BUSIEST, others * prefill_ms / (1 + ahead) / life.ms)  # the time spent on prompts
-            met = busy if self._demand.clients else self.variability / 2 * busy / (1 - busy)
+            met = busy if self._demand.clients else self._demand.prompt.variability / 2 * busy / (1 - busy)
             ahead = min(others, bunched + met)
         return life
 

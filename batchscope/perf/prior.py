@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # `python -m benchmarks.perf_model --refit` prints these.
-    weights_efficiency: float = 0.923
-    quantized_efficiency: float = 0.805
-    kv_efficiency: float = 0.765
-    matmul_efficiency: float = 0.938
-    halving_tflop_per_s: float = 8.25e03
-    expert_efficiency: float = 0.261
+    weights_efficiency: float = 0.921
+    quantized_efficiency: float = 0.807
+    kv_efficiency: float = 0.775
+    matmul_efficiency: float = 0.927
+    halving_tflop_per_s: float = 7.8e+03
+    expert_efficiency: float = 0.264
     activation_passes: float = 26.9
-    hop_ms: float = 0.00398
+    hop_ms: float = 0.00394
     layer_ms: float = 0.0506
-    expert_layer_ms: float = 0.0266
-    latent_layer_ms: float = 0.065
-    request_ms: float = 0.00931
-    launch_layer_ms: float = 0.498
-    bunching_steps: float = 1.11
-    bunching_share: float = 0.0419
+    expert_layer_ms: float = 0.0268
+    latent_layer_ms: float = 0.0652
+    request_ms: float = 0.00929
+    launch_layer_ms: float = 0.497
+    bunching_steps: float = 1.13
+    bunching_share: float = 0.0401
     # These are set by hand, from single measurements.
     attention_efficiency: float = 0.8
     prompt_kv_passes: float = 1.0

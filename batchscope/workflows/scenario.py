@@ -16,7 +16,7 @@ from batchscope.records.validation import read_yaml, validated
 from batchscope.terminal import notify
 from batchscope.workflows.shipped import find_scenario
 
-S = TypeVar("S", EngineSettings, LoadSettings)
+S = TypeVar("S", bound=msgspec.Struct)
 Flags = dict[str, Any]  # by scenario key; only those that the user gave
 LEVEL_KEYS = ("concurrency", "rate", "speedup")
 

@@ -170,7 +170,9 @@ class _Table:
             ]
             name = " ".join(filter(None, (group, rate.heading if rate and len(rates) > 1 else "")))
             unit = "requests/s" if rate is None or not _preference(rate)[0] else "tokens/s"
-            if points:
+            if points and not any(point.throughput for point in points):
+                found.append(Series(points, "", self._place, name))
+            elif points := [point for point in points if point.throughput]:
                 found.append(Series(points, unit, self._place, name))
         return found
 
@@ -187,7 +189,10 @@ class _Table:
             throughput = level / latency_s if latency_s else None  # each client has one request in flight
         elif (throughput := self._number(rate.cells[row], column=rate)) and re.search(_EACH, rate.words):
             throughput *= level
-        return Point(int(level), throughput, ttft_s, itl_s, latency_s) if throughput else None
+        is_timed = rate is None and itl_s  # with the lengths, that gives the throughput
+        return (
+            Point(int(level), throughput or 0, ttft_s, itl_s, latency_s) if throughput or is_timed else None
+        )
 
     def _seconds(self, column: _Column | None, row: int) -> float | None:
         if column is None or not (value := self._number(column.cells[row])):

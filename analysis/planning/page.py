@@ -1,0 +1,121 @@
+"""A plan as blocks, for the terminal and for a report."""
+
+from batchscope.analysis.figures.words import amount
+from batchscope.analysis.report.blocks import Block, Card, Code, Fields, Paragraph, Table, entries
+from batchscope.records.finding import Cause
+from batchscope.records.planning import Plan, PlannedLevel, PlanResult
+
+_LIMITS = {
+    Cause.KV_POOL_EXHAUSTED: "KV pool",
+    Cause.BATCH_SIZE_CAP: "batch limit",
+    Cause.TOKEN_BUDGET_CAP: "token budget",
+    Cause.COMPUTE_SATURATED: "device",
+}
+_SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
+_UNCHECKED = "has not been checked against measurements, so its figures rest on its datasheet alone"
+
+
+def title(result: PlanResult) -> str:
+    return f"{result.model} in {result.quant}, with a KV cache in {result.kv_dtype}: {result.load}"
+
+
+def opening(result: PlanResult) -> list[Block]:
+    blocks: list[Block] = [Paragraph(f"{title(result)}. Every figure is estimated.")]
+    if plan := result.deployment:
+        checked = "has been checked against measurements" if plan.checked else _UNCHECKED
+        memory = f"{plan.weights_gib:,.1f} GiB of weights on each GPU; a pool holds {plan.kv_requests:,} such requests"
+        fields = entries(("Memory", [memory]), ("Card", [f"{plan.gpu} {checked}"]))
+        return [*blocks, Card(describe(plan), fields, is_well=True), _levels(result.levels)]
+    if not result.plans:
+        return [*blocks, Card("None of these meets the SLO", [])]
+    best = result.plans[0]
+    lead = "Cheapest" if best.cost_per_hour else "Fewest GPUs"
+    return [*blocks, Card(f"{lead}: {describe(best)}", _grounds(best), is_well=True), _plans(result.plans)]
+
+
+def details(result: PlanResult) -> list[Block]:
+    plan = result.deployment or next(iter(result.plans), None)
+    commands = plan.launch.items() if plan else ()
+    rejected = [f"{each.gpu}: {each.reason}" for each in result.rejected]
+    fields = entries(("Left out", rejected), ("Fitted to", result.measured), ("Notes", result.notes))
+    return [
+        *(Code(f"Each replica, with {_SERVERS[name]}", [line]) for name, line in commands),
+        Fields(fields),
+    ]
+
+
+def describe(plan: Plan) -> str:
+    replicas = f"{plan.replicas:,} replica{'s' * (plan.replicas > 1)}"
+    return f"{plan.gpus:,} x {plan.gpu}" + f", as {replicas} of --tp {plan.tp}" * (plan.gpus > 1)
+
+
+def _grounds(plan: Plan) -> list[tuple[str, list[str]]]:
+    assert plan.level and plan.limit
+    cost = (
+        plan.cost_per_hour and f"{plan.cost_per_hour:,.2f} an hour; {_cost(plan)} for a million output tokens"
+    )
+    limit = f"at {amount(plan.most_rate or 0)} requests/s it misses the bound on {plan.bound}: the {_LIMITS[plan.limit]} binds"
+    return entries(
+        ("Cost", [cost or None]),
+        ("Mean times", [f"TTFT {_ranged(plan.level, 'ttft_ms')} ms; ITL {_ranged(plan.level, 'itl_ms')} ms"]),
+        ("Limit", [limit]),
+        (
+            "Card",
+            [f"{plan.gpu} " + ("has been checked against measurements" if plan.checked else _UNCHECKED)],
+        ),
+    )
+
+
+def _levels(levels: list[PlannedLevel]) -> Table:
+    columns = {
+        "req/s" if levels[0].rate else "clients": [f"{x.rate or x.concurrency:,.8g}" for x in levels],
+        "output tokens/s": [_ranged(x, "output_tokens_per_s") for x in levels],
+        "batch": [amount(x.effective_batch) for x in levels],
+        "mean TTFT ms": ["overloaded" if x.overloaded else _ranged(x, "ttft_ms") for x in levels],
+        "mean ITL ms": [_ranged(x, "itl_ms") for x in levels],
+        "in SLO": ["" if x.slo_share is None else f"{x.slo_share:.0%}" for x in levels],
+        "cost/M tokens": [_cost(x) for x in levels],
+        "limit": [_LIMITS.get(x.limit, "") for x in levels],
+    }
+    return _table(columns, ["In brackets are ranges that should hold the truth 9 times in 10."], "limit")
+
+
+def _plans(plans: list[Plan]) -> Table:
+    levels = [plan.level for plan in plans if plan.level]
+    columns = {
+        "GPU": [x.gpu + "*" * (not x.checked) for x in plans],
+        "tp": [str(x.tp) for x in plans],
+        "replicas": [
+            f"{x.replicas:,} ({x.least_replicas:,}-{f'{x.most_replicas:,}' if x.most_replicas else 'none'})"
+            for x in plans
+        ],
+        "GPUs": [f"{x.gpus:,}" for x in plans],
+        "cost/M tokens": [_cost(x) for x in plans],
+        "p99 TTFT ms": [amount(x.ttft_ms.p99 or 0) for x in levels],
+        "mean ITL ms": [amount(x.itl_ms.mean) if x.itl_ms.mean else "" for x in levels],
+        "most req/s": [amount(x.most_rate or 0) for x in plans],
+        "limit": [f"{_LIMITS[x.limit]} ({x.bound})" if x.limit else "" for x in plans],
+    }
+    notes = [
+        "In brackets are the replicas needed if the GPUs are as much faster or slower as they are 1 time in 10."
+    ]
+    notes += ["* This card has not been checked against measurements."] * (not all(x.checked for x in plans))
+    return _table(columns, notes, "GPU", "limit")
+
+
+def _table(columns: dict[str, list[str]], notes: list[str], *texts: str) -> Table:
+    header = [name for name, cells in columns.items() if any(cells)]
+    rows = [list(row) for row in zip(*(columns[name] for name in header), strict=True)]
+    return Table(header, rows, notes, tuple(index for index, name in enumerate(header) if name in texts))
+
+
+def _ranged(level: PlannedLevel, name: str) -> str:
+    figure = getattr(level, name)
+    if not (mean := getattr(figure, "mean", figure)):
+        return "-"
+    ends = level.ranges.get(name)
+    return f"{amount(mean)} ({f'{amount(ends.low)}-{amount(ends.high)}' if ends else 'or overloaded'})"
+
+
+def _cost(priced: Plan | PlannedLevel) -> str:
+    return amount(cost) if (cost := priced.cost_per_million_output_tokens) else ""

@@ -1,0 +1,3 @@
+"""Private: `diagnose plan`."""
+
+__all__: list[str] = []
