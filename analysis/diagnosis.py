@@ -1,6 +1,7 @@
 """Diagnose all the evidence: each server's logs and settings, a sweep's levels, and users' tables."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from msgspec import structs
@@ -8,6 +9,7 @@ from msgspec import structs
 from batchscope.analysis import ceilings, changes
 from batchscope.analysis.clocks import FIRST_DATED_S, line_up
 from batchscope.analysis.curve import Series, highest
+from batchscope.analysis.gain.logged import Logged
 from batchscope.analysis.gain.observed import Observed
 from batchscope.analysis.gain.predict import Pricer
 from batchscope.analysis.judge import rule_out
@@ -42,16 +44,23 @@ class Evidence:
     hints: Hints = field(default_factory=Hints)
     prefix_tokens: int = 0  # that the levels' prompts share
 
-    def pricer(self, period: Period | None, level: Level | None = None) -> Pricer:
-        """A level stands for a period in which nothing was seen."""
+    def pricer(
+        self, period: Period | None, level: Level | None = None, logged: Sequence[Period] = ()
+    ) -> Pricer:
+        """A level stands for a period in which nothing was seen, and a server's log for its lone scrape."""
+        evictions_each = Logged(period).evictions_each if period else 0.0
         if period and (period.level or not period.samples) and self.levels:
             level = period.level or highest(self.levels)
+        elif period and period.server.log.is_scraped and len(period.samples) == 1:
+            same = [each for each in logged if each.server.log.server is period.server.log.server]
+            period = same[0] if len(same) == 1 else period
         is_cached = not period or period.settings.prefix_cache is not False
         observed = Observed(
             period=period,
             level=level,
             levels=self.levels,
             table=self.tables[0] if len(self.tables) == 1 else None,
+            evictions_each=evictions_each,
             shared_tokens=self.prefix_tokens * is_cached,
         )
         return Pricer(observed, self.hints)
@@ -85,7 +94,11 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         return [undelivered, *(f for f in others if f.cause not in NO_FAULT)]
     levels, tables = evidence.levels, evidence.tables
     series = Series.of(levels) if levels else tables[0] if len(tables) == 1 else None
-    reports = [_report(found, evidence) for found in _judge_servers(evidence, series)]
+    judged = _judge_servers(evidence, series)
+    logged = [
+        period for found in judged if (period := found[0].period).samples and not period.server.log.is_scraped
+    ]
+    reports = [_report(found, evidence, logged) for found in judged]
     # An idle scrape, or lines with no queue in them, add nothing to a source that can tell.
     reports = [r for r in reports if not r.is_blank] or sorted(reports, key=lambda r: not r.is_loaded)
     reports.sort(key=lambda report: _RANK.get(report.findings[0].cause, int(not report.is_loaded)))
@@ -209,12 +222,12 @@ def _logged_during(logs: list[ServerLog], level: Level) -> bool:
     )
 
 
-def _report(found: list[Episode], evidence: Evidence) -> _Report:
+def _report(found: list[Episode], evidence: Evidence, logged: list[Period]) -> _Report:
     findings: list[Finding] = []
     for episode in found:
         verdicts = episode.verdicts if episode is found[0] else episode.verdicts[:1]
         ruled_out = rule_out(episode.period, episode.verdicts)
-        pricer = evidence.pricer(episode.period)
+        pricer = evidence.pricer(episode.period, logged=logged)
         for number, verdict in enumerate(verdicts, 1):
             finding = _place(verdict, episode.period, ruled_out if verdict is verdicts[0] else [])
             leads = verdict is verdicts[0]

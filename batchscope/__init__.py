@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from batchscope.errors import BatchscopeError, InputError, ServerError
 
 if TYPE_CHECKING:
-    from batchscope.api import Comparison, Finding, Run, analyze, compare, load, sweep, tune
+    from batchscope.api import Comparison, Finding, Plan, Run, analyze, compare, load, plan, sweep, tune
 else:
 
     def __getattr__(name: str) -> object:
@@ -30,12 +30,14 @@ __all__ = [
     "Comparison",
     "Finding",
     "InputError",
+    "Plan",
     "Run",
     "ServerError",
     "__version__",
     "analyze",
     "compare",
     "load",
+    "plan",
     "sweep",
     "tune",
 ]

@@ -25,7 +25,7 @@ from batchscope.perf.cards import find_card
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import Deployment, usual_kv_precision
 from batchscope.perf.fit import Array, MeasuredLoad, PerfModel
-from batchscope.perf.models import find_shape
+from batchscope.perf.models import find_shape, nearest_name
 from batchscope.perf.predict import predict
 from batchscope.perf.prior import PRIOR, Constants
 from batchscope.records.choices import Precision
@@ -38,7 +38,6 @@ _FIGURES = {"tpot_ms": 0.08, "output_tokens_per_s": 0.08, "ttft_ms": 0.25}  # wi
 _FIRST_GUESS = [0.8, 0.9, 0.9, 0.7, 10_000, 0.3, 10, 0.008, 0.04, 0.02, 0.03, 0.008, 0.55, 1, 0.05]
 _OFFLINE_CLIENTS = 4096
 _LENGTH_SHARES = {"inferencex": 0.9}  # its lengths are drawn from 80 to 100% of those stated
-_RECORDED_MODELS = {"llama-8b": "llama-3.1-8b"}
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def recorded_rows() -> Iterator[Row]:
         if "--rate" in load or "--speculative-config" in flags:
             continue
         usual = Deployment(
-            shape=find_shape(_RECORDED_MODELS.get(case.setup.model, case.setup.model)), card=find_card("h100")
+            shape=find_shape(nearest_name(case.setup.model or "") or ""), card=find_card("h100")
         )
         deployment = replace(
             usual,
@@ -210,7 +209,7 @@ def main() -> None:
         return
     by_model = left_out(rows, lambda row: row.load.deployment.shape.name)
     by_card = left_out(rows, lambda row: row.load.deployment.card.name)
-    table = []
+    table: list[list[str]] = []
     for title, pairs in (
         ("Fitted to all", [(row, PRIOR) for row in rows]),
         ("Model left out", by_model),

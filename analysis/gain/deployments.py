@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -131,7 +132,7 @@ def fixed(before: Deployment, period: Period | None, verdict: Verdict) -> Deploy
     return _with_larger_pool(before, period, verdict) if cause in ceilings.OF_THE_POOL else before
 
 
-def other_limits(period: Period, verdicts: list[Verdict]) -> list[tuple[int, str]]:
+def other_limits(period: Period, verdicts: Sequence[Verdict]) -> list[tuple[int, str]]:
     """The limits on the batch that the model does not know, and that these fixes leave."""
     lifted = {verdict.cause for verdict in verdicts}
     return [

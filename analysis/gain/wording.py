@@ -91,7 +91,7 @@ def assumptions(
     said.append(_describe_basis(observed, hints))
     wanted = demand.clients or math.inf
     if period and after.max_batch_size < wanted < math.inf:
-        knobs = dict(deployments.other_limits(period, list(verdicts)))
+        knobs = dict(deployments.other_limits(period, verdicts))
         knob = knobs.get(int(after.max_batch_size), period.dialect.max_batch_size.name)
         if knobs or after.max_batch_size == period.settings.max_batch_size:
             said.append(f"{knob} stays, and lets {after.max_batch_size:,.0f} run")
@@ -103,9 +103,10 @@ def assumptions(
 
 
 def _describe_basis(observed: Observed, hints: Hints) -> str:
-    named = " on ".join(filter(None, [hints.shape and hints.shape.name, hints.card and hints.card.name]))
+    subject = (hints.shape.name if hints.shape else "a usual model") + (
+        f" on {hints.card.name}" if hints.card else ""
+    )
     unknown = " and ".join(["--model"] * (not hints.shape) + ["--gpu"] * (not hints.card))
-    subject = named if hints.shape else f"a usual model {f'on {named}' if named else ''}".strip()
     fitted = ", fitted to this server's speed" if observed.tokens_per_s else ", as nothing here is timed"
     return f"steps grow as those of {subject} do{fitted}" + f"; {unknown} would narrow the range" * bool(
         unknown

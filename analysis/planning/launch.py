@@ -2,14 +2,16 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 
+from batchscope.analysis.rules.base import power_of_two_from
 from batchscope.perf.deployment import Deployment
 from batchscope.records.choices import Precision
 
 _ROUNDED_TO = 1024
 
 
-def launch_commands(deployment: Deployment, longest_tokens: float) -> dict[str, str]:
+def launch_commands(deployment: Deployment, longest_tokens: float, held_requests: int) -> dict[str, str]:
     shape, tp = deployment.shape, deployment.tp
     model = shape.name.removesuffix("config.json").rstrip("/") or "."
     is_online_fp8 = deployment.precision is Precision.FP8 and shape.precision is Precision.BF16
@@ -19,7 +21,9 @@ def launch_commands(deployment: Deployment, longest_tokens: float) -> dict[str, 
         model = shlex.quote(f"./{model}" if model.startswith("-") else model)
     is_fp8_cache, has_experts = deployment.kv_precision is Precision.FP8, deployment.expert_parallel
     both = {"--quantization": is_online_fp8 and "fp8", "--kv-cache-dtype": is_fp8_cache and "fp8_e4m3"}
-    longest, batch = _longest_tokens(deployment, longest_tokens), int(deployment.max_batch_size)
+    longest = _longest_tokens(deployment, longest_tokens)
+    # A server sets memory aside for each place in the batch, so there are few more than the pool can fill.
+    batch = min(int(deployment.max_batch_size), 2 * power_of_two_from(held_requests))
     ranks = tp if deployment.dp_attention else 1
     vllm = both | {
         "--data-parallel-size" if deployment.dp_attention else "--tensor-parallel-size": tp > 1 and tp,
@@ -57,7 +61,7 @@ def _longest_tokens(deployment: Deployment, needed: float) -> int | None:
     )
 
 
-def _spelled(program: str, flags: dict[str, object]) -> str:
+def _spelled(program: str, flags: Mapping[str, object]) -> str:
     return " ".join(
         [program, *(name if value is True else f"{name} {value}" for name, value in flags.items() if value)]
     )

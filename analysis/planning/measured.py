@@ -42,11 +42,11 @@ def of_table(table: Series, deployment: Deployment, demand: Demand) -> Iterator[
         )
 
 
-def of_log(period: Period, deployment: Deployment, stated: Lengths | None) -> list[Measurement]:
+def of_log(period: Period, deployment: Deployment, lengths: Lengths) -> list[Measurement]:
     observed = Observed(period=period, level=None)
     if not observed.tokens_per_s:
         return []
-    demand = observed.demand(stated or observed.lengths)
+    demand = observed.demand(lengths)
     deployment = deployments.with_seen_pool(deployment, period, demand)
     return [observed.as_it_ran(deployment, demand), *observed.others(deployment, demand)]
 

@@ -1,7 +1,7 @@
 """A plan as blocks, for the terminal and for a report."""
 
 from batchscope.analysis.figures.words import amount
-from batchscope.analysis.report.blocks import Block, Card, Code, Fields, Paragraph, Table, entries
+from batchscope.analysis.report.blocks import Block, Card, Code, Entries, Fields, Paragraph, Table, entries
 from batchscope.records.finding import Cause
 from batchscope.records.planning import Plan, PlannedLevel, PlanResult
 
@@ -12,7 +12,6 @@ _LIMITS = {
     Cause.COMPUTE_SATURATED: "device",
 }
 _SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
-_UNCHECKED = "has not been checked against measurements, so its figures rest on its datasheet alone"
 
 
 def title(result: PlanResult) -> str:
@@ -22,9 +21,10 @@ def title(result: PlanResult) -> str:
 def opening(result: PlanResult) -> list[Block]:
     blocks: list[Block] = [Paragraph(f"{title(result)}. Every figure is estimated.")]
     if plan := result.deployment:
-        checked = "has been checked against measurements" if plan.checked else _UNCHECKED
-        memory = f"{plan.weights_gib:,.1f} GiB of weights on each GPU; a pool holds {plan.kv_requests:,} such requests"
-        fields = entries(("Memory", [memory]), ("Card", [f"{plan.gpu} {checked}"]))
+        memory = (
+            f"{plan.weights_gib:,.1f} GiB of weights on each GPU; a pool for {plan.kv_requests:,} requests"
+        )
+        fields = entries(("Memory", [memory]), ("Card", [_describe_card(plan)]))
         return [*blocks, Card(describe(plan), fields, is_well=True), _levels(result.levels)]
     if not result.plans:
         return [*blocks, Card("None of these meets the SLO", [])]
@@ -49,20 +49,22 @@ def describe(plan: Plan) -> str:
     return f"{plan.gpus:,} x {plan.gpu}" + f", as {replicas} of --tp {plan.tp}" * (plan.gpus > 1)
 
 
-def _grounds(plan: Plan) -> list[tuple[str, list[str]]]:
+def _describe_card(plan: Plan) -> str:
+    if plan.checked:
+        return f"{plan.gpu} has been checked against measurements"
+    return f"{plan.gpu} has not been checked against measurements, so its figures rest on its datasheet"
+
+
+def _grounds(plan: Plan) -> Entries:
     assert plan.level and plan.limit
-    cost = (
-        plan.cost_per_hour and f"{plan.cost_per_hour:,.2f} an hour; {_cost(plan)} for a million output tokens"
-    )
-    limit = f"at {amount(plan.most_rate or 0)} requests/s it misses the bound on {plan.bound}: the {_LIMITS[plan.limit]} binds"
+    cost = f"{plan.cost_per_hour or 0:,.2f} an hour; {_cost(plan)} for a million output tokens"
+    times = f"TTFT {_ranged(plan.level, 'ttft_ms')} ms; ITL {_ranged(plan.level, 'itl_ms')} ms"
+    misses = f"above {amount(plan.most_rate or 0)} requests/s it misses the bound on {plan.bound}"
     return entries(
-        ("Cost", [cost or None]),
-        ("Mean times", [f"TTFT {_ranged(plan.level, 'ttft_ms')} ms; ITL {_ranged(plan.level, 'itl_ms')} ms"]),
-        ("Limit", [limit]),
-        (
-            "Card",
-            [f"{plan.gpu} " + ("has been checked against measurements" if plan.checked else _UNCHECKED)],
-        ),
+        ("Cost", [cost] if plan.cost_per_hour else []),
+        ("Mean times", [times]),
+        ("Limit", [f"{misses}: the {_LIMITS[plan.limit]} binds"]),
+        ("Card", [_describe_card(plan)]),
     )
 
 
@@ -85,10 +87,7 @@ def _plans(plans: list[Plan]) -> Table:
     columns = {
         "GPU": [x.gpu + "*" * (not x.checked) for x in plans],
         "tp": [str(x.tp) for x in plans],
-        "replicas": [
-            f"{x.replicas:,} ({x.least_replicas:,}-{f'{x.most_replicas:,}' if x.most_replicas else 'none'})"
-            for x in plans
-        ],
+        "replicas": [f"{x.replicas:,} ({x.least_replicas}-{x.most_replicas or 'any'})" for x in plans],
         "GPUs": [f"{x.gpus:,}" for x in plans],
         "cost/M tokens": [_cost(x) for x in plans],
         "p99 TTFT ms": [amount(x.ttft_ms.p99 or 0) for x in levels],
@@ -96,9 +95,7 @@ def _plans(plans: list[Plan]) -> Table:
         "most req/s": [amount(x.most_rate or 0) for x in plans],
         "limit": [f"{_LIMITS[x.limit]} ({x.bound})" if x.limit else "" for x in plans],
     }
-    notes = [
-        "In brackets are the replicas needed if the GPUs are as much faster or slower as they are 1 time in 10."
-    ]
+    notes = ["In brackets are ranges that should hold the replicas truly needed 9 times in 10."]
     notes += ["* This card has not been checked against measurements."] * (not all(x.checked for x in plans))
     return _table(columns, notes, "GPU", "limit")
 

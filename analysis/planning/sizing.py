@@ -27,7 +27,7 @@ _RANGED = {
     "latency_ms": "latency_ms",
 }
 # What the doubt in the constants leaves out, as logarithms: for each of those figures, and then for any.
-_NOISE = np.array([0.07, 0.6, 0.07, 0.07])
+_NOISE = np.array([0.07, 0.5, 0.07, 0.07])
 _EXPERTS_NOISE, _UNCHECKED_NOISE = 0.2, 0.25
 _BLIND_SLOWDOWN = 0.2  # about what the constants' doubt comes to
 
@@ -64,7 +64,9 @@ class Planner:
             prefix_hit_rate=round(demand.hit_rate, 4),
             overloaded=forecast.is_overloaded,
             limit=capacity.binding_limit(deployment, demand, constants),
-            slo_share=self.slo and capacity.share_within(deployment, demand, constants, self.slo)["all"],
+            slo_share=capacity.share_within(deployment, demand, constants, self.slo)["all"]
+            if self.slo
+            else None,
             cost_per_million_output_tokens=self._cost(forecast.output_tokens_per_s),
             ranges={name: each for name, each in self.ranges(demand).items() if has_gaps or name != "itl_ms"},
         )
@@ -88,6 +90,7 @@ class Planner:
 
     def plan(self) -> Plan:
         deployment, demand = self.deployment, self.demand
+        held = max(1, round(pool_requests(deployment, demand, self.model.constants.pool_share)))
         return Plan(
             gpu=deployment.card.name,
             checked=deployment.card.checked,
@@ -99,8 +102,8 @@ class Planner:
             kv_bytes_per_request=round(
                 deployment.tp * deployment.cache_bytes(demand.prompt.mean + demand.output.mean)
             ),
-            kv_requests=max(1, round(pool_requests(deployment, demand, self.model.constants.pool_share))),
-            launch=launch_commands(deployment, demand.longest_tokens),
+            kv_requests=held,
+            launch=launch_commands(deployment, demand.longest_tokens, held),
         )
 
     def sized(self, rate_per_s: float, headroom: float) -> Plan | str:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _CELL_TIMEOUT_S = 1800
 
 
 def to_notebook(
-    subject: Subject, charts: page.Charts, paths: list[str], clients: int | None, folder: Path
+    subject: Subject, charts: page.Charts, paths: list[str], keywords: Mapping[str, object], folder: Path
 ) -> str:
     """`paths` are relative to `folder`, where the notebook will be."""
     try:
@@ -35,7 +36,7 @@ def to_notebook(
     v4: Any = nbformat.v4
     cells = [
         v4.new_code_cell(text) if is_code else v4.new_markdown_cell(text)
-        for is_code, text in _cells(subject, charts, paths, clients)
+        for is_code, text in _cells(subject, charts, paths, keywords)
     ]
     spec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     notebook = v4.new_notebook(cells=cells, metadata={"kernelspec": spec})
@@ -53,13 +54,13 @@ def to_notebook(
 
 
 def _cells(
-    subject: Subject, charts: page.Charts, paths: list[str], clients: int | None
+    subject: Subject, charts: page.Charts, paths: list[str], keywords: Mapping[str, object]
 ) -> list[tuple[bool, str]]:
     def prose(blocks: list[Block]) -> list[tuple[bool, str]]:
         return [(False, to_fragment(blocks))] if blocks else []
 
     # ascii() makes a literal of any name, with no line break for a magic to follow.
-    arguments = [*map(ascii, paths), *([f"concurrency={clients}"] if clients else [])]
+    arguments = [*map(ascii, paths), *(f"{name}={value!a}" for name, value in keywords.items() if value)]
     cells = [
         (False, to_markdown(Page(page.title(subject), opening(subject)), None).rstrip()),
         (True, f"import batchscope\n\nrun = batchscope.analyze({', '.join(arguments)})"),

@@ -3,6 +3,7 @@
 from batchscope.api.comparison import Comparison, compare
 from batchscope.api.finding import Finding
 from batchscope.api.functions import analyze, load, sweep, tune
+from batchscope.api.planning import Plan, plan
 from batchscope.api.run import Run
 
-__all__ = ["Comparison", "Finding", "Run", "analyze", "compare", "load", "sweep", "tune"]
+__all__ = ["Comparison", "Finding", "Plan", "Run", "analyze", "compare", "load", "plan", "sweep", "tune"]

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from batchscope.analysis.readers.input_file import parse_lines
 from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name, checked
 from batchscope.api.run import Run
 from batchscope.errors import InputError, as_our_errors
 from batchscope.loadgen.address import shown_name
+from batchscope.perf.hints import Hints
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import KNOBS, TuneFolder, Value
 from batchscope.workflows.report import Sources
@@ -68,22 +69,32 @@ def tune(
 
 @as_our_errors()
 def analyze(
-    *paths: PathLike, text: str | None = None, concurrency: int | None = None, api_key_env: str | None = None
+    *paths: PathLike,
+    text: str | None = None,
+    concurrency: int | None = None,
+    api_key_env: str | None = None,
+    model: PathLike | None = None,
+    gpu: PathLike | None = None,
+    tp: int | None = None,
+    quant: str | None = None,
 ) -> Run:
     """Diagnose logs, metrics, configs, tables, load tools' results and folders, as `diagnose analyze` does.
 
     `text` is pasted lines. `concurrency` is how many clients the load meant to run. `api_key_env` names
-    the variable with a metrics URL's key.
+    the variable with a metrics URL's key. `model`, `gpu`, `tp` and `quant` narrow the range of a gain.
     """
     text, concurrency = checked("text", text, str | None), checked("concurrency", concurrency, int | None)
     if concurrency is not None and concurrency < 1:
         raise InputError(f"concurrency must be 1 or more, not {concurrency!r}.")
     names = list(map(as_name, paths))
     pasted = None if text is None else parse_lines(text.splitlines(), "pasted text")
-    subject = read_subject(names, concurrency, pasted, checked("api_key_env", api_key_env, str | None))
+    told: dict[str, Any] = {"model": model, "gpu": gpu, "quant": quant}
+    told = {name: checked(name, value, str | None) for name, value in told.items()}
+    told["tp"], key_variable = checked("tp", tp, int | None), checked("api_key_env", api_key_env, str | None)
+    subject = read_subject(names, concurrency, pasted, key_variable, Hints.parse(**told))
     # The working folder may change before a report is asked for.
     kept = [str(Path(name).absolute()) if os.path.lexists(name) else name for name in names]
-    return Run(subject, Sources([] if pasted else kept, concurrency))
+    return Run(subject, Sources([] if pasted else kept, {"concurrency": concurrency, **told}))
 
 
 @as_our_errors()

@@ -91,12 +91,17 @@ class TuneOptions(_Shared, total=False):
     policy: str | Iterable[str]
 
 
-def as_flags(options: Mapping[str, object], known: Iterable[str]) -> tuple[Flags, Flags]:
-    """The load's, and the engine's. None is as if the keyword were left out."""
+def known_options(options: Mapping[str, object], known: Iterable[str]) -> Flags:
+    """None is as if the keyword were left out."""
     known = sorted(known)
     if unknown := next((name for name in options if name not in known), None):
         raise InputError(f"Unknown keyword {unknown}. {suggest_name(unknown, known)}")
-    given = {name: _plain(value) for name, value in options.items() if value is not None}
+    return {name: _plain(value) for name, value in options.items() if value is not None}
+
+
+def as_flags(options: Mapping[str, object], known: Iterable[str]) -> tuple[Flags, Flags]:
+    """The load's, and the engine's."""
+    given = known_options(options, known)
     if isinstance(header := given.get("header"), dict | str):
         given["header"] = [header] if isinstance(header, str) else [f"{k}: {v}" for k, v in header.items()]
     return {k: v for k, v in given.items() if k in _LOAD_KEYS}, {

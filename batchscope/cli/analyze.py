@@ -3,11 +3,11 @@
 import difflib
 import sys
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import Json, KeyVariable, option
+from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, option, takes_flags
 from batchscope.errors import GATE_FAILED, InputError
 from batchscope.records.finding import Cause, Finding
 from batchscope.terminal import notify
@@ -16,6 +16,7 @@ _INTERVAL_S = 2.0
 _LONGEST_S = 1e9
 
 
+@takes_flags("hint_flags", HINT_FLAGS)
 def analyze(
     paths: Annotated[
         list[str],
@@ -27,6 +28,8 @@ def analyze(
         int | None,
         typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
     ] = None,
+    *,
+    hint_flags: dict[str, Any],
     fail_on: Annotated[
         list[str] | None, option("Exit 1 if any finding has one of these causes.", None, "CAUSE,...")
     ] = None,
@@ -52,8 +55,9 @@ def analyze(
             raise InputError(f"{name} must be a number of seconds above 0, not {seconds:g}.")
 
     from batchscope.cli.output import print_finding, print_json, print_line_counts, print_text
+    from batchscope.perf.hints import Hints
 
-    ended_by = None
+    hints, ended_by = Hints.parse(**hint_flags), None
     if follow:
         from batchscope.workflows import follow as watcher
 
@@ -61,13 +65,15 @@ def analyze(
             print_finding(finding, f"{datetime.now():%H:%M:%S} ", sys.stderr if as_json else sys.stdout)
 
         outcome = watcher.follow(
-            paths, watcher.Watch(interval or _INTERVAL_S, duration, concurrency, gate, api_key_env), report
+            paths,
+            watcher.Watch(interval or _INTERVAL_S, duration, concurrency, gate, api_key_env, hints),
+            report,
         )
         analysis, ended_by = outcome.analysis, outcome.ended_by
     else:
         from batchscope.workflows import analyze as workflow
 
-        analysis = workflow.analyze(paths, concurrency, api_key_env)
+        analysis = workflow.analyze(paths, concurrency, api_key_env, hints)
     print_line_counts(analysis)
     if as_json:
         inputs = [

@@ -55,6 +55,16 @@ ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "stall_after": (int, option("Fault: hang after this many steps.", "0, off")),
 }
 
+HINT_FLAGS: dict[str, tuple[Any, Any]] = {
+    "model": (str, option("The model served: a name, a hub id, a folder or a config.json.", "as logged")),
+    "gpu": (
+        str,
+        option("Its card: h100, a100, l40s..., or a .yaml file. These narrow a gain's range.", None),
+    ),
+    "tp": (int, option("The GPUs of one replica.", "as logged")),
+    "quant": (str, option("The weights' precision: bf16, fp8, mxfp4, nvfp4 or int4.", "as logged")),
+}
+
 # Those that choose a model and how it runs, as against its limits.
 MODEL_KEYS = (
     "device",

@@ -89,7 +89,7 @@ def plan(
     settings, load = workflow.settle_plan(scenario, flags, load_flags)
     result = workflow.plan(settings, load)
     if to:
-        workflow.write(result, to, list(settings.measured))
+        workflow.write(result, to, settings.measured)
     if as_json:
         print(json.dumps(msgspec.to_builtins(result), indent=2))
     elif not to or to.path:

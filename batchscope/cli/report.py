@@ -2,16 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import Json, KeyVariable, Replace, option
+from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, Replace, option, takes_flags
 from batchscope.errors import InputError
 from batchscope.records.choices import ReportFormat
 from batchscope.terminal import notify
 
 
+@takes_flags("hint_flags", HINT_FLAGS)
 def report(
     paths: Annotated[
         list[str],
@@ -34,6 +35,8 @@ def report(
         int | None,
         typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
     ] = None,
+    *,
+    hint_flags: dict[str, Any],
     replace: Replace = False,
     api_key_env: KeyVariable = None,
     as_json: Json = False,
@@ -44,6 +47,7 @@ def report(
     """
     import msgspec
 
+    from batchscope.perf.hints import Hints
     from batchscope.workflows import report as workflow
     from batchscope.workflows.destination import SUFFIXES, Destination
     from batchscope.workflows.subjects import read_subject
@@ -53,9 +57,9 @@ def report(
     to = Destination.choose(out, usual if table and str(out) == "-" else form, replace=replace)
     if as_json and to.path is None:
         raise InputError("--json and --out - would both write to stdout.")
-    sources = workflow.Sources(paths, concurrency)
+    sources = workflow.Sources(paths, {"concurrency": concurrency, **hint_flags})
     workflow.check(sources, to, table)
-    subject = read_subject(paths, concurrency, key_variable=api_key_env)
+    subject = read_subject(paths, concurrency, key_variable=api_key_env, hints=Hints.parse(**hint_flags))
     figures = workflow.write(subject, sources, to, table)
     if as_json:
         result = {

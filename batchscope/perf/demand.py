@@ -41,11 +41,12 @@ class Demand:
     hit_rate: float = 0.0  # the share of prompt tokens that the prefix cache serves
     shared_tokens: float = 0.0  # of each prompt, that the running requests hold one copy of
     prefixes: int = 1  # different ones of that length
+    evictions_each: float = 0.0  # the youngest go, so each costs about a prompt
 
     @property
     def new_tokens(self) -> float:
         """That the mean prompt computes."""
-        return max(1.0, self.prompt.mean * (1 - self.hit_rate))
+        return max(1.0, self.prompt.mean * (1 - self.hit_rate) * (1 + self.evictions_each))
 
     @cached_property
     def longest_tokens(self) -> float:

@@ -32,7 +32,7 @@ class Deployment:
     kv_precision: Precision = Precision.BF16
     value_bytes: int = 2  # of whatever is not quantized
     tp: int = 1
-    expert_parallel: bool = False  # each GPU has whole experts
+    expert_parallel: bool = False  # whole experts on each GPU, which measured as fast as split ones
     dp_attention: bool = False  # each GPU has the dense weights, and its own requests' cache
     replicas: int = 1
     # Of each replica.

@@ -119,4 +119,4 @@ class PerfModel:
 
 def _softened(errors: Array) -> Array:
     """Their squares grow as the errors' up to two deviations, and then in proportion."""
-    return errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2 / 4)))
+    return np.asarray(errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2 / 4))))

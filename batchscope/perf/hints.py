@@ -21,7 +21,9 @@ class Hints:
     precision: Precision | None = None
 
     @classmethod
-    def parse(cls, model: str | None, gpu: str | None, tp: int | None, quant: str | None) -> Self:
+    def parse(
+        cls, model: str | None = None, gpu: str | None = None, tp: int | None = None, quant: str | None = None
+    ) -> Self:
         card, precision = find_card(gpu) if gpu else None, parse_precision(quant, "--quant")
         if tp is not None:
             check_tp(tp)

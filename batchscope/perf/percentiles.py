@@ -70,7 +70,7 @@ def _waits(mean_ms: float, share: float, draws: Array) -> Array:
 
 
 def _drawn(lengths: Tokens, draws: Array) -> Array:
-    return np.array(lengths.values, dtype=float)[(draws * len(lengths.values)).astype(int)]
+    return np.asarray(np.take(lengths.values, (draws * len(lengths.values)).astype(int)), dtype=float)
 
 
 @functools.cache

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # `python -m benchmarks.perf_model --refit` prints these.
-    weights_efficiency: float = 0.921
-    quantized_efficiency: float = 0.807
+    weights_efficiency: float = 0.918
+    quantized_efficiency: float = 0.804
     kv_efficiency: float = 0.775
-    matmul_efficiency: float = 0.927
-    halving_tflop_per_s: float = 7.8e+03
-    expert_efficiency: float = 0.264
-    activation_passes: float = 26.9
-    hop_ms: float = 0.00394
-    layer_ms: float = 0.0506
-    expert_layer_ms: float = 0.0268
-    latent_layer_ms: float = 0.0652
-    request_ms: float = 0.00929
+    matmul_efficiency: float = 0.926
+    halving_tflop_per_s: float = 7.8e03
+    expert_efficiency: float = 0.265
+    activation_passes: float = 26.7
+    hop_ms: float = 0.0041
+    layer_ms: float = 0.0496
+    expert_layer_ms: float = 0.0277
+    latent_layer_ms: float = 0.0637
+    request_ms: float = 0.00934
     launch_layer_ms: float = 0.497
     bunching_steps: float = 1.13
     bunching_share: float = 0.0401

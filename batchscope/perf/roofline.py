@@ -142,12 +142,9 @@ class Roofline:
 
     def _experts(self, tokens: float) -> tuple[float, float]:
         """A step reads only the experts that its tokens choose."""
-        deployment, experts = self._deployment, self._deployment.shape.experts
+        experts = self._deployment.shape.experts
         assert experts
         touched = 1 - (1 - experts.active / experts.count) ** tokens
-        if deployment.expert_parallel:  # all wait for the GPU that was chosen most
-            variance = touched * (1 - touched) * deployment.tp / experts.count
-            touched = min(1.0, touched + math.sqrt(variance * math.log(deployment.tp)))
         return self._experts_ms * touched, self._expert_row_ms * tokens
 
 

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import structs
 
 from batchscope.analysis.diagnosis import Evidence, diagnose
 from batchscope.errors import BatchscopeError, ServerError
+from batchscope.perf.hints import Hints
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.server_log import ServerLog
 from batchscope.terminal import notify
@@ -26,6 +27,7 @@ class Watch:
     clients: int | None
     stop_on: Collection[Cause]
     key_variable: str | None
+    hints: Hints = field(default_factory=Hints)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Outcome:
 
 def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], None]) -> Outcome:
     """The diagnosis of all that was read or, if a cause in `stop_on` ended the watch, of that moment."""
-    inputs = Inputs.gather(names)
+    inputs = Inputs.gather(names, hints=watch.hints)
     urls = (MetricsUrl(url, watch.key_variable) for url in inputs.urls)
     sources: list[LiveSource] = [*map(follow_path, inputs.paths), *urls]
     files = [source.file for source in sources]
@@ -49,7 +51,7 @@ def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], No
         while True:
             logs = _present([log for file in files for log in file.logs])
             tables = [table for file in files for table in file.series]
-            findings = diagnose(Evidence(logs, tables=tables, clients=watch.clients))
+            findings = diagnose(Evidence(logs, tables=tables, clients=watch.clients, hints=watch.hints))
             if findings and (findings[0].cause, findings[0].knob) != shown:
                 shown = findings[0].cause, findings[0].knob
                 on_change(findings[0])

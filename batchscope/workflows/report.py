@@ -1,8 +1,8 @@
 """Write a run as a page, a notebook, a table or a trace."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from batchscope.analysis.report import rows
@@ -19,7 +19,7 @@ class Sources:
     """What a subject was read from, for a notebook to read again."""
 
     names: Sequence[str | Path]
-    clients: int | None = None
+    keywords: Mapping[str, object] = field(default_factory=dict)  # of `analyze`
 
     @property
     def are_files(self) -> bool:
@@ -58,7 +58,7 @@ def write(subject: Subject, sources: Sources, to: Destination, table: str | None
         with to.open() as stream:
             folder = (to.path.parent if to.path else Path()).resolve()
             paths = [os.path.relpath(Path(name).resolve(), folder) for name in sources.names]
-            stream.write(notebook.to_notebook(subject, charts, paths, sources.clients, folder))
+            stream.write(notebook.to_notebook(subject, charts, paths, sources.keywords, folder))
     else:
         to.write_page(page.report_page(subject, charts))
     return [name for name, some in charts.items() if some]

@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import fmean, median
 
 from batchscope.perf.hints import Hints
+from batchscope.perf.models import nearest_name
 from batchscope.records.finding import Range
 from benchmarks.commands import print_table
 from benchmarks.real_servers.recording import EVIDENCE, RECORDINGS, Store
 from benchmarks.real_servers.score import answers
 
 _CLOSE = 0.15
-_MODELS = {"llama-8b": "llama-3.1-8b"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def pairs(store: Store, gpu: str | None) -> Iterator[Pair]:
     for name in store.names():
         recording = store.read(name)
         model, before = recording.case.setup.model, recording.figures
-        hints = Hints.parse(_MODELS.get(model, model), gpu, None, None) if gpu else None
+        hints = Hints.parse(nearest_name(model or ""), gpu) if gpu else None
         for each in () if recording.case.is_healthy else answers(store, name, hints):
             gain, after = each.finding and each.finding.predicted_gain, each.attempt and each.attempt.figures
             if each.is_right and each.helps and each.gain and gain and gain.throughput_ratio and after:

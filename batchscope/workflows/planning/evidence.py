@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
+
+from msgspec import structs
 
 from batchscope.analysis.curve import Series
 from batchscope.analysis.figures.words import amount
@@ -14,50 +17,114 @@ from batchscope.analysis.planning import measured
 from batchscope.analysis.server import Server
 from batchscope.analysis.timeline import episodes
 from batchscope.errors import InputError
+from batchscope.perf.cards import Card
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.fit import MeasuredLoad, Measurement, PerfModel
+from batchscope.perf.hints import Hints
 from batchscope.perf.predict import predict
+from batchscope.perf.prior import PRIOR
 from batchscope.records.load import Level
 from batchscope.records.planning import PlanSettings
 from batchscope.records.settings import LoadSettings
 from batchscope.workflows.analyze import Inputs, imported_curves
+from batchscope.workflows.planning import choices
 
 _FAR_OFF = 2.0
+_MOST_LOADS = 64
+_UNITS = {"output_tokens_per_s": "tokens/s", "ttft_ms": "ms TTFT", "tpot_ms": "ms ITL"}
 
 
 @dataclass(frozen=True)
 class Fit:
     deployment: Deployment  # that was measured
+    measurements: list[Measurement]
     model: PerfModel
     kv_tokens: float | None  # of a pool that explains a queue which nothing stated does
-    report: list[str]
+    is_simulated: bool
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(shape=self.deployment.shape, tp=self.deployment.tp, precision=self.deployment.precision)
+
+    @property
+    def report(self) -> list[str]:
+        source = "simulated figures" if self.is_simulated else "measurements"
+        return [
+            f"{source} of {choices.describe(self.deployment)}; the --measured-... flags correct that",
+            *self._lines(),
+        ]
+
+    def applied_to(self, deployment: Deployment, notes: list[str]) -> tuple[Deployment, PerfModel]:
+        if _hardware(deployment) != _hardware(self.deployment):
+            notes.append(
+                "for another card, model, --tp or --quant than was measured, half of the fit is kept"
+            )
+            return deployment, self.model.carried()
+        if self.kv_tokens:
+            notes.append(
+                f"measured clients queued, which is taken for a KV pool of {self.kv_tokens:,.0f} tokens. If "
+                "another limit held them, give the launch command as another --measured"
+            )
+        return replace(deployment, kv_tokens=self.kv_tokens), self.model
+
+    def _lines(self) -> Iterator[str]:
+        loads = [each for each in self.measurements if isinstance(each, MeasuredLoad)]
+        for load in loads:
+            demand, fitted = load.demand, predict(load.deployment, load.demand, self.model.constants)
+            figures = ", ".join(
+                f"{amount(value)} {unit} (fitted {amount(getattr(fitted, name))})"
+                for name, unit in _UNITS.items()
+                if (value := getattr(load, name))
+            )
+            at = f"concurrency {demand.clients:,.0f}" if demand.clients else f"rate {demand.rate_per_s:,.3g}"
+            yield f"{at}, {demand.prompt.mean:,.0f}/{demand.output.mean:,.0f} tokens: {figures}"
+        if steps := len(self.measurements) - len(loads):
+            yield f"the times of {steps:,} sizes of step"
+        ratio = fitted.tpot_ms / predict(load.deployment, load.demand, PRIOR).tpot_ms
+        if not 1 / _FAR_OFF < ratio < _FAR_OFF:
+            yield f"its steps take {ratio:.2g} times what they should: is that the deployment?"
+
+
+def _hardware(deployment: Deployment) -> object:
+    return deployment.shape.parameters, deployment.card, deployment.tp, deployment.precision
 
 
 @dataclass(frozen=True)
 class Measured:
+    settings: PlanSettings
     levels: list[Level]
     table: Series | None
     period: Period | None
-    load: LoadSettings | None  # a run's
+    model: str | None  # as the server named it
+    prefix_tokens: int  # that a run's prompts shared, and its server cached
 
     @classmethod
-    def read(cls, names: tuple[str, ...]) -> "Measured":
-        inputs = Inputs.gather(names)
+    def read(cls, settings: PlanSettings) -> Self:
+        inputs = Inputs.gather(settings.measured)
         files, run = inputs.read(), inputs.run
-        curves = [curve.run.levels for curve in imported_curves(files)] + ([run.read_levels()] if run else [])
-        tables = [table for file in files for table in file.tables]
-        if len(curves) + len(tables) > 1:
-            raise InputError(
-                f"--measured holds {len(curves) + len(tables)} curves. Give one, of one deployment."
-            )
+        imported, tables = imported_curves(files), [table for file in files for table in file.tables]
+        if (count := len(imported) + len(tables) + bool(run)) > 1:
+            raise InputError(f"--measured holds {count} curves. Give one, of one deployment.")
         logs = merge([log for file in files for log in file.logs] + (run.read_server_logs() if run else []))
         log = max(logs, key=lambda log: len(log.samples), default=None)
+        period, table = episodes(Server(log))[0].period if log else None, tables[0] if tables else None
+        if not run:
+            levels, model = (imported[0].run.levels, imported[0].run.model) if imported else ([], None)
+            return cls(settings, levels, table, period, model, 0)
+        manifest = run.read_manifest()
+        is_cached = (
+            manifest.engine_info.prefix_cache
+            if manifest.engine_info
+            else not log or log.settings.prefix_cache is not False
+        )
         return cls(
-            curves[0] if curves else [],
-            tables[0] if tables else None,
-            episodes(Server(log))[0].period if log else None,
-            run.read_manifest().load if run else None,
+            settings,
+            run.read_levels(),
+            None,
+            period,
+            manifest.load.model,
+            manifest.load.prefix_tokens * is_cached,
         )
 
     @cached_property
@@ -66,59 +133,73 @@ class Measured:
         lengths = Observed(period=self.period, level=level).lengths
         return None if lengths.is_guessed else lengths
 
-    def fit(self, deployment: Deployment, asked: Demand, settings: PlanSettings) -> Fit:
+    def with_lengths(self, load: LoadSettings) -> LoadSettings:
+        """Those that were measured, where the plan states none."""
+        prompt, output = self._prompt_and_output
+        if load.dataset:
+            return load
+        if prompt and not load.isl:
+            load = structs.replace(
+                load, isl=round(prompt), prefix_tokens=load.prefix_tokens or self.prefix_tokens
+            )
+        return structs.replace(load, osl=load.osl or (round(output) if output else None))
+
+    def fit(self, asked: Hints, cards: list[Card], demand: Demand) -> Fit:
         """What neither the evidence nor a --measured flag says is as in the plan."""
+        settings, period = self.settings, self.period
+        hints = Hints.parse(
+            settings.measured_model, settings.measured_gpu, settings.measured_tp, settings.measured_quant
+        )
+        if period:
+            hints = deployments.with_settings(hints, period.settings)
+            if period.settings.launched:  # so what it does not state has its default
+                hints = replace(hints, tp=hints.tp or 1)
+        likely = deployments.likely_cards(hints, period)
+        if not likely and len(cards) != 1:
+            raise InputError("Say which card was measured, with --measured-gpu.")
+        prompt, output = self._prompt_and_output
+        if prompt:
+            demand = Demand(
+                prompt=Tokens.fixed(prompt),
+                output=demand.output,
+                hit_rate=min(1, self.prefix_tokens / prompt),
+                shared_tokens=self.prefix_tokens,
+            )
+        demand = replace(demand, output=Tokens.fixed(output)) if output else demand
+        hints, one = (
+            choices.filled(hints.or_model(self.model), asked),
+            structs.replace(settings, replicas=None),
+        )
+        fits = [self._fit(choices.deployment_of(one, hints, card), demand) for card in likely or cards]
+        return min(fits, key=lambda fit: fit.model.misfit)
+
+    @property
+    def _prompt_and_output(self) -> tuple[float | None, float | None]:
+        prompt, output = (self.lengths.prompt, self.lengths.output) if self.lengths else (None, None)
+        return self.settings.measured_isl or prompt, self.settings.measured_osl or output
+
+    def _fit(self, deployment: Deployment, demand: Demand) -> Fit:
         if self.period:
             deployment = deployments.with_limits(deployment, self.period)
-        known = self.lengths
-        prompt, output = (
-            settings.measured_isl or (known and known.prompt),
-            settings.measured_osl or (known and known.output),
-        )
-        demand = replace(
-            asked,
-            prompt=Tokens.fixed(prompt) if prompt else asked.prompt,
-            output=Tokens.fixed(output) if output else asked.output,
-        )
-        if prompt:
-            is_cached = self.load and not (self.period and self.period.settings.prefix_cache is False)
-            shared = self.load.prefix_tokens if self.load and is_cached else 0
-            demand = replace(demand, hit_rate=shared / demand.prompt.mean, shared_tokens=shared)
+        if deployment.kv_tokens is None and deployment.free_bytes <= 0:
+            raise InputError(
+                f"{choices.describe(deployment)} does not fit, so it was not measured. Say what was, with "
+                "--measured-model, --measured-gpu, --measured-tp and --measured-quant."
+            )
         loads = [*measured.of_levels(self.levels, deployment, demand)]
         loads += measured.of_table(self.table, deployment, demand) if self.table else []
+        loads = loads[:: 1 + len(loads) // _MOST_LOADS]
         if kv_tokens := measured.pool_that_explains(loads):
             loads = [replace(load, deployment=replace(deployment, kv_tokens=kv_tokens)) for load in loads]
         found: list[Measurement] = [*loads]
         if not loads and self.period:
-            stated = Lengths(demand.prompt.mean, demand.output.mean)
-            found = measured.of_log(self.period, deployment, stated)
+            found = measured.of_log(self.period, deployment, Lengths(demand.prompt.mean, demand.output.mean))
         if not found:
             raise InputError(
-                "--measured holds nothing that is timed. It takes a run folder, a load tool's result, a table by "
-                "clients of throughput or of TTFT and TPOT, or a log with token rates or step times."
+                "--measured holds nothing that is timed. It takes a run folder, a load tool's result, a "
+                "table of throughput or of TTFT and TPOT by clients, or a log with token rates or step times."
             )
-        model = PerfModel().fit(found)
-        return Fit(deployment, model, kv_tokens, list(_report(found, model)))
-
-
-def _report(found: list[Measurement], model: PerfModel) -> Iterator[str]:
-    loads = [each for each in found if isinstance(each, MeasuredLoad)]
-    for load in loads:
-        demand, forecast = load.demand, predict(load.deployment, load.demand, model.constants)
-        figures = (
-            f"{amount(value)} {unit} (fitted {amount(getattr(forecast, name))})"
-            for name, unit in (
-                ("output_tokens_per_s", "tokens/s"),
-                ("ttft_ms", "ms TTFT"),
-                ("tpot_ms", "ms ITL"),
-            )
-            if (value := getattr(load, name))
+        is_simulated = any(level.simulated for level in self.levels) or bool(
+            self.period and self.period.server.log.simulated
         )
-        at = f"{demand.clients:,.0f} clients" if demand.clients else f"{demand.rate_per_s:,.3g} requests/s"
-        yield f"{at} of {demand.prompt.mean:,.0f}/{demand.output.mean:,.0f} tokens: {', '.join(figures)}"
-    if steps := len(found) - len(loads):
-        yield f"the times of {steps:,} sizes of step"
-    blind = predict(loads[0].deployment, loads[0].demand, PerfModel().constants).tpot_ms
-    ratio = predict(loads[0].deployment, loads[0].demand, model.constants).tpot_ms / blind
-    if not 1 / _FAR_OFF < ratio < _FAR_OFF:
-        yield f"its steps take {ratio:.2g} times what this deployment's should: check the --measured flags, and `diagnose analyze` it"
+        return Fit(deployment, found, PerfModel().fit(found), kv_tokens, is_simulated)

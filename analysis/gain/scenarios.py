@@ -1,0 +1,114 @@
+"""The ways to read the evidence of a server, each with the performance model fitted to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Self
+
+from batchscope.analysis import ceilings
+from batchscope.analysis.gain import deployments
+from batchscope.analysis.gain.observed import Lengths, Observed
+from batchscope.analysis.rules.base import Verdict
+from batchscope.perf.demand import Demand
+from batchscope.perf.deployment import Deployment
+from batchscope.perf.fit import MeasuredLoad, PerfModel
+from batchscope.perf.hints import Hints
+from batchscope.perf.predict import predict
+from batchscope.perf.prior import PRIOR, SERVER_DEVIATIONS, Constants
+from batchscope.records.finding import Cause
+
+LIMIT_THE_BATCH = (
+    *ceilings.OF_THE_POOL,
+    Cause.BATCH_SIZE_CAP,
+    Cause.TOKEN_BUDGET_CAP,
+    Cause.STATIC_BATCHING,
+    Cause.FRONTEND_SERIALIZED,
+    Cause.CLIENT_LIMITED,
+)
+# Deviations, where another model or card stands for the server's.
+_UNKNOWN = {"slowdown": 0.6, "matmul_efficiency": 0.3, "kv_efficiency": 0.5, "activation_passes": 0.9}
+_ON_A_CPU = {"slowdown": 1.5, "matmul_efficiency": 0.7, "request_ms": 3.0}
+_ANY_SPEED = {"slowdown": 2.0}
+_GOOD_FIT = 1.5  # with it, no other model is tried
+_PLAUSIBLE = 1.0  # a candidate whose misfit is larger by more is ruled out
+_OTHER_LENGTHS = 3  # guessed replies may be this many times longer or shorter
+
+
+@dataclass(frozen=True)
+class Scenario:
+    observed: Observed
+    deployment: Deployment
+    demand: Demand
+    ran: MeasuredLoad
+    model: PerfModel
+
+    @classmethod
+    def fitted(cls, observed: Observed, deployment: Deployment, lengths: Lengths, is_known: bool) -> Self:
+        demand = observed.demand(lengths)
+        if observed.period:
+            deployment = deployments.with_seen_pool(deployment, observed.period, demand)
+        ran = observed.as_it_ran(deployment, demand)
+        prior = PerfModel(PRIOR, _deviations(observed, deployment, is_known))
+        return cls(observed, deployment, demand, ran, prior.fit([ran, *observed.others(deployment, demand)]))
+
+    def after(self, verdicts: Sequence[Verdict]) -> Deployment:
+        period = self.observed.period
+        lifts_batch = any(verdict.cause in LIMIT_THE_BATCH for verdict in verdicts)
+        deployment = self.deployment if lifts_batch else self.ran.deployment
+        for verdict in verdicts:
+            deployment = deployments.fixed(deployment, period, verdict)
+        limits = [most for most, _ in deployments.other_limits(period, verdicts)] if period else []
+        return replace(deployment, max_batch_size=min([deployment.max_batch_size, *limits]))
+
+    def figures(self, deployment: Deployment | None, constants: Constants) -> list[float]:
+        """Throughput, and mean latency, TTFT and ITL. With no deployment they are today's."""
+        load = (deployment, self.demand) if deployment else (self.ran.deployment, self.ran.demand)
+        forecast, observed = predict(*load, constants), self.observed
+        figures = [forecast.output_tokens_per_s, forecast.latency_ms, forecast.ttft_ms, forecast.tpot_ms]
+        if deployment:
+            return figures
+        seen: list[float | None] = [None, None, None]
+        if level := observed.level:
+            seen = [level.latency_ms.mean, level.ttft_ms.mean, level.itl_ms.mean]
+        elif self.demand.rate_per_s and observed.period:  # by Little's law
+            waiting = fmean([sample.waiting for sample in observed.period.busy if sample.waiting] or [0])
+            added_ms = 1e3 * waiting / forecast.requests_per_s - forecast.queue_ms
+            seen = [forecast.latency_ms + added_ms, forecast.ttft_ms + added_ms, None]
+        if self.demand.clients and observed.tokens_per_s:  # by the same, and free of a level's ramp
+            seen[0] = forecast.latency_ms * forecast.output_tokens_per_s / observed.tokens_per_s
+        return [each or guess for each, guess in zip([observed.tokens_per_s, *seen], figures, strict=True)]
+
+
+def scenarios(observed: Observed, hints: Hints) -> list[Scenario]:
+    """The likeliest first."""
+    lengths, is_known = (
+        observed.lengths,
+        bool(hints.shape and deployments.likely_cards(hints, observed.period)),
+    )
+    first, *others = deployments.candidates(hints, observed.period)
+    usual = Scenario.fitted(observed, first, lengths, is_known)
+    others = [each for each in others if usual.model.misfit > _GOOD_FIT or each.card is not first.card]
+    found = [usual, *(Scenario.fitted(observed, each, lengths, is_known) for each in others)]
+    found.sort(key=lambda each: each.model.misfit + _PLAUSIBLE * (each is not usual))
+    found = [each for each in found if each.model.misfit <= found[0].model.misfit + _PLAUSIBLE]
+    for factor in (_OTHER_LENGTHS, 1 / _OTHER_LENGTHS) if lengths.is_guessed else ():
+        other = replace(lengths, output=max(2, lengths.output * factor))
+        found.append(Scenario.fitted(observed, found[0].deployment, other, is_known))
+    return found
+
+
+def _deviations(observed: Observed, deployment: Deployment, is_known: bool) -> dict[str, float]:
+    is_used = {
+        "pool_share": False,
+        "hop_ms": deployment.tp > 1,
+        "expert_efficiency": deployment.shape.experts,
+    }
+    known = {name: value for name, value in SERVER_DEVIATIONS.items() if is_used.get(name, True)}
+    if is_known:
+        return known
+    if deployment.card is deployments.CPU:
+        return known | _UNKNOWN | _ON_A_CPU
+    # Unless it may be the host's or a CPU's, the measured speed alone says how fast the device is.
+    has_graphs = deployment.max_graph_tokens >= (observed.batch or 0)
+    is_devices = has_graphs and observed.tokens_per_s and not deployments.may_be_on_cpu(observed.period)
+    return known | _UNKNOWN | (_ANY_SPEED if is_devices else {})
