@@ -48,11 +48,12 @@ class Evidence:
         self, period: Period | None, level: Level | None = None, logged: Sequence[Period] = ()
     ) -> Pricer:
         """A level stands for a period in which nothing was seen, and a server's log for its lone scrape."""
-        evictions_each = Logged(period).evictions_each if period else 0.0
+        evictions_each = 0.0
         if period and (period.level or not period.samples) and self.levels:
             level = period.level or highest(self.levels)
         elif period and period.server.log.is_scraped and len(period.samples) == 1:
             same = [each for each in logged if each.server.log.server is period.server.log.server]
+            evictions_each = Logged(period).evictions_each()
             period = same[0] if len(same) == 1 else period
         is_cached = not period or period.settings.prefix_cache is not False
         observed = Observed(

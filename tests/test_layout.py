@@ -12,14 +12,14 @@ DATA = {"batchscope.notebooks", "batchscope.scenarios", "batchscope.scenarios.ca
 SHARED = {"children", "records", "errors", "extras", "runtime", "terminal"}
 
 
-@pytest.mark.parametrize("folder", [*PARTS, "batchscope/records"])
+@pytest.mark.parametrize("folder", [*PARTS, "batchscope/records", "batchscope/perf"])
 def test_imports_point_down(folder):
     sources = [path.read_text() for path in (ROOT / folder).rglob("*.py")]
     imported = {
         name for source in sources for name in re.findall(r"(?:from|import) batchscope\.(\w+)", source)
     }
     assert imported
-    assert imported <= SHARED | {Path(folder).name}
+    assert imported <= SHARED | {Path(folder).name} | ({"perf"} if folder in PARTS else set())
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -53,7 +53,7 @@ class Logged:
         """Prompt tokens computed for each output token. A few steps say nothing of how often prompts come."""
         if self._steps and self.period.is_long and self._outputs:
             prompt_tokens = sum(step.context_tokens or 0 for step in self._steps)
-            return prompt_tokens / (1 + self.evictions_each) / self._outputs or None
+            return prompt_tokens / (1 + self.evictions_each()) / self._outputs or None
         rated = [s for s in self._rated or self.period.busy if s.prompt_tokens_per_s is not None]
         output = sum(sample.output_tokens_per_s or 0 for sample in rated)
         return sum(sample.prompt_tokens_per_s or 0 for sample in rated) / output or None if output else None
@@ -65,14 +65,19 @@ class Logged:
         ]
         return fmean(shares) * self.period.pool.tokens if shares and self.period.pool.tokens else None
 
-    @cached_property
-    def evictions_each(self) -> float:
-        """For each request."""
-        events = self.period.events_of(EventKind.EVICTED)
-        if finished := sum(event.finished or 0 for event in events):
-            return sum(event.count for event in events) / finished
-        evictions = sum(step.paused or 0 for step in self._steps)  # each of them is started again
-        return evictions / max(1, self._prompts_started - evictions)
+    def evictions_each(self, output_tokens: float = 1) -> float:
+        """For each request. Only snapshots need its length."""
+        period = self.period
+        evictions = sum(sample.paused or 0 for sample in period.busy) * period.server.log.thinning
+        if self._steps:  # each evicted request is started again
+            evictions = sum(step.paused or 0 for step in self._steps)
+            return evictions / max(1, self._prompts_started - evictions)
+        if len(period.samples) == 1:  # a lone scrape counts both since the server's start
+            finished = sum(event.finished or 0 for event in period.events_of(EventKind.EVICTED))
+            return (period.num_evictions or 0) / finished if finished else 0.0
+        times_s = [sample.time_s for sample in period.busy if sample.time_s is not None] or [0]
+        requests = (max(times_s) - min(times_s)) * (self.tokens_per_s or 0) / output_tokens
+        return evictions / requests if requests else 0.0
 
     @cached_property
     def backlog_growth_per_s(self) -> float | None:

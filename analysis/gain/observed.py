@@ -1,4 +1,4 @@
-"""One engine's load and speed in the performance model's terms, from its log, a sweep and a table together."""
+"""One engine's load and speed in the performance model's terms, from its log, a sweep and a table."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -54,7 +54,7 @@ class Observed:
     levels: list[Level] = field(default_factory=list)  # all of the sweep's
     table: Series | None = None
     shared_tokens: int = 0  # of each prompt, that the prefix cache serves
-    evictions_each: float = 0.0  # for each request, as another source counted them
+    evictions_each: float = 0.0  # for each request, as a scrape beside the log counted them
 
     @cached_property
     def logged(self) -> Logged | None:
@@ -127,7 +127,7 @@ class Observed:
     def as_it_ran(self, deployment: Deployment, demand: Demand) -> MeasuredLoad:
         """The load under judgement. Unless the budget explains its batch, a limit of that size stands in."""
         logged, batch, clients = self.logged, self.batch or math.inf, max(self.clients or 1, self.batch or 1)
-        evictions = self.evictions_each or (logged.evictions_each if logged else 0)
+        evictions = self.evictions_each or (logged.evictions_each(demand.output.mean) if logged else 0)
         closed = replace(demand, clients=clients, rate_per_s=None, evictions_each=evictions)
         life, samples = predict(deployment, closed, PRIOR).life, self.period.samples if self.period else []
         is_budget = life.mixed_share == 1 and life.decodes <= _EXPLAINED * batch

@@ -21,6 +21,7 @@ _Z = 1.645  # nine in ten lie within so many deviations
 # How far the model stays from a measurement even when it is right, as deviations of logarithms.
 _NOISE, _TTFT_NOISE = 0.025, 0.25
 _MOST_DEVIATIONS = 10
+_TOLERANCE = 3e-3
 _CARRIED_SHARE = 0.5
 
 
@@ -79,7 +80,7 @@ class PerfModel:
             return np.concatenate([_softened(errors(self._moved(offsets))), offsets])
 
         found = least_squares(
-            misfits, np.zeros(len(self.deviations)), bounds=(-_MOST_DEVIATIONS, _MOST_DEVIATIONS), ftol=1e-4
+            misfits, np.zeros(len(self.deviations)), method="lm", x_scale=1, ftol=_TOLERANCE
         )
         return type(self)(
             self._moved(found.x), self.deviations, np.linalg.inv(found.jac.T @ found.jac), float(found.cost)
@@ -112,7 +113,11 @@ class PerfModel:
         return self.constants._replace(
             **{
                 name: getattr(self.constants, name) * math.exp(offset * deviation)
-                for (name, deviation), offset in zip(self.deviations.items(), offsets, strict=True)
+                for (name, deviation), offset in zip(
+                    self.deviations.items(),
+                    offsets.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).tolist(),
+                    strict=True,
+                )
             }
         )
 

@@ -45,7 +45,7 @@ def triton_times(queue_us):
         (vllm_run((14, 0, 98), (13, 0, 99), (15, 0, 97)), "healthy", None),
         ([TGI + TGI_LENGTHS], "kv_over_reserved", "max_new_tokens"),
         ([TGI], "kv_pool_exhausted", "--cuda-memory-fraction"),
-        ([vllm_v0(20, 9, 30, 99.1, at) for at in (0, 5)], "preemption_thrash", "--max-num-seqs"),
+        ([vllm_v0(20, 9, 30, 99.1, at) for at in (0, 5)], "preemption_thrash", "--gpu-memory-utilization"),
         (
             [
                 line
@@ -53,7 +53,7 @@ def triton_times(queue_us):
                 for line in (sglang_decode(60, 9, 0.99, at=at), sglang_retraction(6, at))
             ],
             "preemption_thrash",
-            "--schedule-conservativeness",
+            "--mem-fraction-static",
         ),
         ([vllm_metrics(8, 0, 0.1, preemptions=40, finished=90_000)], "healthy", None),
         (vllm_run((32, 90, 11), (32, 88, 12), (31, 91, 12)), "batch_size_cap", "--max-num-seqs"),

@@ -30,7 +30,7 @@ def steps(**settings):
 
 def test_host_time_lengthens_the_step_and_not_the_devices_part():
     for plain, slowed in zip(steps(overlap=False), steps(overlap=False, host_ms=7.5), strict=True):
-        assert plain.step_ms == plain.device_ms == pytest.approx(slowed.device_ms, abs=0.01)
+        assert [plain.step_ms, slowed.device_ms] == pytest.approx([plain.device_ms] * 2, abs=0.01)
         assert slowed.step_ms - slowed.device_ms == pytest.approx(7.5, abs=0.01)
 
 

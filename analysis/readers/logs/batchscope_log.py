@@ -12,6 +12,7 @@ from batchscope.analysis.readers.logs.triton import step_tokens
 from batchscope.analysis.readers.scanner import Marker, Record
 from batchscope.analysis.readers.track import Track
 from batchscope.errors import refuse_newer_format
+from batchscope.perf.models import nearest_name
 from batchscope.records.choices import Device, Policy
 from batchscope.records.iteration import ITERATION_LOG_VERSION
 from batchscope.records.server_log import Sample, ServerKind
@@ -67,6 +68,7 @@ class BatchscopeReader(LogReader):
         self._on_gpu = fields.text("device") == Device.CUDA
         largest_graph = fields.count("max_graph_batch_size")
         values = {
+            "model": nearest_name(fields.text("model") or ""),
             "kv_blocks_uncapped": fields.count("kv_blocks_uncapped"),
             "frontend_limit": fields.count("frontend_limit") or None,
             "max_seq_len": fields.count("max_seq_len"),
