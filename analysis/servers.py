@@ -51,6 +51,7 @@ class Dialect:
     reserves: bool  # by default, it holds KV room for output that is not yet written
     waits_only_at_cap: bool = False
     runs_on_cpus: bool = False
+    chunks_by_block: bool = False  # a step takes whole blocks of a prompt, or none of it
     mixes_steps: bool = True  # by default, decodes go on in a step that prefills
     kv_cap: Knob
     kv_fraction: Knob | None  # None where the cap alone sizes the pool
@@ -89,6 +90,7 @@ _SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 DIALECTS = {
     ServerKind.TRITON: Dialect(
         title="Triton with TensorRT-LLM",
+        chunks_by_block=True,
         reserves=True,
         kv_cap=removed("max_tokens_in_paged_kv_cache", where=_PBTXT),
         kv_fraction=raised_fraction("kv_cache_free_gpu_mem_fraction", where=_PBTXT),
@@ -126,6 +128,7 @@ DIALECTS = {
     ),
     ServerKind.TRTLLM: Dialect(
         title="trtllm-serve",
+        chunks_by_block=True,
         reserves=True,
         kv_cap=removed("kv_cache_config.max_tokens", where=_YAML),
         kv_fraction=raised_fraction("kv_cache_config.free_gpu_memory_fraction", where=_YAML),
@@ -285,6 +288,7 @@ DIALECTS = {
     ),
     ServerKind.BATCHSCOPE: Dialect(
         title="the built-in engine",
+        chunks_by_block=True,
         reserves=True,
         runs_on_cpus=True,
         kv_cap=Knob(

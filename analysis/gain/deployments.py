@@ -16,6 +16,7 @@ from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import GIB, Deployment
 from batchscope.perf.hints import Hints
 from batchscope.perf.models import find_shape, shipped_shape
+from batchscope.perf.prior import PRIOR
 from batchscope.records.choices import Precision
 from batchscope.records.finding import Cause
 from batchscope.records.server_settings import ServerSettings
@@ -75,6 +76,7 @@ def with_limits(deployment: Deployment, period: Period) -> Deployment:
     ]
     has_graphs, overlap = settings.cuda_graphs is not False, settings.overlap is not False
     is_host_bound = has_graphs and 2 * len(idle) > sum(not s.context_requests for s in period.samples)
+    usual_ms = PRIOR.host_step_ms * (1 if overlap else PRIOR.exposed_share)
     return replace(
         deployment,
         kv_precision=settings.kv_precision or Precision.BF16,
@@ -87,7 +89,9 @@ def with_limits(deployment: Deployment, period: Period) -> Deployment:
         mixed_steps=period.dialect.mixes_steps,
         max_graph_tokens=math.inf if deployment.card is CPU else has_graphs * graphs,
         overlap=overlap,
-        host_ms=median(ms - device_ms * (not overlap) for ms, device_ms in idle) if is_host_bound else 0,
+        host_ms=max(0, median(ms - device_ms * (not overlap) for ms, device_ms in idle) - usual_ms)
+        if is_host_bound
+        else 0,
     )
 
 
@@ -96,7 +100,7 @@ def with_seen_pool(deployment: Deployment, period: Period, demand: Demand) -> De
     peak = period.pool.peak
     if (
         not peak
-        or period.pool.peak_usage < _LEAST_SIZING_USAGE
+        or period.pool.peak_usage + (peak.kv_reserved or 0) < _LEAST_SIZING_USAGE
         or (period.level and period.pool.tokens and not peak.kv_reserved)
     ):
         return deployment
@@ -132,14 +136,23 @@ def fixed(before: Deployment, period: Period | None, verdict: Verdict) -> Deploy
     return _with_larger_pool(before, period, verdict) if cause in ceilings.OF_THE_POOL else before
 
 
-def other_limits(period: Period, verdicts: Sequence[Verdict]) -> list[tuple[int, str]]:
+def other_limits(after: Deployment, period: Period, verdicts: Sequence[Verdict]) -> list[tuple[int, str]]:
     """The limits on the batch that the model does not know, and that these fixes leave."""
     lifted = {verdict.cause for verdict in verdicts}
-    return [
-        (ceiling.requests, ceiling.verdict.knob or "the front end's limit")
+    limits = [
+        (
+            ceiling.requests,
+            f"{ceiling.verdict.knob or 'the front end'} stays, and lets {ceiling.requests:,} run",
+        )
         for ceiling in ceilings.others(period, verdicts[-1])
         if ceiling.requests and ceiling.verdict.cause is Cause.FRONTEND_SERIALIZED not in lifted
     ]
+    if period.dialect.chunks_by_block:
+        tokens = math.ceil(period.server.longest_prompt_tokens)
+        tokens = min(tokens, period.settings.tokens_per_block or 1) if after.chunked_prefill else tokens
+        reason = f"a prompt needs {tokens:,} of the budget's tokens to enter beside the decodes"
+        limits.append((max(0, after.max_num_tokens - tokens) + 1, reason))
+    return limits
 
 
 def _with_larger_pool(before: Deployment, period: Period, verdict: Verdict) -> Deployment:

@@ -85,14 +85,18 @@ class Logged:
 
     @cached_property
     def mean_steps(self) -> list[MeanStep]:
-        """One of each size that was timed."""
+        """One of each size that was timed: on the device, where the log gives that."""
         by_size = defaultdict(list)
         for step in self._timed:
             size = round(math.log(step.tokens or 1, 4)), bool(step.context_tokens)
-            by_size[size].append((step.generating, step.context_tokens or 0, step.step_ms or 0))
+            by_size[size].append(
+                (step.generating, step.context_tokens or 0, step.device_ms or step.step_ms or 0)
+            )
         means = [MeanStep(*map(fmean, zip(*same, strict=True))) for same in by_size.values()]
-        light = self.period.server.light_step
-        return [*means, MeanStep(light[0], 0, light[1])] if means and light else means
+        earlier = (s for s in self.period.server.samples if s.tokens and s.step_ms and not s.context_tokens)
+        lightest = sorted((s.tokens or 0, s.device_ms or s.step_ms or 0) for s in earlier) if means else []
+        times_ms = [ms for tokens, ms in lightest if tokens == lightest[0][0]]
+        return [*means, MeanStep(lightest[0][0], 0, median(times_ms))] if lightest else means
 
     def lightest_rate(self, most: float) -> tuple[int, float] | None:
         """The smallest batch that ran steadily, up to that size, and its output tokens a second."""

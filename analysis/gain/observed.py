@@ -134,15 +134,18 @@ class Observed:
         has_queue = 2 * sum(bool(sample.waiting) for sample in samples) > len(samples)
         if batch < (1 if has_queue else _HELD_BACK) * clients and not is_budget:
             deployment = replace(deployment, max_batch_size=batch, kv_tokens=math.inf)
-        gap_ms = self.level.itl_ms.p50 if self.level and not (logged and logged.mean_steps) else None
+        gap_ms = self.level.itl_ms.p50 if self.level else None
         return MeasuredLoad(deployment, closed, self.tokens_per_s, median_gap_ms=gap_ms)
 
-    def others(self, deployment: Deployment, demand: Demand) -> list[Measurement]:
-        """Single steps, and the lightest load."""
-        steps = self.logged.mean_steps if self.logged else []
-        timed = [TimedStep(deployment, step_of(deployment, demand, n, tokens), ms) for n, tokens, ms in steps]
-        light = self._lightest(deployment, demand)
-        return [*timed, light] if light else [*timed]
+    def measurements(self, deployment: Deployment, demand: Demand) -> list[Measurement]:
+        """Single steps say the most, and need no model of the schedule. Else this load and the lightest do."""
+        if self.logged and (steps := self.logged.mean_steps):
+            device = replace(deployment, overlap=True, host_ms=0)
+            return [
+                TimedStep(device, step_of(device, demand, decodes, tokens), ms)
+                for decodes, tokens, ms in steps
+            ]
+        return list(filter(None, [self.as_it_ran(deployment, demand), self._lightest(deployment, demand)]))
 
     def _lightest(self, deployment: Deployment, demand: Demand) -> MeasuredLoad | None:
         def load(clients: float, *figures: float | None) -> MeasuredLoad:

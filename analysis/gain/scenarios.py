@@ -29,6 +29,8 @@ LIMIT_THE_BATCH = (
 _UNKNOWN = {"slowdown": 0.6, "matmul_efficiency": 0.3, "kv_efficiency": 0.5, "activation_passes": 0.9}
 _ON_A_CPU = {"slowdown": 1.5, "matmul_efficiency": 0.7, "request_ms": 3.0}
 _ANY_SPEED = {"slowdown": 2.0}
+# A gain is between steady states, without the pauses that a benchmark's start adds to its TTFT.
+_STEADY = PRIOR._replace(bunching_steps=0)
 _GOOD_FIT = 1.5  # with it, no other model is tried
 _PLAUSIBLE = 1.0  # a candidate whose misfit is larger by more is ruled out
 _OTHER_LENGTHS = 3  # guessed replies may be this many times longer or shorter
@@ -48,8 +50,8 @@ class Scenario:
         if observed.period:
             deployment = deployments.with_seen_pool(deployment, observed.period, demand)
         ran = observed.as_it_ran(deployment, demand)
-        prior = PerfModel(PRIOR, _deviations(observed, deployment, is_known))
-        return cls(observed, deployment, demand, ran, prior.fit([ran, *observed.others(deployment, demand)]))
+        prior = PerfModel(_STEADY, _deviations(observed, deployment, is_known))
+        return cls(observed, deployment, demand, ran, prior.fit(observed.measurements(deployment, demand)))
 
     def after(self, verdicts: Sequence[Verdict]) -> Deployment:
         period = self.observed.period
@@ -57,7 +59,9 @@ class Scenario:
         deployment = self.deployment if lifts_batch else self.ran.deployment
         for verdict in verdicts:
             deployment = deployments.fixed(deployment, period, verdict)
-        limits = [most for most, _ in deployments.other_limits(period, verdicts)] if period else []
+        limits = (
+            [most for most, _ in deployments.other_limits(deployment, period, verdicts)] if period else []
+        )
         return replace(deployment, max_batch_size=min([deployment.max_batch_size, *limits]))
 
     def figures(self, deployment: Deployment | None, constants: Constants) -> list[float]:
@@ -98,12 +102,9 @@ def scenarios(observed: Observed, hints: Hints) -> list[Scenario]:
 
 
 def _deviations(observed: Observed, deployment: Deployment, is_known: bool) -> dict[str, float]:
-    is_used = {
-        "pool_share": False,
-        "hop_ms": deployment.tp > 1,
-        "expert_efficiency": deployment.shape.experts,
-    }
-    known = {name: value for name, value in SERVER_DEVIATIONS.items() if is_used.get(name, True)}
+    unused = ["pool_share", "bunching_steps"] + ["hop_ms"] * (deployment.tp == 1)
+    unused += ["expert_efficiency"] * (not deployment.shape.experts)
+    known = {name: value for name, value in SERVER_DEVIATIONS.items() if name not in unused}
     if is_known:
         return known
     if deployment.card is deployments.CPU:

@@ -91,10 +91,10 @@ def assumptions(
     said.append(_describe_basis(observed, hints))
     wanted = demand.clients or math.inf
     if period and after.max_batch_size < wanted < math.inf:
-        knobs = dict(deployments.other_limits(period, verdicts))
-        knob = knobs.get(int(after.max_batch_size), period.dialect.max_batch_size.name)
-        if knobs or after.max_batch_size == period.settings.max_batch_size:
-            said.append(f"{knob} stays, and lets {after.max_batch_size:,.0f} run")
+        stated = period.settings.max_batch_size or 0
+        reasons = {stated: f"{period.dialect.max_batch_size.name} stays, and lets {stated:,} run"}
+        reasons |= deployments.other_limits(after, period, verdicts)
+        said += [reason for most, reason in reasons.items() if most == after.max_batch_size]
     if (held := pool_requests(after, demand)) < wanted < math.inf:
         said.append(f"the KV pool then holds about {max(1, held):,.0f} of them")
     if unseen := _unseen_limits(period, verdicts[-1]) if period else ["any other of the server's"]:

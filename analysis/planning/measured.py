@@ -48,7 +48,7 @@ def of_log(period: Period, deployment: Deployment, lengths: Lengths) -> list[Mea
         return []
     demand = observed.demand(lengths)
     deployment = deployments.with_seen_pool(deployment, period, demand)
-    return [observed.as_it_ran(deployment, demand), *observed.others(deployment, demand)]
+    return observed.measurements(deployment, demand)
 
 
 def pool_that_explains(loads: list[MeasuredLoad]) -> float | None:

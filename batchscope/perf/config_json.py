@@ -79,6 +79,7 @@ class _Keys(Struct, kw_only=True):
     global_head_dim: _Size | None = None
     num_global_key_value_heads: _Size | None = None
     attention_k_eq_v: bool = False
+    per_layer_config: dict[str, dict[str, Any]] = {}
     # Latent attention.
     kv_lora_rank: _Count = 0
     q_lora_rank: _Count = 0
@@ -127,7 +128,14 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelShape:
         )
     try:
         keys = msgspec.convert(_DEFAULTS.get(kind, {}) | given | {"model_type": kind}, _Keys)
-        attention = tuple(_attention(keys, *each) for each in Counter(_layer_types(keys)).items())
+        owns = {int(layer): own for layer, own in keys.per_layer_config.items()}
+        kinds = Counter(
+            (kind, json.dumps(owns.get(layer, {}), sort_keys=True))
+            for layer, kind in enumerate(_layer_types(keys))
+        )
+        attention = tuple(
+            _attention(_with_own(keys, own), kind, count) for (kind, own), count in kinds.items()
+        )
         mlp_weights, experts = _mlps(keys)
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"The config.json of {name} is not usable: {error}.") from error
@@ -145,6 +153,14 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelShape:
         quantizes_attention=not re.search(r"self_attn(?!\.\w*norm)", json.dumps(quantization)),
         has_encoder="vision_config" in data or "audio_config" in data,
     )
+
+
+def _with_own(keys: _Keys, own: str) -> _Keys:
+    """With the sizes that some layers have of their own."""
+    sizes = json.loads(own)
+    if others := sizes.keys() - {"head_dim", "num_key_value_heads"}:
+        raise ValueError(f"layers with their own {min(others)} are not modelled")
+    return msgspec.convert(msgspec.to_builtins(keys) | sizes, _Keys)
 
 
 def _layer_types(keys: _Keys) -> list[str]:

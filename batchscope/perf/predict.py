@@ -14,6 +14,7 @@ from batchscope.perf.roofline import Step
 from batchscope.perf.step_time import StepTime
 
 _JOINING_STEPS = 1.5  # the rest of the step under way, and the one that was planned meanwhile
+_MOST_IDLE = 0.05  # of a request's steps, for which a bunch holds it up
 _PASSES = 3
 _BUSIEST = 0.98  # with prompts; a queue's formula has no end at 1
 
@@ -155,7 +156,7 @@ class _Replica:
         deployment, steps, prompt = self._deployment, self._steps, self._demand.new_tokens
         joining_steps, bunched = _JOINING_STEPS * min(1.0, others), 0.0
         if self._demand.clients:  # those that start together keep ending, and so starting, together
-            bunching_steps = self._constants.bunching_steps * math.log2(1 + others)
+            bunching_steps = min(self._constants.bunching_steps * math.log2(1 + others), _MOST_IDLE * steps)
             # A queue fills at once the places that a bunch leaves.
             joining_steps = max(joining_steps, bunching_steps - waiting * steps / (1 + others))
             bunched = min(1.0, self._constants.bunching_share) * others

@@ -6,20 +6,20 @@ from typing import NamedTuple
 class Constants(NamedTuple):
     # `python -m benchmarks.perf_model --refit` prints these.
     weights_efficiency: float = 0.918
-    quantized_efficiency: float = 0.804
+    quantized_efficiency: float = 0.805
     kv_efficiency: float = 0.775
-    matmul_efficiency: float = 0.926
-    halving_tflop_per_s: float = 7.8e03
-    expert_efficiency: float = 0.265
-    activation_passes: float = 26.7
-    hop_ms: float = 0.0041
+    matmul_efficiency: float = 0.918
+    halving_tflop_per_s: float = 8.01e+03
+    expert_efficiency: float = 0.267
+    activation_passes: float = 26
+    hop_ms: float = 0.00411
     layer_ms: float = 0.0496
-    expert_layer_ms: float = 0.0277
-    latent_layer_ms: float = 0.0637
-    request_ms: float = 0.00934
-    launch_layer_ms: float = 0.497
-    bunching_steps: float = 1.13
-    bunching_share: float = 0.0401
+    expert_layer_ms: float = 0.0275
+    latent_layer_ms: float = 0.0641
+    request_ms: float = 0.00947
+    launch_layer_ms: float = 0.5
+    bunching_steps: float = 1.23
+    bunching_share: float = 0.037
     # These are set by hand, from single measurements.
     attention_efficiency: float = 0.8
     prompt_kv_passes: float = 1.0

@@ -1,30 +1,32 @@
 """Provoke each cause that a setting can fix, apply the advice, and find the outcome in the range."""
 
 from pathlib import Path
+from statistics import fmean, median
 
 import pytest
 
 from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.gain.wording import outwards
 from batchscope.analysis.render import render_finding
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Policy
-from batchscope.records.finding import Cause, Range
+from batchscope.records.finding import Cause
 from batchscope.workflows.analyze import analyze
+from benchmarks.real_servers.gains import pairs
+from benchmarks.real_servers.recording import RECORDINGS, Store
 from benchmarks.simulated import own_lines
+from tests.support.in_process import diagnose_json
 from tests.support.reading import findings_of, top
 from tests.support.simulation import Simulation
 from tests.support.tuning import trial_of
 
 SCENARIOS = Path(__file__).parents[2] / "scenarios" / "causes"
+H100 = Store(RECORDINGS / "h100")
 
 
-def assert_predicted(finding, before, after):
+def assert_predicted(finding, before, after, widest=1.8):
     ratio, rate = finding.predicted_gain.throughput_ratio, finding.predicted_gain.output_tokens_per_s
     assert ratio.low <= after / before <= ratio.high
-    # A range that anything would fall into proves nothing. It is wider where no large step was timed.
-    is_measured = not any("as on a GPU" in each for each in finding.predicted_gain.assumptions)
-    assert ratio.high <= (3 if is_measured else 6) * ratio.low
+    assert ratio.low <= ratio.best <= ratio.high <= widest * ratio.low  # a wide one would prove nothing
     assert rate.low <= after <= rate.high
     assert finding.predicted_gain.assumptions and finding.predicted_gain.missing is None
 
@@ -61,7 +63,6 @@ def test_overlap_hides_the_host_as_predicted():
 def test_more_connections_give_what_was_predicted():
     scenario = SCENARIOS / "client_limited.yaml"
     light, before = trial_of({"concurrency": 1}, scenario), trial_of(scenario=scenario)
-    assert "one client" in before.finding.predicted_gain.missing
     finding = diagnose(Evidence(levels=[light, before]))[0]
     assert (finding.cause, finding.knob) == (Cause.CLIENT_LIMITED, "--max-connections")
     after = trial_of({"max_connections": 33}, scenario)
@@ -122,7 +123,7 @@ def test_the_prompts_work_counts_where_a_tight_budget_hides_their_ends():
     after = Simulation(8, (4000, 64), rounds=2, max_num_tokens=finding.value, tokens_per_block=64)
     gain = finding.predicted_gain
     assert gain.throughput_ratio.low <= after.tokens_per_s / before.tokens_per_s <= gain.throughput_ratio.high
-    assert not any("prompts are at most" in each for each in gain.assumptions)
+    assert not any("a guess" in each for each in gain.assumptions)
 
 
 def hidden_limits(finding):
@@ -151,11 +152,19 @@ def test_whole_second_timestamps_give_the_step_time_by_the_counter():
     assert_predicted(finding, before.tokens_per_s, Simulation(40, (128, 128)).tokens_per_s)
 
 
-def test_a_lone_line_says_what_is_missing_and_what_will_not_help():
-    finding = top(triton_line(Simulation(40, (128, 128), rounds=1, max_kv_tokens=1280).loaded[50]))
-    gain = finding.predicted_gain
-    assert gain.throughput_ratio is None and "step times" in gain.missing
+def test_a_lone_line_gives_a_wide_range_and_says_what_will_not_help():
+    before, after = Simulation(40, (128, 128), max_kv_tokens=1280), Simulation(40, (128, 128))
+    gain = top(triton_line(before.loaded[50])).predicted_gain
+    assert gain.throughput_ratio.low < after.tokens_per_s / before.tokens_per_s < gain.throughput_ratio.high
+    assert gain.output_tokens_per_s is None and "nothing here is timed" in gain.assumptions[1]
     assert gain.no_gain_from == ["max_num_tokens", "max_batch_size"]
+
+
+def test_settings_alone_need_the_clients_and_nothing_else():
+    command = "vllm serve Qwen/Qwen3-32B --max-num-seqs 2"
+    assert "--concurrency" in top(command).predicted_gain.missing
+    gain = top(command, clients=16).predicted_gain
+    assert 4 < gain.throughput_ratio.best < 8 and "Qwen3-32B" in gain.assumptions[1]
 
 
 def test_a_rate_that_averages_over_the_ramp_is_not_the_loads():
@@ -166,7 +175,7 @@ def test_a_rate_that_averages_over_the_ramp_is_not_the_loads():
         prefill + "token usage: 0.00, #running-req: 0, #queue-req: 0",
         decode + "gen throughput (token/s): 39.33, #queue-req: 68",
     ]
-    assert top(*lines).predicted_gain.missing
+    assert top(*lines).predicted_gain.output_tokens_per_s is None
     later = decode.replace(":41", ":42") + "gen throughput (token/s): 3200, #queue-req: 68"
     assert "from 3,200" in top(*lines, later).predicted_gain.summary
 
@@ -175,9 +184,39 @@ def test_there_is_no_prediction_without_a_fix():
     assert trial_of({"concurrency": 8}).finding.predicted_gain is None
 
 
-def test_ends_are_rounded_outwards():
-    assert outwards(4.29, 37.2) == Range(4.2, 38)
-    assert outwards(0.999, 1234.5, digits=3) == Range(0.999, 1240)
+def test_a_second_fix_is_priced_on_top_of_the_first():
+    first, second = findings_of("vllm serve llama-3.1-8b --max-num-seqs 4 --enforce-eager", clients=32)
+    assert (first.cause, second.cause) == (Cause.BATCH_SIZE_CAP, Cause.HOST_BOUND)
+    assert (
+        first.predicted_gain.throughput_ratio.best > 5
+        and 1.2 < second.predicted_gain.throughput_ratio.best < 2.6
+    )
+    assert second.predicted_gain.assumptions[0] == "the fix above is made first"
+
+
+def test_the_gains_of_a_real_vllm_on_an_h100():
+    found = list(pairs(H100, "h100"))
+    assert len(found) >= 30 and fmean(abs(each.error) for each in found) < 0.07
+    assert fmean(each.predicted.low <= each.gain <= each.predicted.high for each in found) >= 0.9
+    assert median(each.predicted.high / each.predicted.low for each in found) <= 1.5
+
+
+def test_under_arrivals_a_log_gives_their_rate_and_the_fall_of_the_wait():
+    with H100.evidence("seqs24--open") as kinds:
+        gain = analyze(kinds["log"]).findings[0].predicted_gain
+    assert gain.throughput_ratio.best == pytest.approx(1.45, rel=0.05) and gain.ttft_ratio.high < 0.1
+    assert "keep arriving" in gain.assumptions[0]
+
+
+def test_hints_narrow_the_range_and_are_not_asked_for_again():
+    with H100.evidence("eager--few") as kinds:
+        plain, told = (
+            diagnose_json("analyze", *kinds["sweep"], *flags)["findings"][0]["predicted_gain"]
+            for flags in ([], ["--model", "Llama-3.1-8B", "--gpu", "H100", "--tp", 1])
+        )
+    wide, narrow = plain["throughput_ratio"], told["throughput_ratio"]
+    assert wide["low"] < narrow["low"] < 2.6 < narrow["high"] < wide["high"]
+    assert "--gpu would narrow" in plain["assumptions"][1] and "--" not in told["assumptions"][1]
 
 
 def test_the_founding_incident(cases):

@@ -217,6 +217,8 @@ def test_any_counts_give_a_finding():
 
 def test_the_rendered_finding():
     finding = top(triton_line(active=80, scheduled=3, used=16, blocks=40, cap=2048))
+    gain = msgspec.structs.replace(finding.predicted_gain, summary="about ten times")
+    finding = msgspec.structs.replace(finding, predicted_gain=gain)
     assert render_finding(finding, 100).splitlines() == [
         "kv_pool_exhausted: 3 of 80 active requests were scheduled",
         "  likely    one iteration seen",
@@ -233,10 +235,14 @@ def test_the_rendered_finding():
         "            the client and the front end: 80 requests reached the engine",
         "  fix       remove max_tokens_in_paged_kv_cache from tensorrt_llm/config.pbtxt; if it is not set,",
         "              raise kv_cache_free_gpu_mem_fraction",
-        "  gain      cannot be predicted without step times: a log with precise timestamps or token rates, "
-        "or",
-        "              a table of tokens/s by clients",
+        "  gain      about ten times",
         "            raising max_num_tokens or max_batch_size instead gives nothing",
+        "  assuming  80 requests stay in flight, each followed by another, of 303 tokens in and 76 out, "
+        "which",
+        "              is a guess",
+        "            steps grow as those of a usual model do, as nothing here is timed; --model and --gpu",
+        "              would narrow the range",
+        "            no limit that the evidence hides binds next: max_num_tokens, static batching",
         '  confirm   "Max KV cache blocks" rises, and "Scheduled Requests" passes 3',
         "  next      batch_size_cap: max_batch_size lets 2,048 requests run at once",
     ]

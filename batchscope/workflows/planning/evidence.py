@@ -22,8 +22,9 @@ from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.fit import MeasuredLoad, Measurement, PerfModel
 from batchscope.perf.hints import Hints
-from batchscope.perf.predict import predict
+from batchscope.perf.predict import predict, step_of
 from batchscope.perf.prior import PRIOR
+from batchscope.perf.step_time import StepTime
 from batchscope.records.load import Level
 from batchscope.records.planning import PlanSettings
 from batchscope.records.settings import LoadSettings
@@ -81,7 +82,10 @@ class Fit:
             yield f"{at}, {demand.prompt.mean:,.0f}/{demand.output.mean:,.0f} tokens: {figures}"
         if steps := len(self.measurements) - len(loads):
             yield f"the times of {steps:,} sizes of step"
-        ratio = fitted.tpot_ms / predict(load.deployment, load.demand, PRIOR).tpot_ms
+        step = step_of(self.deployment, Demand(prompt=Tokens.fixed(1000), output=Tokens.fixed(1)), 8, 0)
+        ratio = StepTime(self.deployment, self.model.constants).ms(step) / StepTime(
+            self.deployment, PRIOR
+        ).ms(step)
         if not 1 / _FAR_OFF < ratio < _FAR_OFF:
             yield f"its steps take {ratio:.2g} times what they should: is that the deployment?"
 
