@@ -45,7 +45,7 @@ class Evidence:
     prefix_tokens: int = 0  # that the levels' prompts share
 
     def pricer(
-        self, period: Period | None, level: Level | None = None, logged: Sequence[Period] = ()
+        self, cause: Cause, period: Period | None, level: Level | None = None, logged: Sequence[Period] = ()
     ) -> Pricer:
         """A level stands for a period in which nothing was seen, and a server's log for its lone scrape."""
         evictions_each = 0.0
@@ -61,6 +61,7 @@ class Evidence:
             level=level,
             levels=self.levels,
             table=self.tables[0] if len(self.tables) == 1 else None,
+            is_front_end=cause is Cause.FRONTEND_SERIALIZED,
             evictions_each=evictions_each,
             shared_tokens=self.prefix_tokens * is_cached,
         )
@@ -89,7 +90,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         else:
             verdict, basis = client.undelivered(invalid), "the generator's own audit"
         undelivered = _finding(verdict, basis, invalid[0].simulated)
-        gain = evidence.pricer(None, highest(invalid)).price([verdict])
+        gain = evidence.pricer(verdict.cause, None, highest(invalid)).price([verdict])
         undelivered = structs.replace(undelivered, predicted_gain=gain)
         others = diagnose(replace(evidence, levels=valid)) if valid else []
         return [undelivered, *(f for f in others if f.cause not in NO_FAULT)]
@@ -191,7 +192,7 @@ def _with_timings(
     lightest = min(evidence.levels, key=lambda level: level.concurrency)
     verdict = timelines.describe(lightest, top, series, evidence.server, evidence.tool)
     if not findings or (not is_observed and verdict.cause in (Cause.HEALTHY, Cause.COMPUTE_SATURATED)):
-        gain = evidence.pricer(None, top).price([verdict])
+        gain = evidence.pricer(verdict.cause, None, top).price([verdict])
         timed = _of_curve(verdict, series, basis, top.simulated)
         return [structs.replace(timed, predicted_gain=gain), *findings]
     first = structs.replace(findings[0], evidence=[*findings[0].evidence, timelines.describe_batch(top)])
@@ -228,7 +229,7 @@ def _report(found: list[Episode], evidence: Evidence, logged: list[Period]) -> _
     for episode in found:
         verdicts = episode.verdicts if episode is found[0] else episode.verdicts[:1]
         ruled_out = rule_out(episode.period, episode.verdicts)
-        pricer = evidence.pricer(episode.period, logged=logged)
+        pricer = evidence.pricer(verdicts[0].cause, episode.period, logged=logged)
         for number, verdict in enumerate(verdicts, 1):
             finding = _place(verdict, episode.period, ruled_out if verdict is verdicts[0] else [])
             leads = verdict is verdicts[0]

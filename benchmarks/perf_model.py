@@ -19,7 +19,7 @@ from statistics import fmean, median
 import numpy as np
 from scipy.optimize import least_squares
 
-from batchscope.analysis.planning.measured import pool_that_explains
+from batchscope.analysis.planning.measured import batch_limit
 from batchscope.analysis.planning.sizing import Planner
 from batchscope.perf.cards import find_card
 from batchscope.perf.demand import Demand, Tokens
@@ -51,8 +51,12 @@ class Row:
         load = replace(self.load, ttft_ms=None) if self.is_saturated else self.load
         return [getattr(forecast, name) / (getattr(load, name) or math.nan) for name in _FIGURES]
 
-    def with_pool(self, kv_tokens: float | None) -> "Row":
-        deployment = replace(self.load.deployment, kv_tokens=kv_tokens or self.load.deployment.kv_tokens)
+    def with_limit(self, limit: float | None) -> "Row":
+        deployment = (
+            replace(self.load.deployment, max_batch_size=limit, kv_tokens=math.inf)
+            if limit
+            else self.load.deployment
+        )
         return replace(self, load=replace(self.load, deployment=deployment))
 
     @cached_property
@@ -62,12 +66,12 @@ class Row:
 
 def published_rows(folder: Path) -> Iterator[Row]:
     for row in csv.DictReader((folder / "published.csv").read_text().splitlines()):
-        precision, source = Precision(row["precision"]), row["source"]
+        shape, precision, source = find_shape(row["model"]), Precision(row["precision"]), row["source"]
         deployment = Deployment(
-            shape=find_shape(row["model"]),
+            shape=shape,
             card=find_card(row["gpu"]),
             precision=precision,
-            kv_precision=usual_kv_precision(precision),
+            kv_precision=usual_kv_precision(shape, precision),
             tp=int(row["tp"]),
             expert_parallel=source.endswith(("-ep", "-dep")),
             dp_attention=source.endswith("-dep"),
@@ -159,8 +163,8 @@ def left_out(rows: list[Row], key: Callable[[Row], object]) -> list[tuple[Row, C
 
 def fitted_to(given: list[Row], constants: Constants) -> tuple[PerfModel, float | None]:
     """As `diagnose plan --measured` does."""
-    kv_tokens = pool_that_explains([row.load for row in given])
-    return PerfModel(constants).fit([row.with_pool(kv_tokens).load for row in given]), kv_tokens
+    limit = batch_limit([row.load for row in given])
+    return PerfModel(constants).fit([row.with_limit(limit).load for row in given]), limit
 
 
 def given_two(
@@ -171,8 +175,8 @@ def given_two(
     for curve in _grouped((row for row, _ in blind), lambda row: row.curve):
         if len(curve) > 2:
             given = [curve[0], second(curve)]
-            model, kv_tokens = fitted_to(given, constants[curve[0].curve])
-            yield from ((row.with_pool(kv_tokens), model) for row in curve if row not in given)
+            model, limit = fitted_to(given, constants[curve[0].curve])
+            yield from ((row.with_limit(limit), model) for row in curve if row not in given)
 
 
 def carried(rows: list[Row]) -> Iterator[tuple[Row, PerfModel]]:

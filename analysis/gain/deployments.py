@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from batchscope.analysis import ceilings
+from batchscope.analysis import ceilings, changes
 from batchscope.analysis.period import Period
 from batchscope.analysis.readers.options import Options, normal_name
 from batchscope.analysis.rules import host
 from batchscope.analysis.rules.base import Verdict
+from batchscope.perf import capacity
 from batchscope.perf.cards import Card, find_card, shipped_cards
 from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import GIB, Deployment
@@ -42,6 +43,16 @@ def likely_cards(hints: Hints, period: Period | None) -> list[Card]:
     gib = period and period.settings.device_gib
     alike = [card for card in shipped_cards() if gib and -0.5 < card.memory_gib - gib < 1.5]
     return [hints.card] if hints.card else alike
+
+
+def fitting(hints: Hints) -> Hints | None:
+    """With the least --tp that holds the weights, where none is known. None if they contradict each other."""
+    if not (hints.shape and hints.card):
+        return hints
+    one = Deployment(shape=hints.shape, card=hints.card, precision=hints.precision or hints.shape.precision)
+    sizes = [hints.tp] if hints.tp else capacity.tp_sizes(hints.shape)
+    holds = (tp for tp in sizes if replace(one, tp=tp).weights_bytes < hints.card.memory_gib * GIB)
+    return next((replace(hints, tp=tp) for tp in holds), None)
 
 
 def may_be_on_cpu(period: Period | None) -> bool:
@@ -105,7 +116,7 @@ def with_seen_pool(deployment: Deployment, period: Period, demand: Demand) -> De
     ):
         return deployment
     own_tokens = deployment.cache_bytes(demand.context_tokens) / deployment.token_bytes - demand.shared_tokens
-    kv_tokens = (period.pool.capacity(peak) + 0.5) * own_tokens + demand.shared_tokens
+    kv_tokens = max(period.pool.capacity(peak), peak.scheduled + 0.5) * own_tokens + demand.shared_tokens
     return replace(deployment, kv_tokens=kv_tokens, reserves=deployment.reserves and peak.kv_reserved is None)
 
 
@@ -115,6 +126,8 @@ def fixed(before: Deployment, period: Period | None, verdict: Verdict) -> Deploy
         # Servers capture graphs up to their limits, and so more of them when one is raised.
         before = replace(before, max_graph_tokens=max(before.max_graph_tokens, Deployment.max_graph_tokens))
     if cause is Cause.BATCH_SIZE_CAP:
+        budget = _set_by(verdict, period).get("max_num_tokens")  # a server may need it raised too
+        before = replace(before, max_num_tokens=budget) if isinstance(budget, int) else before
         return replace(before, max_batch_size=value or math.inf)
     if cause is Cause.TOKEN_BUDGET_CAP:
         return replace(before, max_num_tokens=value or 4 * before.max_num_tokens)
@@ -155,11 +168,18 @@ def other_limits(after: Deployment, period: Period, verdicts: Sequence[Verdict])
     return limits
 
 
-def _with_larger_pool(before: Deployment, period: Period, verdict: Verdict) -> Deployment:
-    settings, change, now = period.settings, verdict.change, before.kv_tokens or math.inf
-    given = {normal_name(name): value or "" for name, value in (change.set if change else {}).items()}
+def _set_by(verdict: Verdict, period: Period | None) -> dict[str, object]:
+    """The settings that its change gives a value."""
+    if not (period and verdict.change):
+        return {}
     server = period.server.log.server
-    new = {setting: value for _, setting, value in Options(server).read(given)} if given else {}
+    values = changes.completed(verdict.change, server, period.settings).set
+    given = {normal_name(name): value or "" for name, value in values.items()}
+    return {setting: value for _, setting, value in Options(server).read(given)}
+
+
+def _with_larger_pool(before: Deployment, period: Period, verdict: Verdict) -> Deployment:
+    settings, new, now = period.settings, _set_by(verdict, period), before.kv_tokens or math.inf
     if isinstance(fraction := new.get("kv_fraction"), float):
         added_bytes = (fraction - before.kv_fraction) * before.card.memory_gib * GIB
         kv_tokens = before.kv_tokens and now + max(0, added_bytes) / before.token_bytes

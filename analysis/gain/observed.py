@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from batchscope.analysis import ceilings
 from batchscope.analysis.curve import Point, Series
 from batchscope.analysis.gain.logged import LIGHTER, Logged
 from batchscope.analysis.period import Period
@@ -12,12 +13,14 @@ from batchscope.perf.deployment import Deployment
 from batchscope.perf.fit import MeasuredLoad, Measurement, TimedStep
 from batchscope.perf.predict import predict, step_of
 from batchscope.perf.prior import PRIOR
+from batchscope.records.finding import Cause
 from batchscope.records.load import Level
 
 _USUAL_PROMPT_RATIO, _USUAL_OUTPUT_TOKENS = 4, 200
 _HELD_BACK = 0.9  # of the clients: a batch below it has met a limit, even if no queue is seen
 _EXPLAINED = 1.15  # a budget that allows up to so many times the batch is what holds it
-_REFILL_STEPS = 2.5  # for which a place in a full batch does not decode
+_STATIC_FILL = 0.6  # of a static batch, as its requests end one by one
+REFILL_STEPS = 2.5  # for which a place in a full batch does not decode
 
 
 @dataclass(frozen=True)
@@ -28,20 +31,20 @@ class Lengths:
 
     @classmethod
     def of(
-        cls, prompt: float | None, output: float | None, ratio: float | None, context: float | None
+        cls,
+        prompt: float | None,
+        output: float | None,
+        ratio: float | None,
+        context: float | None,
+        guess: float,
     ) -> "Lengths":
-        """Any two of these give the others, as a running request has half of its output."""
-        is_guessed = sum(map(bool, (prompt, output, ratio, context))) < 2 or not (ratio or output)
+        """Any two give the others: a running request has half of its output. `guess` scales a guess."""
         if not ratio and output and (prompt or context):
             return cls(prompt or max((context or 0) / 8, (context or 0) - output / 2), output)
-        ratio = ratio or _USUAL_PROMPT_RATIO
-        output = (
-            prompt / ratio
-            if prompt
-            else context / (ratio + 0.5)
-            if context
-            else output or _USUAL_OUTPUT_TOKENS
-        )
+        is_guessed, known_ratio = not (ratio and (prompt or context or output)), ratio
+        ratio = ratio or guess * _USUAL_PROMPT_RATIO
+        usual = _USUAL_OUTPUT_TOKENS * (guess if known_ratio else 1)
+        output = prompt / ratio if prompt else context / (ratio + 0.5) if context else output or usual
         return cls(max(1, ratio * output), max(2, output), is_guessed)
 
 
@@ -54,6 +57,7 @@ class Observed:
     levels: list[Level] = field(default_factory=list)  # all of the sweep's
     table: Series | None = None
     shared_tokens: int = 0  # of each prompt, that the prefix cache serves
+    is_front_end: bool = False  # the front end is at fault, so a loaded level may time it and not the engine
     evictions_each: float = 0.0  # for each request, as a scrape beside the log counted them
 
     @cached_property
@@ -71,12 +75,21 @@ class Observed:
         level, logged = self.level, self.logged.batch if self.logged else None
         if level and level.itl_ms.mean and not (self.period and self.period.num_evictions):
             decoding = level.output_tokens_per_s * level.itl_ms.mean / 1e3 / self.engines
-            return max(1.0, decoding * (1 + _REFILL_STEPS / self.lengths.output))
-        return (
-            max(1.0, logged or (level.effective_batch / self.engines if level else 0))
-            if level or logged
-            else None
-        )
+            return max(1.0, decoding * (1 + REFILL_STEPS / self.lengths.output))
+        if logged or level:
+            return max(1.0, logged or (level.effective_batch / self.engines if level else 0))
+        return self._batch_by_settings()
+
+    def _batch_by_settings(self) -> float | None:
+        if not (self.period and self.clients):
+            return None
+        allowed = [
+            ceiling.requests
+            or _STATIC_FILL * min(self.clients, self.period.settings.max_batch_size or math.inf)
+            for ceiling in ceilings.binding(self.period)
+            if ceiling.verdict.cause not in (Cause.HOST_BOUND, Cause.PREFILL_INTERFERENCE)
+        ]
+        return max(1.0, min(allowed)) if allowed else None
 
     @cached_property
     def tokens_per_s(self) -> float | None:
@@ -88,15 +101,18 @@ class Observed:
 
     @cached_property
     def lengths(self) -> Lengths:
+        return self.lengths_guessing(1)
+
+    def lengths_guessing(self, guess: float) -> Lengths:
         level, logged = self.level, self.logged
         output = level.output_tokens / level.completed if level and level.completed else None
         if level and level.mean_input_tokens and output:
             return Lengths(level.mean_input_tokens, output)
         if not logged:
-            return Lengths.of(None, output, None, None)
+            return Lengths.of(None, output, None, None, guess)
         settings = logged.period.settings
         output = output or settings.generated_tokens or settings.output_tokens
-        return Lengths.of(logged.prompt_tokens, output, logged.prompt_ratio, logged.context_tokens)
+        return Lengths.of(logged.prompt_tokens, output, logged.prompt_ratio, logged.context_tokens, guess)
 
     @cached_property
     def clients(self) -> int | None:
@@ -130,7 +146,7 @@ class Observed:
         evictions = self.evictions_each or (logged.evictions_each(demand.output.mean) if logged else 0)
         closed = replace(demand, clients=clients, rate_per_s=None, evictions_each=evictions)
         life, samples = predict(deployment, closed, PRIOR).life, self.period.samples if self.period else []
-        is_budget = life.mixed_share == 1 and life.decodes <= _EXPLAINED * batch
+        is_budget = life.gaps.mixed_share == 1 and life.decodes <= _EXPLAINED * batch
         has_queue = 2 * sum(bool(sample.waiting) for sample in samples) > len(samples)
         if batch < (1 if has_queue else _HELD_BACK) * clients and not is_budget:
             deployment = replace(deployment, max_batch_size=batch, kv_tokens=math.inf)
@@ -138,14 +154,16 @@ class Observed:
         return MeasuredLoad(deployment, closed, self.tokens_per_s, median_gap_ms=gap_ms)
 
     def measurements(self, deployment: Deployment, demand: Demand) -> list[Measurement]:
-        """Single steps say the most, and need no model of the schedule. Else this load and the lightest do."""
+        """Single steps say the most, as they need no model of the schedule. Else two loads do."""
         if self.logged and (steps := self.logged.mean_steps):
             device = replace(deployment, overlap=True, host_ms=0)
             return [
                 TimedStep(device, step_of(device, demand, decodes, tokens), ms)
                 for decodes, tokens, ms in steps
             ]
-        return list(filter(None, [self.as_it_ran(deployment, demand), self._lightest(deployment, demand)]))
+        is_slowed = self.is_front_end and (self.batch or 0) >= _HELD_BACK * (self.clients or 0)
+        ran = None if is_slowed else self.as_it_ran(deployment, demand)
+        return list(filter(None, [ran, self._lightest(deployment, demand)]))
 
     def _lightest(self, deployment: Deployment, demand: Demand) -> MeasuredLoad | None:
         def load(clients: float, *figures: float | None) -> MeasuredLoad:

@@ -43,6 +43,8 @@ class Pricer:
         if not observed.clients or (verdict.cause in LIMIT_THE_BATCH and observed.hides_its_queue):
             missing = "the number of clients, which the evidence does not show: give --concurrency"
             return wording.lacking(missing, useless)
+        if verdict.cause in LIMIT_THE_BATCH and not observed.batch:
+            return wording.lacking("a look at the server under load", useless)
         verdicts = [each for each in verdicts if each.cause in _FIXABLE]
         throughput, *latencies = self._ratios(verdicts)
         assert throughput
@@ -77,13 +79,15 @@ class Pricer:
         return [None if math.isnan(each[2]) else Range(*each) for each in ends]
 
     @cached_property
-    def _hints(self) -> Hints:
+    def _hints(self) -> Hints | None:
         period = self.observed.period
-        return deployments.with_settings(self.hints, period.settings) if period else self.hints
+        return deployments.fitting(
+            deployments.with_settings(self.hints, period.settings) if period else self.hints
+        )
 
     @cached_property
     def _scenarios(self) -> list[Scenario]:
-        return scenarios(self.observed, self._hints)
+        return scenarios(self.observed, self._hints or Hints())
 
 
 def _ratios_of(scenario: Scenario, verdicts: Sequence[Verdict]) -> Callable[[Constants], list[float]]:

@@ -32,8 +32,9 @@ _ANY_SPEED = {"slowdown": 2.0}
 # A gain is between steady states, without the pauses that a benchmark's start adds to its TTFT.
 _STEADY = PRIOR._replace(bunching_steps=0)
 _GOOD_FIT = 1.5  # with it, no other model is tried
+_BAD_FIT = 8
 _PLAUSIBLE = 1.0  # a candidate whose misfit is larger by more is ruled out
-_OTHER_LENGTHS = 3  # guessed replies may be this many times longer or shorter
+_OTHER_LENGTHS = 4  # a guessed length may be this many times more, or less
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,16 @@ def scenarios(observed: Observed, hints: Hints) -> list[Scenario]:
     )
     first, *others = deployments.candidates(hints, observed.period)
     usual = Scenario.fitted(observed, first, lengths, is_known)
+    if is_known and usual.model.misfit > _BAD_FIT:  # so it is not what it is said to be
+        usual, is_known = Scenario.fitted(observed, first, lengths, False), False
     others = [each for each in others if usual.model.misfit > _GOOD_FIT or each.card is not first.card]
     found = [usual, *(Scenario.fitted(observed, each, lengths, is_known) for each in others)]
     found.sort(key=lambda each: each.model.misfit + _PLAUSIBLE * (each is not usual))
     found = [each for each in found if each.model.misfit <= found[0].model.misfit + _PLAUSIBLE]
     for factor in (_OTHER_LENGTHS, 1 / _OTHER_LENGTHS) if lengths.is_guessed else ():
-        other = replace(lengths, output=max(2, lengths.output * factor))
-        found.append(Scenario.fitted(observed, found[0].deployment, other, is_known))
+        found.append(
+            Scenario.fitted(observed, found[0].deployment, observed.lengths_guessing(factor), is_known)
+        )
     return found
 
 

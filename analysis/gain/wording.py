@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from batchscope.analysis import ceilings
+from batchscope.analysis.figures.words import amount
 from batchscope.analysis.gain import deployments
 from batchscope.analysis.gain.observed import Observed
 from batchscope.analysis.period import Period
@@ -32,18 +33,16 @@ def of_ratios(
     """`latencies` are the ratios of latency, TTFT and ITL. `now` is in output tokens/s."""
     ratio, (latency, ttft, itl) = rounded(throughput), (each and rounded(each) for each in latencies)
     rate = rounded(Range(*(now * end for end in structs.astuple(throughput)))) if now else None
-    parts = [f"{ratio.best:g} times the throughput ({ratio.low:g} to {ratio.high:g})"]
+    parts = [f"{ratio.best:.2f} times the throughput ({ratio.low:.2f} to {ratio.high:.2f})"]
     if rate and now:
-        parts[0] += f": {rate.best:,.8g} output tokens/s, from {now:,.{0 if now >= 20 else 1}f}"
-    if latency and ttft:
-        parts += [f"latency {_change(latency)}", f"TTFT {_change(ttft)}"]
-    else:
-        parts.append("requests will still arrive faster than they are served")
+        parts[0] += f": {amount(rate.best or 0)} output tokens/s, from {amount(now)}"
+    moved = {name: x for name, x in (("latency", latency), ("TTFT", ttft)) if x and not x.low < 1 < x.high}
+    parts += [f"{name} {_change(each)}" for name, each in moved.items()]
+    parts += ["requests will still arrive faster than they are served"] * (not latency)
+    lead = "little: " * (ratio.high <= _LITTLE and not moved)
     if stall_ms := stall_ms and rounded(stall_ms, 2):
         pauses = f"{stall_ms.best:,g} ms ({stall_ms.low:,g} to {stall_ms.high:,g})"
         lead = f"the longest pauses between tokens fall to {pauses}; "
-    else:
-        lead = "little: " * (ratio.high <= _LITTLE and (not latency or latency.low >= 1 / _LITTLE))
     return Prediction(
         summary=f"{lead}{'; '.join(parts)} (estimated)",
         throughput_ratio=ratio,
@@ -75,7 +74,7 @@ def _change(ratio: Range) -> str:
 
 
 def assumptions(
-    observed: Observed, hints: Hints, demand: Demand, after: Deployment, verdicts: Sequence[Verdict]
+    observed: Observed, hints: Hints | None, demand: Demand, after: Deployment, verdicts: Sequence[Verdict]
 ) -> list[str]:
     lengths, period = observed.lengths, observed.period
     load = (
@@ -102,7 +101,9 @@ def assumptions(
     return said
 
 
-def _describe_basis(observed: Observed, hints: Hints) -> str:
+def _describe_basis(observed: Observed, hints: Hints | None) -> str:
+    if hints is None:
+        return "that model does not fit on so many of that card, so a usual one stands in for it"
     subject = (hints.shape.name if hints.shape else "a usual model") + (
         f" on {hints.card.name}" if hints.card else ""
     )

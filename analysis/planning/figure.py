@@ -1,5 +1,8 @@
 """A plan's curve with its ranges, or its deployments by cost."""
 
+import numpy as np
+from matplotlib.axes import Axes
+
 from batchscope.analysis.figures import style
 from batchscope.analysis.figures.style import Chart
 from batchscope.analysis.figures.words import amount
@@ -23,19 +26,26 @@ def _curve(plan: Plan, levels: list[PlannedLevel]) -> Chart:
     chart, panels = style.new_chart(
         f"{describe(plan)} should reach {amount(top)} tokens/s", len(_PANELS), stretch=0.75
     )
+    levels = sorted(levels, key=lambda level: level.rate or level.concurrency or 0)
     for axes, (name, label) in zip(panels, _PANELS.items(), strict=True):
-        ranged = sorted(
-            ((x.rate or x.concurrency or 0, x.ranges[name]) for x in levels if name in x.ranges),
-            key=lambda pair: pair[0],
-        )
-        loads, ranges = [load for load, _ in ranged], [each for _, each in ranged]
-        lows, highs = [each.low for each in ranges], [each.high for each in ranges]
-        axes.fill_between(loads, lows, highs, color=style.SKY, alpha=0.25, linewidth=0)
-        axes.vlines(loads, lows, highs, color=style.SKY, label="9 times in 10")
-        axes.plot(loads, [each.best or 0 for each in ranges], "o-", color=style.BLUE, label="likeliest")
+        _draw_panel(axes, levels, name)
         axes.set(ylabel=label, ylim=(0, None))
     panels[-1].set(xlabel="Requests a second" if levels[0].rate else "Clients", xlim=(0, None))
     return chart
+
+
+def _draw_panel(axes: Axes, levels: list[PlannedLevel], name: str) -> None:
+    loads = [level.rate or level.concurrency or 0 for level in levels]
+    means = np.array([level.mean_of(name) for level in levels], dtype=float)  # what is None is not drawn
+    ends = [level.ranges.get(name) for level in levels]
+    lows, highs = np.array([(each.low, each.high) if each else (None, None) for each in ends], dtype=float).T
+    axes.fill_between(loads, lows, highs, color=style.SKY, alpha=0.25, linewidth=0)
+    axes.vlines(loads, lows, highs, color=style.SKY, label="9 times in 10")
+    axes.plot(loads, means, "o-", color=style.BLUE, label="likeliest")
+    if overloaded := [load for load, level in zip(loads, levels, strict=True) if level.overloaded]:
+        axes.axvspan(overloaded[0], 1.05 * overloaded[-1], color=style.ORANGE, alpha=0.13, label="overloaded")
+    if np.isnan(means).all():
+        axes.set_yticks([])
 
 
 def _costs(plans: list[Plan]) -> Chart:

@@ -24,7 +24,7 @@ def launch_commands(deployment: Deployment, longest_tokens: float, held_requests
     longest = _longest_tokens(deployment, longest_tokens)
     # A server sets memory aside for each place in the batch, so there are few more than the pool can fill.
     batch = min(int(deployment.max_batch_size), 2 * power_of_two_from(held_requests))
-    ranks = tp if deployment.dp_attention else 1
+    ranks = deployment.attention_ranks
     vllm = both | {
         "--data-parallel-size" if deployment.dp_attention else "--tensor-parallel-size": tp > 1 and tp,
         "--enable-expert-parallel": has_experts,
@@ -39,7 +39,7 @@ def launch_commands(deployment: Deployment, longest_tokens: float, held_requests
         "--ep-size": has_experts and tp,
         "--context-length": longest,
         "--max-running-requests": batch,
-        "--chunked-prefill-size": deployment.max_num_tokens,
+        "--chunked-prefill-size": deployment.max_num_tokens * ranks,
     }
     return {
         "vllm": _spelled(f"vllm serve {model}", vllm),
@@ -51,7 +51,7 @@ def _longest_tokens(deployment: Deployment, needed: float) -> int | None:
     """A server does not start unless its pool holds the longest request that it accepts."""
     most = deployment.shape.max_seq_len
     # Half of it, so that a real pool that is smaller than the estimate still does.
-    room_bytes = deployment.free_bytes / 2 / (deployment.tp if deployment.dp_attention else 1)
+    room_bytes = deployment.free_bytes / 2 / deployment.attention_ranks
     if deployment.token_bytes * most <= room_bytes:
         return None
     return min(

@@ -1,17 +1,20 @@
 """A user's levels, tables and logs as measurements for the performance model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from batchscope.analysis.curve import Series
 from batchscope.analysis.gain import deployments
-from batchscope.analysis.gain.observed import Lengths, Observed
+from batchscope.analysis.gain.observed import REFILL_STEPS, Lengths, Observed
 from batchscope.analysis.period import Period
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import Deployment
-from batchscope.perf.fit import MeasuredLoad, Measurement
-from batchscope.perf.predict import pool_requests, predict
+from batchscope.perf.fit import MeasuredLoad, Measurement, PerfModel
+from batchscope.perf.predict import predict, step_of
 from batchscope.perf.prior import PRIOR
+from batchscope.perf.roofline import Step
+from batchscope.perf.step_time import StepTime
 from batchscope.records.load import Level
 
 _QUEUED = 0.8  # of the clients that the model would have decoding: with fewer, a limit held the rest back
@@ -51,21 +54,30 @@ def of_log(period: Period, deployment: Deployment, lengths: Lengths) -> list[Mea
     return observed.measurements(deployment, demand)
 
 
-def pool_that_explains(loads: list[MeasuredLoad]) -> float | None:
-    """In tokens, if clients queued where the known limits would have let them run."""
+def beats_the_card(deployment: Deployment, model: PerfModel) -> bool:
+    time, step = StepTime(deployment, model.constants), Step(decodes=1, yields=1, graph_rows=1)
+    return time.device_ms(step) < time.roofline.work(step).all_weights_ms
+
+
+def batch_limit(loads: list[MeasuredLoad]) -> float | None:
+    """The requests that ran, if clients queued where the known limits would have let them in."""
     for load in sorted(loads, key=lambda load: -(load.demand.clients or 0)):
         deployment, demand, output = load.deployment, load.demand, load.demand.output.mean
         if not (demand.clients and load.tpot_ms and (load.output_tokens_per_s or load.ttft_ms)):
             continue
         latency_ms = (load.ttft_ms or 0) + (output - 1) * load.tpot_ms
-        decoding = (
-            (load.output_tokens_per_s or 1e3 * demand.clients * output / latency_ms) * load.tpot_ms / 1e3
+        rate = load.output_tokens_per_s or 1e3 * demand.clients * output / latency_ms
+        decoding, expected = (
+            rate * load.tpot_ms / 1e3,
+            predict(replace(deployment, kv_tokens=math.inf), demand, PRIOR),
         )
-        unlimited = predict(replace(deployment, kv_tokens=1e12), demand, PRIOR)
-        if (
-            decoding < _QUEUED * unlimited.output_tokens_per_s * unlimited.tpot_ms / 1e3
-            and deployment.token_bytes
-        ):
-            one_each = replace(deployment, kv_tokens=1e9)
-            return 1e9 * (decoding + 1) / pool_requests(one_each, demand)
+        # Clients that move in step wait for half of the others' prompts, with no limit at all.
+        in_step_ms = (
+            demand.clients
+            / 2
+            * StepTime(deployment, PRIOR).ms(step_of(deployment, demand, 0, demand.new_tokens))
+        )
+        waited_ms = 1e3 * (demand.clients - decoding) * output / rate
+        if decoding < _QUEUED * expected.life.decodes and waited_ms > in_step_ms:
+            return decoding * (1 + REFILL_STEPS / output)
     return None

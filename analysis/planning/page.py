@@ -107,8 +107,7 @@ def _table(columns: dict[str, list[str]], notes: list[str], *texts: str) -> Tabl
 
 
 def _ranged(level: PlannedLevel, name: str) -> str:
-    figure = getattr(level, name)
-    if not (mean := getattr(figure, "mean", figure)):
+    if not (mean := level.mean_of(name)):
         return "-"
     ends = level.ranges.get(name)
     return f"{amount(mean)} ({f'{amount(ends.low)}-{amount(ends.high)}' if ends else 'or overloaded'})"

@@ -80,11 +80,13 @@ class Planner:
 
         best, down, up = self.model.spread(figures)
         noise = np.hypot(_NOISE, self._other_noise)
-        lows, highs = best * np.exp(-np.hypot(down, noise)), best * np.exp(np.hypot(up, noise))
+        with np.errstate(invalid="ignore"):  # of a wait with no bound
+            lows, highs = best * np.exp(-np.hypot(down, noise)), best * np.exp(np.hypot(up, noise))
         if demand.rate_per_s:  # what arrives is served, unless it is more than the server can
             most = predict(self.deployment, replace(demand, rate_per_s=math.inf), self.model.constants)
             least = most.output_tokens_per_s * math.exp(-self._doubt)
             lows[0], highs[0] = min(best[0], least), min(highs[0], demand.rate_per_s * demand.output.mean)
+            highs[2] = min(highs[2], max(best[2], most.tpot_ms) * math.exp(self._doubt))  # a full batch's
         ends = zip(_RANGED, lows.tolist(), highs.tolist(), best.tolist(), strict=True)
         return {name: rounded(Range(*each), 4) for name, *each in ends if math.isfinite(each[1])}
 

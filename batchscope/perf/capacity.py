@@ -58,13 +58,22 @@ def what_would_fit(deployment: Deployment, demand: Demand) -> Iterator[str]:
     ]
     ways = {"": bare}
     ways |= {
-        f"--quant {x} ": replace(bare, precision=x, kv_precision=usual_kv_precision(x)) for x in narrower
+        f"--quant {x} ": replace(bare, precision=x, kv_precision=usual_kv_precision(bare.shape, x))
+        for x in narrower
     }
     larger = (card for card in shipped_cards() if card.memory_gib > 1.1 * bare.card.memory_gib)
     ways |= {f"--gpu {card.name} ": replace(bare, card=card) for card in larger}
     for flags, way in ways.items():
         if tp := next((tp for tp in tp_sizes(way.shape) if fits(replace(way, tp=tp), demand)), None):
             yield f"{flags}--tp {tp}"
+
+
+def with_cached_prefixes(deployment: Deployment, demand: Demand) -> Demand:
+    """A shared prefix hits only as often as the pool can keep them all."""
+    if not demand.shared_tokens:
+        return demand
+    kept = deployment.pool_bytes / (demand.prefixes * deployment.cache_bytes(demand.shared_tokens))
+    return replace(demand, hit_rate=demand.hit_rate * min(1.0, kept))
 
 
 def share_within(deployment: Deployment, demand: Demand, constants: Constants, slo: Slo) -> dict[str, float]:
@@ -106,28 +115,29 @@ def most_rate_per_s(
 def binding_limit(deployment: Deployment, demand: Demand, constants: Constants) -> Cause:
     """The limit whose doubling shortens a request the most; or else whether the device has more to give."""
     now = predict(deployment, demand, constants)
+    pool_tokens = deployment.pool_bytes / (deployment.token_bytes or 1)
     raised = {
-        Cause.KV_POOL_EXHAUSTED: replace(
-            deployment, kv_tokens=2 * deployment.pool_bytes / (deployment.token_bytes or 1)
-        ),
+        Cause.KV_POOL_EXHAUSTED: replace(deployment, kv_tokens=2 * pool_tokens),
         Cause.BATCH_SIZE_CAP: replace(deployment, max_batch_size=2 * deployment.max_batch_size),
         Cause.TOKEN_BUDGET_CAP: replace(deployment, max_num_tokens=2 * deployment.max_num_tokens),
     }
-    forecasts = {cause: predict(each, demand, constants) for cause, each in raised.items()}
-    gains = {
-        cause: each.requests_per_s / now.requests_per_s
-        if now.is_overloaded
-        else now.latency_ms / each.latency_ms
-        for cause, each in forecasts.items()
-    }
-    if gains[cause := max(gains, key=gains.__getitem__)] >= _WORTH_RAISING:
+
+    def gain(cause: Cause) -> float:
+        after = predict(raised[cause], demand, constants)
+        return (
+            after.requests_per_s / now.requests_per_s
+            if now.is_overloaded
+            else now.latency_ms / after.latency_ms
+        )
+
+    if gain(cause := max(raised, key=gain)) >= _WORTH_RAISING:
         return cause
     if now.is_overloaded:
         return Cause.COMPUTE_SATURATED
     clients = max(1.0, now.requests_per_s * now.latency_ms / 1e3)
+    unlimited = replace(deployment, kv_tokens=math.inf, max_batch_size=math.inf)
     once, twice = (
-        predict(deployment, replace(demand, clients=n, rate_per_s=None), constants)
+        predict(unlimited, replace(demand, clients=n, rate_per_s=None), constants)
         for n in (clients, 2 * clients)
     )
-    is_full = twice.requests_per_s < _FLAT * once.requests_per_s and not (twice.queue_ms > 1 > once.queue_ms)
-    return Cause.COMPUTE_SATURATED if is_full else Cause.HEALTHY
+    return Cause.COMPUTE_SATURATED if twice.requests_per_s < _FLAT * once.requests_per_s else Cause.HEALTHY

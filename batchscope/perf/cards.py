@@ -19,7 +19,7 @@ class Card(Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...] = ()
     checked: bool = False  # predictions for it have been held against measurements
     memory_gib: _Rate
-    memory_tb_per_s: _Rate
+    memory_tb_per_s: Annotated[float, Meta(ge=1e-6, le=100)]  # so that GB/s are refused
     bf16_tflop_per_s: _Rate
     fp8_tflop_per_s: _Rate | None = None
     fp4_tflop_per_s: _Rate | None = None

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from batchscope.errors import InputError
+from batchscope.perf.quantization import quantized
 from batchscope.perf.shape import Attention, Experts, ModelShape
-from batchscope.records.choices import Precision
 
 _Size = Annotated[int, Meta(ge=1, le=10**9)]
 _Count = Annotated[int, Meta(ge=0, le=10**9)]
@@ -34,6 +34,7 @@ _NOT_MODELLED = {
     "num_kv_shared_layers": "layers that share a KV cache",
     "hidden_size_per_layer_input": "embeddings for each layer",
     "cross_attention_layers": "cross-attention",
+    "quantization": "weights quantized for MLX",
 }
 _SPELLINGS = {
     "num_local_experts": "num_experts",
@@ -121,6 +122,10 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelShape:
     kind = _SAME_TYPE.get(str(given.get("model_type")), str(given.get("model_type")))
     if design := next((design for key, design in _NOT_MODELLED.items() if given.get(key)), None):
         raise InputError(f"{name} has {design}, whose cost is not modelled.")
+    if head := re.search(
+        r"For\w*(?:Classification|QuestionAnswering|RewardModel)", str(data.get("architectures"))
+    ):
+        raise InputError(f"{name} is a model {head[0]}, and only those that generate text are modelled.")
     if kind not in MODEL_TYPES:
         raise InputError(
             f"{name} has model_type {given.get('model_type')!r}, whose cost is not modelled. These are: "
@@ -139,8 +144,7 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelShape:
         mlp_weights, experts = _mlps(keys)
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"The config.json of {name} is not usable: {error}.") from error
-    quantization = given.get("quantization_config") or given.get("compression_config")
-    return ModelShape(
+    shape = ModelShape(
         name=name,
         hidden_size=keys.hidden_size,
         vocab_size=keys.vocab_size,
@@ -149,10 +153,10 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelShape:
         mlp_weights=mlp_weights,
         experts=experts,
         tied_embeddings=keys.tie_word_embeddings,
-        precision=_precision(quantization, name) if quantization else Precision.BF16,
-        quantizes_attention=not re.search(r"self_attn(?!\.\w*norm)", json.dumps(quantization)),
         has_encoder="vision_config" in data or "audio_config" in data,
     )
+    quantization = next(filter(None, map(given.get, ("quantization_config", "compression_config"))), None)
+    return quantized(shape, quantization) if quantization else shape
 
 
 def _with_own(keys: _Keys, own: str) -> _Keys:
@@ -264,28 +268,3 @@ def _mlps(keys: _Keys) -> tuple[int, Experts | None]:
     return dense + routed * (
         gated * shared + keys.hidden_size * keys.num_experts
     ), experts if routed else None
-
-
-def _precision(config: Any, name: str) -> Precision:
-    config = config if isinstance(config, dict) else {"quant_method": config}
-    method = str(config.get("quant_algo") or config.get("quant_method")).lower()
-    groups = config.get("config_groups")
-    formats = {
-        (str(weights.get("type")), str(weights.get("num_bits")), str(weights.get("group_size")) == "32")
-        for group in (groups.values() if isinstance(groups, dict) else ())
-        if isinstance(group, dict) and isinstance(weights := group.get("weights"), dict)
-    }
-    if method == "compressed-tensors" and len(formats) == 1:
-        ((kind, bits, has_groups_of_32),) = formats
-        method = {"float8": "fp8", "float4": "mxfp4" if has_groups_of_32 else "nvfp4"}.get(
-            kind + bits, kind + bits
-        )
-    elif method in ("awq", "gptq", "auto-round"):
-        method = f"int{config.get('bits', config.get('w_bit', 4))}"
-    try:
-        return Precision(method.removeprefix("fbgemm_"))
-    except ValueError:
-        raise InputError(
-            f"{name} is quantized with {method[:40]!r}, whose cost is not modelled. These are: "
-            f"{', '.join(list(Precision)[1:])}."
-        ) from None

@@ -19,9 +19,10 @@ _STATE_BYTES = 4  # recurrent layers keep theirs in float32
 _RUNTIME_BYTES = 1.5 * GIB  # activations, CUDA graphs and workspaces
 
 
-def usual_kv_precision(precision: Precision) -> Precision:
+def usual_kv_precision(shape: ModelShape, precision: Precision) -> Precision:
     """Recipes that quantize the activations keep the cache in 8 bits too."""
-    return Precision.FP8 if precision in (Precision.FP8, Precision.NVFP4) else Precision.BF16
+    is_narrow = shape.quantizes_activations and precision in (Precision.FP8, Precision.NVFP4)
+    return Precision.FP8 if is_narrow else Precision.BF16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +59,13 @@ class Deployment:
         return _WEIGHT_BYTES.get(self.precision, self.value_bytes)
 
     @property
+    def attention_ranks(self) -> int:
+        """That have requests and a token budget of their own."""
+        return self.tp if self.dp_attention else 1
+
+    @property
     def dense_split(self) -> int:
-        return 1 if self.dp_attention else self.tp
+        return self.tp // self.attention_ranks
 
     @property
     def narrow_and_wide_weights(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from batchscope.perf.shape import ModelShape
 from batchscope.records.choices import Precision
 
 MOST_GPUS = 8  # of one machine; links between machines are not modelled
-_SIXTEEN_BITS = ("none", "fp16", "float16", "bfloat16")
+_SPELLINGS = dict.fromkeys(("none", "fp16", "float16", "bfloat16"), "bf16") | {"awq": "int4", "gptq": "int4"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +25,8 @@ class Hints:
         cls, model: str | None = None, gpu: str | None = None, tp: int | None = None, quant: str | None = None
     ) -> Self:
         card, precision = find_card(gpu) if gpu else None, parse_precision(quant, "--quant")
-        if tp is not None:
-            check_tp(tp)
+        if tp is not None and not 1 <= tp <= MOST_GPUS:
+            raise InputError(f"--tp must be from 1 to {MOST_GPUS}: links between machines are not modelled.")
         return cls(shape=find_shape(model) if model else None, card=card, tp=tp, precision=precision)
 
     def or_model(self, name: str | None) -> Self:
@@ -34,13 +34,8 @@ class Hints:
         return replace(self, shape=self.shape or shipped_shape(nearest_name(name or "") or ""))
 
 
-def check_tp(tp: int) -> None:
-    if not 1 <= tp <= MOST_GPUS:
-        raise InputError(f"--tp must be from 1 to {MOST_GPUS}: links between machines are not modelled.")
-
-
 def parse_precision(text: str | None, flag: str) -> Precision | None:
     try:
-        return Precision("bf16" if text.lower() in _SIXTEEN_BITS else text.lower()) if text else None
+        return Precision(_SPELLINGS.get(text.lower(), text.lower())) if text else None
     except ValueError:
         raise InputError(f"{flag} {text} is not modelled. These are: {', '.join(Precision)}.") from None

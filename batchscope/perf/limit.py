@@ -24,8 +24,7 @@ def limit_of(
     whole = roofline.work(Step(prompt_tokens=silent + sum(outputs), yields=sum(outputs)))
     matmuls_ms = whole.matmuls_ms + whole.expert_matmuls_ms + whole.head_matmul_ms
 
-    one = roofline.work(Step(decodes=1))
-    weights_ms = one.weights_ms + one.quantized_weights_ms + one.experts_ms + one.head_ms
+    weights_ms = roofline.work(Step(decodes=1)).all_weights_ms
     decodes = (
         Step(decodes=output - 1, kv_tokens=(output - 1) * (prompt + output / 2)) for prompt, output in lengths
     )

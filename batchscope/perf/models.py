@@ -8,12 +8,14 @@ from pathlib import Path
 import yaml
 
 from batchscope.perf.config_json import parse_shape
+from batchscope.perf.quantization import quantized
 from batchscope.perf.shape import ModelShape
 from batchscope.records.choices import Precision
 from batchscope.records.model_files import find_config, is_local, read_json
 
-# Words that tell checkpoints of one shape apart: how they were tuned, and when.
-_TUNING = re.compile(r"meta|instruct|it|chat|base|thinking|hf|\d{4}|dynamic|block|quantized")
+# Words that tell checkpoints of one shape apart: how they were tuned or quantized.
+_TUNING = re.compile(r"meta|instruct|it|chat|base|thinking|hf|dynamic|block|quantized")
+_DATE = re.compile(r"\d{4}")
 _SIZE = re.compile(r"(?<![\d.])(?:\d+x)?\d+(?:\.\d+)?b(?![a-z])")
 _LONGEST_NAME = 300
 _PRECISIONS = {each.value: each for each in Precision} | {"fp4": Precision.NVFP4}
@@ -28,14 +30,14 @@ def shipped_shapes() -> list[ModelShape]:
 
 
 def shipped_shape(name: str) -> ModelShape | None:
-    """By a hub id, a path or a bare name. A quantized copy keeps the name that it was given."""
-    words = _words(name)
-    stated = next((_PRECISIONS[word] for word in words if word in _PRECISIONS), None)
-    family = [word for word in words if word not in _PRECISIONS]
-    shape = _by_words().get(tuple(family))
-    if shape and ("/" in name or stated):
-        return replace(shape, name=name, precision=stated or shape.precision)
-    return shape
+    """By a hub id or a bare name. Another checkpoint of a shipped shape keeps the name that it was given."""
+    words = [word for word in _words(name) if word not in _PRECISIONS]
+    undated = (word for word in words if not _DATE.fullmatch(word))
+    if (shape := _by_words().get(tuple(words)) or _by_words().get(tuple(undated))) is None:
+        return None
+    if "/" in name or not set(_all_words(name)) <= set(_all_words(shape.name)):
+        shape = replace(shape, name=name if "/" in name else f"{shape.name.partition('/')[0]}/{name}")
+    return _as_named(shape, name)
 
 
 def nearest_name(text: str) -> str | None:
@@ -55,8 +57,18 @@ def find_shape(name: str) -> ModelShape:
     """Only for a name that the user typed, as this may contact the hub."""
     if not is_local(name) and (shape := shipped_shape(name)):
         return shape
-    names = ", ".join(shape.name.partition("/")[2] for shape in shipped_shapes())
-    return parse_shape(read_json(find_config(name, names)), name)
+    path = find_config(name, ", ".join(shape.name.partition("/")[2] for shape in shipped_shapes()))
+    shape = parse_shape(read_json(path), name)
+    if shape.precision is not Precision.BF16:
+        return shape
+    # ModelOpt says it in a file of its own, which is not fetched from a hub. There the name says it.
+    config = read_json(path.with_name("hf_quant_config.json"), optional=True).get("quantization")
+    return quantized(shape, config) if config else shape if is_local(name) else _as_named(shape, name)
+
+
+def _as_named(shape: ModelShape, name: str) -> ModelShape:
+    stated = (_PRECISIONS[word] for word in _words(name) if word in _PRECISIONS)
+    return replace(shape, precision=next(stated, shape.precision))
 
 
 @functools.cache
@@ -64,6 +76,9 @@ def _by_words() -> dict[tuple[str, ...], ModelShape]:
     return {tuple(_words(shape.name)): shape for shape in shipped_shapes()}
 
 
+def _all_words(name: str) -> list[str]:
+    return re.split(r"[-_ ]", name.lower().rstrip("/").rpartition("/")[2])
+
+
 def _words(name: str) -> list[str]:
-    words = re.split(r"[-_ ]", name.lower().rstrip("/").rpartition("/")[2])
-    return [word for word in words if not _TUNING.fullmatch(word)]
+    return [word for word in _all_words(name) if not _TUNING.fullmatch(word)]

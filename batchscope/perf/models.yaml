@@ -38,14 +38,18 @@ Qwen/Qwen3-14B:
 Qwen/Qwen3-32B:
   {model_type: qwen3, num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 25600, num_attention_heads: 64,
    num_key_value_heads: 8, head_dim: 128, vocab_size: 151936, max_position_embeddings: 40960}
-Qwen/Qwen3-30B-A3B:
+Qwen/Qwen3-30B-A3B: &qwen3-30b
   {model_type: qwen3_moe, num_hidden_layers: 48, hidden_size: 2048, num_attention_heads: 32, num_key_value_heads: 4,
    head_dim: 128, vocab_size: 151936, max_position_embeddings: 40960, num_experts: 128, num_experts_per_tok: 8,
    moe_intermediate_size: 768}
-Qwen/Qwen3-235B-A22B:
+Qwen/Qwen3-30B-A3B-Instruct-2507:
+  {<<: *qwen3-30b, max_position_embeddings: 262144}
+Qwen/Qwen3-235B-A22B: &qwen3-235b
   {model_type: qwen3_moe, num_hidden_layers: 94, hidden_size: 4096, num_attention_heads: 64, num_key_value_heads: 4,
    head_dim: 128, vocab_size: 151936, max_position_embeddings: 40960, num_experts: 128, num_experts_per_tok: 8,
    moe_intermediate_size: 1536}
+Qwen/Qwen3-235B-A22B-Instruct-2507:
+  {<<: *qwen3-235b, max_position_embeddings: 262144}
 Qwen/Qwen3-Next-80B-A3B-Instruct:
   {model_type: qwen3_next, num_hidden_layers: 48, hidden_size: 2048, num_attention_heads: 16, num_key_value_heads: 2,
    head_dim: 256, vocab_size: 151936, max_position_embeddings: 262144, num_experts: 512, num_experts_per_tok: 10,

@@ -42,7 +42,7 @@ def sample_requests(
     prompts, outputs = _drawn(demand.prompt, draws[0]), _drawn(demand.output, draws[1])
     own_ms = life.prefill_ms / (1 + life.prompts_ahead)
     # A prompt takes a step at least, and then time by its length.
-    floor_ms = min(own_ms, life.decode_step_ms)
+    floor_ms = min(own_ms, life.gaps.decode_ms)
     ttft_ms = floor_ms + (own_ms - floor_ms) * prompts / demand.prompt.mean
     ttft_ms += forecast.ttft_ms - forecast.queue_ms - life.prefill_ms - life.joining_ms * (draws[2] - 0.5)
     waits_for_prompts = life.prompts_ahead / (1 + life.prompts_ahead)
@@ -59,9 +59,9 @@ def sample_requests(
         crowding = max(0.0, 1 - predict(deployment, alone, constants).tpot_ms / forecast.tpot_ms)
         variation = crowding * math.sqrt(demand.prompt.variability / life.decodes / (1 - crowding))
     tpot_ms = forecast.tpot_ms * np.exp(variation * _normal() - variation**2 / 2)
-    gaps_ms = np.where(draws[4] < life.mixed_share, life.mixed_step_ms, life.decode_step_ms)
-    gaps_ms *= tpot_ms / (life.decode_step_ms + life.mixed_share * (life.mixed_step_ms - life.decode_step_ms))
-    return Requests(ttft_ms, tpot_ms, ttft_ms + tpot_ms * (outputs - 1), gaps_ms)
+    gaps = life.gaps
+    gaps_ms = np.where(draws[4] < gaps.mixed_share, gaps.mixed_ms, gaps.decode_ms) * tpot_ms / gaps.mean_ms
+    return Requests(ttft_ms, tpot_ms * (outputs > 1), ttft_ms + tpot_ms * (outputs - 1), gaps_ms)
 
 
 def _waits(mean_ms: float, share: float, draws: Array) -> Array:

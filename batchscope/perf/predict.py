@@ -19,6 +19,18 @@ _PASSES = 3
 _BUSIEST = 0.98  # with prompts; a queue's formula has no end at 1
 
 
+class Gaps(NamedTuple):
+    """Between a request's steps."""
+
+    decode_ms: float
+    mixed_ms: float  # of one that holds a prompt
+    mixed_share: float
+
+    @property
+    def mean_ms(self) -> float:
+        return self.decode_ms + self.mixed_share * (self.mixed_ms - self.decode_ms)
+
+
 class Life(NamedTuple):
     """Of the mean request, once there is room for it."""
 
@@ -27,9 +39,7 @@ class Life(NamedTuple):
     prompts_ahead: float
     decode_ms: float
     decodes: float  # in each of its steps
-    decode_step_ms: float
-    mixed_step_ms: float
-    mixed_share: float  # of the gaps between its tokens: those that hold a prompt
+    gaps: Gaps
 
     @property
     def ms(self) -> float:
@@ -55,7 +65,8 @@ class Forecast(NamedTuple):
 
     @property
     def median_gap_ms(self) -> float:
-        return self.life.mixed_step_ms if self.life.mixed_share > 0.5 else self.life.decode_step_ms
+        gaps = self.life.gaps
+        return gaps.mixed_ms if gaps.mixed_share > 0.5 else gaps.decode_ms
 
 
 def pool_requests(deployment: Deployment, demand: Demand, pool_share: float = 1.0) -> float:
@@ -160,45 +171,38 @@ class _Replica:
             # A queue fills at once the places that a bunch leaves.
             joining_steps = max(joining_steps, bunching_steps - waiting * steps / (1 + others))
             bunched = min(1.0, self._constants.bunching_share) * others
-        budget = deployment.max_num_tokens
+        budget = deployment.max_num_tokens * deployment.attention_ranks
         if not deployment.chunked_prefill:
             budget = max(budget, math.ceil(prompt) + 1)
         full_steps = (1 + others) * (prompt + steps * self._rows) / budget
         if deployment.mixed_steps and full_steps > steps + joining_steps + max(1, prompt / budget):
             return self._life_in_full_steps(others, budget)
 
-        ahead, decodes = bunched, 1 + others
+        ahead, decodes, window = bunched, 1 + others, steps + joining_steps
         for _ in range(_PASSES):
             room = max(1.0, budget - decodes * self._rows)
+            if deployment.mixed_steps:  # prompts that find no room in its other steps must come ahead
+                ahead = max(ahead, others - window * room / prompt)
             prefill_steps = max(1.0, (1 + ahead) * prompt / room)
-            decodes = 1 + others * steps / (steps + joining_steps + prefill_steps * deployment.mixed_steps)
+            decodes = 1 + others * steps / (window + prefill_steps * deployment.mixed_steps)
             prefill_ms = prefill_steps * self._ms(decodes - 1 - ahead, (1 + ahead) * prompt / prefill_steps)
-            behind = others - ahead
-            mixed = max(steps * -math.expm1(-behind / (1 + ahead) / steps), behind * prompt / room)
-            decode_step_ms = self._ms(decodes, 0)
-            if deployment.mixed_steps:
-                mixed = min(mixed, steps)
-                mixed_step_ms = self._ms(decodes, behind * prompt / mixed) if mixed else decode_step_ms
-            else:  # all of a group's chunks fall in one gap
-                chunks, mixed = mixed, steps * -math.expm1(-behind / (1 + ahead) / steps)
-                pause_ms = chunks * self._ms(0, behind * prompt / chunks) / mixed if mixed else 0
-                mixed_step_ms = decode_step_ms + pause_ms
-            decode_ms = (steps - mixed) * decode_step_ms + mixed * mixed_step_ms
-            joining_ms = joining_steps * decode_ms / steps
-            life = Life(
-                joining_ms,
-                prefill_ms,
-                ahead,
-                decode_ms,
-                decodes,
-                decode_step_ms,
-                mixed_step_ms,
-                mixed / steps,
-            )
+            groups_a_step = (others - ahead) / (1 + ahead) / window
+            gaps = self._gaps(decodes, groups_a_step, (others - ahead) * prompt / window, room)
+            life = Life(joining_steps * gaps.mean_ms, prefill_ms, ahead, steps * gaps.mean_ms, decodes, gaps)
             busy = min(_BUSIEST, others * prefill_ms / (1 + ahead) / life.ms)  # the time spent on prompts
             met = busy if self._demand.clients else self._demand.prompt.variability / 2 * busy / (1 - busy)
             ahead = min(others, bunched + met)
         return life
+
+    def _gaps(self, decodes: float, groups: float, prompt_tokens: float, room: float) -> Gaps:
+        """So many groups of prompts come for each decode step, with so many tokens."""
+        decode_ms, met = self._ms(decodes, 0), -math.expm1(-groups)
+        if not (chunks := max(met, prompt_tokens / room)):
+            return Gaps(decode_ms, decode_ms, 0)
+        chunk_ms = self._ms(decodes, prompt_tokens / chunks)
+        if self._deployment.mixed_steps:
+            return Gaps(decode_ms, chunk_ms, min(1.0, chunks))
+        return Gaps(decode_ms, decode_ms + chunks * chunk_ms / met, met)  # a group's chunks fall in one gap
 
     def _life_in_full_steps(self, others: float, budget: float) -> Life:
         """The budget sets how many requests start in a step."""
@@ -206,7 +210,9 @@ class _Replica:
         started = budget / (prompt + steps * self._rows)
         step_ms, waiting_steps = self._ms(started * steps, started * prompt), (1 + others) / started - steps
         ahead = max(0.0, started * waiting_steps - 1)
-        return Life(0, waiting_steps * step_ms, ahead, steps * step_ms, started * steps, step_ms, step_ms, 1)
+        return Life(
+            0, waiting_steps * step_ms, ahead, steps * step_ms, started * steps, Gaps(step_ms, step_ms, 1)
+        )
 
     def _ms(self, decodes: float, prompt_tokens: float) -> float:
         decodes = max(0.0, decodes) * (self._deployment.mixed_steps or not prompt_tokens)

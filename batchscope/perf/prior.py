@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # `python -m benchmarks.perf_model --refit` prints these.
-    weights_efficiency: float = 0.918
-    quantized_efficiency: float = 0.805
-    kv_efficiency: float = 0.775
-    matmul_efficiency: float = 0.918
-    halving_tflop_per_s: float = 8.01e+03
-    expert_efficiency: float = 0.267
-    activation_passes: float = 26
-    hop_ms: float = 0.00411
-    layer_ms: float = 0.0496
-    expert_layer_ms: float = 0.0275
-    latent_layer_ms: float = 0.0641
-    request_ms: float = 0.00947
-    launch_layer_ms: float = 0.5
+    weights_efficiency: float = 0.919
+    quantized_efficiency: float = 0.806
+    kv_efficiency: float = 0.779
+    matmul_efficiency: float = 0.898
+    halving_tflop_per_s: float = 8.51e03
+    expert_efficiency: float = 0.273
+    activation_passes: float = 27
+    hop_ms: float = 0.00404
+    layer_ms: float = 0.0499
+    expert_layer_ms: float = 0.0277
+    latent_layer_ms: float = 0.0642
+    request_ms: float = 0.00931
+    launch_layer_ms: float = 0.501
     bunching_steps: float = 1.23
-    bunching_share: float = 0.037
+    bunching_share: float = 0.0361
     # These are set by hand, from single measurements.
     attention_efficiency: float = 0.8
     prompt_kv_passes: float = 1.0

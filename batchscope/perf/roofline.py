@@ -58,6 +58,10 @@ class Work(NamedTuple):
     yields: float
     rows: float
 
+    @property
+    def all_weights_ms(self) -> float:
+        return self.weights_ms + self.quantized_weights_ms + self.experts_ms + self.head_ms
+
 
 class Roofline:
     def __init__(self, deployment: Deployment) -> None:
@@ -99,10 +103,15 @@ class Roofline:
         tokens = step.decodes * (1 + drafts) + step.prompt_tokens
         rows = step.graph_rows or tokens
         context = step.kv_tokens / (step.decodes or 1)
-        prompt_context, position = (
-            step.prompt_kv_tokens / (step.prompts or 1),
-            step.prompt_pairs / (step.prompt_tokens or 1),
-        )
+        prompt_context = step.prompt_kv_tokens / (step.prompts or 1)
+        position = step.prompt_pairs / (step.prompt_tokens or 1)
+        decode_wait = prompt_wait = 1.0
+        dense_rows = rows
+        if (ranks := self._deployment.attention_ranks) > 1:  # those with no request wait for the others
+            decode_wait, prompt_wait = (
+                max(1, ranks / max(1, count)) for count in (step.decodes, step.prompts)
+            )
+            dense_rows += step.prompt_tokens * (prompt_wait - 1)
         kv_ms = reread_ms = prompt_kv_ms = decode_attention_ms = attention_ms = 0.0
         for window, token_ms, state_ms, decode_pair_ms, pair_ms in self._attention:
             own = step.decodes * min(context, window)
@@ -119,18 +128,18 @@ class Roofline:
         return Work(
             depth * self._weights_ms,
             depth * self._quantized_weights_ms,
-            self._row_ms * rows,
-            self._narrow_row_ms * rows,
+            self._row_ms * dense_rows,
+            self._narrow_row_ms * dense_rows,
             (1 + drafts) * self._head_ms,
             self._head_row_ms * (step.yields + 2 * drafts * step.decodes),
             experts_ms,
             expert_matmuls_ms,
-            depth * kv_ms,
+            depth * kv_ms * decode_wait,
             depth * reread_ms,
             prompt_kv_ms,
             decode_attention_ms,
-            attention_ms,
-            self._activation_row_ms * rows,
+            attention_ms * prompt_wait,
+            self._activation_row_ms * dense_rows,
             self._link_row_ms * rows,
             depth * self._link_hops,
             depth * shape.layers,
@@ -151,6 +160,8 @@ class Roofline:
 def narrow_tflop_per_s(deployment: Deployment) -> float | None:
     """None where the weights are widened for 16-bit matmuls."""
     card = deployment.card
+    if not deployment.shape.quantizes_activations:
+        return None
     return {
         Precision.FP8: card.fp8_tflop_per_s,
         Precision.NVFP4: card.fp4_tflop_per_s,

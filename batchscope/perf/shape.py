@@ -69,6 +69,7 @@ class ModelShape:
     tied_embeddings: bool = False
     precision: Precision = Precision.BF16  # of the checkpoint
     quantizes_attention: bool = True
+    quantizes_activations: bool = True
     has_encoder: bool = False  # for images or sound; it is not counted
 
     @cached_property

@@ -15,7 +15,7 @@ _LARGEST_JSON_BYTES = 64 << 20
 
 def is_local(name: str) -> bool:
     path = os.path.expanduser(name)  # noqa: PTH111 - Path's methods raise on a long name
-    return os.path.exists(path) or path.endswith(".json")  # noqa: PTH110
+    return os.path.exists(path) or path.endswith(".json") or path.startswith(("/", "./", "../"))  # noqa: PTH110
 
 
 def find_config(name: str, built_in: str) -> Path:

@@ -59,6 +59,10 @@ class PlannedLevel(Struct, frozen=True, kw_only=True):
     cost_per_million_output_tokens: float | None
     ranges: dict[str, Range]  # of throughput, and of the mean times
 
+    def mean_of(self, name: str) -> float | None:
+        figure: Stats | float = getattr(self, name)
+        return figure.mean if isinstance(figure, Stats) else figure
+
 
 class Plan(Struct, frozen=True, kw_only=True):
     gpu: str

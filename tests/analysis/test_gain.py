@@ -208,6 +208,22 @@ def test_under_arrivals_a_log_gives_their_rate_and_the_fall_of_the_wait():
     assert "keep arriving" in gain.assumptions[0]
 
 
+def test_a_slow_stage_after_the_engine_is_not_taken_for_slow_steps():
+    with Store(RECORDINGS / "cpu").evidence("triton-post-closed-grpc") as kinds:
+        findings = analyze(kinds["sweep"]).findings
+    (gain,) = (each.predicted_gain for each in findings if each.cause is Cause.FRONTEND_SERIALIZED)
+    assert gain.throughput_ratio.low < 6.61 < gain.throughput_ratio.high
+
+
+def test_hints_that_cannot_be_true_are_said_to_be_so_and_do_not_spoil_the_gain():
+    with H100.evidence("seqs24--decode") as kinds:
+        found = diagnose_json("analyze", *kinds["log"], "--model", "Llama-3.1-405B", "--gpu", "l4")
+    gain = found["findings"][0]["predicted_gain"]
+    assert "does not fit" in gain["assumptions"][1] and gain["throughput_ratio"]["best"] == pytest.approx(
+        3.13, rel=0.15
+    )
+
+
 def test_hints_narrow_the_range_and_are_not_asked_for_again():
     with H100.evidence("eager--few") as kinds:
         plain, told = (

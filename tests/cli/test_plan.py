@@ -139,12 +139,42 @@ def test_a_table_is_met_with_or_without_its_throughput(tmp_path, table):
     assert [level["itl_ms"]["mean"] for level in levels] == pytest.approx([9.0, 16.6], rel=0.03)
 
 
-def test_a_queue_in_a_table_shows_the_pool(tmp_path):
+def test_a_queue_in_a_table_bounds_that_curve_and_no_other(tmp_path):
     (path := tmp_path / "levels.csv").write_text("clients,ttft_ms,tpot_ms\n1,30,6.5\n200,20000,10")
-    result = plan(*SMALL, "--measured", path, "--isl", 1000, "--osl", 500, "--concurrency", 100)
-    assert (
-        result["levels"][0]["effective_batch"] == pytest.approx(40, abs=2) and "KV pool" in result["notes"][0]
-    )
+    measured = *SMALL, "--measured", path, "--measured-isl", 1000, "--osl", 500, "--concurrency", 100
+    same, shorter = (plan(*measured, "--isl", isl)["levels"][0]["effective_batch"] for isl in (1000, 200))
+    assert same == pytest.approx(40, abs=2) and shorter > 90
+
+
+def test_what_a_plan_asks_about_is_not_taken_for_what_was_measured():
+    with H100.evidence("default--few") as kinds:
+        asked = ([], ["--draft-tokens", 3, "--acceptance", 0.8], ["--quant", "fp8"])
+        results = [plan("--measured", kinds["log"][0], "--concurrency", 4, *flags) for flags in asked]
+    plain, drafting, narrow = (each["levels"][0]["output_tokens_per_s"] for each in results)
+    assert drafting > 1.8 * plain and narrow > 1.25 * plain
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("clients,ttft,tpot\n1,0.03,0.0065\n64,0.2,0.012", "faster than"),
+        ("clients,P99 TTFT (ms),P99 TPOT (ms)\n1,30,6.5\n64,900,40", "mean TTFT and TPOT"),
+    ],
+)
+def test_a_table_that_cannot_be_the_means_is_refused(tmp_path, table, message):
+    (path := tmp_path / "levels.csv").write_text(table)
+    assert message in diagnose("plan", *SMALL, "--measured", path).stderr
+
+
+def test_a_full_device_stays_full_and_its_itl_within_a_full_batchs():
+    levels = plan(*SMALL, "--isl", 1000, "--osl", 250, "--rate", "2,20,21.5,30")["levels"]
+    assert [level["limit"] for level in levels] == ["healthy", *["compute_saturated"] * 3]
+    assert levels[2]["ranges"]["itl_ms"]["high"] <= levels[3]["ranges"]["itl_ms"]["high"]
+
+
+def test_prefixes_that_the_pool_cannot_keep_do_not_hit():
+    few, many = (plan(*SMALL, "--isl", 1000, "--prefix-tokens", 900, "--prefixes", n) for n in (10, 10**6))
+    assert few["levels"][0]["prefix_hit_rate"] == 0.9 and many["levels"][0]["prefix_hit_rate"] < 0.01
 
 
 def test_a_dataset_gives_the_lengths(tmp_path):
@@ -168,6 +198,8 @@ def test_a_dataset_gives_the_lengths(tmp_path):
         ([*SMALL, "--expert-parallel"], "need experts"),
         ([*SMALL, "--draft-tokens", 3], "--acceptance"),
         ([*SMALL, "--price", "2,5"], "Bad --price"),
+        ([*SMALL, "--price", "h100=2,H100=9"], "two for h100"),
+        ([*SMALL, "--rate", 5, "--concurrency", 4], "one of --concurrency and --rate."),
         ([*SMALL, "--price", "l4=1"], "not among the cards"),
         ([*SMALL, "--prefix-hit-rate", 80], "--prefix-hit-rate"),
         ([*SMALL, "--prefix-tokens", 128], "part of --isl"),

@@ -94,6 +94,24 @@ def test_more_clients_never_give_much_less_and_littles_law_holds(limits):
     assert all(b.requests_per_s > 0.98 * a.requests_per_s for a, b in itertools.pairwise(forecasts))
 
 
+@pytest.mark.parametrize("load", [{"clients": 1}, {"clients": 4}, {"clients": 64}, {"rate_per_s": 100}])
+def test_replies_of_one_token_take_less_than_those_of_two(load):
+    one, two = (
+        predict(LLAMA, Demand(prompt=Tokens.fixed(200), output=Tokens.fixed(n), **load), PRIOR)
+        for n in (1, 2)
+    )
+    assert 0.4 * two.latency_ms < one.latency_ms < 1.1 * two.latency_ms
+
+
+def test_one_prompt_has_one_rank_under_data_parallel_attention():
+    split = Deployment(shape=find_shape("qwen3-30b-a3b"), card=find_card("h100"), tp=8)
+    load = Demand(prompt=Tokens.fixed(30_000), output=Tokens.fixed(10), clients=1)
+    assert (
+        predict(replace(split, dp_attention=True), load, PRIOR).ttft_ms
+        > 1.5 * predict(split, load, PRIOR).ttft_ms
+    )
+
+
 def test_past_saturation_the_wait_has_no_bound():
     capped = replace(LLAMA, max_batch_size=16)
     most = predict(capped, chat(clients=100), PRIOR).requests_per_s

@@ -1,5 +1,7 @@
 """Shapes from config.json, against transformers' own models and the sizes that makers state."""
 
+import json
+
 import pytest
 
 from batchscope.errors import InputError
@@ -8,6 +10,7 @@ from batchscope.perf.cards import find_card
 from batchscope.perf.config_json import MODEL_TYPES, parse_shape
 from batchscope.perf.deployment import GIB, Deployment
 from batchscope.perf.models import find_shape, nearest_name, shipped_shape
+from batchscope.perf.roofline import narrow_tflop_per_s
 from batchscope.records.choices import Precision
 
 LLAMA = {
@@ -124,6 +127,12 @@ def test_a_checkpoints_precision_is_read(config, precision):
         ({"layer_types": ["full_attention"]}, "32 layers and 1 layer_types"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "quantized with 'int3'"),
         ({"quantization_config": grouped("int", 8, None)}, "quantized with 'int8'"),
+        ({"quantization": {"bits": 4}}, "MLX"),
+        (
+            {"quantization_config": grouped("float", 8, None) | {"sparsity_config": {"format": "2:4"}}},
+            "sparsity",
+        ),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "only those that generate text"),
         ({"num_experts": 8}, "num_experts_per_tok"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
@@ -133,14 +142,56 @@ def test_what_is_not_modelled_is_refused_by_name(change, message):
         parse_shape(LLAMA | change, "m")
 
 
-def test_a_shipped_name_needs_no_hub_and_another_is_not_taken_for_it(monkeypatch):
-    asked = []
-    monkeypatch.setattr(models, "find_config", lambda name, _: asked.append(name))
-    monkeypatch.setattr(models, "read_json", lambda _: LLAMA)
-    assert find_shape("RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic").precision is Precision.FP8
-    assert find_shape("meta-llama/Meta-Llama-3.1-8B-Instruct").precision is Precision.BF16
-    find_shape("acme/Llama-3.1-8B-pruned")
-    assert asked == ["acme/Llama-3.1-8B-pruned"]
+@pytest.mark.parametrize(
+    ("spared", "is_quantized"),
+    [
+        ({"ignore": ["re:.*self_attn.*"]}, False),
+        ({"exclude_modules": [f"model.layers.{n}.self_attn*" for n in range(32)]}, False),
+        ({"ignore": ["model.layers.0.self_attn.q_proj", "lm_head"]}, True),
+        ({"ignore": ["vision_tower.encoder.self_attn", "re:.*self_attn.q_norm"]}, True),
+        ({"modules_in_block_to_quantize": [["self_attn.k_proj"]]}, True),
+    ],
+)
+def test_attention_stays_wide_only_if_most_of_it_is_spared(spared, is_quantized):
+    shape = parse_shape(LLAMA | {"quantization_config": {"quant_method": "fp8"} | spared}, "m")
+    assert shape.quantizes_attention == is_quantized
+
+
+def test_a_checkpoint_of_weights_alone_has_no_narrow_matmuls():
+    shape = parse_shape(LLAMA | {"quantization_config": grouped("float", 8, None)}, "m")
+    assert (
+        narrow_tflop_per_s(Deployment(shape=shape, card=find_card("h100"), precision=shape.precision)) is None
+    )
+
+
+def test_modelopts_own_file_gives_the_precision(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert find_shape(str(tmp_path)).precision is Precision.NVFP4
+
+
+@pytest.mark.parametrize(
+    ("typed", "served"),
+    [
+        ("llama-3.3-70b", "meta-llama/Llama-3.3-70B-Instruct"),
+        ("Qwen3-8B-Base", "Qwen/Qwen3-8B-Base"),
+        ("Qwen3-32B-AWQ", "Qwen/Qwen3-32B-AWQ"),
+        ("DeepSeek-R1-0528", "deepseek-ai/DeepSeek-R1-0528"),
+        ("RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic", "RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic"),
+    ],
+)
+def test_a_shipped_shape_keeps_the_checkpoint_that_was_typed(typed, served):
+    assert shipped_shape(typed).name == served
+
+
+def test_another_name_is_not_taken_for_a_shipped_one(monkeypatch, tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 20}))
+    with pytest.raises(InputError, match="Cannot read"):
+        find_shape(str(tmp_path / "Qwen3-8B"))
+    monkeypatch.setattr(models, "find_config", lambda *_: path)
+    pruned = find_shape("acme/Llama-3.1-8B-pruned-FP8")
+    assert (pruned.layers, pruned.precision) == (20, Precision.FP8)
+    assert find_shape("Qwen3-30B-A3B-Thinking-2507").max_seq_len == 262_144
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,10 @@ class _Column:
     def words(self) -> str:
         return _words(f"{self.heading} {next(filter(None, map(numbers.unit_of, self.cells)), '')}")
 
+    @property
+    def is_tail(self) -> bool:
+        return bool(re.search(r"\bp ?(?:7\d|9\d)|9\d(?:th|%| ?pct| ?perc)|\b(?:max|min|std)\b", self.words))
+
     @cached_property
     def measure(self) -> str | None:
         return next((name for name, words in _MEASURES.items() if re.search(words, self.words)), None)
@@ -145,7 +149,10 @@ class _Table:
 
     def _build(self, clients: _Column, columns: list[_Column], group: str, rows: list[int]) -> list[Series]:
         times = {
-            name: next((c for c in columns if c.measure == name), None) for name in ("ttft", "itl", "latency")
+            name: next(
+                (c for c in columns if c.measure == name and (name == "latency" or not c.is_tail)), None
+            )
+            for name in ("ttft", "itl", "latency")
         }
         rates = [column for column in columns if column.measure == "rate"]
         best = max(map(_preference, rates), default=None)

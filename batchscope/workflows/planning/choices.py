@@ -40,6 +40,8 @@ def named_cards(gpu: str | None, prices: dict[str, float]) -> list[Card]:
     cards = list(dict.fromkeys(card for name in names for card in find_cards(name)))
     if stray := next((name for name in priced if not any(card.is_called(name) for card in cards)), None):
         raise InputError(f"--price names {stray}, which is not among the cards of --gpu.")
+    if twice := next((card for card in cards if sum(map(card.is_called, priced)) > 1), None):
+        raise InputError(f"--price has two for {twice.name}.")
     if priced and (bare := next((card for card in cards if price_of(card, prices) is None), None)):
         raise InputError(f"--price has none for {bare.name}, so the plans could not be ranked.")
     return cards
@@ -64,7 +66,7 @@ def deployment_of(settings: PlanSettings, hints: Hints, card: Card) -> Deploymen
     if (shape := hints.shape) is None:
         raise InputError("Give --model: a name such as Llama-3.3-70B, a hub id, a folder or a config.json.")
     precision, tp = hints.precision or shape.precision, hints.tp or 1
-    kv_precision = parse_precision(settings.kv_dtype, "--kv-dtype") or usual_kv_precision(precision)
+    kv_precision = parse_precision(settings.kv_dtype, "--kv-dtype") or usual_kv_precision(shape, precision)
     budget = settings.max_num_tokens or Deployment.max_num_tokens
     splits_experts = settings.expert_parallel or settings.dp_attention
     if kv_precision not in (Precision.BF16, Precision.FP8):

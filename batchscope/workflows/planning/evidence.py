@@ -1,5 +1,6 @@
 """Read what --measured names, and fit the performance model to it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,6 +34,7 @@ from batchscope.workflows.planning import choices
 
 _FAR_OFF = 2.0
 _MOST_LOADS = 64
+_ALIKE = 1.25
 _UNITS = {"output_tokens_per_s": "tokens/s", "ttft_ms": "ms TTFT", "tpot_ms": "ms ITL"}
 
 
@@ -41,7 +43,8 @@ class Fit:
     deployment: Deployment  # that was measured
     measurements: list[Measurement]
     model: PerfModel
-    kv_tokens: float | None  # of a pool that explains a queue which nothing stated does
+    demand: Demand  # its lengths
+    batch_limit: float | None  # that explains a queue which nothing stated does
     is_simulated: bool
 
     @property
@@ -56,18 +59,28 @@ class Fit:
             *self._lines(),
         ]
 
-    def applied_to(self, deployment: Deployment, notes: list[str]) -> tuple[Deployment, PerfModel]:
-        if _hardware(deployment) != _hardware(self.deployment):
-            notes.append(
-                "for another card, model, --tp or --quant than was measured, half of the fit is kept"
-            )
-            return deployment, self.model.carried()
-        if self.kv_tokens:
-            notes.append(
-                f"measured clients queued, which is taken for a KV pool of {self.kv_tokens:,.0f} tokens. If "
-                "another limit held them, give the launch command as another --measured"
-            )
-        return replace(deployment, kv_tokens=self.kv_tokens), self.model
+    def model_for(self, deployment: Deployment, notes: list[str]) -> PerfModel:
+        if _hardware(deployment) == _hardware(self.deployment):
+            return self.model
+        notes.append("for another card, model, --tp or --quant than was measured, half of the fit is kept")
+        return self.model.carried()
+
+    def with_its_limit(self, deployment: Deployment, demand: Demand, notes: list[str]) -> Deployment:
+        """It may be of the pool or of the batch, so it holds only for the curve that was measured."""
+        if not self.batch_limit:
+            return deployment
+        is_alike = 1 / _ALIKE < demand.context_tokens / self.demand.context_tokens < _ALIKE
+        keeps = is_alike and _hardware(deployment) == _hardware(self.deployment)
+        notes.append(
+            f"some limit let only about {self.batch_limit:,.0f} measured requests run, and this plan "
+            f"{'keeps it' if keeps else 'is without it'}. Give the launch command as another --measured"
+        )
+        if not keeps:
+            return deployment
+        pool_tokens = max(
+            deployment.free_bytes / deployment.token_bytes, self.batch_limit * demand.longest_tokens
+        )
+        return replace(deployment, max_batch_size=self.batch_limit, kv_tokens=pool_tokens)
 
     def _lines(self) -> Iterator[str]:
         loads = [each for each in self.measurements if isinstance(each, MeasuredLoad)]
@@ -157,7 +170,8 @@ class Measured:
         if period:
             hints = deployments.with_settings(hints, period.settings)
             if period.settings.launched:  # so what it does not state has its default
-                hints = replace(hints, tp=hints.tp or 1)
+                own = hints.shape.precision if hints.shape else None
+                hints = replace(hints, tp=hints.tp or 1, precision=hints.precision or own)
         likely = deployments.likely_cards(hints, period)
         if not likely and len(cards) != 1:
             raise InputError("Say which card was measured, with --measured-gpu.")
@@ -170,12 +184,18 @@ class Measured:
                 shared_tokens=self.prefix_tokens,
             )
         demand = replace(demand, output=Tokens.fixed(output)) if output else demand
-        hints, one = (
-            choices.filled(hints.or_model(self.model), asked),
-            structs.replace(settings, replicas=None),
-        )
+        hints = choices.filled(hints.or_model(self.model), asked)
+        # Limits, replicas and speculation are what the plan asks about, so the measured server had none.
+        one = PlanSettings(kv_dtype=settings.kv_dtype, dp_attention=settings.dp_attention)
         fits = [self._fit(choices.deployment_of(one, hints, card), demand) for card in likely or cards]
-        return min(fits, key=lambda fit: fit.model.misfit)
+        best = min(fits, key=lambda fit: fit.model.misfit)
+        if measured.beats_the_card(best.deployment, best.model):
+            raise InputError(
+                f"--measured is faster than {choices.describe(best.deployment)} can read its weights. If it "
+                "is of another deployment, say which with the --measured-... flags. Else check its units, "
+                "and that it counts output tokens alone and had no speculation."
+            )
+        return best
 
     @property
     def _prompt_and_output(self) -> tuple[float | None, float | None]:
@@ -193,17 +213,20 @@ class Measured:
         loads = [*measured.of_levels(self.levels, deployment, demand)]
         loads += measured.of_table(self.table, deployment, demand) if self.table else []
         loads = loads[:: 1 + len(loads) // _MOST_LOADS]
-        if kv_tokens := measured.pool_that_explains(loads):
-            loads = [replace(load, deployment=replace(deployment, kv_tokens=kv_tokens)) for load in loads]
+        if limit := measured.batch_limit(loads):
+            loads = [
+                replace(load, deployment=replace(deployment, max_batch_size=limit, kv_tokens=math.inf))
+                for load in loads
+            ]
         found: list[Measurement] = [*loads]
         if not loads and self.period:
             found = measured.of_log(self.period, deployment, Lengths(demand.prompt.mean, demand.output.mean))
         if not found:
             raise InputError(
                 "--measured holds nothing that is timed. It takes a run folder, a load tool's result, a "
-                "table of throughput or of TTFT and TPOT by clients, or a log with token rates or step times."
+                "table of throughput or of mean TTFT and TPOT by clients, or a log with rates or step times."
             )
         is_simulated = any(level.simulated for level in self.levels) or bool(
             self.period and self.period.server.log.simulated
         )
-        return Fit(deployment, found, PerfModel().fit(found), kv_tokens, is_simulated)
+        return Fit(deployment, found, PerfModel().fit(found), demand, limit, is_simulated)

@@ -52,7 +52,7 @@ def demand_of(load: LoadSettings, hit_rate: float | None, notes: list[str]) -> D
 def describe_load(load: LoadSettings, demand: Demand) -> str:
     lengths = f"{demand.prompt.mean:,.0f} tokens in and {demand.output.mean:,.0f} out"
     rate = f"{load.rate[0]:,.8g} requests/s" if load.rate and len(load.rate) == 1 else "requests"
-    cached = f", {demand.hit_rate:.0%} of the input cached" * bool(demand.hit_rate)
+    cached = f", {demand.hit_rate:.0%} of the input reusable" * bool(demand.hit_rate)
     return f"{rate} of {lengths}{cached}" + f", within {load.slo}" * bool(load.slo)
 
 

@@ -34,22 +34,20 @@ _DEARER = 1.5  # a card's other plans are listed up to so many times the GPUs of
 def settle_plan(scenario: Path | None, flags: Flags, load_flags: Flags) -> tuple[PlanSettings, LoadSettings]:
     if "measured" not in flags and any(name.startswith("measured_") for name in flags):
         raise InputError("The --measured-... flags describe what --measured names. Give that too.")
+    if {"rate", "concurrency"} <= load_flags.keys():
+        raise InputError("Give only one of --concurrency and --rate.")
     return with_flags(PlanSettings(), flags), settle(scenario, load_flags, {}).load
 
 
 def plan(settings: PlanSettings, load: LoadSettings) -> PlanResult:
     notes: list[str] = []
     prices = choices.parse_prices(settings.price)
-    cards, asked = (
-        choices.named_cards(settings.gpu, prices),
-        Hints.parse(settings.model, None, settings.tp, settings.quant),
-    )
+    cards = choices.named_cards(settings.gpu, prices)
+    asked = Hints.parse(settings.model, None, settings.tp, settings.quant)
     measured = Measured.read(settings) if settings.measured else None
     load = measured.with_lengths(load) if measured else load
-    demand, is_search = (
-        demand_of(load, settings.prefix_hit_rate, notes),
-        bool(load.rate and load.slo and not settings.replicas),
-    )
+    demand = demand_of(load, settings.prefix_hit_rate, notes)
+    is_search = bool(load.rate and load.slo and not settings.replicas)
     fit = measured.fit(asked, cards, demand) if measured else None
     cards = cards or (shipped_cards() if is_search else [fit.deployment.card] if fit else [])
     if not cards:
@@ -57,16 +55,17 @@ def plan(settings: PlanSettings, load: LoadSettings) -> PlanResult:
             f"Give --gpu: {', '.join(card.name for card in shipped_cards())}, or a .yaml file of cards."
         )
     base = choices.deployment_of(settings, choices.filled(asked, fit.hints) if fit else asked, cards[0])
-    if fit and not (settings.kv_dtype or settings.quant):
-        base = (
-            replace(base, kv_precision=fit.deployment.kv_precision)
-            if base.precision is fit.deployment.precision
-            else base
-        )
+    if fit and not settings.kv_dtype and base.precision is fit.deployment.precision:
+        base = replace(base, kv_precision=fit.deployment.kv_precision)
+    if fit and not (is_search or settings.max_batch_size):
+        base = fit.with_its_limit(base, demand, notes)
 
     def planner_of(deployment: Deployment) -> Planner:
-        deployment, model = fit.applied_to(deployment, notes) if fit else (deployment, PerfModel())
-        return Planner(deployment, demand, model, load.objective, choices.price_of(deployment.card, prices))
+        model = fit.model_for(deployment, notes) if fit else PerfModel()
+        served = (
+            capacity.with_cached_prefixes(deployment, demand) if settings.prefix_hit_rate is None else demand
+        )
+        return Planner(deployment, served, model, load.objective, choices.price_of(deployment.card, prices))
 
     result = PlanResult(
         model=base.shape.name,
