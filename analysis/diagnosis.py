@@ -205,11 +205,11 @@ def _with_timings(
 def _judge_servers(evidence: Evidence, series: Series | None) -> list[list[Episode]]:
     logs = merge(evidence.logs)
     clients = evidence.clients or (series.top.concurrency if series else None)
-    curve, lightest = (series.curve, series.points[0]) if series else (None, None)
+    curve = series.curve if series else None
     engines = Counter(
         (source, kind) for source, kind, _ in {(x.source, x.server, x.engine) for x in logs if x.samples}
     )
-    servers = [Server(log, curve, clients, max(1, engines[log.source, log.server]), lightest) for log in logs]
+    servers = [Server(log, curve, clients, max(1, engines[log.source, log.server])) for log in logs]
     if evidence.levels and (not evidence.tool or _logged_during(logs, highest(evidence.levels))):
         return judge_level(servers, highest(evidence.levels))
     return [episodes(server) for server in servers]

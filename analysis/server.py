@@ -7,7 +7,7 @@ from statistics import median
 
 from msgspec import structs
 
-from batchscope.analysis.curve import Curve, Point
+from batchscope.analysis.curve import Curve
 from batchscope.analysis.progress import find_stalls
 from batchscope.analysis.servers import DIALECTS, Dialect
 from batchscope.records.choices import Policy
@@ -24,7 +24,6 @@ class Server:
     curve: Curve | None = None
     clients: int | None = None  # this engine's share of those that a sweep or a table had at its top
     num_engines: int = 1  # that serve side by side
-    lightest: Point | None = None  # of that sweep or table
 
     @property
     def settings(self) -> ServerSettings:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import median
 
 from batchscope.analysis import ceilings, changes
+from batchscope.analysis.gain.logged import Logged
 from batchscope.analysis.period import Period
 from batchscope.analysis.readers.options import Options, normal_name
 from batchscope.analysis.rules import host
@@ -161,7 +162,7 @@ def other_limits(after: Deployment, period: Period, verdicts: Sequence[Verdict])
         if ceiling.requests and ceiling.verdict.cause is Cause.FRONTEND_SERIALIZED not in lifted
     ]
     if period.dialect.chunks_by_block:
-        tokens = math.ceil(period.server.longest_prompt_tokens)
+        tokens = math.ceil(Logged(period).prompt_tokens or period.server.longest_prompt_tokens)
         tokens = min(tokens, period.settings.tokens_per_block or 1) if after.chunked_prefill else tokens
         reason = f"a prompt needs {tokens:,} of the budget's tokens to enter beside the decodes"
         limits.append((max(0, after.max_num_tokens - tokens) + 1, reason))

@@ -86,10 +86,8 @@ class Scenario:
 
 def scenarios(observed: Observed, hints: Hints) -> list[Scenario]:
     """The likeliest first."""
-    lengths, is_known = (
-        observed.lengths,
-        bool(hints.shape and deployments.likely_cards(hints, observed.period)),
-    )
+    lengths = observed.lengths
+    is_known = bool(hints.shape and deployments.likely_cards(hints, observed.period))
     first, *others = deployments.candidates(hints, observed.period)
     usual = Scenario.fitted(observed, first, lengths, is_known)
     if is_known and usual.model.misfit > _BAD_FIT:  # so it is not what it is said to be

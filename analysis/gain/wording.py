@@ -33,7 +33,9 @@ def of_ratios(
     """`latencies` are the ratios of latency, TTFT and ITL. `now` is in output tokens/s."""
     ratio, (latency, ttft, itl) = rounded(throughput), (each and rounded(each) for each in latencies)
     rate = rounded(Range(*(now * end for end in structs.astuple(throughput)))) if now else None
-    parts = [f"{ratio.best:.2f} times the throughput ({ratio.low:.2f} to {ratio.high:.2f})"]
+    digits = 1 if (ratio.best or 0) >= 10 else 2
+    low, high, best = (f"{each:.{digits}f}" for each in (ratio.low, ratio.high, ratio.best))
+    parts = [f"{best} times the throughput ({low} to {high})"]
     if rate and now:
         parts[0] += f": {amount(rate.best or 0)} output tokens/s, from {amount(now)}"
     moved = {name: x for name, x in (("latency", latency), ("TTFT", ttft)) if x and not x.low < 1 < x.high}

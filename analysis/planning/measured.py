@@ -67,16 +67,11 @@ def batch_limit(loads: list[MeasuredLoad]) -> float | None:
             continue
         latency_ms = (load.ttft_ms or 0) + (output - 1) * load.tpot_ms
         rate = load.output_tokens_per_s or 1e3 * demand.clients * output / latency_ms
-        decoding, expected = (
-            rate * load.tpot_ms / 1e3,
-            predict(replace(deployment, kv_tokens=math.inf), demand, PRIOR),
-        )
+        decoding = rate * load.tpot_ms / 1e3
+        expected = predict(replace(deployment, kv_tokens=math.inf), demand, PRIOR)
         # Clients that move in step wait for half of the others' prompts, with no limit at all.
-        in_step_ms = (
-            demand.clients
-            / 2
-            * StepTime(deployment, PRIOR).ms(step_of(deployment, demand, 0, demand.new_tokens))
-        )
+        prefill_ms = StepTime(deployment, PRIOR).ms(step_of(deployment, demand, 0, demand.new_tokens))
+        in_step_ms = demand.clients / 2 * prefill_ms
         waited_ms = 1e3 * (demand.clients - decoding) * output / rate
         if decoding < _QUEUED * expected.life.decodes and waited_ms > in_step_ms:
             return decoding * (1 + REFILL_STEPS / output)

@@ -37,10 +37,8 @@ def fits(deployment: Deployment, demand: Demand) -> bool:
 
 
 def why_it_does_not_fit(deployment: Deployment, demand: Demand) -> str:
-    weights_gib, cache_gib = (
-        deployment.weights_bytes / GIB,
-        deployment.cache_bytes(demand.longest_tokens) / GIB,
-    )
+    weights_gib = deployment.weights_bytes / GIB
+    cache_gib = deployment.cache_bytes(demand.longest_tokens) / GIB
     room_gib = (deployment.free_bytes + deployment.weights_bytes) / GIB
     cache = f", and a request of {demand.longest_tokens:,.0f} tokens {cache_gib:,.1f}" * (
         weights_gib < room_gib
@@ -89,10 +87,8 @@ def most_rate_per_s(
 ) -> tuple[float, str]:
     """The highest rate that meets the SLO, which may be 0; and the bound that fails beyond it."""
     high = predict(deployment, replace(demand, clients=None, rate_per_s=math.inf), constants).requests_per_s
-    low, failing = (
-        _LEAST_RATE_SHARE * high,
-        "ttft" if slo.ttft_ms else "latency" if slo.latency_ms else "rate",
-    )
+    low = _LEAST_RATE_SHARE * high
+    failing = "ttft" if slo.ttft_ms else "latency" if slo.latency_ms else "rate"
 
     def missed(rate_per_s: float) -> str | None:
         shares = share_within(
