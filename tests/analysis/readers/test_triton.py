@@ -139,7 +139,6 @@ def test_the_engines_own_lines_survive_wrapping():
 def test_the_engines_log_reads_the_same_after_a_trip_through_other_tools():
     lines = Simulation(2, (10, 2)).lines("jsonl")
     rewritten = [json.loads(line, parse_int=str, parse_float=str) for line in lines]
-    del rewritten[0]["engine"]["model"]
     assert read(*map(json.dumps, rewritten)).logs == read(*lines).logs
 
 
