@@ -197,7 +197,9 @@ class InputFile:
         by_number = dict(zip(numbers, head, strict=False))
         lines = [by_number.get(number, "") for number in range(1, max(by_number, default=0) + 1)]
         lines = ["" if _LOGGED_PROMPT.search(line) else line for line in lines]
-        document = self._document = Document(self._collector, lines, problems=self.problems)
+        document = self._document = Document(
+            self._collector, lines, is_cut=len(block) > _LONGEST_DOCUMENT, problems=self.problems
+        )
         launches = LaunchReader(document)
         read_pbtxt(document)
         read_manifests(document, launches)

@@ -202,6 +202,11 @@ def _describe_nothing(files: list[InputFile]) -> str:
     names = ", ".join(file.source for file in files[:5]) + (", ..." if len(files) > 5 else "")
     read, skipped = sum(file.lines_read for file in files), sum(file.lines_skipped for file in files)
     problems = [f"In {file.source}, {problem}." for file in files for problem in file.problems][:5]
+    problems += [
+        f"The table at {table.place} has times alone. Add a column of throughput or of latency."
+        for file in files
+        for table in file.tables[:1]
+    ]
     message = (
         f"No server's log line, metric, setting or table of results in {names or 'that folder'} "
         f"(lines read {read:,}, skipped {skipped:,})."

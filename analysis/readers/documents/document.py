@@ -14,6 +14,7 @@ from batchscope.records.server_settings import Authority, Origin
 class Document:
     collector: Collector
     lines: list[str]
+    is_cut: bool = False  # the file goes on
     taken: set[int] = field(default_factory=set)  # the numbers of the lines that were read
     problems: list[str] = field(default_factory=list)  # why something that looked readable was not
     notes: list[str] = field(default_factory=list)

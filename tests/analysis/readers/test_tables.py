@@ -2,6 +2,7 @@
 
 import pytest
 
+import batchscope
 from batchscope.errors import InputError
 from tests.support.reading import read
 
@@ -72,3 +73,89 @@ def test_a_table_of_something_else_is_named():
 def test_a_level_with_no_figure_is_named():
     file = read("clients,tok/s\n1,70\n8,#DIV/0!\n16,300")
     assert (points(file.series[0]), "left out: 8" in file.problems[0]) == ([(1, 70), (16, 300)], True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'clients,tok/s,note\n1,73.5,\n50,1193.25,"warm\n2nd try"\n100,1194,',
+        'clients,tok/s,note\r\n1,73.5,"never closed\r\n50,1193.25,5" card\r\n100,1194,',
+        '"Parallel\nrequests";"Throughput\n(tokens/s)"\n1;73,5\n50;1193,25\n100;1194',
+        "clients,tok/s\n1,73.5\nafter lunch,\n50,1193.25\nHigher concurrency\n100,1194",
+        "clients\ttok/s\n8B model\t\n1\t73.5\n50\t1193.25\n# 2nd day\n100\t1194",
+        "| clients | tok/s |\n|-|-|\n| 1 | 73.5 |\n| *saturated* | |\n| 50 | 1193.25 |\n| 100 | 1194 |",
+        "clients  tok/s\n1  73.5\n50  1193.25\n(restarted here)\n100  1194\nWhy?\nname  watts\n3  200",
+        "   concurrency    tok/s\n0            1    73.50\n1           50  1193.25\n2          100  1194.00",
+        "clients,throughput (tokens/min)\n1,4410\n50,71595\n100,71640",
+        "clients,TPM\n1,4410\n50,71595\n100,71640",
+        "clients,tokens per hour\n1,264600\n50,4295700\n100,4298400",
+        "clients,k tokens/s\n1,0.0735\n50,1.19325\n100,1.194",
+        "clients,speed\n,tokens/min\n1,4410\n50,71595\n100,71640",
+        "clients,generation tok/s,total tok/s\n1,73.5,73.5\n50,23.865,1193.25\n100,11.94,1194",
+        "clients,tok/s,TPOT (ms)\n1,73.5,13.6\n50,23.865,41.9\n100,11.94,83.7",
+        "clients,tok/s,note\n1,73.5,ok\n50,1193.25,flat\n100,1194,flat",
+    ],
+)
+def test_labels_line_breaks_and_units_change_no_figure(text):
+    (series,) = read(text).series
+    assert points(series) == [pytest.approx(point) for point in POINTS]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "clients,tok/s,ITL (us)\n8,500,13600",
+        "clients,tok/s,itl_µs\n8,500,13600",
+        "clients,tok/s,ITL\n8,500,13600 µs",
+        "clients,tok/s,TPOT [ns]\n8,500,13600000",
+        "clients\tThroughput\tITL\n\ttokens/s\ts\n8\t500\t0.0136",
+        "clients,tok/s,ITL\n(n),(tokens/s),(seconds)\n8,500,0.0136",
+    ],
+)
+def test_a_times_unit_is_read_wherever_it_stands(text):
+    assert read(text).series[0].top.itl_s == pytest.approx(0.0136)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model,clients,tok/s\n8B,1,150\n70B,2,60\n8B,16,2000\n70B,32,800",
+        "what,clients,tok/s\nsmall,1,150\nsmall,16,2000\nlarge,2,60\nlarge,32,800",
+        "clients,tok/s\n8B,\n1,150\n16,2000\n70B,\n2,60\n32,800",
+        "Small\nclients,tok/s\n1,150\n16,2000\n\nLarge\nclients,tok/s\n2,60\n32,800",
+        "clients,tok/s\n1,150\n16,2000\nclients,tok/s\n2,60\n32,800",
+    ],
+)
+def test_two_servers_at_different_levels_are_not_blended(text):
+    assert list(map(points, read(text).series)) == [[(1, 150), (16, 2000)], [(2, 60), (32, 800)]]
+
+
+def test_a_serial_servers_total_is_not_taken_for_one_clients():
+    (series,) = read("clients,tok/s,TPOT (ms)\n1,73,13.6\n50,72,13.7").series
+    assert points(series) == [(1, 73), (50, 72)]
+
+
+def test_under_a_token_a_second_each_may_be_thousands():
+    with pytest.raises(InputError, match=r"log:2: 1\.050 may have a decimal mark"):
+        read("clients\ttokens/s\n16\t1.050\n64\t1.893")
+    assert points(read("clients\treq/s\n16\t1.050\n64\t1.893").series[0]) == [(16, 1.05), (64, 1.893)]
+
+
+def test_a_table_is_not_cut_short_in_silence():
+    rows = "".join(f"{clients},{clients * 9},{'x' * 2000}\n" for clients in range(1, 100))
+    with pytest.raises(InputError, match="runs past the file's first 128 KiB"):
+        read("clients,tok/s,note\n" + rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("request_rate,output tok/s\n1,200\n4,800\n", "is by request rate"),
+        ("QPS,1,4\ntok/s,200,800\n", "is by request rate"),
+        ("clients,ttft_ms,tpot_ms\n1,22,6.4\n16,45,7.6\n", "has times alone"),
+    ],
+)
+def test_a_table_that_gives_no_curve_says_why(tmp_path, text, words):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(InputError, match=words):
+        batchscope.analyze(tmp_path / "table.csv")
