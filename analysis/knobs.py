@@ -17,6 +17,7 @@ class Knob:
     sets: Values = field(default_factory=dict)
     removes: tuple[str, ...] = ()
     where: str | None = None
+    ranks: int = 1  # that divide its value among them
 
     @property
     def takes_value(self) -> bool:
@@ -26,8 +27,8 @@ class Knob:
         return self.advice.format(value=value)
 
     def change(self, value: float | None = None) -> Change | None:
-        """None for want of a value."""
-        if value is None and self.takes_value:
+        """None for want of a value, or where the advice is words alone."""
+        if (value is None and self.takes_value) or not (self.sets or self.removes):
             return None
         values = {name: str(value) if each == VALUE else each for name, each in self.sets.items()}
         return Change(set=values, remove=list(self.removes), where=self.where)

@@ -17,6 +17,7 @@ def merge(logs: list[ServerLog]) -> list[ServerLog]:
     """A log for each engine that was observed or, if none of its kind was, for each launch."""
     logs = [structs.replace(log, settings=log.settings.copy(), notes=list(log.notes)) for log in logs]
     _reassign_shared_runtime(logs)
+    logs = _without_runners(logs)
     by_server: dict[ServerKind, list[ServerLog]] = defaultdict(list)
     for log in logs:
         by_server[log.server].append(log)
@@ -36,6 +37,16 @@ def _reassign_shared_runtime(logs: list[ServerLog]) -> None:
     if not is_triton and any(log.server is ServerKind.TRTLLM for log in logs):
         for log in triton:
             log.server = ServerKind.TRTLLM
+
+
+def _without_runners(logs: list[ServerLog]) -> list[ServerLog]:
+    """Ollama's log holds llama.cpp's lines. They never show the queue, but their warnings count."""
+    sources = {log.source for log in logs if log.server is ServerKind.OLLAMA}
+    return [
+        log
+        for log in logs
+        if log.server is not ServerKind.LLAMACPP or log.source not in sources or log.events
+    ]
 
 
 def _merge_one_kind(logs: list[ServerLog]) -> list[ServerLog]:

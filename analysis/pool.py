@@ -27,7 +27,8 @@ class Pool:
 
     @property
     def tokens(self) -> int | None:
-        return self.server.settings.kv_tokens or self.server.settings.kv_token_cap
+        settings = self.server.settings
+        return None if settings.fullest_pool else settings.kv_tokens or settings.kv_token_cap
 
     @cached_property
     def peak(self) -> Sample | None:
@@ -85,6 +86,8 @@ class Pool:
     def is_capped(self) -> bool | None:
         """Whether a setting, not memory, sizes it; None if the evidence does not say."""
         settings = self.server.settings
+        if settings.kv_sized_in_bytes or settings.fullest_pool:
+            return True
         if settings.kv_blocks and settings.kv_blocks_uncapped:
             return settings.kv_blocks < settings.kv_blocks_uncapped
         if settings.kv_token_cap and self.tokens:
@@ -96,6 +99,8 @@ class Pool:
     def describe(self) -> str | None:
         settings, tokens = self.server.settings, self.tokens
         blocks, block = settings.kv_blocks, settings.tokens_per_block
+        if settings.fullest_pool:
+            return f"the model's {settings.fullest_pool} pool is its fullest{settings.whence('fullest_pool')}"
         if blocks:
             size = f"{blocks:,} block{'s' * (blocks != 1)}" + (
                 f" x {block} tokens = {tokens:,} tokens" if block else ""

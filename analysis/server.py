@@ -29,9 +29,10 @@ class Server:
     def settings(self) -> ServerSettings:
         return self.log.settings
 
-    @property
+    @cached_property
     def dialect(self) -> Dialect:
-        return DIALECTS[self.log.server]
+        usual = DIALECTS[self.log.server]
+        return usual.as_set(usual, self.settings)
 
     @cached_property
     def intended_clients(self) -> int | None:

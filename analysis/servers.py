@@ -1,9 +1,10 @@
 """What rules may ask of a server: how it admits requests, and how it spells its settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchscope.analysis.knobs import VALUE, Knob, Values, chosen, lowered, raised, raised_fraction, removed
+from batchscope.analysis.readers.options import GRAPH_MODE
 from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import ServerSettings
 
@@ -17,18 +18,72 @@ def _policy(name: str) -> Knob:
     return Knob("--policy", f"use --policy {name}", {"--policy": name})
 
 
+def _with_second_limit(dialect: "Dialect", settings: ServerSettings, name: str) -> "Dialect":
+    """It is the one to raise where it is the lower."""
+    is_lower = settings.running_cap and settings.running_cap == settings.max_batch_size
+    return replace(dialect, max_batch_size=raised(name)) if is_lower else dialect
+
+
+def _with_room(dialect: "Dialect", settings: ServerSettings) -> "Dialect":
+    """Only the ways that are not yet taken."""
+    ways = ["an fp8 KV cache (--kv-cache-dtype)"] * (not settings.kv_precision)
+    ways += ["quantized weights"] * (not settings.precision)
+    return replace(dialect, make_room=f"make room with {', '.join(ways)}{' or ' * bool(ways)}more GPUs")
+
+
+def _with_first_limit(values: Values, settings: ServerSettings, first: str, second: str) -> Values:
+    """The second may not pass it."""
+    wanted, limit = int(values.get(second) or 0), settings.uncapped_batch_size
+    is_over = limit and wanted > limit * (settings.attention_ranks or 1)
+    return values | {first: str(wanted)} if is_over else values
+
+
+def _vllm_as_set(dialect: "Dialect", settings: ServerSettings) -> "Dialect":
+    if settings.kv_sized_in_bytes and not settings.kv_block_cap:
+        dialect = replace(dialect, kv_cap=removed("--kv-cache-memory-bytes"))
+    if settings.graphs_off_by == GRAPH_MODE:  # its other keys must stay
+        dialect = replace(dialect, graphs_on=Knob(GRAPH_MODE, f"remove cudagraph_mode from {GRAPH_MODE}"))
+    elif settings.graphs_off_by:
+        dialect = replace(dialect, graphs_on=removed(settings.graphs_off_by, " 0 (-O0)"))
+    return _with_second_limit(_with_room(dialect, settings), settings, "--max-num-active-seqs")
+
+
 def _complete_vllm(values: Values, settings: ServerSettings) -> Values:
     """It refuses a budget below its batch limit."""
+    values = _with_first_limit(values, settings, "--max-num-seqs", "--max-num-active-seqs")
     batch = int(values.get("--max-num-seqs") or 0)
     is_over = batch > (settings.max_num_tokens or batch)
     return values | {"--max-num-batched-tokens": str(batch)} if is_over else values
 
 
+def _sglang_as_set(dialect: "Dialect", settings: ServerSettings) -> "Dialect":
+    """From 1.0 it refuses the old names of its graphs' flags."""
+    old_flag = settings.graph_size_option or settings.graphs_off_by == "--disable-cuda-graph"
+    if settings.version < (1,) if settings.version else old_flag:
+        dialect = replace(
+            dialect, graph_size=raised(_SGLANG_GRAPHS), graphs_on=removed("--disable-cuda-graph")
+        )
+    if settings.graphs_off_by:
+        dialect = replace(dialect, graphs_on=removed(settings.graphs_off_by))
+    if settings.fullest_pool:
+        dialect = replace(dialect, kv_cap=_SGLANG_POOLS[settings.fullest_pool])
+    dialect = _with_second_limit(_with_room(dialect, settings), settings, "--max-running-requests-cap")
+    return replace(
+        dialect, max_batch_size=replace(dialect.max_batch_size, ranks=settings.attention_ranks or 1)
+    )
+
+
 def _complete_sglang(values: Values, settings: ServerSettings) -> Values:
-    """From 1.0 it refuses the flag's old name."""
-    typed = {word.partition("=")[0] for word in settings.command.arguments} if settings.command else set()
-    is_old = settings.version < (1,) if settings.version else _SGLANG_GRAPHS in typed
-    return {f"{n}-decode" if n == _SGLANG_GRAPHS and not is_old else n: value for n, value in values.items()}
+    return _with_first_limit(values, settings, "--max-running-requests", "--max-running-requests-cap")
+
+
+def _llamacpp_as_set(dialect: "Dialect", settings: ServerSettings) -> "Dialect":
+    """Automatic slots share the context, and a number of slots ends that."""
+    advice = (
+        f"raise --parallel to {VALUE}, with --kv-unified so that each slot may still use the whole context"
+    )
+    shared = Knob("--parallel", advice, {"--parallel": VALUE, "--kv-unified": None})
+    return replace(dialect, max_batch_size=shared) if settings.kv_shared_by_slots else dialect
 
 
 def _complete_tgi(values: Values, settings: ServerSettings) -> Values:
@@ -69,6 +124,8 @@ class Dialect:
     graph_size: Knob | None = None
     graph_padding: Knob | None = None
     overlap_on: Knob | None = None
+    # The advice for the options and the version that were seen.
+    as_set: Callable[["Dialect", ServerSettings], "Dialect"] = lambda dialect, settings: dialect
     # A change's values as this server needs them.
     complete: Callable[[Values, ServerSettings], Values] = lambda values, settings: values
     # What the log calls these.
@@ -85,6 +142,10 @@ _YAML = "the --extra_llm_api_options YAML"
 _TRTLLM_POLICY = "scheduler_config.capacity_scheduler_policy"
 _PADDING = "cuda_graph_config.enable_padding"
 _SGLANG_GRAPHS = "--cuda-graph-max-bs"
+_SGLANG_POOLS = {
+    "window": Knob("--swa-full-tokens-ratio", "raise --swa-full-tokens-ratio"),
+    "mamba": Knob("--max-mamba-cache-size", "raise --max-mamba-cache-size, or --mamba-full-memory-ratio"),
+}
 _SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 
 DIALECTS = {
@@ -167,7 +228,6 @@ DIALECTS = {
         reserves=False,
         kv_cap=removed("--num-gpu-blocks-override"),
         kv_fraction=raised_fraction("--gpu-memory-utilization"),
-        make_room="make room with an fp8 KV cache (--kv-cache-dtype), quantized weights or more GPUs",
         max_batch_size=raised("--max-num-seqs"),
         max_num_tokens=raised("--max-num-batched-tokens"),
         chunking=Knob(
@@ -182,6 +242,8 @@ DIALECTS = {
         overlap_on=Knob(
             "--async-scheduling", "remove --no-async-scheduling", removes=("--no-async-scheduling",)
         ),
+        frontend=raised("--max-num-queued-reqs", ", or remove it: it counts the running requests too"),
+        as_set=_vllm_as_set,
         complete=_complete_vllm,
         pool_field='"GPU KV cache size" at start-up',
         scheduled_field='"Running"',
@@ -196,7 +258,6 @@ DIALECTS = {
         kv_cap=removed("--max-total-tokens"),
         kv_fraction=raised_fraction("--mem-fraction-static"),
         highest_fraction=0.9,
-        make_room="make room with an fp8 KV cache (--kv-cache-dtype), quantized weights or more GPUs",
         max_batch_size=raised(
             "--max-running-requests",
             " (speculative decoding lowers its default, data-parallel ranks divide it, and a Mamba model's "
@@ -222,8 +283,9 @@ DIALECTS = {
             "raise --schedule-conservativeness to about 1.3, or lower --max-running-requests to {value}",
             {"--schedule-conservativeness": "1.3"},
         ),
-        graphs_on=removed("--disable-cuda-graph"),
-        graph_size=raised(_SGLANG_GRAPHS, f" ({_SGLANG_GRAPHS}-decode from 1.0)"),
+        graphs_on=removed("--disable-decode-cuda-graph"),
+        graph_size=raised(f"{_SGLANG_GRAPHS}-decode"),
+        as_set=_sglang_as_set,
         complete=_complete_sglang,
         overlap_on=removed("--disable-overlap-schedule"),
         output_field="max_new_tokens",
@@ -266,6 +328,7 @@ DIALECTS = {
         max_num_tokens=raised("--batch-size"),
         chunking=lowered("--batch-size"),
         in_flight=Knob("--cont-batching", "remove --no-cont-batching", removes=("--no-cont-batching",)),
+        as_set=_llamacpp_as_set,
         complete=_complete_llamacpp,
         frontend=raised("--threads-http"),
         pool_field="n_ctx at start-up",
@@ -284,7 +347,7 @@ DIALECTS = {
         chunking=Knob("num_batch", "lower num_batch to {value}", {"num_batch": VALUE}, where=_MODELFILE),
         pool_field="the KV cache's size as the model loads",
         scheduled_field="a sweep's effective batch",
-        collect="run `diagnose sweep --url URL`, as it logs nothing of its batch",
+        collect="analyze its whole log after a minute of load, or run `diagnose sweep --url URL`",
     ),
     ServerKind.BATCHSCOPE: Dialect(
         title="the built-in engine",

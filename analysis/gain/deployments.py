@@ -129,7 +129,8 @@ def fixed(before: Deployment, period: Period | None, verdict: Verdict) -> Deploy
     if cause is Cause.BATCH_SIZE_CAP:
         budget = _set_by(verdict, period).get("max_num_tokens")  # a server may need it raised too
         before = replace(before, max_num_tokens=budget) if isinstance(budget, int) else before
-        return replace(before, max_batch_size=value or math.inf)
+        ranks = period.dialect.max_batch_size.ranks if period else 1
+        return replace(before, max_batch_size=value / ranks if value else math.inf)
     if cause is Cause.TOKEN_BUDGET_CAP:
         return replace(before, max_num_tokens=value or 4 * before.max_num_tokens)
     if cause is Cause.PREFILL_INTERFERENCE:

@@ -24,7 +24,32 @@ def apply_defaults(server: ServerKind, settings: ServerSettings) -> None:
                 )
     if server is ServerKind.TRITON:
         _override_triton_policy(settings)
+    if settings.graphs_off_by:
+        settings.cuda_graphs, settings.origins["cuda_graphs"] = False, settings.origins["graphs_off_by"]
+    _share_among_ranks(settings)
+    _cap_batch(settings)
     _size_pool(settings)
+
+
+def _share_among_ranks(settings: ServerSettings) -> None:
+    """A rank logs its share of a limit, where the command gives the whole."""
+    if settings.dp_attention and settings.replicas and (settings.attention_ranks or 1) == 1:
+        settings.attention_ranks = settings.replicas
+    if (ranks := settings.attention_ranks or 1) == 1:
+        return
+    for name in ("max_batch_size", "running_cap"):
+        if (whole := getattr(settings, name)) and settings.authority(name) is Authority.ASKED:
+            remark = f"each of {ranks} ranks' share of {whole:,}, set at"
+            settings.state(
+                name, max(1, whole // ranks), Origin(settings.origins[name].place, Authority.LOGGED, remark)
+            )
+
+
+def _cap_batch(settings: ServerSettings) -> None:
+    if (cap := settings.running_cap) and cap <= (settings.max_batch_size or cap):
+        if settings.max_batch_size and not settings.uncapped_batch_size:
+            settings.state("uncapped_batch_size", settings.max_batch_size, settings.origins["max_batch_size"])
+        settings.max_batch_size, settings.origins["max_batch_size"] = cap, settings.origins["running_cap"]
 
 
 def _size_pool(settings: ServerSettings) -> None:
@@ -55,6 +80,8 @@ def _vllm(settings: ServerSettings) -> Iterator[Default]:
     if not _before(settings, 0, 8):
         yield "max_batch_size", 256, "(1,024 on a GPU with 70 GiB or more, except the A100)"
         yield "chunked_prefill", True, None
+        if not _before(settings, 0, 36):
+            yield "kv_fraction", 1.0, "on CUDA and ROCm" + " from 0.36" * (not settings.version)
         return
     yield "max_batch_size", 256, None
     chunked = settings.chunked_prefill
@@ -85,6 +112,8 @@ def _llamacpp(settings: ServerSettings) -> Iterator[Default]:
         yield "max_batch_size", 1, "until late 2025 (4 since)"
     else:
         yield "max_batch_size", 1 if _before(settings, _LLAMACPP_AUTO_SLOTS_BUILD) else 4, None
+        is_auto = settings.max_batch_size is None and not _before(settings, _LLAMACPP_AUTO_SLOTS_BUILD)
+        yield "kv_shared_by_slots", is_auto or None, None
     yield "max_num_tokens", 2048, None
 
 

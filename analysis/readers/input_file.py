@@ -23,6 +23,7 @@ from batchscope.analysis.readers.logs import batchscope_bulk
 from batchscope.analysis.readers.logs.batchscope_log import BatchscopeReader
 from batchscope.analysis.readers.logs.llamacpp import LlamacppReader
 from batchscope.analysis.readers.logs.load_tools import LoadToolReader
+from batchscope.analysis.readers.logs.ollama import OllamaReader
 from batchscope.analysis.readers.logs.prometheus import PrometheusReader
 from batchscope.analysis.readers.logs.sglang import SglangReader
 from batchscope.analysis.readers.logs.tgi import TgiReader
@@ -59,7 +60,15 @@ class InputFile:
         self._num_lines = 0
         self._collector = collector = Collector(source)
         self._triton, self.metrics = TritonReader(collector), PrometheusReader(collector)
-        others = (TrtllmStartReader, TrtllmReader, VllmReader, SglangReader, TgiReader, LlamacppReader)
+        others = (
+            TrtllmStartReader,
+            TrtllmReader,
+            VllmReader,
+            SglangReader,
+            TgiReader,
+            LlamacppReader,
+            OllamaReader,
+        )
         self._load_tools = LoadToolReader(collector)
         self._own = BatchscopeReader(collector)
         self._readers = [self._triton, self.metrics, self._load_tools]

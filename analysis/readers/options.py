@@ -13,6 +13,7 @@ Parse = Callable[[str], Any]  # gives None for a value that sets nothing
 _COUNT = re.compile(r"(\d{1,15}(?:_\d{3}){0,4})(?:\.(\d{1,6}))?([kKmM]?)", re.ASCII)
 _SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _TRUE, _FALSE = ("", "true", "1", "on", "yes", "enable"), ("false", "0", "off", "no", "disable")
+GRAPH_MODE = "--compilation-config"
 _UNSET = ("none", "null", "~")
 
 
@@ -52,6 +53,10 @@ def _when(values: tuple[str, ...], result: object) -> Parse:
     return lambda text: result if text.lower() in values else None
 
 
+def _matching(words: str, result: object, unless: str | None = None) -> Parse:
+    return lambda text: result if text != unless and re.search(words, text, re.IGNORECASE) else None
+
+
 def _policy(text: str) -> Policy | None:
     return next((policy for policy in Policy if policy.value in text.lower()), None)
 
@@ -83,14 +88,24 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ("no_enable_prefix_caching", "prefix_cache", _off),
         ("data_parallel_size dp", "replicas", count),
         ("max_num_seqs", "max_batch_size", count),
+        ("max_num_active_seqs", "running_cap", count),
+        ("max_num_queued_reqs", "frontend_limit", count),
         ("max_num_batched_tokens", "max_num_tokens", count),
         ("max_model_len max_seq_len", "max_seq_len", count),
         ("gpu_memory_utilization", "kv_fraction", _fraction),
         ("num_gpu_blocks_override", "kv_block_cap", count),
+        ("kv_cache_memory_bytes kv_cache_memory", "kv_sized_in_bytes", _given),
         ("block_size", "tokens_per_block", count),
         ("enable_chunked_prefill chunked_prefill_enabled", "chunked_prefill", _on),
         ("no_enable_chunked_prefill", "chunked_prefill", _off),
         ("enforce_eager", "cuda_graphs", _off),
+        ("optimization_level o o0", "graphs_off_by", _when(("", "0"), "--optimization-level")),
+        ("compilation_config cc", "graphs_off_by", _matching(r"cudagraph_mode\W+(?:none|0)\b", GRAPH_MODE)),
+        (
+            "cudagraph_mode cc.cudagraph_mode compilation_config.cudagraph_mode",
+            "graphs_off_by",
+            _matching(r"^(?:<\w+\.)?none\b", GRAPH_MODE, unless="None"),
+        ),
         (
             "max_cudagraph_capture_size max_capture_size cudagraph_capture_sizes cuda_graph_sizes",
             "max_graph_batch_size",
@@ -102,7 +117,10 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         *_DEPLOYMENT,
         ("disable_radix_cache", "prefix_cache", _off),
         ("data_parallel_size dp_size dp", "replicas", count),
+        ("attn_dp_size", "attention_ranks", count),
+        ("enable_dp_attention", "dp_attention", _on),
         ("max_running_requests", "max_batch_size", count),
+        ("max_running_requests_cap", "running_cap", count),
         ("max_prefill_tokens", "max_num_tokens", count),
         ("chunked_prefill_size", "max_num_tokens", count),
         ("chunked_prefill_size", "chunked_prefill", lambda t: False if t == "-1" else count(t) and True),
@@ -110,7 +128,10 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
         ("mem_fraction_static mem_fraction mem_frac", "kv_fraction", _fraction),
         ("max_total_tokens", "kv_token_cap", count),
         ("max_total_num_tokens", "kv_tokens", count),
-        ("disable_cuda_graph", "cuda_graphs", _off),
+        ("disable_cuda_graph", "graphs_off_by", _when(_TRUE, "--disable-cuda-graph")),
+        ("disable_decode_cuda_graph", "graphs_off_by", _when(_TRUE, "--disable-decode-cuda-graph")),
+        ("cuda_graph_backend_decode", "graphs_off_by", _when(("disabled",), "--cuda-graph-backend-decode")),
+        ("cuda_graph_max_bs", "graph_size_option", lambda _: "--cuda-graph-max-bs"),
         ("cuda_graph_max_bs cuda_graph_max_bs_decode cuda_graph_bs", "max_graph_batch_size", _largest),
         ("disable_overlap_schedule disable_overlap", "overlap", _off),
         ("speculative_algorithm speculative_algo", "speculative", _given),
@@ -128,6 +149,8 @@ _ROWS: dict[ServerKind | str, list[tuple[str, str, Parse]]] = {
     ],
     ServerKind.LLAMACPP: [
         ("parallel np n_parallel", "max_batch_size", lambda text: 4 if text == "-1" else count(text)),  # auto
+        ("parallel np n_parallel", "kv_shared_by_slots", _when(("-1",), True)),
+        ("kv_unified kvu", "kv_shared_by_slots", _on),
         ("ctx_size c n_ctx", "kv_token_cap", count),
         ("batch_size b batch", "max_num_tokens", count),
         ("no_cont_batching nocb", "policy", _when(_TRUE, Policy.STATIC_BATCH)),

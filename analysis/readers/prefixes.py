@@ -13,7 +13,7 @@ _CLOCK = re.compile(r"(\d\d):([0-5]\d):([0-5]\d)(?:[.,](\d{3}(?:\d{3})?))?", re.
 _DATES = [
     re.compile(text + "$", re.ASCII)
     for text in (
-        r"(?P<year>20\d\d)[-/](?P<month>\d\d)[-/](?P<day>\d\d)T?",
+        r"(?P<year>20\d\d)[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T-]?",
         r"(?P<month>\d\d)[-/](?P<day>\d\d)[-/](?P<year>20\d\d)-?",
         r"(?P<month>\d\d)-(?P<day>\d\d)",
         r"[IWE](?P<month>\d\d)(?P<day>\d\d)",

@@ -137,10 +137,10 @@ def describe(period: Period, samples: list[Sample]) -> Verdict:
         summary = scheduled_of_active(sample) if sample.waiting else f"{cap:,} of {demand:,} clients ran"
         least = "at least " * period.server.log.partial
         evidence.append(f"{least}{demand:,} - {cap:,} = {demand - cap:,} more wait for a place in it")
-        value = power_of_two_from(demand)
+        value = power_of_two_from(demand) * knob.ranks
     if not stated and not period.is_long and len(samples) > 2 and _is_round(cap):
         confidence = Confidence.LIKELY
-    advised = value or power_of_two_from(4 * cap)
+    advised = value or power_of_two_from(4 * cap) * knob.ranks
     return Verdict(
         cause=Cause.BATCH_SIZE_CAP,
         confidence=confidence,
@@ -166,8 +166,8 @@ def ceiling(period: Period) -> Ceiling | None:
     cap, demand, knob = period.settings.max_batch_size, period.demand, period.dialect.max_batch_size
     if cap is None:
         return None
-    value = power_of_two_from(demand) if demand and demand > cap else None
-    advised = value or power_of_two_from(max(4 * cap, 16))
+    value = power_of_two_from(demand) * knob.ranks if demand and demand > cap else None
+    advised = value or power_of_two_from(max(4 * cap, 16)) * knob.ranks
     fix, change = knob.advise(f"{advised} or more"), knob.change(advised)
     summary = f"{knob.name} lets {counted(cap, 'request')} run at once"
     verdict = from_setting(period, "max_batch_size", Cause.BATCH_SIZE_CAP, summary, knob.name, fix, change)

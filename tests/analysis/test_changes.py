@@ -74,7 +74,7 @@ def fixed(script, change):
         ),
         (
             "sglang serve --model-path m",
-            Change(set={"--cuda-graph-max-bs": "64"}),
+            Change(set={"--cuda-graph-max-bs-decode": "64"}),
             "sglang serve --model-path m --cuda-graph-max-bs-decode 64",
         ),
         (

@@ -117,7 +117,7 @@ def triton_times(queue_us):
         (
             [sglang_decode(8, 0, 0.1, output=800), sglang_decode(9, 0, 0.1, output=300, graph=False, at=1)],
             "host_bound",
-            "--cuda-graph-max-bs",
+            "--cuda-graph-max-bs-decode",
         ),
         (
             [sglang_decode(8, 0, 0.1, output=800), sglang_decode(9, 0, 0.1, output=880, graph=False, at=1)],

@@ -29,7 +29,11 @@ def _program(job: Job, server: ServerKind, words: str) -> Program:
 
 _IMAGE_TAG = r"[\w.-]{0,40}[:@]\S+"
 PROGRAMS = [
-    _program(Job.LOAD, ServerKind.ANY, r"vllm bench serve|sglang\.bench_serving"),
+    _program(
+        Job.LOAD,
+        ServerKind.ANY,
+        r"vllm bench serve|sglang\.(?:bench_serving|benchmark\.(?:serving|server_traffic))",
+    ),
     _program(Job.SERVE_AND_LOAD, ServerKind.VLLM, r"vllm bench throughput|benchmark_throughput\.py"),
     _program(Job.SERVE_AND_LOAD, ServerKind.SGLANG, r"sglang\.bench_offline_throughput"),
     _program(Job.SERVE_AND_LOAD, ServerKind.TRTLLM, r"trtllm-bench"),

@@ -56,7 +56,13 @@ class LogReader:
         return Marker(marker, read, is_weak=True)
 
     def dump(
-        self, marker: str, authority: Authority, *, in_object: bool = False, **implied: object
+        self,
+        marker: str,
+        authority: Authority,
+        *,
+        in_object: bool = False,
+        without: str = "",
+        **implied: object,
     ) -> Marker:
         """The server's options, printed at start-up or served as an object."""
         options = Options(self.server)
@@ -65,6 +71,7 @@ class LogReader:
         def read(record: Record) -> bool:
             skipped = len(squeeze(marker)) if marker.endswith((":", "(", "{")) and not in_object else 0
             values, end = options.read_dump(record.text[skipped:])
+            values.pop(without, None)
             record.length = max(record.length, skipped + end)
             origin = self.collector.origin(record.line, authority)
             return bool(values or skipped) and state(self.server, record.host, values | implied, origin)

@@ -40,6 +40,7 @@ class LlamacppReader(LogReader):
         self._drafts = False
 
     def markers(self) -> Iterator[Marker]:
+        yield self.setting("n_parallel is set to auto", kv_shared_by_slots=True)
         yield Marker("processing task", self._read_launch)
         yield Marker("n_decoded =", self._read_activity)
         yield Marker("new prompt,", self._read_activity)

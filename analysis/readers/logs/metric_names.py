@@ -13,7 +13,9 @@ METRICS: dict[ServerKind, tuple[str, dict[str, str]]] = {
             "kv_usage": "gpu_cache_usage_perc kv_cache_usage_perc",
             "evictions": "num_preemptions_total",
             "finished": "request_success_total",
-            "prompt_tokens": "prompt_tokens_total",
+            "refused": "admission_rejections_total",
+            "prompt_tokens": "prompt_tokens_total",  # with those that the cache served
+            "computed_tokens": "prompt_tokens_by_source_total/local_compute",
             "output_tokens": "generation_tokens_total",
             "queue_s": "request_queue_time_seconds_sum",
             "request_s": "e2e_request_latency_seconds_sum",

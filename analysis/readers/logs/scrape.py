@@ -25,7 +25,7 @@ class Reading:
     families: dict[str, str] = field(default_factory=dict)
     ranks: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
     time_s: float | None = None
-    cpu_s: float | None = None
+    cpu_s: dict[str, float] = field(default_factory=dict)  # of each front-end process
 
     @property
     def line(self) -> int:
@@ -132,10 +132,14 @@ def _add_rates(sample: Sample, reading: Reading, before: Reading) -> None:
     elapsed_s = reading.time_s - before.time_s
     if (output := _growth(reading, before, "output_tokens")) is not None:
         sample.output_tokens_per_s = output / elapsed_s
-        prompt = _growth(reading, before, "prompt_tokens")
+        prompt = _growth(
+            reading, before, "computed_tokens" if "computed_tokens" in reading.values else "prompt_tokens"
+        )
         sample.prompt_tokens_per_s = None if prompt is None else prompt / elapsed_s
-    if reading.cpu_s is not None and before.cpu_s is not None:
-        sample.frontend_cores = (reading.cpu_s - before.cpu_s) / elapsed_s
+    if processes := reading.cpu_s.keys() & before.cpu_s.keys():
+        sample.frontend_cores = (
+            max(reading.cpu_s[each] - before.cpu_s[each] for each in processes) / elapsed_s
+        )
 
 
 def _growth(reading: Reading, before: Reading | None, concept: str) -> int | None:

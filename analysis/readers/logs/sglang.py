@@ -18,7 +18,8 @@ _REPLICA = pattern(r"DP(\d+)")
 _RETRACTED = pattern(r"#retracted_reqs:(\d{1,9})")
 _GRAPH_SIZES = pattern(r"[^\[\]]{0,120}bs=?\[(?:\d{1,6},){0,400}(\d{1,6})\]")
 # Hybrid models have several pools, and the fullest one binds.
-_USAGES = ("token usage", "full token usage", "swa token usage")
+_USAGES = ("token usage", "full token usage")
+_OTHER_USAGE = pattern(r",((?:swa|window(?:_\d{1,9})?) token usage|mamba usage):")
 _QUEUES = ("#prealloc-req", "#retracted-req")  # a disaggregated decode server's requests wait in these
 _LEAST_SIZING_USAGE = 0.1  # usage has two decimals, so a smaller one sizes the pool too roughly
 _LINE_LENGTH = 600
@@ -35,15 +36,16 @@ class SglangReader(LogReader):
         yield Marker("Prefill batch", self._read_batch)
         yield Marker("Decode batch", self._read_batch)
         yield Marker("#retracted_reqs:", self._read_retraction)
-        yield self.dump("server_args=ServerArgs(", Authority.ASKED, launched=True)
+        for arguments in ("server_args=ServerArgs(", "server_args={"):
+            yield self.dump(arguments, Authority.ASKED, launched=True)
         yield self.dump("max_total_num_tokens=", Authority.LOGGED)
         yield self.dump("max_total_num_tokens:", Authority.LOGGED, in_object=True)
         yield self.setting("KV Cache is allocated.", "[^#]{0,40}#tokens:<kv_tokens>,")
         for verb in ("is reset to", "is capped to"):
             yield self.setting(f"Max running requests {verb}", "<max_batch_size>")
             yield self.setting(f"max_running_requests {verb}", "<max_batch_size>")
-        yield Marker("Capture cuda graph", self._read_graph_sizes)
-        yield Marker("decode CUDA graph begin", self._read_graph_sizes)
+        for capture in ("Capture cuda graph", "decode CUDA graph begin", "decode CUDA graph end"):
+            yield Marker(capture, self._read_graph_sizes)
         yield self.warning("atchdog timeout (", EventKind.HANG)
         yield self.warning("Scheduler hit an exception", EventKind.CRASH)
         for stage in ("Decode", "Prefill"):
@@ -59,13 +61,15 @@ class SglangReader(LogReader):
         if (engine := self._engine(record)) is None:
             return True
         usages = [usage for key in _USAGES if (usage := fields.number(key)) is not None]
+        keys = _OTHER_USAGE.findall(record.text, 0, _LINE_LENGTH)
+        others = {key: usage for key in keys if (usage := fields.number(key)) is not None}
         sample = Sample(
             line=record.line,
             time_s=record.time_s,
             scheduled=running,
             waiting=queued + sum(fields.count(key) or 0 for key in _QUEUES),
             swapped=fields.count("#retracted-req"),
-            kv_usage=share(max(usages, default=None), 1),
+            kv_usage=share(max([*usages, *others.values()], default=None), 1),
         )
         if record.text.startswith("Prefill"):
             # Running requests sit a prefill step out, so all its tokens are prompts'.
@@ -76,12 +80,16 @@ class SglangReader(LogReader):
             sample.output_tokens_per_s = fields.number("gen throughput (token/s)")
             sample.graph = fields.flag("cuda graph")
         settings = self.collector.add(self.server, record.host, engine, sample).log.settings
+        if sample.waiting and (fullest := max(others, key=others.__getitem__, default=None)):
+            pool = "mamba" if fullest.startswith("mamba") else "window"
+            is_fullest = others[fullest] > max(usages, default=0)
+            settings.state("fullest_pool", pool * is_fullest, self.collector.origin(record.line))
         tokens = fields.count("#token")
         if tokens and usages and usages[0] >= _LEAST_SIZING_USAGE and settings.kv_tokens is None:
             place = self.collector.origin(record.line).place
             remark = f"estimated from {tokens:,} tokens being {usages[0]:.0%} of it at"
-            pool = int(float(f"{tokens / usages[0]:.2g}"))
-            settings.state("kv_tokens", pool, Origin(place, Authority.DEFAULT, remark))
+            size = int(float(f"{tokens / usages[0]:.2g}"))
+            settings.state("kv_tokens", size, Origin(place, Authority.DEFAULT, remark))
         return True
 
     def _read_retraction(self, record: Record) -> bool:

@@ -1,6 +1,8 @@
 """vLLM, old engine and new: the periodic line, the per-step line, start-up lines and warnings."""
 
+import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from batchscope.analysis.readers import prefixes
 from batchscope.analysis.readers.collector import Collector
@@ -11,7 +13,7 @@ from batchscope.records.server_log import Event, EventKind, Sample, ServerKind
 from batchscope.records.server_settings import Authority, Origin
 
 _ENGINE = pattern(r"(?:Engine (\d{3})|\d Engines Aggregated):$")
-_KV_USAGE = pattern(rf"KV cache usage:({NUMBER})%")  # the first is the device's, whatever its name
+_KV_USAGE = pattern(rf"KV cache us(?:age|ed):({NUMBER})%")  # the first is the device's, whatever its name
 _STEP = pattern(
     r"Iteration\((\d{1,15})\):(\d{1,9}) context requests,(\d{1,9}) context tokens,"
     rf"(\d{{1,9}}) generation requests,(\d{{1,9}}) generation tokens(?:,iteration elapsed time:({NUMBER})ms)?"
@@ -19,6 +21,20 @@ _STEP = pattern(
 )
 _PREEMPTIONS = pattern(r".{0,400}?total_num_cumulative_preemption=(\d{1,12})")
 _LINE_LENGTH = 400
+
+
+class _Words(NamedTuple):
+    """Of one front end's periodic line."""
+
+    prompt_rate: str
+    output_rate: str
+    rate_unit: str
+    running: str
+    count_unit: str
+
+
+_PYTHON = _Words("Avg prompt throughput", "Avg generation throughput", "tokens/s", "Running", "reqs")
+_RUST = _Words("Avg prompt tput", "Avg generation tput", "toks/s", "Reqs Running", "")
 
 
 class VllmReader(LogReader):
@@ -29,7 +45,8 @@ class VllmReader(LogReader):
         self._preemptions: dict[str, int] = {}  # by host, as last warned of
 
     def markers(self) -> Iterator[Marker]:
-        yield Marker("Avg prompt throughput:", self._read_periodic)
+        for words in (_PYTHON, _RUST):
+            yield Marker(f"{words.prompt_rate}:", functools.partial(self._read_periodic, words))
         yield Marker("Iteration(", self._read_step)
         yield Marker("is preempted by", self._read_preemption)
         for hang in (
@@ -52,22 +69,24 @@ class VllmReader(LogReader):
             "<max_num_tokens>",
             chunked_prefill=True,
         )
-        for banner in ("vLLM API server version", "LLM engine (v"):
+        for banner in ("vLLM API server version", "vLLM server version", "LLM engine (v"):
             yield self.setting(banner, f"(?P<version>{VERSION})")
         yield self.dump("non-default args:", Authority.ASKED, launched=True)
+        yield self.dump("--args-json {", Authority.ASKED, launched=True)  # of the Rust front end
         yield self.dump("args: Namespace(", Authority.ASKED, launched=True)
-        yield self.dump("with config: model=", Authority.LOGGED)
+        # A platform with no graphs logs them as off too.
+        yield self.dump("with config: model=", Authority.LOGGED, without="graphs_off_by")
         for call in ("= LLM(", "EngineArgs("):  # in a user's own script
             yield self.dump(call, Authority.ASKED)
 
-    def _read_periodic(self, record: Record) -> bool:
+    def _read_periodic(self, words: _Words, record: Record) -> bool:
         fields = Fields(record, most=_LINE_LENGTH)
-        running = fields.count("Running", "reqs")
-        waiting = fields.count("Waiting", "reqs")
+        running = fields.count(words.running, words.count_unit)
+        waiting = fields.count("Waiting", words.count_unit)
         waiting = fields.count("Pending", "reqs") if waiting is None else waiting
         if running is None or waiting is None:
             return False
-        swapped, deferred = fields.count("Swapped", "reqs"), fields.count("Deferred", "reqs")
+        swapped, deferred = fields.count("Swapped", "reqs"), fields.count("Deferred", words.count_unit)
         usage = _KV_USAGE.search(record.text, 0, _LINE_LENGTH)
         record.length = max(record.length, usage.end() if usage else 0)
         sample = Sample(
@@ -78,8 +97,8 @@ class VllmReader(LogReader):
             paused=fields.count("Preemptions"),
             swapped=swapped,
             kv_usage=share(float(usage[1]), 100) if usage else None,
-            prompt_tokens_per_s=fields.number("Avg prompt throughput", "tokens/s"),
-            output_tokens_per_s=fields.number("Avg generation throughput", "tokens/s"),
+            prompt_tokens_per_s=fields.number(words.prompt_rate, words.rate_unit),
+            output_tokens_per_s=fields.number(words.output_rate, words.rate_unit),
         )
         track = self.collector.add(self.server, record.host, _engine(record), sample)
         if swapped is None and track.log.settings.chunked_prefill is None:

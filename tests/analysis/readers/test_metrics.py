@@ -71,3 +71,55 @@ def test_counters_are_differenced_between_scrapes():
 def test_counters_that_begin_again_mark_a_restart():
     logs = read(*(lines.vllm_metrics(8, 2, 0.9, tokens=tokens) for tokens in (500, 900, 20))).logs
     assert [len(log.samples) for log in logs] == [2, 1]
+
+
+def gauges(prefix, labels, **values):
+    return "".join(f"{prefix}{name}{{{labels}}} {value}\n" for name, value in values.items())
+
+
+def batches(text):
+    return [(log.samples[-1].scheduled, log.samples[-1].waiting) for log in read(text).logs]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ('model_name="llama,eu"', 'model_name="llama,us"'),
+        ('model_name="m",replica="a"', 'model_name="m",replica="b"'),
+        ('route="/v1/{model}/chat",pod="a",', 'route="/v1/{model}/chat",pod="b",'),
+    ],
+)
+def test_any_label_that_tells_batches_apart_tells_engines_apart(labels):
+    text = gauges("vllm:num_requests_", labels[0], running=24, waiting=30)
+    assert batches(text + gauges("vllm:num_requests_", labels[1], running=12, waiting=0)) == [
+        (24, 30),
+        (12, 0),
+    ]
+
+
+def test_an_empty_priority_is_the_total():
+    text = "".join(
+        gauges("sglang:", f'priority="{priority}"', num_running_reqs=running, num_queue_reqs=queued)
+        for priority, running, queued in (("0", 24, 12), ("", 32, 20), ("10", 8, 8))
+    )
+    assert batches(text) == [(32, 20)]
+
+
+def test_a_series_without_the_rank_joins_the_only_rank():
+    text = gauges("trtllm_num_", 'model_name="m"', requests_running=100)
+    assert batches(text + gauges("trtllm_num_", 'dp_rank="0",model_name="m"', scheduled_requests=20)) == [
+        (20, 80)
+    ]
+
+
+def test_rates_leave_out_cached_prompts_and_the_polling_scheduler():
+    def scrape(at):
+        text = f"# 2026-09-20 {lines.clock(at)}\n" + lines.vllm_metrics(8, 0, 0.1, tokens=100 * at)
+        text += gauges("vllm:", 'model_name="org/model"', prompt_tokens_total=9000 * at)
+        text += gauges("vllm:", 'source="local_compute"', prompt_tokens_by_source_total=90 * at)
+        for name, component, cores in (("", "a", 0.5), ("", "b", 0.1), ("scheduler_", "c", 1)):
+            text += f'sglang:{name}process_cpu_seconds_total{{component="{component}"}} {cores * at}\n'
+        return text
+
+    sample = only_log(scrape(10), scrape(20)).samples[-1]
+    assert (sample.prompt_tokens_per_s, sample.frontend_cores) == (90, 0.5)
