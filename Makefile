@@ -38,6 +38,7 @@ bench: .venv/.$(ENGINE_EXTRA)
 lint: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=. $(BIN)/lint-imports --no-cache
 	nice -n 19 $(BIN)/mypy -p batchscope
 	nice -n 19 $(BIN)/mypy benchmarks
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batchscope.engine.build import build_core, release_device_memory
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.records.choices import Device, Dtype, Quant
 from batchscope.records.settings import EngineSettings

@@ -9,7 +9,7 @@ import msgspec
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.core import EngineCore
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
 from batchscope.records.settings import EngineSettings
 

@@ -9,12 +9,12 @@ from msgspec import structs
 
 from batchscope.engine.backends import load_weights
 from batchscope.engine.clock import Clock, VirtualClock, WallClock
+from batchscope.engine.coasting import CoastingCore
 from batchscope.engine.core import EngineCore
 from batchscope.engine.executors.base import Executor
 from batchscope.engine.executors.simulated import SimulatedExecutor
-from batchscope.engine.memory import GIB
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint
-from batchscope.engine.simulator.coasting import CoastingCore
+from batchscope.engine.scheduling.memory import GIB
 from batchscope.engine.simulator.device import SimulatedDevice, device_for
 from batchscope.errors import InputError
 from batchscope.extras import install_command

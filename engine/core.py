@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from batchscope.engine.clock import Clock
 from batchscope.engine.executors.base import Executor
-from batchscope.engine.limits import Limits
-from batchscope.engine.plan import StepPlan, StepResult
-from batchscope.engine.scheduler import Output, Scheduler
+from batchscope.engine.scheduling.limits import Limits
+from batchscope.engine.scheduling.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.scheduler import Output, Scheduler
 from batchscope.records.iteration import EngineInfo, Iteration
 
 

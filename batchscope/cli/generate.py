@@ -32,7 +32,7 @@ def generate(
     """
     import msgspec
 
-    from batchscope.engine.request import Sampling
+    from batchscope.engine.scheduling.request import Sampling
     from batchscope.records.settings import EngineSettings
     from batchscope.workflows.generate import Generation
     from batchscope.workflows.scenario import with_flags

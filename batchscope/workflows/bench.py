@@ -11,10 +11,10 @@ from batchscope.analysis.bench import summarize_run
 from batchscope.engine.build import LoadedModel, release_device_memory
 from batchscope.engine.ceilings import measure_ceilings
 from batchscope.engine.core import EngineCore
-from batchscope.engine.limits import RequestRefused, check_token_ids
-from batchscope.engine.memory import describe_memory
 from batchscope.engine.models.checkpoint import Checkpoint
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.limits import RequestRefused, check_token_ids
+from batchscope.engine.scheduling.memory import describe_memory
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import InputError
 from batchscope.loadgen.target import Target

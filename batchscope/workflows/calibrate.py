@@ -7,9 +7,9 @@ from statistics import fmean
 
 from msgspec import structs
 
+from batchscope.engine import calibration
 from batchscope.engine.build import LoadedModel, choose_device, release_device_memory
 from batchscope.engine.ceilings import measure_ceilings
-from batchscope.engine.simulator import calibration
 from batchscope.engine.simulator.device import step_time_of
 from batchscope.engine.simulator.profile import Profile, write_profile
 from batchscope.engine.simulator.step_memory import step_bytes

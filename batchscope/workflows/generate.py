@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from batchscope.engine.build import LoadedModel
-from batchscope.engine.limits import Limits, RequestRefused
-from batchscope.engine.request import Request, Sampling
+from batchscope.engine.scheduling.limits import Limits, RequestRefused
+from batchscope.engine.scheduling.request import Request, Sampling
 from batchscope.engine.text.detokenizer import Detokenizer
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import InputError

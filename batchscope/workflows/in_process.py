@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from msgspec import Struct, structs
 
+from batchscope.engine.coasting import CoastingCore
 from batchscope.engine.core import EngineCore
-from batchscope.engine.limits import RequestRefused, check_token_ids
-from batchscope.engine.request import Request, Sequence
-from batchscope.engine.simulator.coasting import CoastingCore
+from batchscope.engine.scheduling.limits import RequestRefused, check_token_ids
+from batchscope.engine.scheduling.request import Request, Sequence
 from batchscope.records.iteration import Iteration
 
 _REFUSAL_S = 0.05  # taken off a client's --duration for each, or refusals alone would never end a level

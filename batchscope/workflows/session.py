@@ -12,7 +12,7 @@ from batchscope.analysis.audit import is_distorted
 from batchscope.analysis.levels import summarize_level
 from batchscope.analysis.report import settings
 from batchscope.analysis.tally import Tally
-from batchscope.engine.limits import Limits, RequestRefused
+from batchscope.engine.scheduling.limits import Limits, RequestRefused
 from batchscope.engine.server.spawn import spawn_server
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import HOW_TO_PASS_A_KEY, variables_of

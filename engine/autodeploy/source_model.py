@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from batchscope.engine.memory import check_weights_fit
 from batchscope.engine.models.checkpoint import Source
+from batchscope.engine.scheduling.memory import check_weights_fit
 from batchscope.errors import InputError
 
 _MOST_NAMED = 3

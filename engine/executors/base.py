@@ -2,7 +2,7 @@
 
 from typing import Protocol, TypeVar
 
-from batchscope.engine.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.plan import StepPlan, StepResult
 from batchscope.records.choices import Dtype
 from batchscope.records.iteration import MemoryBudget
 

@@ -9,17 +9,17 @@ import psutil
 import torch
 from torch import Tensor
 
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cpu_attention import CpuAttention
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import compiling_steps
-from batchscope.engine.memory import CPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.kernels import Model, TorchKernels
 from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
-from batchscope.engine.plan import StepPlan, StepResult
-from batchscope.engine.request import Sequence
+from batchscope.engine.scheduling.batch import Batch
+from batchscope.engine.scheduling.memory import CPU_KV_FRACTION, largest_step_tokens, plan_memory
+from batchscope.engine.scheduling.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.request import Sequence
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.models.fp8 import to_fp8
 from batchscope.engine.models.kernels import Model
+from batchscope.engine.scheduling.batch import Batch
 
 
 @dataclass(slots=True)

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchscope.engine.executors.attention_work import PROMPT_ROWS
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention, LongPrompts
 from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
@@ -16,15 +14,17 @@ from batchscope.engine.executors.graph_sizes import are_long_prompts, graphs_byt
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import largest_step, warm_up_steps
 from batchscope.engine.kernels.attention import SpanBuffers
+from batchscope.engine.kernels.attention_work import PROMPT_ROWS
 from batchscope.engine.kernels.rope import LayerCache
 from batchscope.engine.kernels.sampling import pick_tokens
-from batchscope.engine.memory import GPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.fp8 import FP8
 from batchscope.engine.models.kernels import Kernels, Model, Reach, TorchKernels
 from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
-from batchscope.engine.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.batch import Batch
+from batchscope.engine.scheduling.memory import GPU_KV_FRACTION, largest_step_tokens, plan_memory
+from batchscope.engine.scheduling.plan import StepPlan, StepResult
 from batchscope.errors import DoesNotFit, InputError
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cuda_inputs import Inputs
 from batchscope.engine.kernels.attention import SpanBuffers, attend_decodes, attend_prompts
 from batchscope.engine.kernels.chain import is_hopper, multiprocessors
@@ -15,6 +14,7 @@ from batchscope.engine.kernels.rope import LayerCache, rotate_and_store
 from batchscope.engine.kernels.rows import Product
 from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.kernels import Reach
+from batchscope.engine.scheduling.batch import Batch
 
 HEAD_SIZES = (64, 128)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchscope.engine.executors.attention_work import EXTRA_SPANS
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.graph_sizes import decode_rows, mixed_rows, most_prompt_items
+from batchscope.engine.kernels.attention_work import EXTRA_SPANS
 
 _MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids than the pool has blocks
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchscope.engine.executors.attention_work import EXTRA_SPANS, WIDTH, decode_work, prompt_work
-from batchscope.engine.executors.batch import Batch, Ints
+from batchscope.engine.kernels.attention_work import EXTRA_SPANS, WIDTH, decode_work, prompt_work
+from batchscope.engine.scheduling.batch import Batch, Ints
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not on 16 bytes
 

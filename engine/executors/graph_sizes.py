@@ -1,6 +1,6 @@
 """Which steps have a CUDA graph. No torch: the simulator pads its steps by the same rules."""
 
-from batchscope.engine.executors.attention_work import prompt_run_tokens
+from batchscope.engine.kernels.attention_work import prompt_run_tokens
 from batchscope.engine.models.config import ModelConfig
 
 _MOST_MIXED_ROWS = 1024  # beyond it a step is long enough to hide its launches

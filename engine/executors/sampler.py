@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from batchscope.engine.request import Sampling, Sequence
+from batchscope.engine.scheduling.request import Sampling, Sequence
 
 Number = TypeVar("Number", int, float)
 Fused = Callable[[Tensor, Tensor | None], Tensor]  # a kernel for the rows that have no top_k or top_p

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from batchscope.engine.clock import Clock
 from batchscope.engine.executors import graph_sizes
-from batchscope.engine.executors.attention_work import prompt_run_tokens
-from batchscope.engine.memory import (
+from batchscope.engine.kernels.attention_work import prompt_run_tokens
+from batchscope.engine.scheduling.memory import (
     CPU_KV_FRACTION,
     GIB,
     GPU_KV_FRACTION,
@@ -14,7 +14,7 @@ from batchscope.engine.memory import (
     largest_step_tokens,
     plan_memory,
 )
-from batchscope.engine.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.plan import StepPlan, StepResult
 from batchscope.engine.simulator.device import SimulatedDevice
 from batchscope.perf.roofline import Step
 from batchscope.records.choices import Quant

@@ -5,8 +5,8 @@ Every block table points at block 0, so they need no pool. A request overwrites 
 
 from collections.abc import Iterator
 
-from batchscope.engine.plan import Chunk, StepPlan
-from batchscope.engine.request import Request, Sampling, Sequence
+from batchscope.engine.scheduling.plan import Chunk, StepPlan
+from batchscope.engine.scheduling.request import Request, Sampling, Sequence
 
 _COSTLIEST = Sampling(temperature=1.0, top_p=0.5)
 _LAST_SIZE_CLASS = 512  # of rows: no kernel has a variant for more

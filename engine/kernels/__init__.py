@@ -1,3 +1,3 @@
-"""Private: the CUDA executor's Triton kernels."""
+"""Private: the CUDA executor's Triton kernels, and how attention's work is dealt to them."""
 
 __all__: list[str] = []

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchscope.engine.executors import attention_work
+from batchscope.engine.kernels import attention_work
 from batchscope.engine.kernels.chain import chained, let_next_start, wait_for_previous
 from batchscope.engine.kernels.rope import LayerCache
 from batchscope.engine.models.fp8 import FP8

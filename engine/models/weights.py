@@ -8,11 +8,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from batchscope.engine.memory import check_weights_fit
 from batchscope.engine.models import fp8
 from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.kernels import Kernels, Linear
 from batchscope.engine.models.llama import Layer, Llama, rope_table
+from batchscope.engine.scheduling.memory import check_weights_fit
 from batchscope.errors import InputError
 
 # Gives the tensor with this name in a Hugging Face checkpoint, which must have this shape.

@@ -18,7 +18,7 @@ from prometheus_client import generate_latest
 
 from batchscope.children import require_posix
 from batchscope.engine.iteration_log import IterationLog
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.server import openai_routes, triton_routes
 from batchscope.engine.server.core_link import CoreLink
 from batchscope.engine.server.guards import NEEDS_KEY

@@ -9,8 +9,8 @@ from typing import Self
 import msgspec
 
 from batchscope.children import start_child, stop_child
-from batchscope.engine.request import Request
-from batchscope.engine.scheduler import Output
+from batchscope.engine.scheduling.request import Request
+from batchscope.engine.scheduling.scheduler import Output
 from batchscope.engine.server.messages import LENGTH, Commands, Event, Failed, Progress, Ready, Stepped, frame
 from batchscope.errors import InputError, ServerError
 from batchscope.records.settings import EngineSettings

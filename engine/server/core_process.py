@@ -16,8 +16,8 @@ from batchscope.children import exit_with_parent
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import WallClock
 from batchscope.engine.core import EngineCore
-from batchscope.engine.memory import describe_memory
-from batchscope.engine.scheduler import Scheduler
+from batchscope.engine.scheduling.memory import describe_memory
+from batchscope.engine.scheduling.scheduler import Scheduler
 from batchscope.engine.server.messages import LENGTH, Commands, Failed, Idle, Ready, Stalled, Stepped, frame
 from batchscope.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
 from batchscope.records.settings import EngineSettings

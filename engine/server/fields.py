@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 
 S = TypeVar("S", bound=msgspec.Struct)
 

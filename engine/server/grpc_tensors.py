@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.server.ensemble import INPUT_TYPES, LIST_INPUTS, NAME, OUTPUT_TYPES, Outputs
 
 _NUMBERS = {

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterator
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.records.json_shape import json_shape
 from batchscope.runtime import now_s
 

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.server.guards import Patience, TooSlow, check_body_size, check_json_shape
 from batchscope.engine.server.service import Service, State
 from batchscope.errors import ServerError

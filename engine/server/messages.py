@@ -5,7 +5,7 @@ import struct
 import msgspec
 
 from batchscope.engine.core import Step
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.iteration import EngineInfo
 
 LENGTH = struct.Struct("<I")

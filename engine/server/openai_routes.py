@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.server import fields
 from batchscope.engine.server.http import (
     event,

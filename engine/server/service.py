@@ -10,8 +10,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from batchscope.engine.limits import Limits, RequestRefused, check_token_ids
-from batchscope.engine.request import FinishReason, Request, Sampling
+from batchscope.engine.scheduling.limits import Limits, RequestRefused, check_token_ids
+from batchscope.engine.scheduling.request import FinishReason, Request, Sampling
 from batchscope.engine.server.core_link import CoreLink, Mailbox
 from batchscope.engine.server.guards import MOST_OPEN_BODY_BYTES, MOST_OPEN_PROMPT_TOKENS, Budget
 from batchscope.engine.server.idle import IdleConnections

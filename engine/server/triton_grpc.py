@@ -10,7 +10,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from batchscope import __version__
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.server import ensemble, grpc_tensors
 from batchscope.engine.server.guards import MOST_BODY_BYTES, NEEDS_KEY, Patience, TooSlow
 from batchscope.engine.server.service import State

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.server import ensemble
 from batchscope.engine.server.http import (
     event,

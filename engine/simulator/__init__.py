@@ -1,3 +1,3 @@
-"""Private: profiles of a device, how they are measured and scaled, and the step times that they predict."""
+"""Private: profiles of a device, and the step times that they give for a card and a model."""
 
 __all__: list[str] = []

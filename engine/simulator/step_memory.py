@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchscope.engine.memory import GIB
+from batchscope.engine.scheduling.memory import GIB
 from batchscope.engine.simulator.profile import Profile
 
 _TERMS = 3

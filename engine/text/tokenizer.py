@@ -10,7 +10,7 @@ import jinja2
 import jinja2.sandbox
 import tokenizers
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.errors import InputError
 from batchscope.records.model_files import read_json
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from batchscope.analysis.bench import summarize_run
 from batchscope.cli.main import app
 from batchscope.engine.build import build_core
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.errors import InputError
 from batchscope.records.bench import Served
 from batchscope.records.choices import Device

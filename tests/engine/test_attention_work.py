@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 
-from batchscope.engine.executors.attention_work import EXTRA_SPANS, MOST_SPLIT_SPANS, decode_work, prompt_work
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cuda_graphs import graph_layouts
 from batchscope.engine.executors.trial_steps import trial_chunk
-from batchscope.engine.plan import StepPlan
-from batchscope.engine.request import Sampling
+from batchscope.engine.kernels.attention_work import EXTRA_SPANS, MOST_SPLIT_SPANS, decode_work, prompt_work
+from batchscope.engine.scheduling.batch import Batch
+from batchscope.engine.scheduling.plan import StepPlan
+from batchscope.engine.scheduling.request import Sampling
 
 
 def batch_of(decodes, prompts=()):

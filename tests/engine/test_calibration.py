@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from batchscope.engine.build import LoadedModel
+from batchscope.engine.calibration import calibrate
 from batchscope.engine.executors.graph_sizes import are_long_prompts
 from batchscope.engine.simulator import device
-from batchscope.engine.simulator.calibration import calibrate
 from batchscope.engine.simulator.profile import StepMemory, write_profile
 from batchscope.engine.simulator.step_memory import step_bytes
 from batchscope.perf.step_time import StepTime

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from batchscope.engine.build import build_core
 from batchscope.engine.executors.cpu import CpuExecutor, load_model
 from batchscope.engine.models.fp8 import FP8_MAX, kv_scales
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import CheckpointTokenizer
 from batchscope.records.choices import Device, Dtype, Policy, Quant
 from batchscope.records.settings import EngineSettings

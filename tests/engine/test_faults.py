@@ -9,7 +9,7 @@ import pytest
 
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import VirtualClock
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.choices import Device
 from batchscope.records.iteration import Iteration
 from batchscope.records.settings import EngineSettings

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from batchscope.engine.build import build_core
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from tests.support.simulation import PLAIN

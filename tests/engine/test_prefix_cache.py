@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.choices import Policy
 from tests.support.scheduling import make_scheduler, sizes, step
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from batchscope.engine.executors.sampler import sample
-from batchscope.engine.request import Request, Sampling, Sequence
+from batchscope.engine.scheduling.request import Request, Sampling, Sequence
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
 DRAWS = 6000

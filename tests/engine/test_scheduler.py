@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from batchscope.engine.limits import RequestRefused
-from batchscope.engine.request import FinishReason
+from batchscope.engine.scheduling.limits import RequestRefused
+from batchscope.engine.scheduling.request import FinishReason
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from tests.support.scheduling import add, make_scheduler, sizes, step
@@ -125,5 +125,5 @@ def test_a_request_that_can_never_run_is_refused(limits, prompt_tokens, max_toke
 
 
 def test_the_scheduler_imports_no_torch():
-    code = "import sys, batchscope.engine.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, batchscope.engine.scheduling.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

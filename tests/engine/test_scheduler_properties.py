@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from batchscope.engine.executors.batch import Batch
-from batchscope.engine.limits import RequestRefused
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.batch import Batch
+from batchscope.engine.scheduling.limits import RequestRefused
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from tests.support.scheduling import make_scheduler

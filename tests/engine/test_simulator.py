@@ -10,10 +10,10 @@ import pytest
 
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import VirtualClock
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cuda_graphs import graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.batch import Batch
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.simulator.device import device_for, held_by, step_time_of
 from batchscope.engine.simulator.profile import SHIPPED, MeasuredStep, write_profile
 from batchscope.errors import InputError

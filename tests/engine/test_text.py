@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
-from batchscope.engine.limits import RequestRefused
+from batchscope.engine.scheduling.limits import RequestRefused
 from batchscope.engine.text.detokenizer import Detokenizer
 from batchscope.engine.text.tokenizer import CheckpointTokenizer, WordTokenizer
 

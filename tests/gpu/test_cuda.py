@@ -11,7 +11,7 @@ from batchscope.engine.build import build_core
 from batchscope.engine.clock import WallClock
 from batchscope.engine.executors.cpu import CpuExecutor
 from batchscope.engine.executors.sampler import sample
-from batchscope.engine.request import Request, Sampling, Sequence
+from batchscope.engine.scheduling.request import Request, Sampling, Sequence
 from batchscope.errors import InputError
 from batchscope.records.choices import Device, Dtype, Policy, Quant
 from batchscope.records.settings import EngineSettings

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from batchscope.engine.executors.batch import Batch
 from batchscope.engine.executors.cuda_inputs import HostInputs, Layout
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import trial_chunk
 from batchscope.engine.models.fp8 import FP8
 from batchscope.engine.models.kernels import Reach
-from batchscope.engine.plan import StepPlan
-from batchscope.engine.request import Request, Sampling, Sequence
+from batchscope.engine.scheduling.batch import Batch
+from batchscope.engine.scheduling.plan import StepPlan
+from batchscope.engine.scheduling.request import Request, Sampling, Sequence
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from batchscope.engine.models.checkpoint import find_source, with_files
 from batchscope.engine.models.config import parse_config
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.records.settings import EngineSettings
 from tests.support.scheduling import make_scheduler
 

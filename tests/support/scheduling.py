@@ -1,8 +1,8 @@
 """Build a scheduler with no model, and step it by hand."""
 
-from batchscope.engine.limits import Limits
-from batchscope.engine.request import Request
-from batchscope.engine.scheduler import Scheduler
+from batchscope.engine.scheduling.limits import Limits
+from batchscope.engine.scheduling.request import Request
+from batchscope.engine.scheduling.scheduler import Scheduler
 from batchscope.records.choices import Policy
 
 

@@ -14,7 +14,7 @@ from batchscope.analysis.tally import Tally
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.core import EngineCore
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import DoesNotFit
 from batchscope.loadgen.protocols.base import Job

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from batchscope.engine.models.checkpoint import SMALL_MODEL, find_source, with_files
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import CheckpointTokenizer
 from batchscope.errors import InputError
 from batchscope.records.choices import Dtype, Policy

@@ -4,12 +4,12 @@ from collections import deque
 
 from msgspec import Struct
 
-from batchscope.engine.blocks import BlockPool
-from batchscope.engine.capacity import admit, blocks_owed
-from batchscope.engine.limits import Limits
-from batchscope.engine.plan import Chunk, StepPlan
-from batchscope.engine.prefix_cache import PrefixCache
-from batchscope.engine.request import FinishReason, Request, Sequence
+from batchscope.engine.scheduling.blocks import BlockPool
+from batchscope.engine.scheduling.capacity import admit, blocks_owed
+from batchscope.engine.scheduling.limits import Limits
+from batchscope.engine.scheduling.plan import Chunk, StepPlan
+from batchscope.engine.scheduling.prefix_cache import PrefixCache
+from batchscope.engine.scheduling.request import FinishReason, Request, Sequence
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from batchscope.engine.request import Sequence
+from batchscope.engine.scheduling.request import Sequence
 from batchscope.records.iteration import Limit
 
 _SEQUENCE = attrgetter("sequence")

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from batchscope.engine.executors.batch import Batch, Ints
+from batchscope.engine.scheduling.batch import Batch, Ints
 
 WIDTH = 8
 EXTRA_SPANS = 64  # that splitting may add to one for each request

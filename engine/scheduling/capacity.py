@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from batchscope.engine.blocks import BlockPool
-from batchscope.engine.prefix_cache import PrefixCache
-from batchscope.engine.request import Sequence
+from batchscope.engine.scheduling.blocks import BlockPool
+from batchscope.engine.scheduling.prefix_cache import PrefixCache
+from batchscope.engine.scheduling.request import Sequence
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 

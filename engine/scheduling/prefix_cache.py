@@ -4,8 +4,8 @@ from hashlib import sha256
 
 import msgspec
 
-from batchscope.engine.blocks import BlockPool
-from batchscope.engine.request import Sequence
+from batchscope.engine.scheduling.blocks import BlockPool
+from batchscope.engine.scheduling.request import Sequence
 
 _NO_PREFIX = bytes(sha256().digest_size)
 _encode = msgspec.msgpack.Encoder().encode

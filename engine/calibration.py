@@ -9,9 +9,9 @@ from msgspec import structs
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.core import EngineCore
 from batchscope.engine.executors import graph_sizes
-from batchscope.engine.memory import GIB
 from batchscope.engine.models.checkpoint import PRESETS
-from batchscope.engine.simulator.probe import LEAST_STEPS, Probe, Shape
+from batchscope.engine.probe import LEAST_STEPS, Probe, Shape
+from batchscope.engine.scheduling.memory import GIB
 from batchscope.engine.simulator.profile import PROFILE_VERSION, MeasuredStep, Profile, StepMemory
 from batchscope.errors import DoesNotFit, InputError
 from batchscope.records.iteration import EngineInfo

@@ -11,8 +11,8 @@ import numpy as np
 from msgspec import structs
 
 from batchscope.engine.core import EngineCore
-from batchscope.engine.plan import StepPlan, StepResult
-from batchscope.engine.request import Request
+from batchscope.engine.scheduling.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.request import Request
 from batchscope.engine.simulator.profile import MeasuredStep
 
 _SETTLING_STEPS = 1  # the first finds the device idle, and may compile or allocate

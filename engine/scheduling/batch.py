@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from batchscope.engine.plan import StepPlan
+from batchscope.engine.scheduling.plan import StepPlan
 
 Ints = NDArray[np.int32]
 
