@@ -104,6 +104,7 @@ def _complete_llamacpp(values: Values, settings: ServerSettings) -> Values:
 class Dialect:
     title: str
     reserves: bool  # by default, it holds KV room for output that is not yet written
+    most_reserved_tokens: int | None = None  # for a request, however many it asks for
     waits_only_at_cap: bool = False
     runs_on_cpus: bool = False
     chunks_by_block: bool = False  # a step takes whole blocks of a prompt, or none of it
@@ -253,6 +254,7 @@ DIALECTS = {
     ),
     ServerKind.SGLANG: Dialect(
         title="SGLang",
+        most_reserved_tokens=4096,
         mixes_steps=False,
         reserves=True,
         kv_cap=removed("--max-total-tokens"),

@@ -99,6 +99,8 @@ def _promises_cannot_explain(period: Period, at_top: list[Sample]) -> bool:
         return all(map(pool.has_room_beside, at_top))
     if pool.tokens and pool.peak is None:
         return _is_round(top) and tokens_each > 1.5 * (period.settings.max_seq_len or _USUAL_SEQUENCE_TOKENS)
+    if (most := period.dialect.most_reserved_tokens) and (1 - pool.peak_usage) * tokens_each > 2 * most:
+        return True
     unfillable = tokens_each > _BEYOND_ANY_PROMISE_TOKENS and top > 8
     if pool.peak_usage < _LITTLE_USED and (_is_round(top) or unfillable):
         return True

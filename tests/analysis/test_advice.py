@@ -175,3 +175,11 @@ def test_the_graphs_flag_is_spelled_for_the_version(start, knob):
         lines.sglang_decode(9, 0, 0.1, output=300, graph=False, at=1),
     )
     assert list(top(start, *log).change.set) == [knob]
+
+
+@pytest.mark.parametrize("running", [23, 31, 32])
+def test_a_plateau_that_reservations_cannot_explain_is_a_limit_at_any_size(running):
+    assert (
+        top("max_total_num_tokens=430000, context_len=32768, a=1", *decodes(running, 69, 0.1)).cause
+        == "batch_size_cap"
+    )

@@ -8,13 +8,20 @@ from typing import Any
 
 import msgspec
 
-from batchscope.analysis.readers.results import aiperf, batchscope_bench, guidellm, trtllm_bench, vllm_bench
+from batchscope.analysis.readers.results import (
+    aiperf,
+    batchscope_bench,
+    guidellm,
+    sglang_bench,
+    trtllm_bench,
+    vllm_bench,
+)
 from batchscope.analysis.readers.results.result import Result
 from batchscope.analysis.readers.results.summary import Unusable
 from batchscope.errors import InputError
 from batchscope.records.file_bytes import LARGEST_JSON_BYTES, spell_size
 
-_TOOLS = (aiperf, guidellm, batchscope_bench, trtllm_bench, vllm_bench)
+_TOOLS = (aiperf, guidellm, batchscope_bench, trtllm_bench, vllm_bench, sglang_bench)
 _MOST_RUNS = 1000
 _START = re.compile(rb'((?:\s*(?:```|//|#)[^\n]*\n){0,9})\s*(?:\[\s*)?\{\s*"')  # maybe in a code fence
 _CLOSING_FENCE = re.compile(rb"```\s*\Z")
@@ -87,7 +94,7 @@ class ResultFile:
     def _documents(self) -> Iterator[tuple[int | None, bytes | bytearray]]:
         """Each with its first line, if there are several."""
         data = self._unfenced()
-        if self._tool is not vllm_bench or data[:64].lstrip().startswith(b"["):
+        if self._tool not in (vllm_bench, sglang_bench) or data[:64].lstrip().startswith(b"["):
             yield None, data
             return
         # One more than is kept, so that `finish` says that some were not.

@@ -241,3 +241,16 @@ def test_no_prompt_key_header_url_or_command_gets_through(save):
     for private in ("HIDDEN", "127.0.0.1", "aiperf profile", "/secret", "max_completion_tokens"):
         assert private not in shown
     assert not any(file.logs for file in analysis.files)
+
+
+def test_sglangs_lines_are_one_curve_with_the_servers_limit(tmp_path):
+    path = tmp_path / "runs.jsonl"
+    path.write_text((DATA / "sglang.jsonl").read_text().replace('"api_key": null', '"api_key": "zq81Canary"'))
+    analysis = analyze([path])
+    theirs = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [(x.concurrency, x.output_tokens_per_s, x.itl_ms.mean) for x in analysis.levels] == [
+        pytest.approx((x["max_concurrency"], x["output_throughput"], x["mean_tpot_ms"]), rel=1e-3)
+        for x in theirs
+    ]
+    assert analysis.findings[0].change.set == {"--max-running-requests": "64"}
+    assert "Canary" not in repr(analysis)

@@ -1,0 +1,88 @@
+"""What SGLang's serving benchmark appends to its --output-file, a line for each run."""
+
+import math
+
+from msgspec import Struct
+
+from batchscope.analysis.readers.results.result import Figure, Result, known, stats
+from batchscope.analysis.readers.results.summary import Summary
+from batchscope.records.load import Stats
+from batchscope.records.server_log import ServerKind
+
+TOOL = "SGLang's benchmark"
+SIGNS = (
+    rb'"dataset_name"\s*:',
+    rb'"max_concurrency"\s*:',
+    rb'"(?:server_info|total_output_tokens_retokenized)"\s*:',
+)
+
+
+class _Server(Struct, kw_only=True):
+    model_path: str | None = None
+    max_running_requests: int | None = None
+    max_total_num_tokens: int | None = None
+    dp_size: int | None = None
+    attn_dp_size: int | None = None
+
+
+class Report(Struct, kw_only=True):
+    duration: Figure
+    completed: Figure
+    total_input_tokens: Figure | None = None
+    total_output_tokens: Figure = 0
+    tag: str | None = None
+    backend: str | None = None
+    request_rate: float | str | None = None  # or "trace"; an infinite one sends as fast as the cap allows
+    max_concurrency: Figure | None = None
+    server_info: _Server | None = None
+    errors: list[str | None] = []  # needs --output-details
+    mean_ttft_ms: Figure | None = None
+    median_ttft_ms: Figure | None = None
+    p90_ttft_ms: Figure | None = None
+    p99_ttft_ms: Figure | None = None
+    mean_tpot_ms: Figure | None = None
+    median_tpot_ms: Figure | None = None
+    p90_tpot_ms: Figure | None = None
+    p99_tpot_ms: Figure | None = None
+    mean_e2e_latency_ms: Figure | None = None
+    median_e2e_latency_ms: Figure | None = None
+    p90_e2e_latency_ms: Figure | None = None
+    p99_e2e_latency_ms: Figure | None = None
+
+    def results(self, source: str) -> list[Result]:
+        completed, failed = int(self.completed), sum(map(bool, self.errors))
+        asked, is_trace = self.request_rate, self.request_rate == "trace"
+        rate = asked if isinstance(asked, float) and 0 < asked < math.inf else None
+        is_all_at_once = not (rate or is_trace or self.max_concurrency)
+        summary = Summary(
+            completed=completed,
+            failed=failed,
+            duration_s=self.duration,
+            output_tokens=self.total_output_tokens,
+            input_tokens=self.total_input_tokens,
+            ttft_ms=self._stats("ttft"),
+            itl_ms=self._stats("tpot"),
+            latency_ms=self._stats("e2e_latency"),
+            clients=completed + failed if is_all_at_once else int(self.max_concurrency or 0) or None,
+            rate=rate,
+            is_paced=is_trace,
+        )
+        info = self.server_info or _Server()
+        # With several engines, some of its limits are of one and some of all.
+        is_one = (info.dp_size or 1) == (info.attn_dp_size or 1) == 1
+        limits = known(max_batch_size=info.max_running_requests, kv_tokens=info.max_total_num_tokens)
+        return [
+            Result(
+                source=source,
+                tool=TOOL,
+                model=info.model_path,
+                figures=summary,
+                load=known(arrivals="poisson" if rate else None),
+                server={name: value for name, value in limits.items() if is_one and int(value) > 0},
+                server_kind=ServerKind.SGLANG if self.server_info else None,
+                target=f"{self.backend} {self.tag}",
+            )
+        ]
+
+    def _stats(self, name: str) -> Stats:
+        return stats(*(getattr(self, f"{figure}_{name}_ms") for figure in ("mean", "median", "p90", "p99")))
