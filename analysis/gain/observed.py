@@ -127,7 +127,8 @@ class Observed:
         period = self.period
         if not (period and period.samples) or self.level or period.server.intended_clients:
             return False
-        return self.clients == period.typical.scheduled and period.may_hide_a_queue(period.typical)
+        may_hide = self.clients == period.typical.scheduled and period.may_hide_a_queue(period.typical)
+        return may_hide or self.is_front_end  # the engine never sees what the front end holds back
 
     def demand(self, lengths: Lengths) -> Demand:
         shared, rate_per_s = min(self.shared_tokens, max(0, lengths.prompt - 1)), self._rate_per_s(lengths)

@@ -183,3 +183,9 @@ def test_a_plateau_that_reservations_cannot_explain_is_a_limit_at_any_size(runni
         top("max_total_num_tokens=430000, context_len=32768, a=1", *decodes(running, 69, 0.1)).cause
         == "batch_size_cap"
     )
+
+
+def test_a_front_ends_gain_needs_the_load_that_it_hides():
+    evidence = "vllm serve m --max-num-queued-reqs 8", *QUIET
+    assert "--concurrency" in top(*evidence).predicted_gain.missing
+    assert top(*evidence, clients=32).predicted_gain.throughput_ratio.low > 1.5

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import defaultdict
 from statistics import fmean
 
@@ -85,28 +86,30 @@ class _Table:
 
     def _groups(self, clients: Column, columns: list[Column]) -> dict[str, list[int]]:
         """The rows of each curve, which the columns that take few values tell apart."""
-        count = len(clients.cells)
-        levels = [self._number(cell, whole=True) or 0 for cell in clients.cells]
-        repeats = len(set(clients.cells)) < count
+        by_row = (self._number(cell, whole=True) for cell in clients.cells)
+        levels = {row: level for row, level in enumerate(by_row) if level}  # a row of totals has none
+        count, repeats = len(levels), len(set(levels.values())) < len(levels)
 
         def tells_apart(column: Column) -> bool:
-            num_values = len(set(column.cells))
-            if column.measure or not 1 < num_values < count:
+            values = [_label(column.cells[row]) for row in levels]
+            if column.measure or not 1 < (num_values := len(set(values))) < count:
                 return False
             if column.names_the_subject and not all(
                 re.fullmatch(r"[\d.,% ]*", cell) for cell in column.cells
             ):
                 return True
-            stretches = itertools.groupby(zip(column.cells, levels, strict=True), key=lambda pair: pair[0])
+            stretches = itertools.groupby(zip(values, levels.values(), strict=True), key=lambda pair: pair[0])
             spans = sorted(sorted(level for _, level in same) for _, same in stretches)
             overlap = any(one[-1] >= other[0] for one, other in itertools.pairwise(spans))
             return (overlap and len(spans) == num_values) or (repeats and num_values <= count // 2)
 
         labels = list(filter(tells_apart, columns))
         groups: dict[str, list[int]] = defaultdict(list)
-        for row in range(count):
-            names = (f"{column.heading} {column.cells[row]}".strip() for column in labels)
-            groups[", ".join(filter(None, names))].append(row)
+        first_spellings: dict[tuple[str, ...], str] = {}
+        for row in range(len(clients.cells)):
+            names = [f"{column.heading} {column.cells[row]}".strip() for column in labels]
+            name = first_spellings.setdefault(tuple(map(_label, names)), ", ".join(filter(None, names)))
+            groups[name].append(row)
         return groups
 
     def _build(self, clients: Column, columns: list[Column], group: str, rows: list[int]) -> list[Series]:
@@ -219,6 +222,11 @@ class _Table:
                     f"{self._document.collector.origin(row.line).place} has {len(row.cells)} cells under "
                     f"{len(header.cells)} headings. Quote any number that holds a comma, or write it without."
                 )
+
+
+def _label(cell: str) -> str:
+    """Without what differs when one name is typed twice."""
+    return " ".join(unicodedata.normalize("NFKC", cell).casefold().split()).rstrip(".")
 
 
 def _cell(row: Row, index: int) -> str:

@@ -93,6 +93,7 @@ def test_a_level_with_no_figure_is_named():
         "clients,speed\n,tokens/min\n1,4410\n50,71595\n100,71640",
         "clients,generation tok/s,total tok/s\n1,73.5,73.5\n50,23.865,1193.25\n100,11.94,1194",
         "clients,tok/s,TPOT (ms)\n1,73.5,13.6\n50,23.865,41.9\n100,11.94,83.7",
+        "model,clients,tok/s\nSmall,1,73.5\nsmall.,50,1193.25\nsmall,100,1194\nTotal,,2460.75",
         "clients,tok/s,note\n1,73.5,ok\n50,1193.25,flat\n100,1194,flat",
     ],
 )
