@@ -192,6 +192,8 @@ class _Replica:
             busy = min(_BUSIEST, others * prefill_ms / (1 + ahead) / life.ms)  # the time spent on prompts
             met = busy if self._demand.clients else self._demand.prompt.variability / 2 * busy / (1 - busy)
             ahead = min(others, bunched + met)
+            if not others:  # a lone request meets nothing that another pass would correct
+                break
         return life
 
     def _gaps(self, decodes: float, groups: float, prompt_tokens: float, room: float) -> Gaps:
