@@ -228,6 +228,14 @@ def test_a_report_has_a_plot_keeps_names_as_text_and_spares_other_files(tmp_path
     assert diagnose("plan", *SMALL, "--out", curve).returncode == 2 and curve.read_text() == "mine"
 
 
+@pytest.mark.parametrize("suffix", ["html", "md"])
+def test_a_plan_with_no_notes_has_a_report(tmp_path, suffix):
+    curve = batchscope.plan(model="qwen3-8b", gpu="h100", isl=1000, osl=250, concurrency=16)
+    assert not curve.to_dict()["notes"]
+    assert "vllm serve" in curve.report(tmp_path / f"plan.{suffix}").read_text()
+    assert "vllm serve" in curve._repr_html_()
+
+
 def test_it_loads_no_torch_and_asks_no_hub():
     code = (
         "import batchscope, sys; batchscope.plan(model='openai/gpt-oss-20b', gpu='l4'); print(*sys.modules)"
