@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from batchscope.cli.flags import Json, KeyVariable, Replace, option
-from batchscope.errors import GATE_FAILED, InputError
+from batchscope.errors import GATE_FAILED
 from batchscope.terminal import notify
 
 
@@ -57,8 +57,7 @@ def compare(
     to = out and Destination.choose(out, None, workflow.FORMATS, replace=replace)
     if to:
         to.check(runs)
-        if as_json and to.path is None:
-            raise InputError("--json and --out - would both write to stdout.")
+        to.check_beside_json(as_json)
     called = None if names is None else [name.strip() for name in names.split(",")]
     subjects = workflow.gather(runs, called, api_key_env)
     result = comparison.compare(subjects, tolerances)

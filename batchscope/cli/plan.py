@@ -8,7 +8,6 @@ import typer
 
 from batchscope.cli.flags import Json, Replace, option, takes_flags
 from batchscope.cli.load_flags import LOAD_FLAGS
-from batchscope.errors import InputError
 from batchscope.terminal import notify
 
 _AS_PLANNED = "as it says, or as planned"
@@ -84,8 +83,8 @@ def plan(
     from batchscope.workflows.planning import plan as workflow
 
     to = Destination.choose(out, None, workflow.FORMATS, replace=replace) if out else None
-    if to and to.path is None and as_json:
-        raise InputError("--json and --out - would both write to stdout.")
+    if to:
+        to.check_beside_json(as_json)
     settings, load = workflow.settle_plan(scenario, flags, load_flags)
     result = workflow.plan(settings, load)
     if to:

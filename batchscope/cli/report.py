@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, Replace, option, takes_flags
-from batchscope.errors import InputError
 from batchscope.records.choices import ReportFormat
 from batchscope.terminal import notify
 
@@ -55,8 +54,7 @@ def report(
     usual = form or (ReportFormat.CSV if table else ReportFormat.HTML)
     out = out or Path(next(f"report{suffix}" for suffix, each in SUFFIXES.items() if each is usual))
     to = Destination.choose(out, usual if table and str(out) == "-" else form, replace=replace)
-    if as_json and to.path is None:
-        raise InputError("--json and --out - would both write to stdout.")
+    to.check_beside_json(as_json)
     sources = workflow.Sources(paths, {"concurrency": concurrency, **hint_flags})
     workflow.check(sources, to, table)
     subject = read_subject(paths, concurrency, key_variable=api_key_env, hints=Hints.parse(**hint_flags))

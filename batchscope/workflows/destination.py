@@ -86,6 +86,10 @@ class Destination:
         refuse_if_stored(out)
         return cls(out, chosen, replace)
 
+    def check_beside_json(self, as_json: bool) -> None:
+        if as_json and self.path is None:
+            raise InputError("--json and --out - would both write to stdout.")
+
     def check(self, inputs: Sequence[str | Path]) -> None:
         """Raises if writing would lose anything. A file in an input folder is judged once that is read."""
         if self.path:

@@ -2,11 +2,11 @@
 
 import math
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from batchscope.analysis.readers.results.result import Figure, Result, known, stats
+from batchscope.analysis.readers.results.result import Figure, Result, known
+from batchscope.analysis.readers.results.serving_bench import ServingReport
 from batchscope.analysis.readers.results.summary import Summary
-from batchscope.records.load import Stats
 from batchscope.records.server_log import ServerKind
 
 TOOL = "SGLang's benchmark"
@@ -25,25 +25,11 @@ class _Server(Struct, kw_only=True):
     attn_dp_size: int | None = None
 
 
-class Report(Struct, kw_only=True):
-    duration: Figure
-    completed: Figure
-    total_input_tokens: Figure | None = None
-    total_output_tokens: Figure = 0
+class Report(ServingReport, kw_only=True):
     tag: str | None = None
-    backend: str | None = None
     request_rate: float | str | None = None  # or "trace"; an infinite one sends as fast as the cap allows
-    max_concurrency: Figure | None = None
     server_info: _Server | None = None
-    errors: list[str | None] = []  # needs --output-details
-    mean_ttft_ms: Figure | None = None
-    median_ttft_ms: Figure | None = None
-    p90_ttft_ms: Figure | None = None
-    p99_ttft_ms: Figure | None = None
-    mean_tpot_ms: Figure | None = None
-    median_tpot_ms: Figure | None = None
-    p90_tpot_ms: Figure | None = None
-    p99_tpot_ms: Figure | None = None
+    errors: list[str | None] = field(default_factory=list)  # needs --output-details
     mean_e2e_latency_ms: Figure | None = None
     median_e2e_latency_ms: Figure | None = None
     p90_e2e_latency_ms: Figure | None = None
@@ -83,6 +69,3 @@ class Report(Struct, kw_only=True):
                 target=f"{self.backend} {self.tag}",
             )
         ]
-
-    def _stats(self, name: str) -> Stats:
-        return stats(*(getattr(self, f"{figure}_{name}_ms") for figure in ("mean", "median", "p90", "p99")))

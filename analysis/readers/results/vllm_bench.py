@@ -4,9 +4,10 @@ import math
 import re
 from statistics import fmean, quantiles
 
-from msgspec import Struct
+from msgspec import field
 
 from batchscope.analysis.readers.results.result import Figure, Result, Timing, clock_s, known, stats
+from batchscope.analysis.readers.results.serving_bench import ServingReport
 from batchscope.analysis.readers.results.summary import Summary
 from batchscope.records.load import Stats
 from batchscope.records.server_log import ServerKind
@@ -15,39 +16,24 @@ TOOL = "vllm bench serve"
 SIGNS = (rb'"model_id"\s*:', rb'"(?:num_prompts|tokenizer_id)"\s*:')
 
 
-class Report(Struct, kw_only=True):
-    duration: Figure
-    completed: Figure
+class Report(ServingReport, kw_only=True):
     failed: Figure | None = None
     num_prompts: Figure | None = None
-    total_input_tokens: Figure | None = None
-    total_output_tokens: Figure = 0
     date: str | None = None  # when it ended
-    backend: str | None = None
     label: str | None = None
     model_id: str | None = None
     request_rate: float | None = None  # "inf" sends as fast as the cap allows
     burstiness: float | None = None
-    max_concurrency: Figure | None = None
     ramp_up_strategy: str | None = None
-    mean_ttft_ms: Figure | None = None
-    median_ttft_ms: Figure | None = None
-    p90_ttft_ms: Figure | None = None
-    p99_ttft_ms: Figure | None = None
-    # Its "itl" is between chunks, which may hold several tokens.
-    mean_tpot_ms: Figure | None = None
-    median_tpot_ms: Figure | None = None
-    p90_tpot_ms: Figure | None = None
-    p99_tpot_ms: Figure | None = None
     mean_e2el_ms: Figure | None = None
     median_e2el_ms: Figure | None = None
     p90_e2el_ms: Figure | None = None
     p99_e2el_ms: Figure | None = None
     # Each request's, in seconds. Most need --save-detailed.
-    start_times: list[Figure] = []
-    ttfts: list[Figure] = []
-    latencies: list[Figure] = []
-    output_lens: list[Figure] = []  # 0 for a request that failed
+    start_times: list[Figure] = field(default_factory=list)
+    ttfts: list[Figure] = field(default_factory=list)
+    latencies: list[Figure] = field(default_factory=list)
+    output_lens: list[Figure] = field(default_factory=list)  # 0 for a request that failed
     # `vllm bench sweep serve` adds the server's options that it varied.
     max_num_seqs: int | str | None = None
     max_num_batched_tokens: int | str | None = None
@@ -111,9 +97,6 @@ class Report(Struct, kw_only=True):
             for start_s, ttft_s, latency_s, tokens in columns
             if tokens
         ]
-
-    def _stats(self, name: str) -> Stats:
-        return stats(*(getattr(self, f"{figure}_{name}_ms") for figure in ("mean", "median", "p90", "p99")))
 
 
 def _count(value: int | str | None) -> int | None:
