@@ -15,8 +15,9 @@ from typing import Any
 
 from msgspec import structs
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.readers.input_file import parse_lines
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.input_file import parse_lines
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Device, Policy
 from batchscope.records.finding import Cause

@@ -5,7 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import Any, NamedTuple
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
 from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Finding, Range
 from benchmarks.commands import print_table

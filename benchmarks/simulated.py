@@ -39,23 +39,26 @@ def own_lines(info: EngineInfo, steps: list[Iteration], hidden: tuple[str, ...] 
 
 
 def vllm_lines(steps: list[Iteration]) -> list[str]:
-    """One line in 10 s, with the interval's mean rates and the last step's gauges."""
-    lines, since_s, interval = [], steps[0].start_s, []
-    for step in steps:
-        interval.append(step)
-        end_s = step.start_s + step.step_ms / 1e3
-        if (seconds := end_s - since_s) < _VLLM_INTERVAL_S:
-            continue
+    """One line in 10 s, with the interval's mean rates and the gauges at its end."""
+    start_s, lines = steps[0].start_s, []
+    intervals = itertools.groupby(steps, lambda step: int((step.start_s - start_s) // _VLLM_INTERVAL_S))
+    for number, same in intervals:
+        interval, end_s = list(same), start_s + (number + 1) * _VLLM_INTERVAL_S
+        last = interval[-1]
+        if last is steps[-1]:
+            break
+        is_busy = last.start_s + 1.5 * last.step_ms / 1e3 >= end_s
         evictions = sum(each.paused_requests for each in interval)
         prompts = sum(each.context_tokens for each in interval)
         output = sum(each.generation_requests for each in interval)
+        usage = last.kv_blocks_used / (last.kv_blocks_used + last.kv_blocks_free)
         lines.append(
             f"INFO {datetime.fromtimestamp(end_s, UTC):%m-%d %H:%M:%S} [loggers.py:1] Engine 000: "
-            f"Avg prompt throughput: {prompts / seconds:.1f} tokens/s, "
-            f"Avg generation throughput: {output / seconds:.1f} tokens/s, "
-            f"Running: {step.scheduled_requests} reqs, Waiting: {step.waiting_requests} reqs, "
+            f"Avg prompt throughput: {prompts / _VLLM_INTERVAL_S:.1f} tokens/s, "
+            f"Avg generation throughput: {output / _VLLM_INTERVAL_S:.1f} tokens/s, "
+            f"Running: {last.scheduled_requests * is_busy} reqs, Waiting: "
+            f"{last.waiting_requests * is_busy} reqs, "
             + (f"Preemptions: {evictions}, " if evictions else "")
-            + f"GPU KV cache usage: {step.kv_blocks_used / (step.kv_blocks_used + step.kv_blocks_free):.1%}"
+            + f"GPU KV cache usage: {usage * is_busy:.1%}"
         )
-        since_s, interval = end_s, []
     return lines

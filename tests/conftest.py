@@ -64,7 +64,7 @@ def smol():
 def without_plots(monkeypatch):
     """For sweeps and tunes in the test's own process."""
     for name in ("throughput", "tuning"):
-        monkeypatch.setattr(f"batchscope.analysis.figures.{name}.draw", NO_PLOT.draw)
+        monkeypatch.setattr(f"batchscope.analysis.report.figures.{name}.draw", NO_PLOT.draw)
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from batchscope.analysis.curve import Load, load_of
 from batchscope.analysis.report.subject import Subject
+from batchscope.analysis.stats.curve import Load, load_of
 from batchscope.records.load import Level
 
 # A run's own interval misses what differs between runs, such as the card's clock.

@@ -4,9 +4,9 @@ from msgspec import Struct
 
 from batchscope.analysis.compare import differences, gate
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict, changes, readings
-from batchscope.analysis.curve import Load
-from batchscope.analysis.figures.words import amount
 from batchscope.analysis.report.subject import Subject, Value
+from batchscope.analysis.stats.amounts import amount
+from batchscope.analysis.stats.curve import Load
 from batchscope.records.finding import Finding
 from batchscope.records.load import Level
 

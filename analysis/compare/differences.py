@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from batchscope.analysis.compare.changes import readings
-from batchscope.analysis.curve import load_of
 from batchscope.analysis.report.settings import describe
 from batchscope.analysis.report.subject import Subject, Value
+from batchscope.analysis.stats.curve import load_of
 from batchscope.records.load import Level
 
 _WORKLOAD = ("dataset", "prefix_tokens", "prefixes", "reuse_prompts", "arrivals", "stream")

@@ -1,11 +1,11 @@
 """A comparison's figures."""
 
 from batchscope.analysis.compare.changes import readings
-from batchscope.analysis.curve import load_of
-from batchscope.analysis.figures import overlay
-from batchscope.analysis.figures.style import Chart
-from batchscope.analysis.figures.words import amount
+from batchscope.analysis.report.figures import overlay
+from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.subject import Subject
+from batchscope.analysis.stats.amounts import amount
+from batchscope.analysis.stats.curve import load_of
 
 _LOAD_NAMES = {"clients": "Clients", "req/s": "Requests a second", "x speed": "Speed of the replay"}
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict, readings
 from batchscope.analysis.compare.differences import unlike_loads
-from batchscope.analysis.curve import Load, load_of
 from batchscope.analysis.report.subject import Subject
+from batchscope.analysis.stats.curve import Load, load_of
 from batchscope.errors import InputError
 
 Tolerances = Mapping[str, float]  # those that the user gave: by family, the share by which it may worsen

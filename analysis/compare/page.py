@@ -4,10 +4,10 @@ from msgspec import structs
 
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict
 from batchscope.analysis.compare.comparison import Comparison, describe_change
-from batchscope.analysis.figures.words import amount
 from batchscope.analysis.report.blocks import Block, Card, Fields, Heading, Paragraph, Table, entries
 from batchscope.analysis.report.rows import Rows, plain
 from batchscope.analysis.report.settings import describe
+from batchscope.analysis.stats.amounts import amount
 
 
 def opening(comparison: Comparison) -> list[Block]:

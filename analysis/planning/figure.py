@@ -3,10 +3,10 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from batchscope.analysis.figures import style
-from batchscope.analysis.figures.style import Chart
-from batchscope.analysis.figures.words import amount
 from batchscope.analysis.planning.page import describe
+from batchscope.analysis.report.figures import style
+from batchscope.analysis.report.figures.style import Chart
+from batchscope.analysis.stats.amounts import amount
 from batchscope.records.planning import Plan, PlannedLevel, PlanResult
 from batchscope.terminal import printable
 

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Mapping
 
-from batchscope.analysis.rules.base import power_of_two_from
+from batchscope.analysis.causes.base import power_of_two_from
 from batchscope.perf.deployment import Deployment
 from batchscope.records.choices import Precision
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from batchscope.analysis.curve import Series
-from batchscope.analysis.gain import deployments
-from batchscope.analysis.gain.observed import REFILL_STEPS, Lengths, Observed
-from batchscope.analysis.period import Period
+from batchscope.analysis.diagnosis import deployments
+from batchscope.analysis.diagnosis.observed import REFILL_STEPS, Lengths, Observed
+from batchscope.analysis.evidence.window import Window
+from batchscope.analysis.stats.curve import Series
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.fit import MeasuredLoad, Measurement, PerfModel
@@ -37,7 +37,7 @@ def of_levels(levels: list[Level], deployment: Deployment, demand: Demand) -> It
 
 
 def of_table(table: Series, deployment: Deployment, demand: Demand) -> Iterator[MeasuredLoad]:
-    for point in table.points:
+    for point in filter(lambda point: point.concurrency, table.points):
         rate = point.throughput * (1 if table.unit == "tokens/s" else demand.output.mean)
         ttft_ms, tpot_ms = (seconds and 1e3 * seconds for seconds in (point.ttft_s, point.itl_s))
         yield MeasuredLoad(
@@ -45,12 +45,12 @@ def of_table(table: Series, deployment: Deployment, demand: Demand) -> Iterator[
         )
 
 
-def of_log(period: Period, deployment: Deployment, lengths: Lengths) -> list[Measurement]:
-    observed = Observed(period=period, level=None)
+def of_log(window: Window, deployment: Deployment, lengths: Lengths) -> list[Measurement]:
+    observed = Observed(window=window)
     if not observed.tokens_per_s:
         return []
     demand = observed.demand(lengths)
-    deployment = deployments.with_seen_pool(deployment, period, demand)
+    deployment = deployments.with_seen_pool(deployment, window, demand)
     return observed.measurements(deployment, demand)
 
 

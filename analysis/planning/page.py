@@ -1,7 +1,7 @@
 """A plan as blocks, for the terminal and for a report."""
 
-from batchscope.analysis.figures.words import amount
 from batchscope.analysis.report.blocks import Block, Card, Code, Entries, Fields, Paragraph, Table, entries
+from batchscope.analysis.stats.amounts import amount
 from batchscope.records.finding import Cause
 from batchscope.records.planning import Plan, PlannedLevel, PlanResult
 

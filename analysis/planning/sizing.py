@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
-from batchscope.analysis.gain.wording import rounded
+from batchscope.analysis.diagnosis.wording import rounded
 from batchscope.analysis.planning.launch import launch_commands
 from batchscope.perf import capacity
 from batchscope.perf.demand import Demand

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from batchscope.terminal import printable
 
 if TYPE_CHECKING:
-    from batchscope.analysis.figures.style import Chart
+    from batchscope.analysis.report.figures.style import Chart
 
 Entries = list[tuple[str, list[str]]]
 

@@ -11,7 +11,7 @@ from batchscope.analysis.report.blocks import Block, Page
 from batchscope.terminal import printable
 
 if TYPE_CHECKING:
-    from batchscope.analysis.figures.style import Chart
+    from batchscope.analysis.report.figures.style import Chart
 
 
 def to_html(page: Page) -> str:

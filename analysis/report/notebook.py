@@ -8,7 +8,7 @@ from typing import Any
 
 from batchscope.analysis.report import page
 from batchscope.analysis.report.blocks import Block, Heading, Page
-from batchscope.analysis.report.figures import KINDS
+from batchscope.analysis.report.charts import KINDS
 from batchscope.analysis.report.markdown import to_fragment, to_markdown
 from batchscope.analysis.report.rows import available
 from batchscope.analysis.report.subject import Subject

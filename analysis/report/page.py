@@ -2,14 +2,13 @@
 
 from collections import Counter
 
-from batchscope.analysis.figures.style import Chart
-from batchscope.analysis.render import level_notes, level_rows
-from batchscope.analysis.report import settings
+from batchscope.analysis.report import settings, tuning
 from batchscope.analysis.report.blocks import Block, Fields, Heading, Page, Pictures, Table, entries
-from batchscope.analysis.report.figures import KINDS
+from batchscope.analysis.report.charts import KINDS
+from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.subject import Settings, Subject
+from batchscope.analysis.report.terminal import level_notes, level_rows
 from batchscope.analysis.report.verdict import config_blocks, opening
-from batchscope.analysis.tuning import render as tuning
 from batchscope.records.load import Level
 from batchscope.records.tune import TuneResult
 

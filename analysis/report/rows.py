@@ -17,7 +17,9 @@ TEXT_COLUMNS = ("failure", "error", "policy", "limit")  # of those that may be e
 _NESTED = dict.fromkeys(("ttft_ms", "itl_ms", "latency_ms"), Stats.__struct_fields__) | {
     "goodput": Goodput.__struct_fields__
 }
-_LEVEL_FIELDS = [name for name in Level.__struct_fields__ if name not in (*_NESTED, "failures", "audit")]
+_LEVEL_FIELDS = [
+    name for name in Level.__struct_fields__ if name not in (*_NESTED, "failures", "audit", "capped_rate")
+]
 _LEVEL_COLUMNS = [*_LEVEL_FIELDS, *(f"{name}_{part}" for name, parts in _NESTED.items() for part in parts)]
 _REQUEST_FIELDS = """
 level client start_s end_s send_delay_ms input_tokens input_tokens_estimated output_tokens

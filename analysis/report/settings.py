@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from enum import Enum
 from pathlib import PurePath
 
-from batchscope.analysis.merge import merge
+from batchscope.analysis.evidence.merge import merge
 from batchscope.analysis.report.subject import Settings, Value
-from batchscope.analysis.servers import DIALECTS
+from batchscope.analysis.servers import SERVERS
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.server_log import ServerKind, ServerLog
-from batchscope.records.server_settings import Authority
+from batchscope.records.server_settings import Precedence
 from batchscope.records.settings import EngineSettings, LoadSettings
 
 _LOAD = """
@@ -75,7 +75,7 @@ def of_engine(asked: EngineSettings | None, info: EngineInfo) -> Settings:
 
 
 def of_kind(kind: ServerKind | None) -> Settings:
-    return {"server": DIALECTS[kind].title} if kind in DIALECTS else {}
+    return {"server": SERVERS[kind].title} if kind and kind is not ServerKind.ANY else {}
 
 
 def of_logs(logs: list[ServerLog]) -> Settings:
@@ -83,7 +83,7 @@ def of_logs(logs: list[ServerLog]) -> Settings:
     shown: Settings = {}
     for log in sorted(merge(logs), key=lambda log: bool(log.samples)):
         settings = log.settings
-        stated = (name for name in _SERVER if settings.authority(name) is not Authority.DEFAULT)
+        stated = (name for name in _SERVER if settings.precedence(name) is not Precedence.DEFAULT)
         shown |= of_kind(log.server) | _take(settings, stated)
         if settings.version:
             shown["server_version"] = ".".join(map(str, settings.version))

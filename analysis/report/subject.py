@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from batchscope.analysis.curve import Series
-from batchscope.analysis.merge import merge
-from batchscope.analysis.server import Server
+from batchscope.analysis.evidence.merge import merge
+from batchscope.analysis.evidence.replica import Replica
+from batchscope.analysis.stats.curve import Series
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import Level, RequestRecord
@@ -59,7 +59,7 @@ class Subject:
         return any(each.simulated for each in self.findings) or bool(self.tune and self.tune.simulated)
 
     @cached_property
-    def servers(self) -> list[Server]:
+    def servers(self) -> list[Replica]:
         """Those with samples: first the one that the finding is about, then the more detailed."""
         logs = [log for log in merge(self.logs) if log.samples]
         logged = {
@@ -68,4 +68,4 @@ class Subject:
         place = self.finding.at or "" if self.finding else ""
         kept = [x for x in logs if not (x.is_scraped and x.server in logged) or place.startswith(x.source)]
         kept.sort(key=lambda log: (not place.startswith(log.source), -len(log.samples)))
-        return [Server(log) for log in kept]
+        return [Replica(log) for log in kept]

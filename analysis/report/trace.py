@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TextIO
 
 import msgspec
 
+from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.report.subject import Subject
-from batchscope.analysis.server import Server
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import RequestRecord
 
@@ -39,11 +39,11 @@ def write_trace(subject: Subject, stream: TextIO) -> None:
 def _events(subject: Subject) -> Iterator[Event]:
     if subject.iterations:
         yield from _engine(1, "Engine" + " (simulated)" * subject.simulated, map(_own, subject.iterations()))
-    for pid, server in enumerate([] if subject.iterations else subject.servers, 1):
-        log = server.log
+    for pid, replica in enumerate([] if subject.iterations else subject.servers, 1):
+        log = replica.log
         notes = [log.engine, "simulated" * log.simulated, f"1 in {log.thinning} samples" * (log.thinning > 1)]
-        name = ", ".join(filter(None, [server.dialect.title, *notes]))
-        yield from _engine(pid, name, _sampled(server))
+        name = ", ".join(filter(None, [replica.server.title, *notes]))
+        yield from _engine(pid, name, _sampled(replica))
     records = subject.requests() if subject.requests else ()
     for position, of_level in itertools.groupby(records, lambda record: record.level):
         level = subject.levels[position] if position < len(subject.levels) else None
@@ -73,8 +73,8 @@ def _own(step: Iteration) -> _Step:
     return _Step(step.start_s, step.step_ms, counters, {name: getattr(step, name) for name in names})
 
 
-def _sampled(server: Server) -> Iterator[_Step]:
-    for sample in server.samples:
+def _sampled(replica: Replica) -> Iterator[_Step]:
+    for sample in replica.samples:
         if sample.time_s is not None:
             usage = sample.kv_usage and round(100 * sample.kv_usage, 2)
             counters = {

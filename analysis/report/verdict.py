@@ -1,9 +1,9 @@
 """The conclusions that open a report."""
 
-from batchscope.analysis.render import describe_spans
+from batchscope.analysis.report import tuning
 from batchscope.analysis.report.blocks import Block, Card, Code, Paragraph, entries
 from batchscope.analysis.report.subject import Subject
-from batchscope.analysis.tuning import render as tuning
+from batchscope.analysis.report.terminal import describe_breakdown, describe_spans
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.tune import TuneResult
 
@@ -27,11 +27,12 @@ def finding_card(finding: Finding, lead: str = "") -> Card:
     return Card(
         f"{lead}{finding.cause}: {finding.summary}",
         entries(
-            ("Confidence", [f"{finding.confidence}: {finding.basis}"]),
-            ("Evidence", finding.evidence),
             ("Next step" if is_open else "Fix", [finding.fix]),
             ("Command", [finding.command]),
             ("Predicted gain", [gain.summary] if gain else []),
+            ("Confidence", [f"{finding.confidence}: {finding.basis}"]),
+            ("Evidence", finding.evidence),
+            ("Where the time goes", describe_breakdown(finding)),
             ("Assuming", gain.assumptions if gain else []),
             ("Will not help", useless),
             ("Ruled out", finding.ruled_out),

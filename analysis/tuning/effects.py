@@ -1,7 +1,7 @@
 """What each swept setting does, on either side of the chosen trial."""
 
 from batchscope.analysis.tuning.choice import is_open_loop, tie_margin, was_lifted
-from batchscope.analysis.tuning.render import value_of
+from batchscope.analysis.tuning.values import value_of
 from batchscope.records.finding import Cause
 from batchscope.records.tune import Grid, KnobEffect, Outcome, Trial, Tuned
 

@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from batchscope.analysis.render import render_finding
 from batchscope.analysis.report.html import to_fragment
+from batchscope.analysis.report.terminal import render_finding
 from batchscope.analysis.report.verdict import finding_card
 from batchscope.records import finding as records
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from batchscope.analysis.readers.input_file import parse_lines
+from batchscope.analysis.evidence.input_file import parse_lines
 from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name, checked
 from batchscope.api.run import Run
 from batchscope.errors import InputError, as_our_errors

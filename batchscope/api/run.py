@@ -84,7 +84,7 @@ class Run:
 
     def figure(self, kind: FigureKind, index: int = 0) -> "Figure":
         """A new matplotlib figure. `index` chooses among several engines or curves."""
-        from batchscope.analysis.report.figures import KINDS
+        from batchscope.analysis.report.charts import KINDS
 
         if checked("kind", kind, str) not in KINDS:
             raise InputError(f"There is no figure {kind!r}. The figures are {', '.join(KINDS)}.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, option, takes_flags
+from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, Verbose, option, takes_flags
 from batchscope.errors import GATE_FAILED, InputError
 from batchscope.records.finding import Cause, Finding
 from batchscope.terminal import notify
@@ -42,6 +42,7 @@ def analyze(
     ] = None,
     api_key_env: KeyVariable = None,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Name the limit that binds, from whatever you have of a server.
 
@@ -82,7 +83,7 @@ def analyze(
         ]
         print_json(analysis, inputs=inputs)
     else:
-        print_text(analysis)
+        print_text(analysis, verbose=verbose)
     if ended_by:
         raise ended_by
     if tripped := [finding.cause for finding in analysis.findings if finding.cause in gate]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from batchscope.analysis.render_bench import render_runs
+from batchscope.analysis.report.bench import render_runs
 from batchscope.engine.iteration_log import IterationLog
 from batchscope.errors import BatchscopeError, InputError
 from batchscope.records.choices import LogFormat

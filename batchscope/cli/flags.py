@@ -10,6 +10,7 @@ import typer
 from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant, RmsNorm
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all of each finding.")]
 KeyVariable = Annotated[
     str | None, typer.Option(metavar="NAME", help="Send the key in this variable to a metrics URL.")
 ]

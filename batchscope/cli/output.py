@@ -7,7 +7,7 @@ from typing import TextIO
 
 import msgspec
 
-from batchscope.analysis.render import render_finding, render_levels
+from batchscope.analysis.report.terminal import render_finding, render_levels
 from batchscope.records.finding import Finding
 from batchscope.terminal import notify, printable
 from batchscope.workflows.analyze import Analysis
@@ -20,11 +20,17 @@ def print_json(analysis: Analysis, **extra: object) -> None:
     levels = {} if analysis.levels is None else {"levels": analysis.levels}
     extra |= {"search": analysis.found} if analysis.found else {}
     extra |= {"imported": analysis.imported} if analysis.imported else {}
-    result = {**levels, "findings": analysis.findings, "simulated": analysis.simulated, **extra}
+    result = {
+        **levels,
+        "findings": analysis.findings,
+        "breakdown": analysis.breakdown,
+        "simulated": analysis.simulated,
+        **extra,
+    }
     print(json.dumps(msgspec.to_builtins(result), indent=2))
 
 
-def print_text(analysis: Analysis) -> None:
+def print_text(analysis: Analysis, *, verbose: bool = False) -> None:
     runs = analysis.imported
     is_imported = any(run.levels is analysis.levels for run in runs)
     parts = [render_levels(analysis.levels)] if analysis.levels and not is_imported else []
@@ -34,12 +40,13 @@ def print_text(analysis: Analysis) -> None:
         )
         parts.append(f"{printable(caption)}\n{render_levels(run.levels)}")
     parts += [analysis.found.summary] if analysis.found else []
-    print("\n\n".join(parts + [render_finding(finding, terminal_width()) for finding in analysis.findings]))
+    parts += [render_finding(finding, terminal_width(), verbose=verbose) for finding in analysis.findings]
+    print("\n\n".join(parts))
 
 
-def print_sweep(caption: str, analysis: Analysis, folder: Path) -> None:
+def print_sweep(caption: str, analysis: Analysis, folder: Path, *, verbose: bool = False) -> None:
     print(printable(f"\n{caption}\n"))
-    print_text(analysis)
+    print_text(analysis, verbose=verbose)
     print(printable(f"\nRun folder: {folder}"), flush=True)
 
 

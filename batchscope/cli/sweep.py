@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import ENGINE_FLAGS, Json, option, takes_flags
+from batchscope.cli.flags import ENGINE_FLAGS, Json, Verbose, option, takes_flags
 from batchscope.cli.load_flags import LOAD_FLAGS
 from batchscope.errors import InputError, describe
 
@@ -26,6 +26,7 @@ def sweep(
         bool, typer.Option("--resume", help="Go on with RUN, or --out, or the newest unfinished sweep.")
     ] = False,
     as_json: Json = False,
+    verbose: Verbose = False,
     engine_flags: dict[str, Any],
 ) -> None:
     """Load a server at each level, and name the limit that binds.
@@ -45,7 +46,7 @@ def sweep(
             ended = {"error": describe(error)} if error else {}
             print_json(result.analysis, run_folder=str(result.folder), **ended)
         else:
-            print_sweep(result.caption, result.analysis, result.folder)
+            print_sweep(result.caption, result.analysis, result.folder, verbose=verbose)
 
     if run and not (resume and out is None):
         raise InputError("sweep takes one folder, after --resume or --out. Levels have no spaces: 1,50,100.")

@@ -64,7 +64,7 @@ def tune(
     """
     import msgspec
 
-    from batchscope.analysis.tuning.render import render_tune
+    from batchscope.analysis.report.tuning import render_tune
     from batchscope.cli.output import terminal_width
     from batchscope.records.tune import Outcome
     from batchscope.terminal import printable

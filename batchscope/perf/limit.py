@@ -1,5 +1,6 @@
 """The most throughput that any schedule could get from a device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from batchscope.perf.cards import Card
@@ -15,24 +16,39 @@ def limit_of(
     clients: int,
     cached_tokens: int,
 ) -> Bound:
-    """A run takes at least as long as its matmuls, and at least as long as its reads of weights and KV."""
     rate = ceilings.matmul_tflop_per_s
     card = Card(name="", memory_gib=1, memory_tb_per_s=ceilings.memory_tb_per_s, bf16_tflop_per_s=rate)
-    roofline, outputs = Roofline(replace(deployment, card=card)), [output for _, output in lengths]
+    matmuls_ms, memory_ms = least_times_ms(replace(deployment, card=card), lengths, clients, cached_tokens)
+    return Bound(
+        output_tokens_per_s=round(1e3 * sum(output for _, output in lengths) / max(matmuls_ms, memory_ms), 1),
+        bound_by="matmuls" if matmuls_ms > memory_ms else "memory",
+        ceilings=ceilings,
+    )
+
+
+def least_times_ms(
+    deployment: Deployment,
+    lengths: Sequence[tuple[float, float]],
+    clients: float,
+    cached_tokens: float,
+    *,
+    is_steady: bool = False,
+) -> tuple[float, float]:
+    """A run takes at least as long as its matmuls, and at least as long as its reads of weights and KV.
+
+    In a steady load, these requests stand for many more.
+    """
+    roofline, outputs = Roofline(deployment), [output for _, output in lengths]
     # A token that yields nothing can skip most of the last layer.
     silent = (sum(prompt - 1 for prompt, _ in lengths) - cached_tokens) * (1 - 1 / deployment.shape.layers)
     whole = roofline.work(Step(prompt_tokens=silent + sum(outputs), yields=sum(outputs)))
-    matmuls_ms = whole.matmuls_ms + whole.expert_matmuls_ms + whole.head_matmul_ms
+    matmuls_ms = whole.matmuls_ms + whole.narrow_matmuls_ms + whole.expert_matmuls_ms + whole.head_matmul_ms
 
     weights_ms = roofline.work(Step(decodes=1)).all_weights_ms
     decodes = (
         Step(decodes=output - 1, kv_tokens=(output - 1) * (prompt + output / 2)) for prompt, output in lengths
     )
-    memory_ms = max(*outputs, sum(outputs) / clients) * weights_ms + sum(
+    memory_ms = max(0 if is_steady else max(outputs), sum(outputs) / clients) * weights_ms + sum(
         roofline.work(each).kv_ms for each in decodes
     )
-    return Bound(
-        output_tokens_per_s=round(1e3 * sum(outputs) / max(matmuls_ms, memory_ms), 1),
-        bound_by="matmuls" if matmuls_ms > memory_ms else "memory",
-        ceilings=ceilings,
-    )
+    return matmuls_ms, memory_ms

@@ -16,6 +16,14 @@ class Cause(StrEnum):
     CLIENT_LIMITED = "client_limited"
     PREFILL_INTERFERENCE = "prefill_interference"
     HOST_BOUND = "host_bound"
+    PREFIX_CACHE_MISSED = "prefix_cache_missed"
+    REPLICA_IMBALANCE = "replica_imbalance"
+    SPECULATION_WASTED = "speculation_wasted"
+    ADAPTER_CAP = "adapter_cap"
+    WEIGHTS_OFFLOADED = "weights_offloaded"
+    KV_TRANSFER_BOUND = "kv_transfer_bound"
+    INTERCONNECT_BOUND = "interconnect_bound"
+    DEVICE_THROTTLED = "device_throttled"
     COMPUTE_SATURATED = "compute_saturated"
     ENGINE_STALLED = "engine_stalled"
     HEALTHY = "healthy"
@@ -80,6 +88,21 @@ class Change(Struct, frozen=True, kw_only=True):
     where: str | None = None  # the file or the command, unless it is the one that launches the server
 
 
+class Part(Struct, frozen=True):
+    """Of the time that the server spends on a token."""
+
+    part: str
+    share: float
+
+
+class CardLimit(Struct, frozen=True, kw_only=True):
+    """An estimate of the most that any server could get from the card under this load."""
+
+    output_tokens_per_s: float
+    share: float  # of it that was reached
+    summary: str
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     cause: Cause
     confidence: Confidence
@@ -87,9 +110,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     basis: str  # how much evidence the confidence rests on
     at: str | None = None  # the file and line of a typical sample
     server: str | None = None
+    replica: str | None = None  # where there are several
     time_share: float | None = None  # of the busy time, in a log long enough to be judged in parts
     spans: list[Span] = []
     evidence: list[str]
+    warnings: list[str] = []  # the part of the evidence that is about the input itself
     ruled_out: list[str] = []
     knob: str | None = None
     value: int | None = None  # for the knob, where arithmetic gives one
@@ -99,4 +124,6 @@ class Finding(Struct, frozen=True, kw_only=True):
     predicted_gain: Prediction | None = None
     confirm: str | None = None
     next_limit: NextLimit | None = None
+    breakdown: list[Part] = []  # the first finding of a load has it
+    card_limit: CardLimit | None = None
     simulated: bool = False

@@ -143,6 +143,7 @@ class Level(Struct, frozen=True, kw_only=True):
     end_s: float
     audit: Audit | None = None
     simulated: bool
+    capped_rate: float | None = None  # that another tool was asked for, and its limit on clients cut
 
     def __post_init__(self) -> None:
         """Equal requests end in waves, which widen the intervals of slices in time but not that of latencies.

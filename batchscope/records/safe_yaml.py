@@ -15,7 +15,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # only an escape gives these, and n
 _LONGEST_NUMBER = 40
 
 
-class Room:
+class ExpansionBudget:
     """What a file's aliases and variables may still add to it."""
 
     def __init__(self) -> None:
@@ -37,9 +37,9 @@ class PastLimit(yaml.MarkedYAMLError):
 class Loader(yaml.SafeLoader):
     """Raises only YAMLError."""
 
-    def __init__(self, text: str | bytes, room: Room) -> None:
+    def __init__(self, text: str | bytes, expansion: ExpansionBudget) -> None:
         super().__init__(text)
-        self._room, self._depth = room, 0
+        self._expansion, self._depth = expansion, 0
 
     def roots(self) -> Iterator[yaml.Node]:
         while self.check_node() and (node := self.get_node()):
@@ -69,7 +69,7 @@ class Loader(yaml.SafeLoader):
             raise PastLimit(None, None, "an alias stands inside what it names", mark)
         _check_depth(depth, mark)
         is_scalar = isinstance(node, yaml.ScalarNode)
-        if not self._room.take(2 + len(node.value) * is_scalar):
+        if not self._expansion.take(2 + len(node.value) * is_scalar):
             problem = f"its aliases add over {spell_size(MOST_ADDED_BYTES)}, which is the limit"
             raise PastLimit(None, None, problem, mark)
         for item in () if is_scalar else node.value:

@@ -16,13 +16,14 @@ class ServerKind(StrEnum):
     TGI = "tgi"
     LLAMACPP = "llamacpp"
     OLLAMA = "ollama"
-    ANY = "any"  # for what clients ask, which holds whatever the server is
+    DYNAMO = "dynamo"
+    ANY = "any"  # an unknown server; what clients ask and GPUs show holds for any
 
 
 class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     """One step, or a snapshot of gauges with the rates since the one before.
 
-    It has no field for why admission stopped: that is the key that the rules are tested by.
+    It has no field for why admission stopped: that is the key that the diagnosis is tested by.
     """
 
     line: int
@@ -32,21 +33,28 @@ class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     waiting: int | None = None
     paused: int | None = None  # evictions since the sample before
     swapped: int | None = None  # of those waiting, how many were evicted
+    deferred: int | None = None  # of those, how many wait for something other than room
+    transferring: int | None = None  # of those, how many wait for their KV to arrive or leave
     kv_usage: float | None = None  # the share of the pool that is written
     kv_reserved: float | None = None  # the share that is promised but not written
     kv_claimed_tokens: int | None = None  # the most that the batch may come to write
     graph: bool | None = None  # whether a CUDA graph ran
+    accepted_length: float | None = None  # tokens that a request gains in a step, with speculation
     # A step's own figures.
     tokens: int | None = None
     context_requests: int | None = None
     context_tokens: int | None = None
+    cached_tokens: int | None = None  # of its prompts, beside those that it computed
     step_ms: float | None = None
     device_ms: float | None = None
     micro_batch: int | None = None
     # A snapshot's.
     prompt_tokens_per_s: float | None = None
     output_tokens_per_s: float | None = None
+    mean_step_tokens: float | None = None
+    hit_rate: float | None = None  # of the prefix cache
     frontend_cores: float | None = None
+    steps: int = 1  # that it stands for, in a log whose other lines are single steps
 
     @property
     def active(self) -> int:
@@ -62,6 +70,7 @@ class EventKind(StrEnum):
     POOL_FULL = auto()
     BUDGET_FULL = auto()
     FRONTEND_FULL = auto()
+    PROMPT_REDONE = auto()  # though its start had been computed before
     HANG = auto()
     CRASH = auto()
 
@@ -91,6 +100,19 @@ class Stage(Struct, kw_only=True):
     queue_s: float | None = None
     total_s: float | None = None  # queueing included
     pending: int | None = None
+    requests: int | None = None
+
+
+POWER_CAP = "its power cap"
+
+
+class GpuSample(Struct, kw_only=True, gc=False, omit_defaults=True):
+    place: str  # file:line
+    gpu: str = ""
+    busy_share: float | None = None
+    clock_mhz: float | None = None
+    max_clock_mhz: float | None = None
+    slowed_by: str | None = None  # as the driver reports
 
 
 class ServerLog(Struct, kw_only=True):
@@ -111,6 +133,7 @@ class ServerLog(Struct, kw_only=True):
     spread: list[Sample] = field(default_factory=list)  # of a thinned log, single samples at random gaps
     events: list[Event] = field(default_factory=list)
     stages: dict[str, Stage] = field(default_factory=dict)
+    gpus: list[GpuSample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property

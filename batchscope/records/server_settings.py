@@ -8,7 +8,7 @@ from msgspec import Struct, field, structs
 from batchscope.records.choices import Policy, Precision
 
 
-class Authority(IntEnum):
+class Precedence(IntEnum):
     """A higher one overrides a lower one."""
 
     DEFAULT = 0
@@ -18,11 +18,11 @@ class Authority(IntEnum):
 
 class Origin(Struct, frozen=True):
     place: str  # file:line
-    authority: Authority
+    precedence: Precedence = field(name="authority")
     remark: str | None = None  # replaces the usual words before the place
 
     def describe(self) -> str:
-        usual = "logged at" if self.authority is Authority.LOGGED else "set at"
+        usual = "logged at" if self.precedence is Precedence.LOGGED else "set at"
         return f"{self.remark or usual} {self.place}"
 
 
@@ -69,10 +69,23 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     graphs_off_by: str | None = None  # the option, where a server has several
     graph_size_option: str | None = None
     max_graph_batch_size: int | None = None
+    graph_sizes: tuple[int, ...] | None = None
     graph_padding: bool | None = None
     overlap: bool | None = None
     speculative: bool | None = None
     draft_tokens: int | None = None  # that a generating request adds to each step
+    speculation_by: str | None = None  # the option
+    lora: bool | None = None
+    max_adapters: int | None = None  # in one batch
+    adapters: int | None = None  # that it serves
+    adapters_option: str | None = None
+    offloaded_by: str | None = None  # the option that keeps weights on the host
+    offloaded_gib: float | None = None  # of each GPU's weights
+    gpu_layers: int | None = None
+    layers: int | None = None
+    nodes: int | None = None
+    slow_link: str | None = None  # why its GPUs have no fast path to each other
+    phase: str | None = None  # "prefill" or "decode", where other servers do the rest
     streaming: bool | None = None
     frontend_limit: int | None = None  # requests that the front end lets through at once
     frontend_knob: str | None = None  # its name, where a proxy sets it and not the server
@@ -82,13 +95,15 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     prompt_tokens: int | None = None
     output_tokens: int | None = None  # their max_tokens
     generated_tokens: int | None = None  # what they get, on average
+    shared_tokens: int | None = None  # at the start of each prompt
+    shares_prefixes: bool | None = None
     uses_frontend: bool | None = None
     origins: dict[str, Origin] = field(default_factory=dict)
 
     def state(self, name: str, value: object, origin: Origin) -> None:
-        """Of two values with equal authority, the later stands."""
+        """Of two values with equal precedence, the later stands."""
         known = self.origins.get(name)
-        if value is not None and (known is None or origin.authority >= known.authority):
+        if value is not None and (known is None or origin.precedence >= known.precedence):
             setattr(self, name, value)
             self.origins[name] = origin
 
@@ -103,9 +118,9 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     def copy(self) -> Self:
         return structs.replace(self, origins=dict(self.origins))
 
-    def authority(self, name: str) -> Authority | None:
-        return origin.authority if (origin := self.origins.get(name)) else None
+    def precedence(self, name: str) -> Precedence | None:
+        return origin.precedence if (origin := self.origins.get(name)) else None
 
-    def whence(self, name: str) -> str:
+    def source_of(self, name: str) -> str:
         """Words to put after a setting's value."""
         return f" ({origin.describe()})" if (origin := self.origins.get(name)) else ""

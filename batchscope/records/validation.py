@@ -11,7 +11,7 @@ import yaml
 
 from batchscope.errors import InputError
 from batchscope.records.file_bytes import read_whole
-from batchscope.records.safe_yaml import LARGEST_YAML_BYTES, Loader, PastLimit, Room
+from batchscope.records.safe_yaml import LARGEST_YAML_BYTES, ExpansionBudget, Loader, PastLimit
 
 S = TypeVar("S", bound=msgspec.Struct)
 _LONGEST_PROBLEM = 200
@@ -20,7 +20,7 @@ _LONGEST_PROBLEM = 200
 def read_yaml(path: Path, kind: type[S], prepare: Callable[[Any], Any] = lambda data: data) -> S:
     text = read_whole(path, LARGEST_YAML_BYTES, "YAML")  # as bytes, so that PyYAML honours a BOM
     try:
-        data = Loader(text, Room()).get_single_data()
+        data = Loader(text, ExpansionBudget()).get_single_data()
     except yaml.reader.ReaderError as error:
         raise InputError(f"{path} is not UTF-8 text (at byte {error.position}); save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:

@@ -7,16 +7,23 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.clocks import line_up
-from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves, with_notes
-from batchscope.analysis.early_end import Unfinished, diagnose_unfinished, marked_unfinished, with_hangs
-from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
-from batchscope.analysis.readers.results.curves import Imported, curves
+from batchscope.analysis.diagnosis.breakdown import UNEXPLAINED
+from batchscope.analysis.diagnosis.early_end import (
+    Unfinished,
+    diagnose_unfinished,
+    marked_unfinished,
+    with_hangs,
+)
+from batchscope.analysis.diagnosis.findings import diagnose, diagnose_curves, with_notes
+from batchscope.analysis.evidence.clocks import line_up
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.input_file import STDIN, InputFile, read_input_file
+from batchscope.analysis.formats.load_tools.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.errors import InputError
 from batchscope.loadgen.address import shown_name
 from batchscope.perf.hints import Hints
-from batchscope.records.finding import Finding
+from batchscope.records.finding import Finding, Part
 from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Level, Plan
 from batchscope.records.run_folder import Manifest, RunFolder
@@ -36,6 +43,10 @@ class Analysis:
     found: search.Found | None = None
     imported: list[ImportedRun] = field(default_factory=list)
     logs: list[ServerLog] = field(default_factory=list)  # beside a run folder, on its clock
+
+    @property
+    def breakdown(self) -> list[Part]:
+        return next((each.breakdown for each in self.findings if each.breakdown), [Part(UNEXPLAINED, 1.0)])
 
     @property
     def simulated(self) -> bool:
@@ -122,7 +133,7 @@ def analyze(
 
 def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
     logs = [log for file in files for log in file.logs]
-    tables = [table for file in files for table in file.series]
+    tables = [table for file in files for table in file.tables]
     evidence = Evidence(logs, tables=tables, clients=clients, hints=inputs.hints)
     imported = imported_curves(files)
     runs = [curve.run for curve in imported]
@@ -145,14 +156,14 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
     others = [log for log in evidence.logs if log.source != str(run.iterations_path)]
     others, unmatched = line_up(others, levels) if levels else (others, [])
     logs = own + others + run.read_server_logs()
-    is_cached = not manifest.engine_info or manifest.engine_info.prefix_cache
     evidence = replace(
         evidence,
         logs=logs,
         levels=finished,
         server=manifest.server,
         hints=evidence.hints.or_model(manifest.load.model),
-        prefix_tokens=manifest.load.prefix_tokens * is_cached,
+        prefix_tokens=None if manifest.load.dataset else manifest.load.prefix_tokens,
+        slo=manifest.load.objective,
     )
     findings = diagnose_unfinished(evidence, last) if last else diagnose(evidence)
     if findings and not last and next_value(manifest.load, finished) is not None:
@@ -202,11 +213,6 @@ def _describe_nothing(files: list[InputFile]) -> str:
     names = ", ".join(file.source for file in files[:5]) + (", ..." if len(files) > 5 else "")
     read, skipped = sum(file.lines_read for file in files), sum(file.lines_skipped for file in files)
     problems = [f"In {file.source}, {problem}." for file in files for problem in file.problems][:5]
-    problems += [
-        f"The table at {table.place} has times alone. Add a column of throughput or of latency."
-        for file in files
-        for table in file.tables[:1]
-    ]
     message = (
         f"No server's log line, metric, setting or table of results in {names or 'that folder'} "
         f"(lines read {read:,}, skipped {skipped:,})."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.bench import summarize_run
+from batchscope.analysis.stats.bench import summarize_run
 from batchscope.engine.build import LoadedModel, release_device_memory
 from batchscope.engine.ceilings import measure_ceilings
 from batchscope.engine.core import EngineCore

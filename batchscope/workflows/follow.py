@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
 from batchscope.errors import BatchscopeError, ServerError
 from batchscope.perf.hints import Hints
 from batchscope.records.finding import Cause, Finding
@@ -50,7 +51,7 @@ def follow(names: Sequence[str], watch: Watch, on_change: Callable[[Finding], No
     try:
         while True:
             logs = _present([log for file in files for log in file.logs])
-            tables = [table for file in files for table in file.series]
+            tables = [table for file in files for table in file.tables]
             findings = diagnose(Evidence(logs, tables=tables, clients=watch.clients, hints=watch.hints))
             if findings and (findings[0].cause, findings[0].knob) != shown:
                 shown = findings[0].cause, findings[0].knob

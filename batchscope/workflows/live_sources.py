@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from batchscope.analysis.readers.input_file import STDIN, InputFile, read_input_file
-from batchscope.analysis.readers.text import BLOCK_BYTES, GZIP_MAGIC, Decoder
+from batchscope.analysis.evidence.input_file import STDIN, InputFile, read_input_file
+from batchscope.analysis.formats.text import BLOCK_BYTES, GZIP_MAGIC, Decoder
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.records.settings import LoadSettings

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import gevent
 
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.stats.tally import Tally
 from batchscope.loadgen.drivers.locust_master import Workers, merge_audits
 from batchscope.records.load import Audit, Plan, RequestRecord
 from batchscope.runtime import now_s

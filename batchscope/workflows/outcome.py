@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchscope.analysis.curve import Series
+from batchscope.analysis.stats.curve import Series
 from batchscope.errors import BatchscopeError, ServerError
 from batchscope.loadgen.address import key_variable
 from batchscope.loadgen.secrecy import HIDDEN
@@ -61,7 +61,7 @@ def _say_how_to_resume(run: RunFolder) -> None:
 
 def conclude(run: RunFolder) -> Sweep:
     # matplotlib is slow to load, so it must not come before the first request.
-    from batchscope.analysis.figures import throughput
+    from batchscope.analysis.report.figures import throughput
 
     sweep = _read(run)
     findings, levels = sweep.analysis.findings, sweep.analysis.levels or []

@@ -4,8 +4,8 @@ import math
 
 from msgspec import structs
 
-from batchscope.analysis.backlog import Backlog, judge_backlog
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.stats.backlog import Backlog, judge_backlog
+from batchscope.analysis.stats.tally import Tally
 from batchscope.records.load import Level, Plan
 from batchscope.records.settings import MOST_CLIENTS, LoadSettings
 from batchscope.records.slo import Slo

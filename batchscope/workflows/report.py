@@ -51,17 +51,17 @@ def write(subject: Subject, sources: Sources, to: Destination, table: str | None
             write_trace(subject, stream)
         return []
 
-    from batchscope.analysis.report import figures, notebook, page  # matplotlib is slow to load
+    from batchscope.analysis.report import charts, notebook, page  # matplotlib is slow to load
 
-    charts = figures.draw_all(subject)
+    drawn = charts.draw_all(subject)
     if to.format is ReportFormat.NOTEBOOK:
         with to.open() as stream:
             folder = (to.path.parent if to.path else Path()).resolve()
             paths = [os.path.relpath(Path(name).resolve(), folder) for name in sources.names]
-            stream.write(notebook.to_notebook(subject, charts, paths, sources.keywords, folder))
+            stream.write(notebook.to_notebook(subject, drawn, paths, sources.keywords, folder))
     else:
-        to.write_page(page.report_page(subject, charts))
-    return [name for name, some in charts.items() if some]
+        to.write_page(page.report_page(subject, drawn))
+    return [name for name, some in drawn.items() if some]
 
 
 def _write_table(subject: Subject, to: Destination, table: str | None) -> None:

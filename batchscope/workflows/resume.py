@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from batchscope.analysis.curve import load_of
+from batchscope.analysis.stats.curve import load_of
 from batchscope.errors import InputError
 from batchscope.loadgen.secrecy import HIDDEN, without_secrets
 from batchscope.loadgen.target import Target

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from batchscope.analysis.curve import is_flat, load_of
+from batchscope.analysis.stats.curve import is_flat, load_of
 from batchscope.records.choices import Search
 from batchscope.records.load import Level
 from batchscope.records.slo import Slo

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.readers.input_file import InputFile
-from batchscope.analysis.readers.text import Decoder
+from batchscope.analysis.evidence.input_file import InputFile
+from batchscope.analysis.formats.text import Decoder
+from batchscope.analysis.servers import SERVERS
 from batchscope.errors import BatchscopeError, InputError, ServerError, describe
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.loadgen.target import Target
@@ -30,12 +31,6 @@ from batchscope.workflows.tail import Tail
 _INTERVAL_S = 0.4
 _LONG_RUN_S, _LONG_INTERVAL_S = 120, 2.0
 _FIRST_SCRAPE_TIMEOUT_S, _SCRAPE_TIMEOUT_S, _STUCK_S = 15, 5, 1
-_SETTINGS_PATHS = {
-    ServerKind.LLAMACPP: ["/props"],
-    ServerKind.SGLANG: ["/server_info", "/get_server_info"],
-    ServerKind.TGI: ["/info"],
-    ServerKind.TRITON: ["/v2/models/tensorrt_llm/config"],
-}
 
 
 class _Feed:
@@ -234,7 +229,7 @@ class ServerWatch:
 
     def _fetch_settings(self) -> None:
         server = self._target.server
-        for path in _SETTINGS_PATHS.get(server, []) if server and self._is_http else []:
+        for path in SERVERS[server].settings_paths if server and self._is_http else []:
             status, body = self._address.get(path)
             if status == 200:
                 self._feed(self._address.url + path, in_replies=True).put(body, now_s())

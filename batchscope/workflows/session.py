@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.audit import is_distorted
-from batchscope.analysis.levels import summarize_level
 from batchscope.analysis.report import settings
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.stats.audit import is_distorted
+from batchscope.analysis.stats.levels import summarize_level
+from batchscope.analysis.stats.tally import Tally
 from batchscope.engine.scheduling.limits import Limits, RequestRefused
 from batchscope.engine.server.spawn import spawn_server
 from batchscope.errors import InputError, ServerError

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.diagnosis import Evidence, diagnose, diagnose_curves
-from batchscope.analysis.readers.input_file import InputFile
+from batchscope.analysis.diagnosis.findings import diagnose, diagnose_curves
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.input_file import InputFile
 from batchscope.analysis.report import settings
 from batchscope.analysis.report.subject import Settings, Subject
 from batchscope.errors import InputError

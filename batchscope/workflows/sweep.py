@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.curve import highest, load_of
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.stats.curve import highest, load_of
+from batchscope.analysis.stats.tally import Tally
 from batchscope.errors import BatchscopeError
 from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
 from batchscope.loadgen.drivers.progress import Driver

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from batchscope.analysis.changes import completed, corrected
+from batchscope.analysis.servers import SERVERS
+from batchscope.analysis.servers.changes import completed, corrected
 from batchscope.cli.main import app
 from batchscope.records.finding import Change
 from batchscope.records.server_log import ServerKind
@@ -18,7 +19,8 @@ SECRET = "zq81Canary7x3Zk9"
 
 def fixed(script, change):
     log = only_log(script)
-    return corrected(log.settings.command, completed(change, log.server, settings_of(script)), log.server)
+    server = SERVERS[log.server]
+    return corrected(log.settings.command, completed(change, server, settings_of(script)), server)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from statistics import fmean, median
 
 import pytest
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.render import render_finding
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.report.terminal import render_finding
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause
@@ -98,22 +99,24 @@ def test_the_clients_timings_alone_give_a_range():
 def test_the_next_limit_bounds_the_gain():
     before, after = (trial_of(max_kv_tokens=cap, max_batch_size=24) for cap in (2560, 0))
     assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
-    assert "--max-batch-size stays, and lets 24 run" in before.finding.predicted_gain.assumptions
+    assert "stays: --max-batch-size lets 24 requests run" in " ".join(
+        before.finding.predicted_gain.assumptions
+    )
 
 
 @pytest.mark.parametrize(
     "settings",
     [{"max_num_tokens": 64, "tokens_per_block": 64}, {"max_num_tokens": 256, "chunked_prefill": False}],
 )
-def test_a_budget_with_no_room_for_a_prompt_beside_the_decodes_bounds_the_gain(settings):
-    before, after = (
+def test_of_two_limits_the_one_whose_fix_gains_more_comes_first(settings):
+    before, in_flight = (
         Simulation(16, (256, 64), policy=policy, **settings)
         for policy in (Policy.STATIC_BATCH, Policy.GUARANTEED_NO_EVICT)
     )
     finding = before.findings()[0]
-    assert finding.cause is Cause.STATIC_BATCHING
-    assert finding.predicted_gain.throughput_ratio.low <= after.tokens_per_s / before.tokens_per_s < 1.1
-    assert any("to enter beside" in each for each in finding.predicted_gain.assumptions)
+    raised = Simulation(16, (256, 64), policy=Policy.STATIC_BATCH, **settings | {"max_num_tokens": 4096})
+    assert finding.cause is Cause.TOKEN_BUDGET_CAP
+    assert in_flight.tokens_per_s < 1.1 * before.tokens_per_s < raised.tokens_per_s
 
 
 def test_the_prompts_work_counts_where_a_tight_budget_hides_their_ends():

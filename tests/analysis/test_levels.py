@@ -5,8 +5,9 @@ import random
 import pytest
 from msgspec import structs
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.render import render_levels
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.report.terminal import render_levels
 from batchscope.errors import InputError
 from batchscope.records.choices import Search
 from batchscope.records.load import Audit, Failure, Stats
@@ -145,9 +146,9 @@ def test_a_level_that_was_not_delivered_is_invalid_and_comes_first(delay_ms, aud
 @pytest.mark.parametrize(
     ("levels", "cause", "words"),
     [
-        ([(32, {"slots": 8})], "batch_size_cap", "about 8 of 32"),
-        ([(1, {}), (2, {"slots": 1})], "batch_size_cap", "about 1 of 2"),
-        ([(1, {}), (50, {}), (100, {"slots": 50})], "batch_size_cap", "about 50 of 100"),
+        ([(32, {"slots": 8})], "batch_size_cap", "8 of 32"),
+        ([(1, {}), (2, {"slots": 1})], "batch_size_cap", "1 of 2"),
+        ([(1, {}), (50, {}), (100, {"slots": 50})], "batch_size_cap", "50 of 100"),
         ([(32, {})], "healthy", "run at once"),
         ([(1, {}), (32, {})], "healthy", "still rises"),
         ([(1, {"ttft_ms": 400}), (32, {"ttft_ms": 400})], "healthy", "still rises"),

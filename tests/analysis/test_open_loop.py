@@ -5,8 +5,9 @@ import heapq
 import pytest
 
 import batchscope
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.render import render_levels
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.report.terminal import render_levels
 from batchscope.loadgen.workloads.arrivals import offsets_s
 from batchscope.records.choices import Arrivals
 from tests.support.levels import record, summarize

@@ -81,11 +81,15 @@ def triton_times(queue_us):
             None,
         ),
         (
-            vllm_run((40, 0, 9), output=1500) + vllm_run((128, 0, 30), start=100, output=1600),
+            vllm_run(*[(40, 0, 9)] * 4, output=1500) + vllm_run(*[(128, 0, 30)] * 4, start=100, output=1600),
             "compute_saturated",
             None,
         ),
-        (vllm_run((40, 0, 9), output=1500) + vllm_run((128, 0, 30), start=100, output=4000), "healthy", None),
+        (
+            vllm_run(*[(40, 0, 9)] * 4, output=1500) + vllm_run(*[(128, 0, 30)] * 4, start=100, output=4000),
+            "healthy",
+            None,
+        ),
         (["llama-server -m m.gguf -np 8 -nocb"], "static_batching", "--cont-batching"),
         (triton_times(9 * 10**9), "frontend_serialized", "bls_instance_count"),
         (triton_times(10**6), "undetermined", None),
@@ -204,7 +208,7 @@ def test_a_table_gives_the_load_that_a_line_hides():
     finding = top(
         "clients,tok/s\n1,73\n50,193\n100,194", "", triton_line(active=8, scheduled=8, cap=8, blocks=6000)
     )
-    assert (finding.summary, finding.value) == ("8 of 100 clients ran", 128)
+    assert (finding.summary, finding.value) == ("8 of 100 requests were running", 128)
 
 
 def test_a_fraction_that_is_high_already_is_not_to_be_raised():

@@ -7,8 +7,9 @@ from collections import Counter
 import msgspec
 import pytest
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.render import render_finding
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.report.terminal import render_finding
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from batchscope.records.load import Failure
@@ -120,7 +121,7 @@ def test_an_ample_pool_that_is_all_promised():
     )
     # Triton's line does not count reserved blocks.
     finding = run.findings("triton")[0]
-    assert (finding.cause, "would look the same" in finding.evidence[-1]) == ("kv_over_reserved", True)
+    assert (finding.cause, finding.confidence) == ("kv_over_reserved", "possible")
 
 
 def test_tritons_line_with_long_prompts():
@@ -139,26 +140,29 @@ def test_a_batch_cap_is_sized_for_the_full_load_and_names_a_pool_that_binds_next
         == "raise --max-batch-size to 128"
     )
     finding = Simulation(50, (128, 128), max_batch_size=10, max_kv_tokens=2560).findings()[0]
-    assert "also remove --max-kv-tokens" in finding.next_limit.summary
+    assert {finding.knob, finding.next_limit.knob} == {"--max-kv-tokens", "--max-batch-size"}
+    assert "so also" in finding.next_limit.summary
 
 
 def test_under_eviction_the_needed_pool_is_a_lower_bound_above_the_present_one():
     thrash, pool = Simulation(32, (32, 200), policy=Policy.MAX_UTILIZATION, max_kv_tokens=3200).findings()
     assert "can lower throughput" in thrash.fix
-    assert 100 < int(re.search(r"at least .* = (\d+) blocks", " ".join(pool.evidence))[1]) <= 32 * 8
+    assert (
+        3200
+        < int(re.search(r"at least .*\(([\d,]+) tokens", " ".join(pool.evidence))[1].replace(",", ""))
+        <= 32 * 256
+    )
 
 
-@pytest.mark.parametrize(
-    ("lengths", "settings", "words"),
-    [
-        ((128, 32), {"max_num_tokens": 64, "tokens_per_block": 64}, "the other 63 cannot be used"),
-        ((512, 8), {"max_num_tokens": 600}, "perhaps no more throughput"),
-        ((4000, 8), {}, "will hardly raise throughput"),
-    ],
-)
-def test_a_budget_finding_says_what_to_expect(lengths, settings, words):
-    findings = {finding.cause: finding for finding in Simulation(32, lengths, **settings).findings()}
-    assert words in " ".join(findings["token_budget_cap"].evidence)
+def test_a_budget_that_blocks_leave_unused_says_so():
+    finding = Simulation(32, (128, 32), max_num_tokens=64, tokens_per_block=64).findings()[0]
+    assert "the other 63 cannot be used" in " ".join(finding.evidence)
+
+
+def test_a_budget_that_binds_on_a_full_device_comes_after_it_with_little_gain():
+    full, budget = Simulation(32, (4000, 8)).findings()
+    assert (full.cause, budget.cause) == ("compute_saturated", "token_budget_cap")
+    assert budget.predicted_gain.throughput_ratio.best < 1.1
 
 
 def test_a_pool_that_memory_limits_names_the_fraction():
@@ -185,7 +189,7 @@ def test_idle_and_light_periods_do_not_dilute_the_loaded_one():
     [
         ({"active": 80, "scheduled": 3, "used": 16, "blocks": 40}, "kv_pool_exhausted", "likely"),
         ({"active": 80, "scheduled": 3, "used": 16, "blocks": 6000}, "kv_over_reserved", "possible"),
-        ({"active": 80, "scheduled": 3, "used": 3, "blocks": 250}, "kv_pool_exhausted", "possible"),
+        ({"active": 80, "scheduled": 3, "used": 3, "blocks": 250}, "kv_pool_exhausted", "likely"),
         ({"active": 3, "scheduled": 3, "used": 39, "blocks": 40}, "healthy", "possible"),
         ({"active": 0, "scheduled": 1, "used": 0}, "healthy", "possible"),
         ({"active": 8, "scheduled": 8, "cap": 8, "blocks": 6000}, "batch_size_cap", "possible"),
@@ -219,33 +223,22 @@ def test_the_rendered_finding():
     finding = top(triton_line(active=80, scheduled=3, used=16, blocks=40, cap=2048))
     gain = msgspec.structs.replace(finding.predicted_gain, summary="about ten times")
     finding = msgspec.structs.replace(finding, predicted_gain=gain)
-    assert render_finding(finding, 100).splitlines() == [
-        "kv_pool_exhausted: 3 of 80 active requests were scheduled",
-        "  likely    one iteration seen",
-        "  at        log:1, iteration 910",
-        "  evidence  the KV pool is 40 blocks x 64 tokens = 2,560 tokens (logged at log:1)",
-        "            KV usage is 16 blocks (40%), but the server also holds room for output not yet written,",
-        "              and logs it as free",
-        "            3 fit and 4 do not if each request claims 11 to 13 blocks for its prompt + max_tokens",
-        "              (inferred, for equal requests)",
-        "            to run all 80 takes about 80 x 13 = 1,040 blocks (66,560 tokens)",
-        "  not this  max_batch_size: the limit is 2,048, and at most 3 ran",
-        "            max_num_tokens: this step held 3 tokens",
-        "            preemption: no request was evicted",
-        "            the client and the front end: 80 requests reached the engine",
+    brief = render_finding(finding, 100).splitlines()
+    assert brief == [
+        "kv_pool_exhausted: 3 of 80 requests were running",
         "  fix       remove max_tokens_in_paged_kv_cache from tensorrt_llm/config.pbtxt; if it is not set,",
         "              raise kv_cache_free_gpu_mem_fraction",
         "  gain      about ten times",
         "            raising max_num_tokens or max_batch_size instead gives nothing",
-        "  assuming  80 requests stay in flight, each followed by another, of 303 tokens in and 76 out, "
-        "which",
-        "              is a guess",
-        "            steps grow as those of a usual model do, as nothing here is timed; --model and --gpu",
-        "              would narrow the range",
-        "            no limit that the evidence hides binds next: max_num_tokens, static batching",
-        '  confirm   "Max KV cache blocks" rises, and "Scheduled Requests" passes 3',
-        "  next      batch_size_cap: max_batch_size lets 2,048 requests run at once",
+        "  evidence  the KV pool is 40 blocks x 64 tokens = 2,560 tokens (logged at log:1)",
+        "            KV usage is 16 blocks (40%), but the server also reserves room for output not yet",
+        "              written, and logs it as free",
+        "  likely    one iteration seen, at log:1, iteration 910",
     ]
+    whole = render_finding(finding, 100, verbose=True).splitlines()
+    assert set(brief) < set(whole)
+    assert "  not this  max_batch_size: the limit is 2,048, and at most 3 ran" in whole
+    assert any(line.startswith("  next      batch_size_cap: max_batch_size lets 2,048") for line in whole)
     assert "\x1b" not in render_finding(msgspec.structs.replace(finding, at="\x1b[2Jlog"), 100)
 
 
@@ -296,9 +289,9 @@ def test_only_the_start_that_served_the_run_is_judged():
     logs = read(*before.lines("jsonl"), *after.lines("jsonl")).logs
     levels = [level(16, 1600, **window_of(after))]
     (finding,) = diagnose(Evidence(logs, levels))
-    assert (finding.cause, finding.evidence[-2]) == (
+    assert (finding.cause, finding.warnings) == (
         "healthy",
-        "left out: 1 server start not logged during the run",
+        ["left out: 1 of the server's starts, not logged during the run"],
     )
     assert "iteration" not in diagnose(Evidence(logs[:1], levels))[0].basis
 

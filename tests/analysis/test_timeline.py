@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchscope.analysis.render import render_finding
+from batchscope.analysis.report.terminal import render_finding
 from tests.support.lines import vllm_run
 from tests.support.reading import findings_of
 
@@ -22,15 +22,15 @@ def test_each_cause_has_its_share_of_the_busy_time_and_its_spans():
         ("batch_size_cap", pytest.approx(0.2, abs=0.02)),
         ("healthy", pytest.approx(0.5, abs=0.02)),
     ]
-    assert "of the busy time: 09-20 10:00:00 to 09-20 10:09:50; 09-20 12:29:20 to" in render_finding(
+    assert "of the busy time: 09-20 10:00:00 to 09-20 10:09:50; 09-20 12:30:00 to" in render_finding(
         findings[1], 200
     )
 
 
-def test_a_brief_fault_is_listed_after_a_clean_bill():
+def test_healthy_never_stands_above_a_fault_however_brief():
     assert [f.cause for f in findings_over((HEALTHY, 60), (FULL, 2), (HEALTHY, 30))] == [
-        "healthy",
         "kv_pool_exhausted",
+        "healthy",
     ]
 
 

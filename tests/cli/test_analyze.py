@@ -25,8 +25,8 @@ def test_the_founding_incidents_lines_name_the_pool(cases, path):
 
 def test_a_paste_on_stdin():
     done = diagnose("analyze", "-", input=f"look:\n{triton_line()}")
-    assert done.stdout.startswith("kv_pool_exhausted: 6 of 48 active requests were scheduled")
-    assert "at        stdin:2, iteration 910" in done.stdout
+    assert done.stdout.startswith("kv_pool_exhausted: 6 of 48 requests were running")
+    assert "at stdin:2, iteration 910" in done.stdout
     assert done.stderr == "stdin: lines read 1, skipped 1\n"
 
 

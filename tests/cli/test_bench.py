@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 from typer.testing import CliRunner
 
-from batchscope.analysis.bench import summarize_run
+from batchscope.analysis.stats.bench import summarize_run
 from batchscope.cli.main import app
 from batchscope.engine.build import build_core
 from batchscope.engine.scheduling.request import Request

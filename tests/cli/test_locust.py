@@ -23,8 +23,8 @@ from tests.support.servers import Completions, answering, serving
 
 LOCUSTFILE = Path(__file__).parents[2] / "scenarios" / "llm.py"
 SMALL = ("--isl", 8, "--osl", 10)
-WITHOUT_PLOTS = (
-    f"{Path(plots.__file__).read_text()}\nimport batchscope.analysis.figures as f; f.throughput = NO_PLOT\n"
+WITHOUT_PLOTS = Path(plots.__file__).read_text() + (
+    "\nimport batchscope.analysis.report.figures as f; f.throughput = NO_PLOT\n"
 )
 
 
@@ -163,7 +163,7 @@ def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(shared_
         master_and_workers(tmp_path, url, "--concurrency", "1,11") as (master, _),
     ):
         output, _ = master.communicate()
-    assert (master.returncode, "the server runs about 4 of 11" in output) == (0, True), output
+    assert (master.returncode, "4 of 11 requests were running" in output) == (0, True), output
     levels = RunFolder(tmp_path / "run").read_levels()
     assert [(x.completed, x.audit.workers, x.end_s - x.start_s < 600) for x in levels] == [
         (8, 1, True),

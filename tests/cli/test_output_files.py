@@ -68,7 +68,9 @@ def error_of(*arguments):
     ],
 )
 def test_only_an_earlier_output_is_replaced_unasked(tmp_path, monkeypatch, command, name):
-    monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", lambda *_: b"Software\0batchscope")
+    monkeypatch.setattr(
+        "batchscope.analysis.report.figures.style.Chart.encode", lambda *_: b"Software\0batchscope"
+    )
     (path := tmp_path / name).write_text("# Mine\n")
     assert ("pass --replace" in error_of(*command, path), contents(tmp_path)) == (True, {path: b"# Mine\n"})
     assert error_of(*command, path, "--replace") == error_of(*command, path) == ""
@@ -115,7 +117,7 @@ def test_a_full_disk_leaves_the_earlier_profile(tmp_path, fill_the_disk):
 
 
 def test_a_full_disk_leaves_the_earlier_reports_figures(tmp_path, fill_the_disk, monkeypatch):
-    monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", lambda *_: b"picture")
+    monkeypatch.setattr("batchscope.analysis.report.figures.style.Chart.encode", lambda *_: b"picture")
     (run := batchscope.load(RUN)).report(tmp_path / "report.md")
     before = contents(tmp_path)
     fill_the_disk()

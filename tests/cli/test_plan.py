@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import batchscope
-from batchscope.analysis.readers.options import Options
+from batchscope.analysis.servers import SERVERS
 from benchmarks.real_servers.recording import RECORDINGS, Store
 from tests.perf.test_shapes import LLAMA
 from tests.support.in_process import diagnose, diagnose_json
@@ -91,9 +91,9 @@ def test_the_launch_commands_say_what_was_planned(tmp_path):
         assert str(folder) in shlex.split(line)
         assert (read.tp, read.precision, read.kv_precision, read.max_num_tokens) == (2, "fp8", "fp8", 2048)
         assert read.max_seq_len * 65_536 < 2 * (0.9 * 22 - 4.2) * 2**30, "it must fit the pool"
-        assert {word[2:].replace("-", "_") for word in line.split() if word[:2] == "--"} <= Options(
+        assert {word[2:].replace("-", "_") for word in line.split() if word[:2] == "--"} <= SERVERS[
             server
-        ).names
+        ].options.names
     assert "${INT4_CHECKPOINT:?}" in plan(*SMALL, "--quant", "int4")["deployment"]["launch"]["vllm"]
 
 

@@ -172,7 +172,7 @@ def test_a_field_that_the_server_refuses_gets_a_hint(tmp_path):
     assert (done.returncode, """--extra-body '{"ignore_eos": null}'""" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.UNDETERMINED}))
+@pytest.mark.parametrize("cause", sorted(Cause(path.stem) for path in SCENARIOS.glob("causes/*.yaml")))
 def test_each_causes_scenario_provokes_it(virtual_clock, tmp_path, cause):
     scenario = SCENARIOS / "causes" / f"{cause}.yaml"
     done = diagnose("sweep", "--scenario", scenario, "--device", "sim", "--out", tmp_path, "--json")

@@ -21,7 +21,7 @@ LOAD = ["--concurrency", 2, "--requests", 4, "--isl", 8, "--osl", 2, "--out", "t
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", lambda *_: b"")
+    monkeypatch.setattr("batchscope.analysis.report.figures.style.Chart.encode", lambda *_: b"")
 
 
 def invoke(*arguments):
@@ -90,7 +90,7 @@ def test_a_plot_that_cannot_be_written_costs_only_a_warning(monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("batchscope.analysis.figures.style.Chart.encode", fail)
+    monkeypatch.setattr("batchscope.analysis.report.figures.style.Chart.encode", fail)
     result = invoke("--max-num-tokens", 64)
     assert (result.exit_code, "Recommended" in result.stdout, "no plot" in result.stderr) == (0, True, True)
     assert batchscope.load("t").recommended == {"max_num_tokens": 64}

@@ -58,7 +58,7 @@ def test_pasted_text_is_read_beside_files():
     (finding,) = run.findings
     assert isinstance(finding, batchscope.Finding)
     assert (finding.cause, finding.at) == ("kv_pool_exhausted", "pasted text:1, iteration 910")
-    assert "190 to 191" in str(finding)
+    assert "190 to 191" in " ".join(finding.evidence)
     assert all("max_tokens_in_paged_kv_cache" in x._repr_html_() for x in (run, run.findings, finding))
     with pytest.raises(batchscope.InputError, match="must be files"):
         run.report("a.ipynb")

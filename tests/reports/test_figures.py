@@ -8,11 +8,11 @@ import pytest
 from msgspec import structs
 
 import batchscope
-from batchscope.analysis.figures import waterfall
-from batchscope.analysis.readers import collector, text
-from batchscope.analysis.readers.input_file import read_input_file
-from batchscope.analysis.readers.logs import batchscope_bulk
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.evidence.input_file import read_input_file
+from batchscope.analysis.formats import collector, text
+from batchscope.analysis.report.figures import waterfall
+from batchscope.analysis.servers import builtin_bulk
+from batchscope.analysis.stats.tally import Tally
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.run_folder import RunFolder
 from tests.reports.support import texts
@@ -120,10 +120,10 @@ def test_our_log_reads_the_same_in_bulk_as_by_line(starved, monkeypatch):
     path = long_log(starved, "own", count=1500)
     later = path.read_bytes().replace(b'"start_s":17', b'"start_s":18')
     path.write_bytes(path.read_bytes() + later)  # a restart, in the middle of a block
-    taken, add_steps = [], batchscope_bulk.add_steps
-    monkeypatch.setattr(batchscope_bulk, "add_steps", lambda *given: taken.append(add_steps(*given)))
+    taken, add_steps = [], builtin_bulk.add_steps
+    monkeypatch.setattr(builtin_bulk, "add_steps", lambda *given: taken.append(add_steps(*given)))
     quick = read_input_file(path)
-    monkeypatch.setattr(batchscope_bulk, "decode_block", lambda _: None)
+    monkeypatch.setattr(builtin_bulk, "decode_block", lambda _: None)
     slow = read_input_file(path)
     assert len(taken) > 10
     assert (quick.logs, quick.lines_read, quick.lines_skipped) == (slow.logs, 3000, 0)
@@ -142,10 +142,10 @@ def test_the_steps_after_a_header_are_read_in_bulk_unless_damaged(old, new, is_b
     path, header = long_log(starved, "own", count=200), (starved / "iterations.jsonl").read_bytes()
     steps = path.read_bytes().replace(old, new)
     path.write_bytes(header[: header.index(b"\n") + 1] + steps)
-    taken, add_steps = [], batchscope_bulk.add_steps
-    monkeypatch.setattr(batchscope_bulk, "add_steps", lambda *given: taken.append(add_steps(*given)))
+    taken, add_steps = [], builtin_bulk.add_steps
+    monkeypatch.setattr(builtin_bulk, "add_steps", lambda *given: taken.append(add_steps(*given)))
     quick = read_input_file(path)
-    monkeypatch.setattr(batchscope_bulk, "decode_block", lambda _: None)
+    monkeypatch.setattr(builtin_bulk, "decode_block", lambda _: None)
     assert (bool(taken), quick.logs, quick.lines_read) == (is_bulk, read_input_file(path).logs, 201)
 
 

@@ -32,9 +32,9 @@ def test_the_verdict_comes_before_every_figure(starved, tuned):
     order = [
         "is simulated",
         "kv_pool_exhausted",
-        "Evidence",
         ">Fix",
         "Predicted gain",
+        "Evidence",
         "Will not help",
         "Recommended",
     ]

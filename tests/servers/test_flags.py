@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 import batchscope
-from batchscope.analysis.changes import completed
-from batchscope.analysis.knobs import Knob
-from batchscope.analysis.servers import DIALECTS
+from batchscope.analysis.servers import SERVERS
+from batchscope.analysis.servers.changes import completed
+from batchscope.analysis.servers.knobs import Knob
 from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import ServerSettings
 from tests.servers.recipes import Setup
@@ -38,9 +38,9 @@ def test_the_server_has_each_setting_that_a_fix_sets(name, prepare):
     shown = subprocess.run(
         HELP[name].split(), cwd=server.folder, env=server.environment, capture_output=True, text=True
     )
-    knobs = (getattr(DIALECTS[kind], field.name) for field in dataclasses.fields(DIALECTS[kind]))
+    knobs = (getattr(SERVERS[kind], field.name) for field in dataclasses.fields(SERVERS[kind]))
     changes = [knob.change(64) for knob in knobs if isinstance(knob, Knob) and not knob.where]
-    advised = {flag for change in changes for flag in completed(change, kind, ServerSettings()).set}
+    advised = {flag for change in changes for flag in completed(change, SERVERS[kind], ServerSettings()).set}
     assert advised and advised <= set(re.findall(r"--[\w-]+|[A-Z_]+", shown.stdout))
 
 

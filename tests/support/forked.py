@@ -87,7 +87,7 @@ class Forked:
 
 
 def _main(arguments, plots, cwd, variables, limits, pipes):
-    from batchscope.analysis import figures
+    from batchscope.analysis.report import figures
     from batchscope.cli.main import main
 
     os.chdir(cwd)

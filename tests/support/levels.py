@@ -2,8 +2,8 @@
 
 import heapq
 
-from batchscope.analysis.levels import summarize_level
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.stats.levels import summarize_level
+from batchscope.analysis.stats.tally import Tally
 from batchscope.records.load import Audit, Plan, RequestRecord
 from batchscope.records.slo import Slo
 

@@ -2,5 +2,5 @@
 
 from types import SimpleNamespace
 
-# Stands for the module batchscope.analysis.figures.throughput.
+# Stands for the module batchscope.analysis.report.figures.throughput.
 NO_PLOT = SimpleNamespace(draw=lambda *_: SimpleNamespace(encode=lambda _: b""))

@@ -1,8 +1,9 @@
 """Read and diagnose text, as if it were a file named `log`."""
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.merge import merge
-from batchscope.analysis.readers.input_file import parse_lines
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.input_file import parse_lines
+from batchscope.analysis.evidence.merge import merge
 
 
 def read(*texts):
@@ -22,7 +23,7 @@ def settings_of(*texts):
 
 def findings_of(*texts, clients=None):
     file = read(*texts)
-    return diagnose(Evidence(file.logs, tables=file.series, clients=clients))
+    return diagnose(Evidence(file.logs, tables=file.tables, clients=clients))
 
 
 def top(*texts, clients=None):

@@ -8,15 +8,16 @@ from typing import Self
 
 from msgspec import structs
 
-from batchscope.analysis.curve import Series
-from batchscope.analysis.figures.words import amount
-from batchscope.analysis.gain import deployments
-from batchscope.analysis.gain.observed import Lengths, Observed
-from batchscope.analysis.merge import merge
-from batchscope.analysis.period import Period
+from batchscope.analysis.diagnosis import deployments
+from batchscope.analysis.diagnosis.episodes import episodes
+from batchscope.analysis.diagnosis.observed import Lengths, Observed
+from batchscope.analysis.evidence.merge import merge
+from batchscope.analysis.evidence.replica import Replica
+from batchscope.analysis.evidence.stretches import windows_of
+from batchscope.analysis.evidence.window import Context, Window
 from batchscope.analysis.planning import measured
-from batchscope.analysis.server import Server
-from batchscope.analysis.timeline import episodes
+from batchscope.analysis.stats.amounts import amount
+from batchscope.analysis.stats.curve import Series
 from batchscope.errors import InputError
 from batchscope.perf.cards import Card
 from batchscope.perf.demand import Demand, Tokens
@@ -28,6 +29,7 @@ from batchscope.perf.prior import PRIOR
 from batchscope.perf.step_time import StepTime
 from batchscope.records.load import Level
 from batchscope.records.planning import PlanSettings
+from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import LoadSettings
 from batchscope.workflows.analyze import Inputs, imported_curves
 from batchscope.workflows.planning import choices
@@ -103,6 +105,10 @@ class Fit:
             yield f"its steps take {ratio:.2g} times what they should: is that the deployment?"
 
 
+def _heaviest(log: ServerLog) -> Window:
+    return episodes(windows_of(Replica(log), Context()))[0].judgement.window
+
+
 def _hardware(deployment: Deployment) -> object:
     return deployment.shape.parameters, deployment.card, deployment.tp, deployment.precision
 
@@ -112,7 +118,7 @@ class Measured:
     settings: PlanSettings
     levels: list[Level]
     table: Series | None
-    period: Period | None
+    window: Window | None
     model: str | None  # as the server named it
     prefix_tokens: int  # that a run's prompts shared, and its server cached
 
@@ -125,10 +131,10 @@ class Measured:
             raise InputError(f"--measured holds {count} curves. Give one, of one deployment.")
         logs = merge([log for file in files for log in file.logs] + (run.read_server_logs() if run else []))
         log = max(logs, key=lambda log: len(log.samples), default=None)
-        period, table = episodes(Server(log))[0].period if log else None, tables[0] if tables else None
+        window, table = _heaviest(log) if log else None, tables[0] if tables else None
         if not run:
             levels, model = (imported[0].run.levels, imported[0].run.model) if imported else ([], None)
-            return cls(settings, levels, table, period, model, 0)
+            return cls(settings, levels, table, window, model, 0)
         manifest = run.read_manifest()
         is_cached = (
             manifest.engine_info.prefix_cache
@@ -139,7 +145,7 @@ class Measured:
             settings,
             run.read_levels(),
             None,
-            period,
+            window,
             manifest.load.model,
             manifest.load.prefix_tokens * is_cached,
         )
@@ -147,7 +153,8 @@ class Measured:
     @cached_property
     def lengths(self) -> Lengths | None:
         level = max(self.levels, key=lambda level: level.completed, default=None)
-        lengths = Observed(period=self.period, level=level).lengths
+        window = self.window or Window(Replica(ServerLog(source="", server=ServerKind.ANY)))
+        lengths = Observed(window=replace(window, context=Context(level=level))).lengths
         return None if lengths.is_guessed else lengths
 
     def with_lengths(self, load: LoadSettings) -> LoadSettings:
@@ -163,16 +170,16 @@ class Measured:
 
     def fit(self, asked: Hints, cards: list[Card], demand: Demand) -> Fit:
         """What neither the evidence nor a --measured flag says is as in the plan."""
-        settings, period = self.settings, self.period
+        settings, window = self.settings, self.window
         hints = Hints.parse(
             settings.measured_model, settings.measured_gpu, settings.measured_tp, settings.measured_quant
         )
-        if period:
-            hints = deployments.with_settings(hints, period.settings)
-            if period.settings.launched:  # so what it does not state has its default
+        if window:
+            hints = deployments.with_settings(hints, window.settings)
+            if window.settings.launched:  # so what it does not state has its default
                 own = hints.shape.precision if hints.shape else None
                 hints = replace(hints, tp=hints.tp or 1, precision=hints.precision or own)
-        likely = deployments.likely_cards(hints, period)
+        likely = deployments.likely_cards(hints, window)
         if not likely and len(cards) != 1:
             raise InputError("Say which card was measured, with --measured-gpu.")
         prompt, output = self._prompt_and_output
@@ -203,8 +210,8 @@ class Measured:
         return self.settings.measured_isl or prompt, self.settings.measured_osl or output
 
     def _fit(self, deployment: Deployment, demand: Demand) -> Fit:
-        if self.period:
-            deployment = deployments.with_limits(deployment, self.period)
+        if self.window:
+            deployment = deployments.with_limits(deployment, self.window)
         if deployment.kv_tokens is None and deployment.free_bytes <= 0:
             raise InputError(
                 f"{choices.describe(deployment)} does not fit, so it was not measured. Say what was, with "
@@ -219,14 +226,14 @@ class Measured:
                 for load in loads
             ]
         found: list[Measurement] = [*loads]
-        if not loads and self.period:
-            found = measured.of_log(self.period, deployment, Lengths(demand.prompt.mean, demand.output.mean))
+        if not loads and self.window:
+            found = measured.of_log(self.window, deployment, Lengths(demand.prompt.mean, demand.output.mean))
         if not found:
             raise InputError(
                 "--measured holds nothing that is timed. It takes a run folder, a load tool's result, a "
                 "table of throughput or of mean TTFT and TPOT by clients, or a log with rates or step times."
             )
         is_simulated = any(level.simulated for level in self.levels) or bool(
-            self.period and self.period.server.log.simulated
+            self.window and self.window.replica.log.simulated
         )
         return Fit(deployment, found, PerfModel().fit(found), demand, limit, is_simulated)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec import structs
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.levels import summarize_level
-from batchscope.analysis.readers.input_file import parse_lines
-from batchscope.analysis.tally import Tally
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.input_file import parse_lines
+from batchscope.analysis.stats.levels import summarize_level
+from batchscope.analysis.stats.tally import Tally
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.core import EngineCore

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from batchscope.analysis.readers.input_file import read_input_file
+from batchscope.analysis.evidence.input_file import read_input_file
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address
 from batchscope.loadgen.target import discover, split_url

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
-from batchscope.analysis.readers.input_file import parse_lines
+from batchscope.analysis.evidence.input_file import parse_lines
 from batchscope.loadgen.secrecy import Secrets, with_parts
 from batchscope.records.choices import Policy
 from batchscope.workflows.tuning.launch_command import LaunchCommand

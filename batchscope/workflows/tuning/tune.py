@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import structs
 
+from batchscope.analysis.report.tuning import describe_settings
 from batchscope.analysis.tuning import choice
 from batchscope.analysis.tuning.config_lines import config_lines
 from batchscope.analysis.tuning.effects import knob_effects
-from batchscope.analysis.tuning.render import describe_settings
 from batchscope.engine.build import LoadedModel, choose_device
 from batchscope.errors import InputError, ServerError, describe
 from batchscope.loadgen.secrecy import without_secrets
@@ -201,7 +201,7 @@ def _verify(
 
 
 def _save(result: TuneResult, request: TuneRequest, folder: TuneFolder) -> None:
-    from batchscope.analysis.figures import tuning  # matplotlib is slow to load
+    from batchscope.analysis.report.figures import tuning  # matplotlib is slow to load
 
     folder.write_result(result)
     if any(trial.outcome is Outcome.RAN for trial in result.trials):

@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from batchscope.analysis.readers.documents.shell import Shell
+from batchscope.analysis.formats.documents.shell import Shell
 from batchscope.cli import output
 from batchscope.errors import InputError
-from batchscope.records.safe_yaml import Room
+from batchscope.records.safe_yaml import ExpansionBudget
 from batchscope.workflows.analyze import analyze
 from tests.support import lines
 from tests.support.mutations import mutate, mutate_value, renumber, rngs
@@ -111,7 +111,7 @@ def test_words_are_split_as_a_shell_would():
         ]
         quoted = [rng.choice([shlex.quote, json.dumps])(f"-{word}") for word in words]
         script = "run " + rng.choice([" ", " \\\n  "]).join(quoted) + " # it's done"
-        (command,) = Shell(Room()).commands(script, 1)
+        (command,) = Shell(ExpansionBudget()).commands(script, 1)
         assert [word.text for word in command.words] == ["run", *(f"-{word}" for word in words)]
 
 

@@ -138,7 +138,7 @@ def test_settings_are_read(text, expected):
 )
 def test_each_versions_default(text, name, default):
     settings = settings_of(text)
-    assert (getattr(settings, name), "the default" in settings.whence(name)) == (default, True)
+    assert (getattr(settings, name), "the default" in settings.source_of(name)) == (default, True)
 
 
 @pytest.mark.parametrize("flags", ["--max-num-seqs $SEQS", "$EXTRA_ARGS --port 1", "--config other.yaml"])
@@ -160,7 +160,7 @@ def test_prose_that_names_a_program_is_no_launch():
 
 def test_what_was_logged_outweighs_what_was_asked():
     finding = top("trtllm-build --max_batch_size 256", triton_line(active=8, scheduled=8, cap=8, blocks=6000))
-    assert "its limit of 8 (logged at log:2)" in finding.evidence[0]
+    assert "max_batch_size is 8 (logged at log:2)" in finding.evidence[0]
     assert "max_batch_size is 8 (logged at log:2), not 256 (set at log:1)" in finding.evidence
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from batchscope.analysis.readers import input_file, text
-from batchscope.analysis.readers.results import result_file
+from batchscope.analysis.evidence import input_file
+from batchscope.analysis.formats import text
+from batchscope.analysis.formats.load_tools import result_file
 from batchscope.errors import InputError
 from batchscope.records import file_bytes
 from batchscope.workflows.analyze import analyze

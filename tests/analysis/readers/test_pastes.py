@@ -8,8 +8,9 @@ import textwrap
 import msgspec
 import pytest
 
-from batchscope.analysis.diagnosis import Evidence, diagnose
-from batchscope.analysis.readers.input_file import read_input_file
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.input_file import read_input_file
 from batchscope.errors import InputError
 from tests.support import lines
 from tests.support.reading import read

@@ -45,7 +45,7 @@ def test_aiperfs_folder_is_one_curve_with_its_own_figures():
             rel=0.005,
         )
     (finding,) = analysis.findings
-    assert (finding.cause, "about 4 of 16" in finding.summary) == ("batch_size_cap", True)
+    assert (finding.cause, "4 of 16" in finding.summary) == ("batch_size_cap", True)
     assert not any(file.problems or file.series or file.logs for file in analysis.files)
 
 

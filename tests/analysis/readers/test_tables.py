@@ -4,7 +4,7 @@ import pytest
 
 import batchscope
 from batchscope.errors import InputError
-from tests.support.reading import read
+from tests.support.reading import read, top
 
 POINTS = [(1, 73.5), (50, 1193.25), (100, 1194)]
 
@@ -149,14 +149,25 @@ def test_a_table_is_not_cut_short_in_silence():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "cause"),
     [
-        ("request_rate,output tok/s\n1,200\n4,800\n", "is by request rate"),
-        ("QPS,1,4\ntok/s,200,800\n", "is by request rate"),
-        ("clients,ttft_ms,tpot_ms\n1,22,6.4\n16,45,7.6\n", "has times alone"),
+        ("request_rate,output tok/s\n1,200\n4,800\n", "healthy"),
+        ("QPS,1,4\ntok/s,200,800\n", "healthy"),
+        ("request rate,output tok/s\n0.5,100\n4,800\n16,820\n", "undetermined"),
+        ("qps,output tok/s,TTFT ms,ITL ms\n1,200,30,7\n8,1600,60,30\n16,1700,90,120\n", "compute_saturated"),
+        ("clients,ttft_ms,tpot_ms\n1,22,6.4\n16,45,7.6\n", "undetermined"),
+        ("clients,ttft_ms\n1,100\n50,6500\n", "undetermined"),
+        ("clients,tpot_ms\n1,7\n64,30\n128,59\n", "compute_saturated"),
     ],
 )
-def test_a_table_that_gives_no_curve_says_why(tmp_path, text, words):
+def test_a_table_by_rate_or_of_times_alone_is_diagnosed(tmp_path, text, cause):
     (tmp_path / "table.csv").write_text(text)
-    with pytest.raises(InputError, match=words):
-        batchscope.analyze(tmp_path / "table.csv")
+    analysis = batchscope.analyze(tmp_path / "table.csv")
+    assert [finding.cause for finding in analysis.findings] == [cause]
+    analysis.report(tmp_path / "report.md")
+
+
+def test_a_table_by_rate_gives_the_load_that_a_stated_limit_holds_back():
+    table = "request rate,output tok/s,mean TTFT (ms),mean ITL (ms)\n1,200,30,10\n8,790,9000,10.1"
+    finding = top("vllm serve m --max-num-seqs 8", "", table)
+    assert (finding.cause, finding.summary) == ("batch_size_cap", "8 of 80 requests were running")

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from batchscope.analysis.readers import collector, text
-from batchscope.analysis.readers.logs import triton_bulk
-from batchscope.analysis.server import Server
+from batchscope.analysis.evidence.replica import Replica
+from batchscope.analysis.formats import collector, text
+from batchscope.analysis.servers import triton_bulk
 from batchscope.errors import InputError
 from batchscope.records.server_log import Sample
 from tests.support.reading import only_log, read
@@ -61,7 +61,7 @@ def test_restarts_are_kept_apart_and_ranks_count_once():
 def test_step_times_come_only_from_consecutive_precise_timestamps():
     times = {1: "02.100000", 2: "02.112500", 4: "02.140000"}
     lines = [triton_line(iteration=n, timestamp=f"07-12-2024 09:15:{time}") for n, time in times.items()]
-    samples = Server(only_log(*lines)).samples
+    samples = Replica(only_log(*lines)).samples
     assert [sample.step_ms for sample in samples] == [None, pytest.approx(12.5, abs=0.01), None]
 
 

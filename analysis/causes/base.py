@@ -1,0 +1,193 @@
+"""What a cause says of a window: the capacity that it allows, or the share of time that it costs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from statistics import median
+from typing import Any, NamedTuple, Self
+
+from batchscope.analysis.evidence.window import NEAR, Window, share_of
+from batchscope.analysis.servers.knobs import Knob
+from batchscope.perf.demand import Demand
+from batchscope.perf.deployment import Deployment
+from batchscope.records.finding import Cause, Change, Confidence
+from batchscope.records.server_log import Sample
+
+NOTABLE = 0.1  # of the time: a smaller loss is not a finding
+MAJOR = 0.3
+MOST_CLIENTS = 0.7  # with fewer in the engine, something holds the rest back
+FULL_DEVICE = 0.25  # the fixed part of a step is under this share of it
+_ASSUMED_CLIENTS = 8  # where nothing gives the load
+
+
+class Branch(Enum):
+    STALLED = auto()
+    FLEET = auto()
+    UPSTREAM = auto()  # requests do not reach the engine
+    UNDERFILLED = auto()  # they wait in it
+    WASTED_WORK = auto()
+    SLOW_STEPS = auto()
+    DEVICE = auto()
+
+
+class Match(IntEnum):
+    """How well a limit explains the batch that ran."""
+
+    RULED_OUT = auto()
+    OPEN = auto()  # for all that is known, it may be what held the batch
+    INFERRED = auto()  # its size is not given, but the batch behaves as under it
+    SHOWN = auto()
+
+
+class Capacity(NamedTuple):
+    requests: float | None  # the most that it lets run
+    match: Match = Match.SHOWN
+
+
+class TimeLost(NamedTuple):
+    share: float | None
+
+
+class RuledOut(NamedTuple):
+    reason: str
+
+
+class Missing(NamedTuple):
+    """It stays a candidate."""
+
+    condition: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    advice: str
+    knob: str | None = None
+    value: int | None = None
+    change: Change | None = None
+    # What it does, in the performance model's terms. One with neither is not priced.
+    deployment: Callable[[Deployment], Deployment] | None = None
+    demand: Callable[[Demand], Demand] | None = None
+    needs: str | None = None  # to be put in those terms
+    lifts_batch: bool = False
+    bounds_pauses: bool = False  # that is its purpose, and it may cost throughput
+
+    @classmethod
+    def of(cls, knob: Knob, value: int | None = None, after: str = "", **effects: Any) -> Self:
+        return cls(
+            knob.advise(value) + after,
+            knob.name,
+            value if knob.takes_value or not knob.name else None,
+            knob.change(value),
+            **effects,
+        )
+
+
+@dataclass(frozen=True)
+class Assessment:
+    effect: Capacity | TimeLost | RuledOut | Missing
+    summary: str = ""
+    evidence: list[str] = field(default_factory=list)
+    fix: Fix = field(default_factory=lambda: Fix(""))
+    confirm: str | None = None
+    confidence: Confidence = Confidence.CERTAIN  # at most: few samples lower it
+    setting: str | None = None  # that it rests on
+    is_suspected: bool = False  # nothing but that setting shows it
+    # What else it rests on: the samples in which it held, or a place and its description.
+    samples: list[Sample] | None = None
+    at: str | None = None
+    basis: str | None = None
+    # Of a limit: its size in words, and why it is not what binds, or what would make it so.
+    allows: str = ""
+    otherwise: str | None = None
+
+
+Assess = Callable[[Window], Assessment | None]  # None where the cause cannot apply
+
+
+class CauseDefinition(NamedTuple):
+    cause: Cause
+    branch: Branch
+    assess: Assess
+
+
+def cause(name: Cause, branch: Branch) -> Callable[[Assess], CauseDefinition]:
+    return lambda assess: CauseDefinition(name, branch, assess)
+
+
+def suspected(
+    setting: str, summary: str, evidence: list[str], fix: Fix, confirm: str, share: float | None = None
+) -> Assessment:
+    return Assessment(
+        TimeLost(share), summary, evidence, fix, confirm, Confidence.POSSIBLE, setting, is_suspected=True
+    )
+
+
+def capacity(
+    window: Window,
+    bounds: Callable[[Sample], tuple[float, float]],
+    *,
+    is_inferred: bool = False,
+    near: float = NEAR,
+) -> Capacity:
+    """`bounds` gives the least and the most requests that a limit may allow, beside a sample."""
+    # With no look at the engine, the question is whether the last of the clients would fit.
+    samples = window.held or window.samples or [Sample(line=0, scheduled=wanted(window) - 1)]
+    slack = 1 if window.has_steps or not window.samples else near
+    pairs = [bounds(sample) for sample in samples]
+    may_be_full, is_full = (
+        share_of(
+            [
+                s
+                for s, pair in zip(samples, pairs, strict=True)
+                if s.scheduled >= min(pair[end] - 1 + 1e-9, slack * pair[end])
+            ],
+            samples,
+        )
+        >= 0.5
+        for end in (0, 1)
+    )
+    most = median(pair[1] for pair in pairs)
+    requests = max(1.0, most) if math.isfinite(most) else None
+    if not may_be_full or not (window.held or window.may_hide_a_queue):
+        return Capacity(requests, Match.RULED_OUT)
+    if is_full and (window.samples or _fits_the_curve(window, most)):
+        return Capacity(requests)
+    return Capacity(requests, Match.INFERRED if is_inferred else Match.OPEN)
+
+
+def _fits_the_curve(window: Window, requests: float) -> bool:
+    """Throughput rose until about that many ran, and no further than they can give."""
+    if not (series := window.context.series) or not series.unit or not series.points[0].concurrency:
+        return True
+    first, below = series.points[0], series.up_to(requests * window.engines)
+    streams = series.top.throughput / first.throughput * min(first.concurrency, requests * window.engines)
+    return NEAR**2 * streams <= requests * window.engines and not (below and below.curve and below.curve.flat)
+
+
+def wanted(window: Window) -> int:
+    if window.demand or not window.samples:
+        return window.demand or _ASSUMED_CLIENTS
+    return window.typical.active if window.held else 4 * window.most_scheduled
+
+
+def describe_batch(window: Window, sample: Sample | None = None) -> str:
+    sample = sample or window.typical
+    if sample.waiting or (window.demand or 0) <= sample.scheduled:
+        total = sample.active if sample.waiting is not None else None
+    else:
+        total = window.demand
+    verb = "was" if sample.scheduled == 1 else "were"
+    return (
+        f"{sample.scheduled:,} of {total:,} requests {verb} running"
+        if total
+        else f"{counted(sample.scheduled, 'request')} {verb} running"
+    )
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if round(number) == 1 else 's'}"
+
+
+def power_of_two_from(value: float) -> int:
+    return 1 << (max(1, math.ceil(value)) - 1).bit_length()

@@ -1,0 +1,100 @@
+"""Nothing is misconfigured, and the device is full.
+
+Batching spreads the fixed part of a step. Once that is small, a larger batch only makes steps longer.
+"""
+
+import math
+from dataclasses import replace
+from statistics import fmean
+
+from batchscope.analysis.causes.base import (
+    FULL_DEVICE,
+    Assessment,
+    Branch,
+    Fix,
+    TimeLost,
+    cause,
+)
+from batchscope.analysis.evidence import steps
+from batchscope.analysis.evidence.replica import STEADY
+from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.records.finding import Cause, Confidence
+
+FIX = Fix(
+    "no scheduler setting will help much. For more throughput use a faster or another device, or "
+    "a smaller or "
+    "quantized model, which `diagnose plan --measured` prices; for lower latency, send fewer clients"
+)
+_LEAST_BATCH = 4  # with fewer, the device may idle between requests
+_CONFIRM = "twice the clients raise latency far more than throughput"
+
+
+@cause(Cause.COMPUTE_SATURATED, Branch.DEVICE)
+def assess(window: Window) -> Assessment | None:
+    """Its effect is the share of a step that no larger batch can save."""
+    fixed, curve = steps.fixed_cost(window), window.curve
+    # A measured rise outweighs the arithmetic: a CPU's matmuls keep gaining efficiency as batches grow.
+    if curve and curve.still_climbs and not window.held:
+        return None
+    is_flat = curve is not None and curve.flat and not window.held
+    is_busy = window.held or (window.busy and fmean(sample.active for sample in window.busy) >= _LEAST_BATCH)
+    if (
+        fixed
+        and is_busy
+        and fixed.share < (2 * FULL_DEVICE if is_flat and fixed.is_measured else FULL_DEVICE)
+    ):
+        of_prompts = (steps.prompt_share(window.samples) or 0) >= NEAR
+        return Assessment(
+            TimeLost(1 - fixed.share),
+            "the device is full of prompts"
+            if of_prompts
+            else "the device is full: a larger batch mostly makes steps longer",
+            [
+                fixed.evidence,
+                "batching spreads the fixed part of a step, which is down to "
+                f"{'about ' * (not fixed.is_measured)}{fixed.share:.0%}",
+            ],
+            replace(
+                FIX,
+                advice=FIX.advice
+                + ". Shorter prompts, or a shared prefix that can be cached, also help" * of_prompts,
+            ),
+            _CONFIRM,
+            Confidence.POSSIBLE
+            if not fixed.is_measured and not window.is_long
+            else Confidence.CERTAIN
+            if is_flat and window.has_steps
+            else Confidence.LIKELY,
+        )
+    if (
+        is_flat and not (fixed and fixed.is_measured and window.has_steps) and _all_run(window)
+    ) or _slows_in_proportion(window):
+        summary = "throughput is flat: the added clients run and do not queue, but each runs slower"
+        return Assessment(
+            TimeLost(None),
+            summary,
+            ["a server bound by its CPU would look the same"],
+            FIX,
+            _CONFIRM,
+            Confidence.POSSIBLE,
+        )
+    return None
+
+
+def _all_run(window: Window) -> bool:
+    if window.samples:
+        return window.most_scheduled >= NEAR * (window.clients or 0) and (
+            window.counts_waiting or bool(window.clients)
+        )
+    # A table of each client's speed is taken at its word, unless the total never rose.
+    series, slots = window.context.series, window.settings.max_batch_size
+    assert series
+    rose = max(point.throughput for point in series.points) >= STEADY * series.points[0].throughput
+    return (rose and bool(series.top.client_speed)) or (
+        window.server.has_slots and (slots or 0) >= (window.clients or math.inf)
+    )
+
+
+def _slows_in_proportion(window: Window) -> bool:
+    series = window.context.series
+    return window.is_from_clients and series is not None and not series.unit

@@ -1,0 +1,91 @@
+"""Requests wait because the KV pool is too small, whatever share of it reads as used."""
+
+import math
+from dataclasses import replace
+
+from batchscope.analysis.causes import kv
+from batchscope.analysis.causes.base import (
+    Assessment,
+    Branch,
+    Capacity,
+    Match,
+    Missing,
+    TimeLost,
+    cause,
+    counted,
+    describe_batch,
+)
+from batchscope.analysis.evidence.window import NEAR, Window, typical
+from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_log import EventKind
+
+
+@cause(Cause.KV_POOL_EXHAUSTED, Branch.UNDERFILLED)
+def assess(window: Window) -> Assessment | None:
+    pool, effect = kv.pool_of(window), kv.pool_of(window).capacity
+    if (effect is None or effect.match is not Match.SHOWN) and (warned := _from_warnings(window, pool)):
+        return warned
+    if effect is None:
+        return None if window.server.has_slots else Assessment(Missing("as the pool's use is not given"))
+    if pool.is_mostly_unwritten and effect.match is not Match.RULED_OUT:
+        return None
+    if effect.match is Match.RULED_OUT and pool.peak and pool.usage:
+        effect = effect._replace(requests=pool.most_requests(pool.peak))
+    requests, demand = effect.requests or 1, window.demand
+    if effect.match is not Match.RULED_OUT and pool.peak:  # those that ran are what it held
+        requests = typical(window.held or window.samples).scheduled or 1
+    allows = f"the KV pool holds at most {counted(requests, 'request')} like these"
+    evidence = (
+        pool.describe_use(typical(window.held or window.samples))
+        if window.samples
+        else list(filter(None, [pool.describe()]))
+    )
+    needed = None
+    if demand and demand > requests:
+        needed = pool.tokens and math.ceil(pool.tokens * demand / requests)
+        size = f" ({needed:,} tokens)" if needed else ""
+        evidence.append(
+            f"to run all {demand:,} takes {'about' if window.replica.reserves else 'at least'} "
+            f"{demand / requests:,.1f} times this pool{size}"
+        )
+    if window.num_evictions:
+        evidence.append(f"{counted(window.num_evictions, 'eviction')} also show that it ran out")
+    if effect.match is Match.OPEN:
+        otherwise: str | None = (
+            "if requests are long" if not pool.peak else "if the first in the queue is long"
+        )
+    else:
+        is_clear = pool.peak and pool.usage < NEAR and not window.num_evictions
+        otherwise = (
+            f"the KV pool's size: usage peaks at {pool.describe_share(pool.usage)}" if is_clear else None
+        )
+    return Assessment(
+        effect,
+        describe_batch(window, typical(window.held or window.samples)) if window.samples else allows,
+        evidence,
+        pool.enlarge(needed),
+        f"{window.server.pool_field} rises, and {window.server.scheduled_field} passes {requests:,.0f}",
+        setting="kv_token_cap" if pool.is_capped and window.settings.kv_token_cap else "kv_tokens",
+        allows=allows,
+        otherwise=otherwise,
+    )
+
+
+def _from_warnings(window: Window, pool: kv.Pool) -> Assessment | None:
+    """The server says itself that the pool ran out. A total since its start says nothing of this window."""
+    events = window.events_of(EventKind.POOL_FULL)
+    events += [x for x in window.events_of(EventKind.EVICTED) if x.finished is None and not window.is_long]
+    if not events:
+        return None
+    fails = window.server.has_slots  # there, no request waits for room
+    evidence = [pool.describe() or "the log does not give the pool's size"]
+    return Assessment(
+        TimeLost(1) if fails else Capacity(window.most_scheduled or None),
+        "the server found no room in its KV pool",
+        evidence + ["the smaller batches that it retries with are a symptom, not a batch limit"] * fails,
+        replace(pool.enlarge(), deployment=None) if fails else pool.enlarge(),
+        "the warnings stop",
+        Confidence.LIKELY,
+        at=window.replica.place(events[0].line),
+        basis=f"{counted(sum(event.count for event in events), 'warning')} seen",
+    )

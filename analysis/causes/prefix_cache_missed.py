@@ -1,0 +1,145 @@
+"""Prefixes that could be reused are computed again.
+
+A low hit rate is a fault only if prompts share prefixes: the load says so, or the cache once served them.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
+
+from batchscope.analysis.causes import kv
+from batchscope.analysis.causes.base import (
+    NOTABLE,
+    Assessment,
+    Branch,
+    Fix,
+    Missing,
+    RuledOut,
+    TimeLost,
+    cause,
+    counted,
+)
+from batchscope.analysis.evidence import steps
+from batchscope.analysis.evidence.window import Window
+from batchscope.perf.demand import Demand
+from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_log import EventKind, Sample
+
+_CONFIRM = "the cache's hit rate rises, and TTFT falls"
+
+
+@cause(Cause.PREFIX_CACHE_MISSED, Branch.WASTED_WORK)
+def assess(window: Window) -> Assessment | None:
+    settings, server, hit_rate = window.settings, window.server, _hit_rate(window.samples)
+    if redone := window.events_of(EventKind.PROMPT_REDONE):
+        return Assessment(
+            TimeLost(None),
+            "the server computes whole prompts again, though it had their start",
+            [
+                "a model with sliding windows or recurrent layers can resume only from a checkpoint, "
+                "and it had none"
+            ],
+            Fix.of(server.keep_prefixes or server.prefix_cache_on),
+            "the warnings stop, and TTFT falls",
+            Confidence.LIKELY,
+            at=window.replica.place(redone[0].line),
+            basis=f"{counted(sum(event.count for event in redone), 'warning')} seen",
+        )
+    shared, source = _shared_share(window)
+    prefill = _prefill_share(window)
+    if settings.prefix_cache is False:
+        return _turned_off(window, shared, source, prefill)
+    if not shared or hit_rate is None:
+        return None
+    if hit_rate >= shared / 2 or (lost := (prefill or 0) * (shared - hit_rate) / (1 - hit_rate)) < NOTABLE:
+        return Assessment(RuledOut(f"the prefix cache: it serves {hit_rate:.0%} of the prompts' tokens"))
+    routing = "; send a conversation's requests to one replica" * bool(window.peers)
+    fix = kv.pool_of(window).enlarge()
+    return Assessment(
+        TimeLost(lost),
+        f"the prefix cache serves {hit_rate:.0%} of the prompts' tokens, where it could serve {shared:.0%}",
+        [source, "prompts that changed at their start would look the same"],
+        replace(
+            fix,
+            advice=f"so that prefixes stay cached, {fix.advice}{routing}",
+            demand=_with_hits(shared, hit_rate),
+            lifts_batch=False,
+        ),
+        _CONFIRM,
+        Confidence.LIKELY if settings.shared_tokens else Confidence.POSSIBLE,
+    )
+
+
+def _turned_off(
+    window: Window, shared: float | None, source: str, prefill: float | None
+) -> Assessment | None:
+    settings = window.settings
+    evidence = [f"the prefix cache is off{settings.source_of('prefix_cache')}"]
+    evidence += [f"prompts take about {prefill:.0%} of the device's time"] if prefill else []
+    is_shared = bool(shared or settings.shares_prefixes)
+    if settings.shares_prefixes is False and not shared:
+        return Assessment(RuledOut("the prefix cache: it is off, but these prompts share nothing"))
+    if not is_shared and (prefill or 0) < 0.5:
+        return Assessment(Missing("if prompts share a prefix, as the cache is off"))
+    if shared and prefill is not None and shared * prefill < NOTABLE:
+        return None
+    return Assessment(
+        TimeLost(prefill and prefill * (shared or 0.5)),
+        "prompts share a prefix, and each computes it again"
+        if is_shared
+        else "prompts fill the device, and none of them is cached",
+        [*evidence, source or "this is a fault only if the prompts share prefixes, which nothing here shows"],
+        Fix.of(
+            window.server.prefix_cache_on,
+            demand=_with_hits(shared, 0) if shared else None,
+            needs=(
+                "the length of the shared prefix: sweep with --prefix-tokens, or give the load tool's command"
+            ),
+        ),
+        _CONFIRM,
+        Confidence.LIKELY if is_shared else Confidence.POSSIBLE,
+        "prefix_cache",
+    )
+
+
+def _hit_rate(samples: list[Sample]) -> float | None:
+    if cached := [(s.cached_tokens, s.context_tokens or 0) for s in samples if s.cached_tokens is not None]:
+        return sum(hits for hits, _ in cached) / max(1, sum(map(sum, cached)))
+    rates = [sample.hit_rate for sample in samples if sample.hit_rate is not None]
+    return fmean(rates) if rates else None
+
+
+def _shared_share(window: Window) -> tuple[float | None, str]:
+    """Of a prompt's tokens, and how that is known."""
+    settings, level = window.settings, window.level
+    prompt = level.mean_input_tokens if level else None
+    if tokens := settings.shared_tokens:
+        prompt = prompt or tokens + (settings.prompt_tokens or tokens)
+        return min(
+            0.99, tokens / prompt
+        ), f"{tokens:,} tokens of each prompt are shared{settings.source_of('shared_tokens')}"
+    if settings.shares_prefixes is not None:
+        return (
+            None,
+            f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
+            * settings.shares_prefixes,
+        )
+    # With room in the pool nothing was evicted, so a fall is other traffic.
+    first = window.samples[0].line if window.samples else 0
+    best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= first and s.active), default=0)
+    is_evicting = kv.pool_of(window).usage >= 0.5
+    return (best, f"it served {best:.0%} earlier") if best >= 0.5 and is_evicting else (None, "")
+
+
+def _prefill_share(window: Window) -> float | None:
+    """Of the device's time. The fixed part of a step is spent in any case."""
+    fixed, prompts = steps.fixed_cost(window), steps.prompt_share(window.samples)
+    return None if fixed is None or prompts is None else (1 - fixed.share) * prompts
+
+
+def _with_hits(shared: float, now: float) -> Callable[[Demand], Demand]:
+    def cached(before: Demand) -> Demand:
+        hit_rate = shared if before.hit_rate or not now else (shared - now) / (1 - now)
+        return replace(before, hit_rate=hit_rate, shared_tokens=hit_rate * before.prompt.mean)
+
+    return cached

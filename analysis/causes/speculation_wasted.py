@@ -1,0 +1,76 @@
+"""Speculative decoding costs more than it gives at this load.
+
+A step verifies every draft token and keeps only some. That is nearly free until the tokens set its time.
+"""
+
+import math
+import re
+from dataclasses import replace
+
+from batchscope.analysis.causes.base import (
+    MAJOR,
+    NOTABLE,
+    Assessment,
+    Branch,
+    Fix,
+    Missing,
+    RuledOut,
+    TimeLost,
+    cause,
+)
+from batchscope.analysis.evidence import steps
+from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.analysis.stats.curve import Series
+from batchscope.records.finding import Cause, Confidence
+
+_DRAFT_COST = 0.05  # of a step, to make each draft token
+_FEATURE = re.compile(r"spec|mtp|eagle|draft|n-?gram|medusa", re.IGNORECASE)
+_WITHOUT = re.compile(r"\b(?:off|no|non|none|without|w/o|disabled|base(?:line)?|false|0)\b", re.IGNORECASE)
+_CONFIRM = "throughput rises at the same load"
+
+
+@cause(Cause.SPECULATION_WASTED, Branch.WASTED_WORK)
+def assess(window: Window) -> Assessment | None:
+    knob, length = window.server.speculation_off, steps.accepted_length(window)
+    fix = Fix.of(
+        knob, after=", or draft fewer tokens: speculative decoding pays at small batches and high acceptance"
+    )
+    if (compared := window.gain_in_another_table(_is_without)) and compared[0] > 1 / NEAR**0.5:
+        gain, other = compared
+        summary = f"without speculative decoding, throughput is {gain:.2f} times as high"
+        return Assessment(
+            TimeLost(1 - 1 / gain),
+            summary,
+            [f"that is the curve {other.name!r}"],
+            fix,
+            _CONFIRM,
+            Confidence.LIKELY,
+            basis="two curves of a table",
+        )
+    if length is None:
+        is_on = window.settings.speculation_by or window.settings.draft_tokens
+        return Assessment(Missing("if few of the draft tokens are accepted")) if is_on else None
+    batch, drafts = window.typical.scheduled, window.settings.draft_tokens or max(1, math.ceil(length - 1))
+    slowdown = (
+        (1 + _DRAFT_COST * drafts)
+        * (steps.RIDGE_TOKENS + batch * (1 + drafts))
+        / (steps.RIDGE_TOKENS + batch)
+    )
+    if (share := 1 - length / slowdown) < NOTABLE / 2 and length > 1 / NEAR:
+        return Assessment(RuledOut(f"speculation: a request gains {length:.2f} tokens a step"))
+    return Assessment(
+        TimeLost(max(0, share)),
+        f"a step verifies {batch * (1 + drafts):,} tokens and keeps {batch * length:,.0f}",
+        [
+            f"each of {batch:,} requests drafts {drafts:,} tokens, and gains {length:.2f} where it would "
+            "gain 1 without"
+        ],
+        replace(fix, deployment=lambda before: replace(before, draft_tokens=0)),
+        _CONFIRM,
+        Confidence.LIKELY if share >= MAJOR else Confidence.POSSIBLE,
+    )
+
+
+def _is_without(own: Series, other: Series) -> bool:
+    own_name, name = (re.sub(r"[_=]", " ", each.name) for each in (own, other))
+    return bool(_FEATURE.search(own_name) and not _WITHOUT.search(own_name) and _WITHOUT.search(name))

@@ -1,0 +1,207 @@
+"""One window's findings: its faults in the order of what their fixes should give."""
+
+from msgspec import structs
+
+from batchscope.analysis.causes.base import NOTABLE, Branch, Match, RuledOut, counted
+from batchscope.analysis.causes.kv import OF_THE_POOL
+from batchscope.analysis.diagnosis import breakdown, no_fault
+from batchscope.analysis.diagnosis.gain import Pricer
+from batchscope.analysis.diagnosis.judge import Judgement, Verdict, standing
+from batchscope.analysis.evidence.window import Window, typical
+from batchscope.analysis.servers import changes
+from batchscope.records.finding import Cause, Finding, NextLimit, Prediction
+from batchscope.records.server_log import Sample, ServerKind
+
+_UNKNOWN_SHARE = 0.2  # for ranking alone
+
+
+def rank(judgement: Judgement) -> list[Finding]:
+    pricer = Pricer(judgement)
+    priced: dict[Verdict, Prediction | None] = {}
+    for verdict in _by_gain(pricer):
+        gain = pricer.price([*priced, verdict])
+        ratio = gain and gain.throughput_ratio
+        # A setting that would cost nothing here is no fault.
+        if not (
+            verdict.assessment.is_suspected
+            and ratio
+            and ratio.high < 1 + NOTABLE
+            and not (gain and gain.stall_ms)
+        ):
+            priced[verdict] = gain
+    savings = [(each.cause.value, _saving(each, gain)) for each, gain in priced.items()]
+    if not priced:
+        priced = {no_fault.conclude(judgement): None}
+        priced |= {each: pricer.price([each]) for each in judgement.futile if each.match is Match.SHOWN}
+    first, *others = (structs.replace(as_finding(each), predicted_gain=gain) for each, gain in priced.items())
+    parts, limit = breakdown.account(pricer, savings)
+    leading = next(iter(priced))
+    rivals = [
+        x
+        for x in judgement.candidates
+        if leading.is_limit and leading.match is not Match.SHOWN and x.cause is not leading.cause
+    ]
+    first = structs.replace(
+        first,
+        evidence=first.evidence + [f"candidate: {no_fault.describe_candidate(x)}" for x in rivals],
+        ruled_out=_ruled_out(judgement, {each.cause for each in priced}),
+        next_limit=_next_limit(judgement, leading),
+        breakdown=parts,
+        card_limit=limit,
+    )
+    return [first, *others]
+
+
+def _by_gain(pricer: Pricer) -> list[Verdict]:
+    """Each next one gains most on top of those before it. Within the noise, the lower limit stays first."""
+    left = list(pricer.judgement.faults)
+    ranked: list[Verdict] = []
+
+    def gain(verdict: Verdict) -> float:
+        made = [each for each in ranked if not pricer.lacks(each)]
+        if pricer.lacks(verdict):
+            return 1 / (1 - min(verdict.share or _UNKNOWN_SHARE, 1 - NOTABLE**2))
+        return pricer.gain([*made, verdict]) / max(1e-9, pricer.gain(made) if made else 1)
+
+    while left:
+        rivals = [each for each in left if standing(each) == standing(left[0])]
+        gains = [gain(each) for each in rivals] if rivals[1:] else [1]
+        ranked.append(
+            next(x for x, own in zip(rivals, gains, strict=True) if own * (1 + NOTABLE / 2) >= max(gains))
+        )
+        left.remove(ranked[-1])
+    return ranked
+
+
+def _saving(verdict: Verdict, gain: Prediction | None) -> float:
+    if gain and gain.throughput_ratio and gain.throughput_ratio.best:
+        return max(0.0, 1 - 1 / gain.throughput_ratio.best)
+    return 0 if verdict.is_limit else verdict.share or 0  # what waiting costs depends on the model
+
+
+def as_finding(verdict: Verdict) -> Finding:
+    window, assessment, fix = verdict.window, verdict.assessment, verdict.assessment.fix
+    log, series, level = window.replica.log, window.context.series, window.level
+    simulated = log.simulated or bool(level and level.simulated)
+    at, basis = _source(verdict)
+    replica = (log.engine or log.source) if window.context.engines > 1 or window.peers else None
+    notes = [window.curve.describe()] if window.curve else []
+    if level and level.valid:
+        estimated = " (estimated from the quickest replies)" * level.effective_batch_estimated
+        notes.append(
+            f"on average {min(level.effective_batch, level.concurrency):,.1f} of {level.concurrency:,} "
+            f"clients were generating{estimated}"
+        )
+    change = fix.change and changes.completed(fix.change, window.server, window.settings)
+    line = window.settings.command
+    name = f" ({series.name})" if series and series.name else ""
+    return Finding(
+        cause=verdict.cause,
+        confidence=assessment.confidence,
+        summary=assessment.summary + name + " (simulated)" * simulated,
+        basis=basis,
+        at=f"{at} ({replica})" if replica and log.engine else at,
+        server=None if log.server is ServerKind.ANY else log.server,
+        replica=replica,
+        evidence=assessment.evidence + notes + log.notes,
+        warnings=log.notes,
+        knob=fix.knob,
+        value=fix.value,
+        fix=fix.advice,
+        change=change,
+        command=changes.corrected(line, change, window.server) if change and line else None,
+        confirm=assessment.confirm,
+        simulated=simulated,
+    )
+
+
+def _source(verdict: Verdict) -> tuple[str | None, str]:
+    """Where it shows, and how much evidence that is."""
+    window, assessment = verdict.window, verdict.assessment
+    log, series, origin = (
+        window.replica.log,
+        window.context.series,
+        window.settings.origins.get(assessment.setting or ""),
+    )
+    place = (series.place if series else None) or log.source or None
+    if assessment.basis:
+        return assessment.at or place, assessment.basis
+    if window.samples and not window.is_from_clients and not (assessment.is_suspected and origin):
+        return _describe_samples(window, assessment.samples or (window.held if verdict.is_limit else []))
+    timings = ("the clients' timings" if window.level else "a table") if series else None
+    if origin:
+        return (
+            origin.place,
+            f"from settings, and {timings}"
+            if timings and not assessment.is_suspected
+            else "from settings alone",
+        )
+    return place, f"{timings} alone" if timings else "no load seen"
+
+
+def _describe_samples(window: Window, own: list[Sample]) -> tuple[str, str]:
+    sample, total, thinning = (
+        typical(own or window.samples),
+        max(len(window.samples), len(own)),
+        window.replica.log.thinning,
+    )
+    noun = "iteration" if sample.iteration is not None else "sample"
+    basis = (
+        f"one {noun} seen"
+        if total == 1
+        else f"in {len(own):,} of {total:,} loaded {noun}s"
+        if own
+        else f"{counted(total, noun)} seen"
+    )
+    basis += f", an even 1 in {thinning:,} of those logged" * (thinning > 1)
+    basis += f" at concurrency {window.level.concurrency:,}" if window.level else ""
+    return window.replica.place(sample.line) + f", iteration {sample.iteration}" * (
+        sample.iteration is not None
+    ), basis
+
+
+def _ruled_out(judgement: Judgement, found: set[Cause]) -> list[str]:
+    if Cause.ENGINE_STALLED in found:
+        return []
+    found |= set(OF_THE_POOL[:2]) if found & set(OF_THE_POOL) else set()
+    found |= {Cause.TOKEN_BUDGET_CAP} if Cause.PREFILL_INTERFERENCE in found else set()
+    reasons = (
+        effect.reason if isinstance(effect := each.assessment.effect, RuledOut) else each.assessment.otherwise
+        for each in sorted(judgement.verdicts, key=lambda each: not each.is_limit)
+        if each.match is Match.RULED_OUT
+        and each.cause not in found
+        and not (
+            each.branch is Branch.UPSTREAM
+            and judgement.faults
+            and judgement.faults[0].branch is Branch.UPSTREAM
+        )
+    )
+    return [reason for reason in reasons if reason]
+
+
+def _next_limit(judgement: Judgement, leading: Verdict) -> NextLimit | None:
+    """What binds once this limit is lifted. A server with no fault has none to name."""
+    window = judgement.window
+    if leading.branch in (Branch.DEVICE, Branch.STALLED):
+        return None
+    lifted = OF_THE_POOL if leading.cause in OF_THE_POOL else (leading.cause,)
+    left = [
+        x
+        for x in judgement.verdicts
+        if x.requests and x.assessment.allows and x.cause not in lifted and x.match is not Match.INFERRED
+    ]
+    if not left:
+        unseen = "the batch limit" if leading.cause in OF_THE_POOL else "the KV pool"
+        summary = f"{unseen} or the device; the start-up lines and the launch command would tell"
+        return NextLimit(cause=Cause.UNDETERMINED, requests=None, knob=None, summary=summary)
+    nearest, demand = min(left, key=lambda each: each.requests or 0), window.clients or window.demand
+    requests, summary = int(nearest.requests or 0), nearest.assessment.allows
+    if demand:
+        summary += (
+            f", and {demand:,} want to; so also {nearest.assessment.fix.advice}"
+            if requests < demand
+            else f", which is enough for these {demand:,}"
+        )
+    return NextLimit(
+        cause=nearest.cause, requests=requests, knob=nearest.assessment.fix.knob, summary=summary
+    )

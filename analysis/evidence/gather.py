@@ -1,0 +1,159 @@
+"""Turn all that was given into windows: logs, metrics, settings, a sweep's levels and tables alike."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from batchscope.analysis.evidence.clocks import FIRST_DATED_S
+from batchscope.analysis.evidence.merge import merge
+from batchscope.analysis.evidence.replica import STEADY, Replica
+from batchscope.analysis.evidence.stretches import windows_of
+from batchscope.analysis.evidence.timings import implied_sample
+from batchscope.analysis.evidence.window import Context, Window
+from batchscope.analysis.stats.curve import Series, highest
+from batchscope.perf.hints import Hints
+from batchscope.records.load import Level
+from batchscope.records.server_log import ServerKind, ServerLog
+from batchscope.records.server_settings import Origin, Precedence
+from batchscope.records.slo import Slo
+
+_FEWEST_SCRAPES = 3  # in a level: one or two may catch only a burst of arrivals
+
+
+@dataclass(frozen=True)
+class Evidence:
+    logs: list[ServerLog] = field(default_factory=list)
+    levels: list[Level] = field(default_factory=list)
+    tables: list[Series] = field(default_factory=list)
+    clients: int | None = None  # as the user says
+    server: ServerKind | None = None  # that a sweep found
+    tool: str | None = None  # that measured the levels, if they are from its result file
+    hints: Hints = field(default_factory=Hints)
+    prefix_tokens: int | None = None  # that the levels' prompts share
+    slo: Slo | None = None
+
+
+def gather(evidence: Evidence, level: Level | None = None) -> list[list[Window]]:
+    """The windows of each engine, under that level's load or else the highest."""
+    replicas = list(
+        map(
+            Replica,
+            merge(
+                [*evidence.logs, *_of_the_load(evidence)],
+                evidence.server,
+                is_loaded=bool(evidence.levels or evidence.tables),
+            ),
+        )
+    )
+    level = level or (highest(evidence.levels) if evidence.levels else None)
+    levels = [each for each in evidence.levels if level and each.concurrency <= level.concurrency]
+    series = Series.of(levels) if levels else evidence.tables[0] if len(evidence.tables) == 1 else None
+    whole = Context(
+        level=level,
+        levels=levels,
+        series=series,
+        tables=evidence.tables,
+        tool=evidence.tool,
+        clients=evidence.clients or (level.concurrency if level else _clients_of(series)),
+        fleet=replicas,
+        hints=evidence.hints,
+        slo=evidence.slo,
+    )
+    named = {(each.log.source, each.log.server, each.log.engine) for each in replicas if each.samples}
+    engines = Counter((source, kind) for source, kind, _ in named)
+    contexts = {
+        each: replace(whole, engines=max(1, engines[each.log.source, each.log.server])) for each in replicas
+    }
+    found = [[window] for each in replicas if level and (window := _during(each, contexts[each], level))]
+    if not found:
+        found = [windows_of(_undated_part(each, evidence), contexts[each]) for each in replicas]
+    elif left_out := sum(
+        bool(x.samples) and not x.log.is_scraped for x in set(replicas) - {w.replica for (w,) in found}
+    ):
+        for (window,) in found:
+            window.replica.log.notes.append(
+                f"left out: {left_out:,} of the server's starts, not logged during the run"
+            )
+    found = [_with_timings(windows) for windows in _joined(found)]
+    if len(evidence.tables) > 1 and not levels and found:  # no log can be told to be of one of them
+        bare = next((windows[0].replica for windows in found if not windows[0].samples), None)
+        found = [windows for windows in found if windows[0].replica.log.is_observed]
+        for table in evidence.tables:
+            context = replace(whole, series=table, clients=evidence.clients or _clients_of(table))
+            unknown = Replica(ServerLog(source=table.place or "", server=ServerKind.ANY))
+            found.append(_with_timings([Window(bare or unknown, context)]))
+    return found
+
+
+def _clients_of(series: Series | None) -> int | None:
+    return (series.top.concurrency or None) if series else None
+
+
+def _of_the_load(evidence: Evidence) -> list[ServerLog]:
+    if evidence.prefix_tokens is None:
+        return []
+    log, origin = (
+        ServerLog(source="", server=ServerKind.ANY),
+        Origin("--prefix-tokens", Precedence.LOGGED, "by"),
+    )
+    log.settings.state("shared_tokens", evidence.prefix_tokens, origin)
+    log.settings.state("shares_prefixes", evidence.prefix_tokens > 0, origin)
+    return [log]
+
+
+def _during(replica: Replica, context: Context, level: Level) -> Window | None:
+    """Logs are appended to, so one may hold the start before a fix beside the start that served the run."""
+    start_s = (level.overloaded and level.full_load_start_s) or level.start_s  # its ramp is long, and light
+    samples = [
+        s for s in replica.samples if s.active and start_s <= (s.time_s or -1) <= level.full_load_end_s
+    ]
+    if len(samples) < (_FEWEST_SCRAPES if replica.log.is_scraped or context.tool else 1):
+        has_stages = replica.log.stages and replica.log.is_scraped and not replica.samples
+        return Window(replica, context, events=replica.log.events) if has_stages else None
+    events = [event for event in replica.log.events if samples[0].line <= event.line <= samples[-1].line]
+    return Window(replica, context, samples, samples, events)
+
+
+def _undated_part(replica: Replica, evidence: Evidence) -> Replica:
+    """Too little of it falls in the level. What came before is of lighter levels, and would look healthy."""
+    log = replica.log
+    if evidence.tool or not evidence.levels or all((s.time_s or 0) < FIRST_DATED_S for s in log.samples):
+        return replica
+    start_s = highest(evidence.levels).start_s
+    later = [] if log.is_scraped else [sample for sample in log.samples if (sample.time_s or 0) >= start_s]
+    return Replica(
+        structs.replace(log, samples=later, recent=[], events=[] if log.is_scraped else log.events, stages={})
+    )
+
+
+def _joined(engines: list[list[Window]]) -> list[list[Window]]:
+    """An engine's log and its metrics give one answer. The more detailed leads, and the other adds to it."""
+    for kind in {windows[0].replica.log.server for windows in engines}:
+        same = [windows for windows in engines if windows[0].replica.log.server is kind]
+        if len(same) == 2 and sum(windows[0].replica.log.is_scraped for windows in same) == 1:
+            lesser, leading = sorted(same, key=_detail)
+            top, busiest = (max(each, key=lambda window: window.mean_active) for each in (leading, lesser))
+            joined = [replace(x, other=busiest) if x is top else x for x in leading]
+            engines = [joined if each is leading else each for each in engines if each is not lesser]
+    return engines
+
+
+def _detail(windows: list[Window]) -> tuple[bool, bool, int]:
+    count = sum(len(window.samples) for window in windows)
+    return bool(count), any(window.shows_queue or window.has_steps for window in windows), count
+
+
+def _with_timings(windows: list[Window]) -> list[Window]:
+    """Clients' timings stand in where the server shows no batch, a part of its queue, or a lighter load."""
+    top = max(windows, key=lambda window: window.mean_active)
+    cached = (top.settings.shared_tokens or 0) * (top.settings.prefix_cache is not False)
+    if top.engines > 1 or not (sample := implied_sample(top.context, cached)):
+        return windows
+    has_missed_it = not top.level and sample.scheduled > STEADY * top.most_active
+    if top.samples and not has_missed_it and not (top.replica.log.partial and top.level):
+        return windows
+    timed = replace(
+        top, samples=[sample], busy=[sample], is_from_clients=True, other=top if top.samples else top.other
+    )
+    return [timed if each is top else each for each in windows]

@@ -1,0 +1,134 @@
+"""What GPUs did: nvidia-smi's CSV, its dmon, its report (-q) and its usual table, and DCGM's metrics."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from batchscope.records.server_log import POWER_CAP, GpuSample
+
+_MOST_SAMPLES = 20_000
+_SIGN = re.compile(
+    rb"(?i)utilization\.gpu|clocks\.(?:current\.)?(?:sm|gr)|clocks_\w+_reasons"
+    rb"|\bpclk\b|GPU-Util|Clocks \w+ Reasons|DCGM_FI_DEV_"
+)
+# Each name that a source has for a field, in lower case and without its unit.
+_FIELDS = {
+    "gpu": r"index|gpu|uuid|pci\.bus_id",
+    "busy": r"utilization\.gpu|sm|dcgm_fi_dev_gpu_util",
+    "clock_mhz": r"clocks\.(?:current\.)?(?:sm|gr|graphics)|pclk|dcgm_fi_dev_sm_clock",
+    "max_clock_mhz": r"clocks\.max\.(?:sm|gr|graphics)",
+    "reasons": r"clocks_\w+_reasons\.active|dcgm_fi_dev_clocks?_\w+_reasons",
+    "heat": r"(?:clocks_\w+_reasons\.)?[sh]w[_ ]thermal[_ ]slowdown",
+    "a hardware slowdown": r"(?:clocks_\w+_reasons\.)?hw[_ ](?:power[_ ]brake[_ ])?slowdown",
+    POWER_CAP: r"(?:clocks_\w+_reasons\.)?sw[_ ]power[_ ]cap",
+}
+_REASON_BITS = {"heat": 0x60, "a hardware slowdown": 0x88, POWER_CAP: 0x4}
+_IN_REPORT = {
+    ("Utilization", "gpu"): "busy",
+    ("Clocks", "sm"): "clock_mhz",
+    ("Max Clocks", "sm"): "max_clock_mhz",
+}
+_DCGM = re.compile(r'(DCGM_FI_DEV_\w+)\{[^}]{0,2000}?\bgpu="(\d+)"[^}]{0,2000}\} (\S+)')
+_TABLE_ROW = re.compile(r"\|.{1,60}\|\s+\d+MiB /\s+\d+MiB \|\s+(\d+)%")
+_NUMBER = re.compile(r"(\d{1,5}(?:[.,]\d+)?) ?(?:%|mhz)?", re.ASCII)
+
+_Row = dict[str, str]
+
+
+class GpuReader:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._rows: list[tuple[int, _Row]] = []
+        self._has_signs: bool | None = None
+        self._columns: list[str | None] = []
+        self._separator: str | None = None
+        self._section = ""
+        self._open: dict[str, _Row] = {}  # by GPU, where each field has a line of its own
+
+    @property
+    def samples(self) -> list[GpuSample]:
+        return [sample for line, row in self._rows if (sample := _sample(f"{self._source}:{line}", row))]
+
+    def add(self, block: bytes, numbers: Sequence[int]) -> set[int]:
+        """Gives the lines that it read. A file is of GPUs only if its first block is."""
+        if self._has_signs is None:
+            self._has_signs = bool(_SIGN.search(block, 0, 1 << 17))
+        if not self._has_signs:
+            return set()
+        lines = zip(numbers, block.decode(errors="replace").split("\n"), strict=False)
+        taken = {number for number, line in lines if line.strip() and self._read(number, line[:4000])}
+        while len(self._rows) > _MOST_SAMPLES:  # in runs, so that no GPU is lost
+            self._rows = [row for at, row in enumerate(self._rows) if at // 64 % 2]
+        return taken
+
+    def _read(self, number: int, line: str) -> bool:
+        if found := _DCGM.search(line):
+            return self._set(number, found[2], _field_of(found[1]), found[3])
+        if found := _TABLE_ROW.search(line):
+            self._rows.append((number, {"busy": found[1]}))
+            return True
+        separator = next((each for each in "\t;," if each in line), None)
+        cells = [cell.strip(' "') for cell in line.lstrip("# ").split(separator)]
+        if (
+            _SIGN.search(line.encode())
+            and (separator or "pclk" in line or len(cells) <= 2)
+            and any(columns := list(map(_field_of, cells)))
+        ):
+            self._columns, self._separator = columns, separator
+            return True
+        if len(cells) == len(self._columns) and separator == self._separator and " : " not in line:
+            self._rows.append((number, dict(_named(self._columns, cells))))
+            return True
+        key, is_field, value = (part.strip() for part in line.partition(" : "))
+        self._section = self._section if is_field else key
+        field = _IN_REPORT.get((self._section, key.lower()))
+        return bool(is_field) and self._set(
+            number, "", field or (_field_of(key) if "Reasons" in self._section else None), value
+        )
+
+    def _set(self, number: int, gpu: str, field: str | None, value: str) -> bool:
+        """A field that comes again begins the next sample. Heat has two lines."""
+        if field is None or (field in _REASON_BITS and value != "Active"):
+            return field is not None
+        if gpu not in self._open or (field in self._open[gpu] and field not in _REASON_BITS):
+            self._open[gpu] = {"gpu": gpu}
+            self._rows.append((number, self._open[gpu]))
+        self._open[gpu][field] = value.lower()
+        return True
+
+
+def _field_of(heading: str) -> str | None:
+    name = heading.partition("[")[0].strip().lower()
+    return next((field for field, names in _FIELDS.items() if re.fullmatch(names, name)), None)
+
+
+def _named(columns: list[str | None], cells: list[str]) -> Iterator[tuple[str, str]]:
+    return (
+        (name, cell.lower())
+        for name, cell in zip(columns, cells, strict=True)
+        if name and cell.lower() != "not active"
+    )
+
+
+def _sample(place: str, row: _Row) -> GpuSample | None:
+    busy, clock_mhz, max_clock_mhz = (
+        float(found[1].replace(",", ".")) if (found := _NUMBER.fullmatch(row.get(name, ""))) else None
+        for name in ("busy", "clock_mhz", "max_clock_mhz")
+    )
+    bits = (
+        int(found[0], 16 if "x" in found[0] else 10)
+        if (found := re.fullmatch(r"0x[\da-f]{1,16}|\d{1,9}", row.get("reasons", ""), re.ASCII))
+        else 0
+    )
+    reason = next(
+        (name for name, mask in _REASON_BITS.items() if bits & mask or row.get(name) == "active"), None
+    )
+    if busy is None and not (clock_mhz or reason):
+        return None
+    return GpuSample(
+        place=place,
+        gpu=row.get("gpu", ""),
+        busy_share=busy and busy / 100,
+        clock_mhz=clock_mhz,
+        max_clock_mhz=max_clock_mhz,
+        slowed_by=reason,
+    )

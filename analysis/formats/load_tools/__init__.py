@@ -1,0 +1,3 @@
+"""Private: other load tools' results, as levels."""
+
+__all__: list[str] = []

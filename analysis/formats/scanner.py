@@ -1,0 +1,161 @@
+"""Find the records in a normalized log by their markers, a block at a time."""
+
+import itertools
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from msgspec import Struct
+
+from batchscope.analysis.formats import prefixes
+from batchscope.analysis.formats.normalize import GAP, normalize, normalize_lines
+
+_LONGEST_RECORD = 1 << 15  # a server's dump of its arguments runs to many kB
+_LONGEST_PREFIX = 300
+_LONGEST_HEAD = 4096  # from an object's brace to its marker
+_MOST_INSIDE = 8  # markers in a weak one's record, so that no text is read over and over
+_MOST_HOSTS = 1000  # readers keep some state for each
+_BRACE = re.compile(r"[{}]")
+
+
+@dataclass
+class Record:
+    text: str  # from its marker or its opening brace. Unless a brace closes it, later lines follow
+    before: str  # from the record before it, or a few lines
+    own_prefix: str  # the part of `before` that is on its line
+    line: int
+    length: int  # of the text that is its own: a handler raises it as it reads
+    hosts: set[str]  # that its file has named so far
+
+    @cached_property
+    def time_s(self) -> float | None:
+        return prefixes.last_time_s(self.before)
+
+    @cached_property
+    def host(self) -> str:
+        host = prefixes.host(self.own_prefix) or prefixes.host(self.before)
+        if len(self.hosts) < _MOST_HOSTS:
+            self.hosts.add(host)
+        return host if host in self.hosts else ""
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self.text):
+            self.length = max(self.length, found.end())
+        return found
+
+
+class Marker(Struct, frozen=True):
+    text: str
+    read: Callable[[Record], bool]  # False if the record is not what the marker promised
+    in_object: bool = False  # the record is the {...} around the marker, whatever the order of its keys
+    is_weak: bool = False  # it also occurs inside other records, so it does not end the one before
+
+
+@cache
+def pattern(text: str) -> re.Pattern[str]:
+    """A pattern for normalized text, written with its natural spaces."""
+    return re.compile(normalize(text), re.ASCII)
+
+
+class Scanner:
+    def __init__(self, markers: Iterable[Marker]) -> None:
+        self._markers = [(normalize(marker.text), marker) for marker in markers]
+        self._text = ""
+        self._starts: list[int] = []  # of each line in the text
+        self._numbers: list[int] = []
+        self._done = 0  # records that start before this offset have been given out
+        self._hosts: set[str] = set()
+
+    def add(self, data: bytes, line_numbers: Sequence[int]) -> None:
+        lines = normalize_lines(data)
+        starts = itertools.accumulate(map(len, lines), initial=len(self._text))
+        self._starts += itertools.islice(starts, len(line_numbers))
+        self._numbers += line_numbers
+        # A block may begin with a number, and the one before may have ended with one.
+        joint = GAP if data.endswith(b"\n") and lines[-2:-1] and lines[-2][-1:].isdigit() else ""
+        self._text += "".join(lines) + joint
+
+    def scan(self, whole_to_line: int | None, before_record: Callable[[int], None]) -> list[int]:
+        """Read each record that cannot grow any more, and give the lines that those took.
+
+        Text up to `whole_to_line` is known to be whole; None means that all of it is.
+        """
+        text, limit = self._text, self._limit(whole_to_line)
+        hits = sorted(self._hits(), key=lambda hit: hit[0])
+        ends = [start for start, marker, _ in hits if not marker.is_weak] + [len(text) + 1]
+        previous_end = 0
+        taken: list[int] = []
+        for number, (start, marker, is_object) in enumerate(hits):
+            if start >= limit:
+                break
+            longest = _LONGEST_HEAD if marker.is_weak else _LONGEST_RECORD
+            end = min(ends[bisect_right(ends, start)], start + longest, len(text))
+            if marker.is_weak and number + _MOST_INSIDE < len(hits):
+                end = min(end, hits[number + _MOST_INSIDE][0])
+            closed = _closing(text, start, end) if is_object else None
+            index = bisect_right(self._starts, start) - 1
+            reach = max(min(previous_end, start), start - _LONGEST_PREFIX)
+            record = Record(
+                text=text[start : closed or end],
+                before=text[reach:start],
+                own_prefix=text[self._starts[index] : min(start, self._starts[index] + _LONGEST_PREFIX)],
+                line=self._numbers[index],
+                length=closed - start if closed else 1,
+                hosts=self._hosts,
+            )
+            before_record(record.line)
+            if marker.read(record):
+                previous_end = max(previous_end, start + record.length)
+                taken += self._numbers[
+                    index : bisect_right(self._starts, start + record.length - 1, index + 1)
+                ]
+        self._forget(limit)
+        return taken
+
+    def _limit(self, whole_to_line: int | None) -> int:
+        index = len(self._numbers) if whole_to_line is None else bisect_right(self._numbers, whole_to_line)
+        whole = self._starts[index] if index < len(self._starts) else len(self._text)
+        return max(whole, len(self._text) - _LONGEST_RECORD, self._done)
+
+    def _hits(self) -> Iterator[tuple[int, Marker, bool]]:
+        text, taken = self._text, set()
+        for needle, marker in self._markers:
+            at, floor = text.find(needle, self._done), 0
+            while at >= 0:
+                opening = _opening(text, max(floor, at - _LONGEST_HEAD), at) if marker.in_object else None
+                start = at if opening is None else opening
+                if start >= self._done and start not in taken:
+                    taken.add(start)
+                    yield start, marker, opening is not None
+                floor = at + len(needle)
+                at = text.find(needle, floor)
+
+    def _forget(self, limit: int) -> None:
+        cut = max(0, limit - _LONGEST_HEAD)
+        index = max(0, bisect_right(self._starts, cut) - 1)
+        self._text, self._done = self._text[cut:], limit - cut
+        # Empty lines share an offset with the next, and would pile up.
+        kept = dict(zip(self._starts[index:], self._numbers[index:], strict=True))
+        self._starts, self._numbers = [max(0, start - cut) for start in kept], list(kept.values())
+
+
+def _opening(text: str, floor: int, at: int) -> int | None:
+    """The brace that encloses `at`."""
+    depth = 0
+    while (opening := text.rfind("{", floor, at)) >= 0:
+        depth += text.count("}", opening, at) - 1
+        if depth < 0:
+            return opening
+        at = opening
+    return None
+
+
+def _closing(text: str, start: int, end: int) -> int | None:
+    depth = 0
+    for brace in _BRACE.finditer(text, start, end):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return brace.end()
+    return None

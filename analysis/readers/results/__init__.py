@@ -1,1 +1,0 @@
-"""The result files of load tools: a module for each."""
