@@ -1,6 +1,7 @@
 """What a cause says of a window: the capacity that it allows, or the share of time that it costs."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from batchscope.analysis.evidence.window import NEAR, Window, share_of
 from batchscope.analysis.servers.knobs import Knob
+from batchscope.analysis.stats.curve import Series
 from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import Deployment
 from batchscope.records.finding import Cause, Change, Confidence
@@ -18,6 +20,7 @@ NOTABLE = 0.1  # of the time: a smaller loss is not a finding
 MAJOR = 0.3
 MOST_CLIENTS = 0.7  # with fewer in the engine, something holds the rest back
 FULL_DEVICE = 0.25  # the fixed part of a step is under this share of it
+_OFF = re.compile(r"\b(?:off|no|non|none|without|w/o|disabled|base(?:line)?|false|0)\b")
 _ASSUMED_CLIENTS = 8  # where nothing gives the load
 
 
@@ -163,6 +166,20 @@ def _fits_the_curve(window: Window, requests: float) -> bool:
     first, below = series.points[0], series.up_to(requests * window.engines)
     streams = series.top.throughput / first.throughput * min(first.concurrency, requests * window.engines)
     return NEAR**2 * streams <= requests * window.engines and not (below and below.curve and below.curve.flat)
+
+
+def gain_from_switching(window: Window, feature: str, *, on: bool) -> tuple[float, str] | None:
+    """Where a table has curves with and without a feature, by their names. The other curve is in words."""
+
+    def is_other(own: Series, other: Series) -> bool:
+        names = [re.sub("[_=]", " ", each.name).lower() for each in (own, other)]
+        is_off = [bool(_OFF.search(name)) for name in names]
+        return any(re.search(feature, name) for name in names) and is_off == [on, not on]
+
+    found = window.gain_in_another_table(is_other)
+    return (
+        (found[0], f"that is the curve {found[1].name!r}") if found and found[0] > 1 + NOTABLE / 2 else None
+    )
 
 
 def wanted(window: Window) -> int:

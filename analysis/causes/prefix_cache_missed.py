@@ -9,6 +9,7 @@ from statistics import fmean
 
 from batchscope.analysis.causes import kv
 from batchscope.analysis.causes.base import (
+    MAJOR,
     NOTABLE,
     Assessment,
     Branch,
@@ -18,9 +19,10 @@ from batchscope.analysis.causes.base import (
     TimeLost,
     cause,
     counted,
+    gain_from_switching,
 )
 from batchscope.analysis.evidence import steps
-from batchscope.analysis.evidence.window import Window
+from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.perf.demand import Demand
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind, Sample
@@ -45,29 +47,49 @@ def assess(window: Window) -> Assessment | None:
             at=window.replica.place(redone[0].line),
             basis=f"{counted(sum(event.count for event in redone), 'warning')} seen",
         )
-    shared, source = _shared_share(window)
-    prefill = _prefill_share(window)
+    if compared := gain_from_switching(window, r"prefix|radix|\bapc\b|prompt.?cach", on=True):
+        gain, evidence = compared
+        summary, fix = (
+            f"with the prefix cache, throughput is {gain:.2f} times as high",
+            Fix.of(server.prefix_cache_on),
+        )
+        return Assessment(
+            TimeLost(1 - 1 / gain),
+            summary,
+            [evidence],
+            fix,
+            _CONFIRM,
+            Confidence.LIKELY,
+            basis="two curves of a table",
+        )
+    (shared, source), prefill = _shared_share(window), _prefill_share(window)
     if settings.prefix_cache is False:
         return _turned_off(window, shared, source, prefill)
     if not shared or hit_rate is None:
         return None
-    if hit_rate >= shared / 2 or (lost := (prefill or 0) * (shared - hit_rate) / (1 - hit_rate)) < NOTABLE:
+    lost = prefill and prefill * (shared - hit_rate) / (1 - min(hit_rate, NEAR))
+    if hit_rate >= shared / 2 or (lost is not None and lost < NOTABLE):
         return Assessment(RuledOut(f"the prefix cache: it serves {hit_rate:.0%} of the prompts' tokens"))
-    routing = "; send a conversation's requests to one replica" * bool(window.peers)
-    fix = kv.pool_of(window).enlarge()
+    fix = _why_it_misses(window)
     return Assessment(
         TimeLost(lost),
         f"the prefix cache serves {hit_rate:.0%} of the prompts' tokens, where it could serve {shared:.0%}",
-        [source, "prompts that changed at their start would look the same"],
-        replace(
-            fix,
-            advice=f"so that prefixes stay cached, {fix.advice}{routing}",
-            demand=_with_hits(shared, hit_rate),
-            lifts_batch=False,
-        ),
+        [source],
+        replace(fix, demand=_with_hits(shared, hit_rate), lifts_batch=False),
         _CONFIRM,
         Confidence.LIKELY if settings.shared_tokens else Confidence.POSSIBLE,
     )
+
+
+def _why_it_misses(window: Window) -> Fix:
+    """Routing scatters prefixes, a busy pool evicts them, and otherwise the prompts must have changed."""
+    pool, unchanged = kv.pool_of(window), "keep the start of each prompt the same, with no time or id in it"
+    if window.peers:
+        return Fix(f"route each conversation to one replica, by its prefix or its session; and {unchanged}")
+    if window.server.has_slots or (pool.peak and pool.usage < MAJOR):
+        return Fix(unchanged)
+    fix = pool.enlarge()
+    return replace(fix, advice=f"so that prefixes stay cached, {fix.advice}; and {unchanged}")
 
 
 def _turned_off(
@@ -118,23 +140,30 @@ def _shared_share(window: Window) -> tuple[float | None, str]:
         return min(
             0.99, tokens / prompt
         ), f"{tokens:,} tokens of each prompt are shared{settings.source_of('shared_tokens')}"
-    if settings.shares_prefixes is not None:
-        return (
-            None,
-            f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
-            * settings.shares_prefixes,
-        )
+    series = window.context.series
+    if best := max(
+        (point.gauges.get("hit_rate", 0) for point in (series.lighter if series else [])), default=0
+    ):
+        return best, f"the table has {best:.0%} at a lighter load"
+    if settings.shares_prefixes:  # by how much is not said, and half is the least that is worth such a load
+        repeats = f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
+        return None if settings.prefix_cache is False else 0.5, repeats
     # With room in the pool nothing was evicted, so a fall is other traffic.
-    first = window.samples[0].line if window.samples else 0
-    best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= first and s.active), default=0)
-    is_evicting = kv.pool_of(window).usage >= 0.5
-    return (best, f"it served {best:.0%} earlier") if best >= 0.5 and is_evicting else (None, "")
+    last = window.samples[-1].line if window.samples and settings.shares_prefixes is None else 0
+    best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= last and s.active), default=0)
+    return (
+        (best, f"it served {best:.0%} earlier") if min(best, kv.pool_of(window).usage) >= 0.5 else (None, "")
+    )
 
 
 def _prefill_share(window: Window) -> float | None:
     """Of the device's time. The fixed part of a step is spent in any case."""
     fixed, prompts = steps.fixed_cost(window), steps.prompt_share(window.samples)
-    return None if fixed is None or prompts is None else (1 - fixed.share) * prompts
+    return (
+        None
+        if fixed is None or prompts is None or window.replica.log.partial
+        else (1 - fixed.share) * prompts
+    )
 
 
 def _with_hits(shared: float, now: float) -> Callable[[Demand], Demand]:

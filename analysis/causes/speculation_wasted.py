@@ -4,7 +4,6 @@ A step verifies every draft token and keeps only some. That is nearly free until
 """
 
 import math
-import re
 from dataclasses import replace
 
 from batchscope.analysis.causes.base import (
@@ -17,15 +16,14 @@ from batchscope.analysis.causes.base import (
     RuledOut,
     TimeLost,
     cause,
+    gain_from_switching,
 )
 from batchscope.analysis.evidence import steps
-from batchscope.analysis.evidence.window import NEAR, Window
-from batchscope.analysis.stats.curve import Series
+from batchscope.analysis.evidence.window import Window
 from batchscope.records.finding import Cause, Confidence
 
 _DRAFT_COST = 0.05  # of a step, to make each draft token
-_FEATURE = re.compile(r"spec|mtp|eagle|draft|n-?gram|medusa", re.IGNORECASE)
-_WITHOUT = re.compile(r"\b(?:off|no|non|none|without|w/o|disabled|base(?:line)?|false|0)\b", re.IGNORECASE)
+_POOR_ACCEPTANCE = 0.25  # of the drafts. A draft model may cost far more than that
 _CONFIRM = "throughput rises at the same load"
 
 
@@ -35,13 +33,13 @@ def assess(window: Window) -> Assessment | None:
     fix = Fix.of(
         knob, after=", or draft fewer tokens: speculative decoding pays at small batches and high acceptance"
     )
-    if (compared := window.gain_in_another_table(_is_without)) and compared[0] > 1 / NEAR**0.5:
-        gain, other = compared
+    if compared := gain_from_switching(window, r"spec|mtp|eagle|draft|n-?gram|medusa", on=False):
+        gain, evidence = compared
         summary = f"without speculative decoding, throughput is {gain:.2f} times as high"
         return Assessment(
             TimeLost(1 - 1 / gain),
             summary,
-            [f"that is the curve {other.name!r}"],
+            [evidence],
             fix,
             _CONFIRM,
             Confidence.LIKELY,
@@ -56,10 +54,10 @@ def assess(window: Window) -> Assessment | None:
         * (steps.RIDGE_TOKENS + batch * (1 + drafts))
         / (steps.RIDGE_TOKENS + batch)
     )
-    if (share := 1 - length / slowdown) < NOTABLE / 2 and length > 1 / NEAR:
+    if (share := 1 - length / slowdown) < NOTABLE / 2 and length - 1 > _POOR_ACCEPTANCE * drafts:
         return Assessment(RuledOut(f"speculation: a request gains {length:.2f} tokens a step"))
     return Assessment(
-        TimeLost(max(0, share)),
+        TimeLost(share if share > 0 else None),
         f"a step verifies {batch * (1 + drafts):,} tokens and keeps {batch * length:,.0f}",
         [
             f"each of {batch:,} requests drafts {drafts:,} tokens, and gains {length:.2f} where it would "
@@ -69,8 +67,3 @@ def assess(window: Window) -> Assessment | None:
         _CONFIRM,
         Confidence.LIKELY if share >= MAJOR else Confidence.POSSIBLE,
     )
-
-
-def _is_without(own: Series, other: Series) -> bool:
-    own_name, name = (re.sub(r"[_=]", " ", each.name) for each in (own, other))
-    return bool(_FEATURE.search(own_name) and not _WITHOUT.search(own_name) and _WITHOUT.search(name))

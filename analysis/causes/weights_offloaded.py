@@ -19,6 +19,8 @@ def assess(window: Window) -> Assessment | None:
     )
     if on_gpu and layers and on_gpu < layers:  # with none, there is no GPU to wait for
         name, summary = "layers", f"{layers - on_gpu:,} of the model's {layers:,} layers run on the CPU"
+    elif settings.host_share:
+        name, summary = "host_share", f"{settings.host_share:.0%} of the model is on the CPU"
     elif gib:
         name, summary = (
             "offloaded_gib",
@@ -47,6 +49,6 @@ def assess(window: Window) -> Assessment | None:
         evidence,
         Fix(advice, option),
         "the time between a request's tokens falls",
-        Confidence.LIKELY if step_ms or name == "layers" else Confidence.POSSIBLE,
+        Confidence.LIKELY if step_ms or name in ("layers", "host_share") else Confidence.POSSIBLE,
         name,
     )

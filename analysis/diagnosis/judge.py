@@ -104,6 +104,12 @@ class Judgement:
             for x in self.limits
             if x.branch is Branch.UNDERFILLED
             and x.assessment.fix.lifts_batch
+            and (
+                x.window.samples[2:]
+                or x.window.is_from_clients
+                or x.match is not Match.SHOWN
+                or x.cause is Cause.TOKEN_BUDGET_CAP
+            )
             and fixed < (NOTABLE if x.match is Match.SHOWN else FULL_DEVICE)
         ]
 

@@ -176,7 +176,7 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
         return _of_the_curve(window, limits)
     if (
         not window.counts_waiting
-        and not window.server.has_slots
+        and not (window.server.has_slots and window.settings.max_batch_size)
         and window.most_scheduled < NEAR * (window.clients or float("inf"))
     ):
         summary = f"{describe_batch(window)}, but this source does not show whether others waited"

@@ -91,14 +91,16 @@ def _clients_of(series: Series | None) -> int | None:
 
 
 def _of_the_load(evidence: Evidence) -> list[ServerLog]:
-    if evidence.prefix_tokens is None:
-        return []
-    log, origin = (
-        ServerLog(source="", server=ServerKind.ANY),
-        Origin("--prefix-tokens", Precedence.LOGGED, "by"),
-    )
-    log.settings.state("shared_tokens", evidence.prefix_tokens, origin)
-    log.settings.state("shares_prefixes", evidence.prefix_tokens > 0, origin)
+    """What a sweep's settings, or a lone table's columns, say of the requests."""
+    log = ServerLog(source="", server=ServerKind.ANY)
+    if (shared := evidence.prefix_tokens) is not None:
+        origin = Origin("--prefix-tokens", Precedence.LOGGED, "by")
+        log.settings.state("shared_tokens", shared, origin)
+        log.settings.state("shares_prefixes", shared > 0, origin)
+    for table in evidence.tables if len(evidence.tables) == 1 else []:
+        for name in table.top.gauges.keys() & {"prompt_tokens", "output_tokens"}:
+            origin = Origin(table.place or "", Precedence.ASKED, "in the table at")
+            log.settings.state(name, round(table.top.gauges[name]) or None, origin)
     return [log]
 
 

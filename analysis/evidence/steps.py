@@ -23,7 +23,8 @@ class FixedCost(NamedTuple):
 
 def batch_behind(window: Window, sample: Sample) -> float | None:
     """The batch that produced a sample's rates, where that is known."""
-    return sample.scheduled if window.is_from_clients else window.replica.mean_batches.get(id(sample))
+    is_its_own = window.is_from_clients or (sample.step_ms and sample.output_tokens_per_s)
+    return sample.scheduled if is_its_own else window.replica.mean_batches.get(id(sample))
 
 
 def accepted_length(window: Window) -> float | None:

@@ -43,29 +43,46 @@ def _of_level(context: Context, level: Level, cached_tokens: float) -> Sample | 
 
 
 def _of_table(series: Series) -> Sample | None:
-    """A client's speed may include its wait, and so can show a queue but not that there is none."""
-    top = series.top
-    if series.unit != "tokens/s" or not top.concurrency:
-        lower = series.lighter[-1] if series.lighter else None
-        return _of_times(top.concurrency, lower.concurrency, top.itl_s, lower.itl_s) if lower else None
-    running = (
-        top.throughput * top.itl_s
-        if top.itl_s
-        else top.throughput / (top.client_speed or top.throughput / top.concurrency)
-    )
-    queues = _queues(running, top.concurrency)
-    if not (queues or top.itl_s):
+    top, gauges = series.top, series.top.gauges
+    rate = top.throughput if series.unit == "tokens/s" else None
+    running = gauges.get("running") or _running_in(series)
+    if not (running and (top.concurrency or "waiting" in gauges)):
         return None
-    scheduled = max(1, round(running)) if queues else top.concurrency
+    if "running" not in gauges and not _queues(running, top.concurrency):
+        running = top.concurrency
+    prompt, output, scheduled = (
+        gauges.get("prompt_tokens"),
+        gauges.get("output_tokens"),
+        max(1, round(running)),
+    )
     return Sample(
-        line=0, scheduled=scheduled, waiting=top.concurrency - scheduled, output_tokens_per_s=top.throughput
+        line=0,
+        scheduled=scheduled,
+        waiting=round(gauges.get("waiting", max(0, top.concurrency - scheduled))),
+        kv_usage=gauges.get("kv_usage"),
+        hit_rate=gauges.get("hit_rate"),
+        accepted_length=gauges.get("accepted_length"),
+        output_tokens_per_s=rate,
+        prompt_tokens_per_s=rate * prompt * (1 - gauges.get("hit_rate", 0)) / output
+        if rate and prompt and output
+        else None,
     )
 
 
-def _of_times(clients: int, fewer: int, itl_s: float | None, earlier_itl_s: float | None) -> Sample | None:
-    """Steps that grow nearly as the clients do hold them all."""
-    all_run = itl_s and earlier_itl_s and fewer and itl_s / earlier_itl_s >= (clients / fewer) ** _ALL
-    return Sample(line=0, scheduled=clients, waiting=0) if all_run else None
+def _running_in(series: Series) -> float | None:
+    """By Little's law, from the time between tokens. With no throughput, by how that time grew."""
+    top, lower = series.top, series.lighter[-1] if series.lighter else None
+    if "waiting" in top.gauges:
+        return top.concurrency - top.gauges["waiting"] if top.concurrency > top.gauges["waiting"] else None
+    if series.unit == "tokens/s" and top.itl_s:
+        return top.throughput * top.itl_s
+    if series.unit == "tokens/s" and top.client_speed:  # it may include the wait, and so hide a queue
+        running = top.throughput / top.client_speed
+        return running if _queues(running, top.concurrency) else None
+    if lower and lower.concurrency and lower.itl_s and top.itl_s:
+        all_run = top.itl_s / lower.itl_s >= (top.concurrency / lower.concurrency) ** _ALL
+        return top.concurrency if all_run else None
+    return None
 
 
 def _queues(running: float, clients: int) -> bool:

@@ -160,5 +160,7 @@ def _add(reading: Reading, series: _Series) -> None:
     ):  # a version may give two spellings
         reading.values[concept] = reading.values.get(concept, 0) + series.value
     reading.lines.setdefault(concept, series.line)
-    if concept.endswith("_info"):
+    # An info series' value may be a timestamp, and then older ones linger.
+    if concept.endswith("_info") and series.value >= reading.values.get(f"newest_{concept}", 0):
         reading.info |= series.labels
+        reading.values[f"newest_{concept}"] = series.value

@@ -176,6 +176,12 @@ def _add_ratios(sample: Sample, reading: Reading, before: Reading) -> None:
         )
     )
     sample.hit_rate = share(cached, queried or (cached or 0) + (computed or 0))
+    if transfers := _growth(reading, before, "transfers"):
+        took = {
+            name: reading.values.get(name, 0) - before.values.get(name, 0)
+            for name in ("transfer_s", "transfer_ms")
+        }
+        sample.transfer_ms = (1e3 * took["transfer_s"] + took["transfer_ms"]) / transfers
     if drafts and accepted is not None:
         sample.accepted_length = 1 + accepted / drafts
     prefill_steps = _growth(reading, before, "prefill_steps")

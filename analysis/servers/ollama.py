@@ -20,6 +20,7 @@ _REQUEST = pattern(
     r"\[GIN\](.{18,24})\|200\|([\d.hms]{2,30})\|[^|]{0,60}\|POST/"
     r"(?:api/(?:chat|generate)|v1/(?:chat/completions|completions|responses|messages))"
 )
+_SPLIT = pattern(r"(\d{1,3})%/\d{1,3}$")
 _MOST_OVERLAPPING = 1024
 _CLOCK_STEP_S = 1
 _MODELFILE = "the Modelfile"
@@ -35,26 +36,35 @@ class OllamaReader(LogReader):
     def markers(self) -> Iterator[Marker]:
         yield Marker("[GIN]", self._read_request, is_weak=True)
         yield self.setting("OLLAMA_NUM_PARALLEL:", "<max_batch_size>[A-Z\\]]")
+        yield self.setting("layers.model=", "<layers> layers.offload=<gpu_layers>", any_time=True)
+        yield Marker("% CPU/GPU", self._read_split)
         # What a model really gets: some architectures are held to one slot.
         yield self.setting("LoraPath:[] Parallel:", "<max_batch_size>[A-Z]")
         yield self.setting("msg=starting llama", r".{0,1000}?(?:--parallel|-np)<max_batch_size>\D")
 
+    def _read_split(self, record: Record) -> bool:
+        """As `ollama ps` lists a model."""
+        if (found := _SPLIT.search(record.before)) is None:
+            return False
+        values = {"host_share": min(100, int(found[1])) / 100}
+        return self.collector.state(self.server, record.host, values, self.collector.origin(record.line))
+
     def _read_request(self, record: Record) -> bool:
         """It logs no batch. Each request's duration shows that it was there as earlier ones ended."""
         found = record.match(_REQUEST)
-        slots = found and self.collector.settings(self.server, record.host).max_batch_size
-        if not (found and slots) or (end_s := prefixes.last_time_s(found[1])) is None:
+        slots = self.collector.settings(self.server, record.host).max_batch_size
+        if not found or (end_s := prefixes.last_time_s(found[1])) is None:
             return False
         took_s = sum(float(count) * _UNITS_S[unit] for count, unit in _PART.findall(found[2]))
         ends = self._ends.setdefault(record.host, deque(maxlen=_MOST_OVERLAPPING))
         for earlier in reversed(ends):
             if (earlier.time_s or 0) < end_s + _CLOCK_STEP_S - took_s:  # it may have ended first
                 break
-            if earlier.scheduled < slots:
+            if not slots or earlier.scheduled < slots:
                 earlier.scheduled += 1
             else:
                 earlier.waiting = (earlier.waiting or 0) + 1
-        ends.append(Sample(line=record.line, time_s=end_s, scheduled=1, waiting=0))
+        ends.append(Sample(line=record.line, time_s=end_s, scheduled=1, waiting=0 if slots else None))
         self.collector.add(self.server, record.host, "", ends[-1]).log.partial = True
         return True
 

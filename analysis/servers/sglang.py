@@ -98,6 +98,8 @@ _METRICS = Metrics(
         "computed_tokens": "realtime_tokens_total/prefill_compute",
         "cached_tokens": "realtime_tokens_total/prefill_cache",
         "output_tokens": "realtime_tokens_total/decode",
+        "transfer_ms": "kv_transfer_latency_ms_sum",
+        "transfers": "kv_transfer_latency_ms_count",
         "accepted_length": "spec_accept_length",
     },
     stated=lambda reading: {"phase": _PHASES.get(reading.labels.get("engine_type", ""))},

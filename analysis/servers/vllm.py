@@ -110,9 +110,11 @@ _OPTIONS = Options(
 
 def _settings_in(reading: Reading) -> dict[str, object]:
     values = {setting: value for _, setting, value in _OPTIONS.read(reading.info)}
+    named = ",".join(reading.info.get(f"{state}_lora_adapters", "") for state in ("running", "waiting"))
     return values | {
         "kv_blocks": count(reading.info.get("num_gpu_blocks", "")),
         "lora": "max_adapters" in values or None,
+        "adapters": len(set(named.split(",")) - {""}) or None,
     }
 
 
@@ -134,6 +136,8 @@ _METRICS = Metrics(
         "cache_info": "cache_config_info",
         "deferred": "num_requests_waiting_by_reason/deferred",
         "transferring": "num_requests_kv_fetch_by_stage/in_progress",
+        "transfer_s": "nixl_xfer_time_seconds_sum",
+        "transfers": "nixl_xfer_time_seconds_count",
         "steps": "iteration_tokens_total_count",
         "queried_tokens": "prefix_cache_queries_total gpu_prefix_cache_queries_total",
         "cached_tokens": "prefix_cache_hits_total gpu_prefix_cache_hits_total",

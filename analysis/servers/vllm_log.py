@@ -25,6 +25,7 @@ _HIT_RATE = pattern(rf",Prefix cache hit rate:({NUMBER})%")
 _ACCEPTANCE = pattern(
     rf"Mean acceptance length:({NUMBER}),(?:.{{0,300}}?acceptance rate:((?:[\d.]{{1,8}},){{1,64}}))?"
 )
+_TRANSFER = pattern(rf"Avg xfer time \(ms\)=({NUMBER}),")
 _PREEMPTIONS = pattern(r".{0,400}?total_num_cumulative_preemption=(\d{1,12})")
 _LINE_LENGTH = 400
 
@@ -56,6 +57,7 @@ class VllmReader(LogReader):
         yield Marker("Iteration(", self._read_step)
         yield Marker("Mean acceptance length:", self._read_acceptance)
         yield self.setting("Total CPU offloaded parameters:", r"(?P<offloaded_gib>[\d.]{1,9})")
+        yield Marker("Avg xfer time (ms)=", self._read_transfer)
         yield Marker("is preempted by", self._read_preemption)
         for hang in (
             "No available shared memory broadcast block found",
@@ -129,6 +131,16 @@ class VllmReader(LogReader):
             track.last.accepted_length = float(found[1]) or None
         if found[2]:  # a rate for each draft token
             track.log.settings.state("draft_tokens", found[2].count(","), self.collector.origin(record.line))
+        return True
+
+    def _read_transfer(self, record: Record) -> bool:
+        """The decode side fetches the KV, and so is the one that times it."""
+        if (found := record.match(_TRANSFER)) is None:
+            return False
+        track = self.collector.track(self.server, record.host)
+        if track.last:
+            track.last.transfer_ms = float(found[1])
+        track.log.settings.state("phase", "decode", self.collector.origin(record.line))
         return True
 
     def _read_step(self, record: Record) -> bool:

@@ -1,7 +1,8 @@
 """What the client's side shows: how throughput grew with the clients, in a sweep or a user's table."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from batchscope.records.load import Level
@@ -50,6 +51,7 @@ class Point:
     itl_s: float | None = None
     latency_s: float | None = None
     client_speed: float | None = None  # in the series' unit
+    gauges: Mapping[str, float] = field(default_factory=dict)  # of the server, and the load's lengths
     rate: float | None = None  # of arrivals. The concurrency is then what the times imply, or 0
 
     @property

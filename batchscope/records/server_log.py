@@ -35,6 +35,7 @@ class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     swapped: int | None = None  # of those waiting, how many were evicted
     deferred: int | None = None  # of those, how many wait for something other than room
     transferring: int | None = None  # of those, how many wait for their KV to arrive or leave
+    transfer_ms: float | None = None  # that one such move takes
     kv_usage: float | None = None  # the share of the pool that is written
     kv_reserved: float | None = None  # the share that is promised but not written
     kv_claimed_tokens: int | None = None  # the most that the batch may come to write

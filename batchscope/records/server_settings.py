@@ -81,6 +81,7 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     adapters_option: str | None = None
     offloaded_by: str | None = None  # the option that keeps weights on the host
     offloaded_gib: float | None = None  # of each GPU's weights
+    host_share: float | None = None  # of the model
     gpu_layers: int | None = None
     layers: int | None = None
     nodes: int | None = None

@@ -26,6 +26,16 @@ _MEASURES = {
     "rate": _RATE,
     "latency": r"latency|\be2e|response time|duration|\btime\b",
 }
+# What people copy into a table from the server's log, or from their load. None of these is a rate or a time.
+_GAUGES = {
+    "hit_rate": r"\bhit",
+    "kv_usage": r"\b(?:kv|cache|token)\b.{0,12}(?:usage|used|util|%)",
+    "accepted_length": r"accept\w* len",
+    "waiting": r"^(?:\w+ )?(?:waiting|queued|pending|queue (?:size|depth|len))\w*(?: req\w*)?$",
+    "running": r"^(?:\w+ )?running(?: req\w*)?$",
+    "prompt_tokens": r"^(?:isl|(?:avg |mean )?(?:input|prompt) ?(?:len\w*|size|tokens))$",
+    "output_tokens": r"^(?:osl|(?:avg |mean )?(?:output|gen\w*) ?(?:len\w*|size|tokens))$",
+}
 _SECONDS = {
     r"ns|nanos\w*": 1e-9,
     r"[u\u03bc]s(?:ecs?)?|micros\w*": 1e-6,
@@ -51,7 +61,24 @@ class Column:
 
     @cached_property
     def measure(self) -> str | None:
-        return next((name for name, words in _MEASURES.items() if self._has(words)), None)
+        return (
+            next((name for name, words in _MEASURES.items() if self._has(words)), None)
+            if not self.gauge
+            else None
+        )
+
+    @cached_property
+    def gauge(self) -> str | None:
+        name = next((name for name, words in _GAUGES.items() if re.search(words, _words(self.heading))), None)
+        return None if self._has(r"/ ?s|per s|\bms\b|ttft|latency") else name
+
+    @property
+    def is_percent(self) -> bool:
+        """Shares are written both ways, so the whole column decides."""
+        is_over_1 = any(
+            numbers.is_number(cell) and re.match(r"\s*(?:[2-9]|[1-9]\d)", cell) for cell in self.cells
+        )
+        return is_over_1 or "%" in "".join([self.heading, *self.cells])
 
     @property
     def is_tail(self) -> bool:

@@ -105,7 +105,8 @@ class _Table:
 
         def tells_apart(column: Column) -> bool:
             values = [_label(column.cells[row]) for row in levels]
-            if column.measure or not 1 < (num_values := len(set(values))) < count:
+            is_result = column.measure or (column.gauge and not column.gauge.endswith("tokens"))
+            if is_result or not 1 < (num_values := len(set(values))) < count:
                 return False
             if column.names_the_subject and not all(
                 re.fullmatch(r"[\d.,% ]*", cell) for cell in column.cells
@@ -149,7 +150,9 @@ class _Table:
             for row in rows:
                 if point := self._point(row, clients, rate, times if len(rates) < 2 else {}):
                     each = speed and len(rates) < 2 and self._number(speed.cells[row])
-                    by_level[point.load].append(replace(point, client_speed=each or None))
+                    by_level[point.load].append(
+                        replace(point, client_speed=each or None, gauges=self._gauges(columns, row))
+                    )
                 elif any(cells := [column.cells[row] for column in (clients, rate) if column]):
                     self.report(f"has a level with no figure, which is left out: {' | '.join(cells)[:80]}")
             points = [
@@ -216,6 +219,18 @@ class _Table:
         return Point(
             math.ceil(min(in_flight, MOST_COUNTED)), throughput, ttft_s, itl_s, latency_s, rate=arrivals
         )
+
+    def _gauges(self, columns: list[Column], row: int) -> dict[str, float]:
+        found = {}
+        for column in columns:
+            is_count = column.gauge in ("running", "waiting", "prompt_tokens", "output_tokens")
+            value = self._number(column.cells[row], whole=is_count) if column.gauge else None
+            if column.gauge and value is not None and value <= MOST_COUNTED:
+                is_share = column.gauge in ("hit_rate", "kv_usage")
+                found[column.gauge] = (
+                    min(1.0, value / (100 if column.is_percent else 1)) if is_share else value
+                )
+        return found
 
     def _seconds(self, column: Column | None, row: int) -> float | None:
         value = column and self._number(column.cells[row])
