@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from batchscope.analysis.evidence.launch import LaunchReader
 from batchscope.analysis.evidence.manifests import read_manifests
+from batchscope.analysis.formats.blocks import Decoder, read_blocks, strip_decoration
 from batchscope.analysis.formats.collector import Collector
 from batchscope.analysis.formats.documents.document import Document
 from batchscope.analysis.formats.documents.neighbours import read_neighbours
@@ -24,15 +25,14 @@ from batchscope.analysis.formats.load_tools.console import LoadToolReader
 from batchscope.analysis.formats.load_tools.tool_file import ToolFile
 from batchscope.analysis.formats.prometheus import PrometheusReader
 from batchscope.analysis.formats.scanner import Scanner
-from batchscope.analysis.formats.text import Decoder, read_blocks, strip_decoration
 from batchscope.analysis.servers import KNOWN, builtin_bulk
 from batchscope.analysis.servers.builtin_log import BuiltinReader
 from batchscope.analysis.servers.triton_config import read_pbtxt
 from batchscope.analysis.servers.triton_log import TritonReader
 from batchscope.analysis.stats.curve import Series
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import LONGEST_LINE_BYTES, spell_size
 from batchscope.records.server_log import ServerKind, ServerLog
+from batchscope.records.text import LONGEST_LINE_BYTES, spell_size
 
 if TYPE_CHECKING:
     from batchscope.analysis.servers.triton_bulk import Rows
@@ -64,7 +64,9 @@ class InputFile:
         self._own = next(reader for reader in of_logs if isinstance(reader, BuiltinReader))
         self._readers = [self.metrics, self._load_tools, LinkReader(collector), *of_logs]
         self._gpus = GpuReader(source)
-        self._scanner = Scanner(marker for reader in self._readers for marker in reader.markers())
+        self._scanner = Scanner(
+            [marker for reader in self._readers for marker in reader.markers()], collector
+        )
         self._rows: deque[Rows] = deque()
         self._document: Document | None = None
         self._last_taken = 0
@@ -144,7 +146,7 @@ class InputFile:
             numbers = range(first, first + count + (not block.endswith(b"\n")))
         self._num_lines += count
         block = strip_decoration(block)
-        gpu_lines = self._gpus.add(block, numbers)
+        gpu_lines = self._gpus.add(block, numbers, self._collector.share_read)
         if self._document is None:
             self._read_document(block, numbers, gpu_lines)
         self.lines_read += len(gpu_lines - (self._document.taken if self._document else set()))
@@ -176,7 +178,9 @@ class InputFile:
             reader.finish()
 
     def _scan(self, whole_to_line: int | None) -> None:
+        self.lines_read -= self._collector.skim.num_skipped
         taken = set(self._scanner.scan(whole_to_line, self._add_rows_before))
+        self.lines_read += self._collector.skim.num_skipped
         self._add_rows_before(self._num_lines + 1)
         counted = self._document.taken if self._document else set()
         self.lines_read += sum(line > self._last_taken and line not in counted for line in taken)
@@ -225,9 +229,8 @@ def read_input_file(path: Path, before: InputFile | None = None) -> InputFile:
             return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), file)
         with path.open("rb") as stream:
             file.size_bytes = os.fstat(stream.fileno()).st_size
-            with contextlib.suppress(
-                OSError
-            ):  # logrotate's copytruncate leaves a hole as long as the old log
+            # logrotate's copytruncate leaves a hole as long as the old log.
+            with contextlib.suppress(OSError):
                 file.size_bytes -= stream.seek(0, os.SEEK_DATA)
             return _read(stream, file)
     except OSError as error:

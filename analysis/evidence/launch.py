@@ -14,10 +14,10 @@ from batchscope.analysis.formats.options import CLIENT_OPTIONS, count, normal_na
 from batchscope.analysis.servers import KNOWN, SERVERS
 from batchscope.analysis.servers.base import Job, ServerDefinition
 from batchscope.perf.models import nearest_name
-from batchscope.records.file_bytes import spell_size
 from batchscope.records.safe_yaml import MOST_ADDED_BYTES
 from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import Origin, Precedence
+from batchscope.records.text import spell_size
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:[= ](.*))?", re.DOTALL)
 _ANY_FLAG = re.compile(r"(?:^|[\s\"'])--?[a-z]|fill_template|(?i:ollama)|LLAMA_ARG_", re.MULTILINE)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from batchscope.analysis.formats.skim import Skim
 from batchscope.analysis.formats.track import Track
 from batchscope.records.server_log import Event, EventKind, Sample, ServerKind, ServerLog
 from batchscope.records.server_settings import Origin, Precedence, ServerSettings
@@ -32,6 +33,7 @@ class Collector:
         self._tracks: list[Track] = []
         self._added = 0
         self.share_read = 1.0  # of the file, where its size is known
+        self.skim = Skim(2 * MOST_SAMPLES)
 
     def origin(self, line: int, precedence: Precedence = Precedence.LOGGED) -> Origin:
         return Origin(f"{self.source}:{line}", precedence)
@@ -44,6 +46,7 @@ class Collector:
         start = self._start(server, host)
         if start.used and start.used.last and len(self._tracks) < _MOST_TRACKS:
             del self._starts[server, host]
+            self.skim.begin_run()
         return self.state(server, host, values, origin)
 
     def state(self, server: ServerKind, host: str, values: Values, origin: Origin) -> bool:
@@ -102,6 +105,12 @@ class Collector:
         if event.kind is EventKind.EVICTED:
             track.evictions += event.count
         return True
+
+    def end_gap(self) -> None:
+        """Lines were skipped, of engines that still run."""
+        for start in self._starts.values():
+            for *_, track in start.tracks.values():
+                track.skim(self.skim.stride)
 
     def bound(self) -> None:
         """Thinning at once for the whole file saves building samples that would be dropped later."""

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from batchscope.analysis.formats.skim import GAUGE_RUN, Skim
 from batchscope.records.server_log import POWER_CAP, GpuSample
 
-_MOST_SAMPLES = 20_000
+_LEAST_LINES_READ = 20_000
 _SIGN = re.compile(
     rb"(?i)utilization\.gpu|clocks\.(?:current\.)?(?:sm|gr)|clocks_\w+_reasons"
     rb"|\bpclk\b|GPU-Util|Clocks \w+ Reasons|DCGM_FI_DEV_"
@@ -41,24 +42,26 @@ class GpuReader:
         self._has_signs: bool | None = None
         self._columns: list[str | None] = []
         self._separator: str | None = None
-        self._section = ""
+        self._section, self._skim = "", Skim(_LEAST_LINES_READ)
         self._open: dict[str, _Row] = {}  # by GPU, where each field has a line of its own
 
     @property
     def samples(self) -> list[GpuSample]:
         return [sample for line, row in self._rows if (sample := _sample(f"{self._source}:{line}", row))]
 
-    def add(self, block: bytes, numbers: Sequence[int]) -> set[int]:
+    def add(self, block: bytes, numbers: Sequence[int], share_read: float) -> set[int]:
         """Gives the lines that it read. A file is of GPUs only if its first block is."""
         if self._has_signs is None:
             self._has_signs = bool(_SIGN.search(block, 0, 1 << 17))
         if not self._has_signs:
             return set()
         lines = zip(numbers, block.decode(errors="replace").split("\n"), strict=False)
-        taken = {number for number, line in lines if line.strip() and self._read(number, line[:4000])}
-        while len(self._rows) > _MOST_SAMPLES:  # in runs, so that no GPU is lost
-            self._rows = [row for at, row in enumerate(self._rows) if at // 64 % 2]
-        return taken
+        self._skim.expect(len(numbers), share_read)
+        return {
+            number
+            for number, line in lines
+            if not self._skim.skips(GAUGE_RUN) and line.strip() and self._read(number, line[:4000])
+        }
 
     def _read(self, number: int, line: str) -> bool:
         if found := _DCGM.search(line):

@@ -13,6 +13,7 @@ from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.normalize import GAP
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
 from batchscope.analysis.formats.scrape import Metrics, Reading, Readings, add_scrape
+from batchscope.analysis.formats.skim import Skim
 from batchscope.errors import InputError
 from batchscope.records.server_log import ServerKind
 
@@ -26,6 +27,7 @@ _RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank")
 _PRIORITY = "priority"  # its empty value is the total
 _MOST_ENGINES = 2000  # each of Triton's models counts as one
 _MOST_SERIES = 100_000  # in a scrape
+_LEAST_SCRAPES_READ = 4000
 
 
 class _Series(NamedTuple):
@@ -43,6 +45,7 @@ class _Scrape:
     series: list[_Series] = field(default_factory=list)
     cpu_s: dict[str, float] = field(default_factory=dict)
     time_s: float | None = None
+    is_skipped: bool = False  # counters lose nothing by it
 
 
 class PrometheusReader(LogReader):
@@ -50,7 +53,7 @@ class PrometheusReader(LogReader):
         super().__init__(collector)
         self._metrics = metrics
         self.clock_s: float | None = None  # when the text now being read was fetched
-        self._scrape = _Scrape()
+        self._scrape, self._skim = _Scrape(), Skim(_LEAST_SCRAPES_READ)
         self._previous: Readings = {}
         self._in_other_files: Readings = {}
         self._engines: set[str] = set()
@@ -70,10 +73,12 @@ class PrometheusReader(LogReader):
             )
             stem, _, separators = prefix.rstrip("]").partition("[")
             for separator in separators or [""]:
-                yield Marker(stem + separator, read, is_weak=True)
+                yield from (Marker(stem + separator + family, read, is_weak=True) for family in families)
 
     def finish(self) -> None:
         scrape, self._scrape = self._scrape, _Scrape()
+        if not scrape.series:
+            return
         readings = self._by_engine(scrape.series)
         for key, reading in readings.items():
             reading.time_s, reading.cpu_s = scrape.time_s or self.clock_s, scrape.cpu_s
@@ -126,10 +131,12 @@ class PrometheusReader(LogReader):
     ) -> bool:
         if (found := record.match(line)) is None:
             return False
+        self._note(found[1], found[2] or "", record, found[4])
+        if self._scrape.is_skipped:
+            return True
         pairs = (each.partition("=") for each in _NEXT_LABEL.split(found[2] or "") if each)
         family, labels = found[1], {name.strip(GAP): value for name, _, value in pairs}
         names = (family, *(f"{family}/{value}" for value in labels.values()))
-        self._note(family, found[2] or "", record, found[4])
         if concept := next((concepts[name] for name in names if name in concepts), None):
             self._scrape.series.append(_Series(server, concept, family, labels, float(found[3]), record.line))
         return True
@@ -145,8 +152,10 @@ class PrometheusReader(LogReader):
         """A series that comes again starts the next scrape."""
         if (family, labels) in self._scrape.seen or len(self._scrape.seen) == _MOST_SERIES:
             self.finish()
+            self._skim.expect(1, self.collector.share_read)
+            self._scrape.is_skipped = self._skim.skips(1)
         self._scrape.seen.add((family, labels))
-        if self._scrape.time_s is None:
+        if self._scrape.time_s is None and not self._scrape.is_skipped:
             self._scrape.time_s = int(time_ms) / 1e3 if time_ms else record.time_s
 
 

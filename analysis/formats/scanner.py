@@ -3,13 +3,15 @@
 import itertools
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from ahocorasick_rs import AhoCorasick
 from msgspec import Struct
 
 from batchscope.analysis.formats import prefixes
+from batchscope.analysis.formats.collector import Collector
 from batchscope.analysis.formats.normalize import GAP, normalize, normalize_lines
 
 _LONGEST_RECORD = 1 << 15  # a server's dump of its arguments runs to many kB
@@ -51,6 +53,7 @@ class Marker(Struct, frozen=True):
     read: Callable[[Record], bool]  # False if the record is not what the marker promised
     in_object: bool = False  # the record is the {...} around the marker, whatever the order of its keys
     is_weak: bool = False  # it also occurs inside other records, so it does not end the one before
+    run: int = 0  # of a line that gives samples: a long log is skimmed in runs of so many
 
 
 @cache
@@ -59,9 +62,15 @@ def pattern(text: str) -> re.Pattern[str]:
     return re.compile(normalize(text), re.ASCII)
 
 
+@cache
+def _searcher(texts: tuple[str, ...]) -> AhoCorasick:
+    return AhoCorasick(list(map(normalize, texts)))
+
+
 class Scanner:
-    def __init__(self, markers: Iterable[Marker]) -> None:
-        self._markers = [(normalize(marker.text), marker) for marker in markers]
+    def __init__(self, markers: Iterable[Marker], collector: Collector) -> None:
+        self._markers, self._collector = list(markers), collector
+        self._search = _searcher(tuple(marker.text for marker in self._markers))
         self._text = ""
         self._starts: list[int] = []  # of each line in the text
         self._numbers: list[int] = []
@@ -83,13 +92,21 @@ class Scanner:
         Text up to `whole_to_line` is known to be whole; None means that all of it is.
         """
         text, limit = self._text, self._limit(whole_to_line)
-        hits = sorted(self._hits(), key=lambda hit: hit[0])
+        hits, skim = self._hits(), self._collector.skim
         ends = [start for start, marker, _ in hits if not marker.is_weak] + [len(text) + 1]
-        previous_end = 0
+        skim.expect(sum(marker.run > 0 for _, marker, _ in hits), self._collector.share_read)
+        previous_end, is_in_gap = 0, False
         taken: list[int] = []
         for number, (start, marker, is_object) in enumerate(hits):
             if start >= limit:
                 break
+            if marker.run and whole_to_line is not None:  # a log's end is always read
+                if skim.skips(marker.run):
+                    is_in_gap = True
+                    continue
+                if is_in_gap:
+                    self._collector.end_gap()
+                    is_in_gap = False
             longest = _LONGEST_HEAD if marker.is_weak else _LONGEST_RECORD
             end = min(ends[bisect_right(ends, start)], start + longest, len(text))
             if marker.is_weak and number + _MOST_INSIDE < len(hits):
@@ -111,6 +128,8 @@ class Scanner:
                 taken += self._numbers[
                     index : bisect_right(self._starts, start + record.length - 1, index + 1)
                 ]
+        if is_in_gap:
+            self._collector.end_gap()
         self._forget(limit)
         return taken
 
@@ -119,18 +138,19 @@ class Scanner:
         whole = self._starts[index] if index < len(self._starts) else len(self._text)
         return max(whole, len(self._text) - _LONGEST_RECORD, self._done)
 
-    def _hits(self) -> Iterator[tuple[int, Marker, bool]]:
-        text, taken = self._text, set()
-        for needle, marker in self._markers:
-            at, floor = text.find(needle, self._done), 0
-            while at >= 0:
-                opening = _opening(text, max(floor, at - _LONGEST_HEAD), at) if marker.in_object else None
-                start = at if opening is None else opening
-                if start >= self._done and start not in taken:
-                    taken.add(start)
-                    yield start, marker, opening is not None
-                floor = at + len(needle)
-                at = text.find(needle, floor)
+    def _hits(self) -> list[tuple[int, Marker, bool]]:
+        """Each record's start, its marker, and whether it is an object. The earlier marker wins a start."""
+        text, done, markers = self._text, self._done, self._markers
+        hits: dict[int, tuple[int, bool]] = {}
+        floors: dict[int, int] = {}
+        for index, at, end in self._search.find_matches_as_indexes(text[done:], overlapping=True):
+            start, opening = done + at, None
+            if markers[index].in_object:
+                opening = _opening(text, max(floors.get(index, 0), start - _LONGEST_HEAD), start)
+                start, floors[index] = start if opening is None else opening, done + end
+            if start >= done and (start not in hits or index < hits[start][0]):
+                hits[start] = index, opening is not None
+        return [(start, markers[index], is_object) for start, (index, is_object) in sorted(hits.items())]
 
     def _forget(self, limit: int) -> None:
         cut = max(0, limit - _LONGEST_HEAD)

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from batchscope.analysis.formats.skim import REQUEST_RUN
 from batchscope.analysis.formats.spikes import Spikes, Spread
 from batchscope.records.server_log import Event, Sample, ServerLog
 
-_BURST = 64  # consecutive samples are kept together, since rules compare neighbours
+_BURST = 64  # consecutive samples are kept together, since causes compare neighbours
 _MOST_RECENT = 512
 _LEAST_RECENT = 16
 _MOST_EVENTS = 1000
@@ -19,7 +20,7 @@ class Track:
         self.evictions = 0  # warned of, and not yet counted in a sample
         self._recent: deque[Sample] = deque(maxlen=_MOST_RECENT)
         self._by_iteration: dict[int, Sample] = {}
-        self._seen = 0
+        self._seen, self._stride = 0, 1
         self._spikes, self._spread = Spikes(), Spread()
 
     @property
@@ -91,6 +92,14 @@ class Track:
         log.samples = [sample for index, sample in enumerate(log.samples) if not index // _BURST % 2]
         log.thinning *= 2
 
+    def skim(self, stride: int) -> None:
+        """Only one in so many of its samples arrives. Those that came at a shorter stride are thinned."""
+        if self._stride == 1 and self._seen <= REQUEST_RUN:
+            self.log.thinning = max(self.log.thinning, stride)
+        while self.log.thinning < stride:
+            self.thin()
+        self._stride, self.evictions = stride, 0
+
     def snapshot(self) -> ServerLog:
         self.log.recent = list(self._recent)
         if self.log.thinning > 1:
@@ -98,7 +107,7 @@ class Track:
         return self.log
 
     def _keeps(self, index: int) -> bool:
-        return not index // _BURST % self.log.thinning
+        return not index // _BURST % (self.log.thinning // self._stride)
 
 
 def _same(one: Sample, other: Sample) -> bool:

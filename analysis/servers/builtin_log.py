@@ -10,6 +10,7 @@ from batchscope.analysis.formats.fields import MOST_COUNTED, Fields, share, step
 from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.options import Options
 from batchscope.analysis.formats.scanner import Marker, Record
+from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.analysis.formats.track import Track
 from batchscope.errors import refuse_newer_format
 from batchscope.perf.models import nearest_name
@@ -58,7 +59,7 @@ class BuiltinReader(LogReader):
 
     def markers(self) -> Iterator[Marker]:
         yield Marker("batchscope_iteration_log:", self._read_header, in_object=True)
-        yield Marker("waiting_requests:", self._read_step, in_object=True)
+        yield Marker("waiting_requests:", self._read_step, in_object=True, run=GAUGE_RUN)
 
     def _read_header(self, record: Record) -> bool:
         fields, origin = Fields(record, most=_LONGEST_HEADER), self.collector.origin(record.line)

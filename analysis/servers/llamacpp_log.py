@@ -10,6 +10,7 @@ from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.normalize import GAP
 from batchscope.analysis.formats.options import Options
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import REQUEST_RUN
 from batchscope.records.server_log import EventKind, Sample, ServerKind
 from batchscope.records.server_settings import Origin, Precedence
 
@@ -55,17 +56,17 @@ class LlamacppReader(LogReader):
 
     def markers(self) -> Iterator[Marker]:
         yield self.setting("n_parallel is set to auto", kv_shared_by_slots=True)
-        yield Marker("processing task", self._read_launch)
-        yield Marker("n_decoded =", self._read_activity)
-        yield Marker("new prompt,", self._read_prompt)
-        yield Marker("prompt processing", self._read_prefill)
-        yield Marker("eval time =", self._read_timing)
-        yield Marker("draft acceptance", self._read_draft)
+        yield Marker("processing task", self._read_launch, run=REQUEST_RUN)
+        yield Marker("n_decoded =", self._read_activity, run=REQUEST_RUN)
+        yield Marker("new prompt,", self._read_prompt, run=REQUEST_RUN)
+        yield Marker("prompt processing", self._read_prefill, run=REQUEST_RUN)
+        yield Marker("eval time =", self._read_timing, run=REQUEST_RUN)
+        yield Marker("draft acceptance", self._read_draft, run=REQUEST_RUN)
         for release in ("stop processing:", "slot released"):
-            yield Marker(release, self._read_release)
-        yield Marker("all slots are idle", self._read_idle)
+            yield Marker(release, self._read_release, run=REQUEST_RUN)
+        yield Marker("all slots are idle", self._read_idle, run=REQUEST_RUN)
         for deferral in ("no slot is available, defer task", "requested slot is unavailable, defer task"):
-            yield Marker(deferral, self._read_deferral)
+            yield Marker(deferral, self._read_deferral, run=REQUEST_RUN)
         for full in (
             "failed to find free space in the KV cache",
             "failed to find a memory slot for batch",
@@ -198,7 +199,7 @@ class LlamacppReader(LogReader):
 
     def _read_idle(self, record: Record) -> bool:
         slots = self._slots.setdefault(record.host, _Slots())
-        unreported = slots.unreported if slots.timed else _Slots().unreported
+        unreported = slots.unreported if slots.timed else None
         self._slots[record.host] = _Slots(timed=slots.timed, unreported=unreported)
         return True
 

@@ -10,6 +10,7 @@ from batchscope.analysis.formats.fields import NUMBER
 from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.options import Options, count
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import REQUEST_RUN
 from batchscope.analysis.servers.base import Job, ServerDefinition
 from batchscope.analysis.servers.knobs import VALUE, Knob, raised
 from batchscope.records.server_log import Sample, ServerKind
@@ -34,7 +35,7 @@ class OllamaReader(LogReader):
         self._ends: dict[str, deque[Sample]] = {}
 
     def markers(self) -> Iterator[Marker]:
-        yield Marker("[GIN]", self._read_request, is_weak=True)
+        yield Marker("[GIN]", self._read_request, is_weak=True, run=REQUEST_RUN)
         yield self.setting("OLLAMA_NUM_PARALLEL:", "<max_batch_size>[A-Z\\]]")
         yield self.setting("layers.model=", "<layers> layers.offload=<gpu_layers>", any_time=True)
         yield Marker("% CPU/GPU", self._read_split)

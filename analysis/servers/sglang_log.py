@@ -9,6 +9,7 @@ from batchscope.analysis.formats.fields import Fields, share
 from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.options import Options, count
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.records.server_log import Event, EventKind, Sample, ServerKind
 from batchscope.records.server_settings import Origin, Precedence
 
@@ -36,8 +37,8 @@ class SglangReader(LogReader):
         self._spokesmen: dict[tuple[str, str], str] = {}  # the first rank heard from each engine
 
     def markers(self) -> Iterator[Marker]:
-        yield Marker("Prefill batch", self._read_batch)
-        yield Marker("Decode batch", self._read_batch)
+        yield Marker("Prefill batch", self._read_batch, run=GAUGE_RUN)
+        yield Marker("Decode batch", self._read_batch, run=GAUGE_RUN)
         yield Marker("#retracted_reqs:", self._read_retraction)
         for arguments in ("server_args=ServerArgs(", "server_args={"):
             yield self.dump(arguments, Precedence.ASKED, launched=True)

@@ -9,6 +9,7 @@ from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.normalize import GAP
 from batchscope.analysis.formats.options import Options
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import REQUEST_RUN
 from batchscope.records.server_log import EventKind, Role, Sample, ServerKind, Stage
 from batchscope.records.server_settings import Precedence
 
@@ -28,8 +29,8 @@ class TgiReader(LogReader):
         self._ends: dict[str, deque[Sample]] = {}
 
     def markers(self) -> Iterator[Marker]:
-        yield Marker("queue_time=", self._read_request)
-        yield Marker("queue_time:", self._read_request)
+        yield Marker("queue_time=", self._read_request, run=REQUEST_RUN)
+        yield Marker("queue_time:", self._read_request, run=REQUEST_RUN)
         yield self.dump("Args { model_id:", Precedence.ASKED, launched=True)
         yield self.dump("validation_workers:", Precedence.LOGGED, in_object=True)
         yield self.setting("Setting max batch total tokens to", "<kv_tokens>")

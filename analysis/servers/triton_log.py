@@ -7,6 +7,7 @@ from batchscope.analysis.formats.fields import Fields, share, step_tokens
 from batchscope.analysis.formats.log_reader import LogReader
 from batchscope.analysis.formats.options import ENGINE_LIMITS, Options, count
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.analysis.formats.track import Track
 from batchscope.records import triton
 from batchscope.records.choices import Policy
@@ -40,7 +41,7 @@ class TritonReader(LogReader):
     server = ServerKind.TRITON
 
     def markers(self) -> Iterator[Marker]:
-        yield Marker(triton.ACTIVE, self._read_iteration, in_object=True)
+        yield Marker(triton.ACTIVE, self._read_iteration, in_object=True, run=GAUGE_RUN)
         yield Marker("build_config:{", self._read_engine_config)
         yield Marker("builder_config:{", self._read_engine_config)
         for name in sorted(self.options.names):

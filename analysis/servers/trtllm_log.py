@@ -7,6 +7,7 @@ from batchscope.analysis.formats import prefixes
 from batchscope.analysis.formats.fields import Fields, share, step_tokens
 from batchscope.analysis.formats.log_reader import VERSION, LogReader
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.records.choices import Policy
 from batchscope.records.server_log import EventKind, Sample, ServerKind
 
@@ -42,8 +43,8 @@ class TrtllmReader(LogReader):
     server = ServerKind.TRTLLM
 
     def markers(self) -> Iterator[Marker]:
-        yield Marker("iter =", self._read_line)
-        yield Marker("numActiveRequests:", self._read_statistics, in_object=True)
+        yield Marker("iter =", self._read_line, run=GAUGE_RUN)
+        yield Marker("numActiveRequests:", self._read_statistics, in_object=True, run=GAUGE_RUN)
         yield self.setting(
             "max_seq_len=",
             "<max_seq_len>, max_num_requests=<max_batch_size>, max_num_tokens=<max_num_tokens>",

@@ -10,6 +10,7 @@ from batchscope.analysis.formats.fields import NUMBER, Fields, share
 from batchscope.analysis.formats.log_reader import VERSION, LogReader
 from batchscope.analysis.formats.options import Options
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
+from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.records.server_log import Event, EventKind, Sample, ServerKind
 from batchscope.records.server_settings import Origin, Precedence
 
@@ -53,11 +54,13 @@ class VllmReader(LogReader):
 
     def markers(self) -> Iterator[Marker]:
         for words in (_PYTHON, _RUST):
-            yield Marker(f"{words.prompt_rate}:", functools.partial(self._read_periodic, words))
-        yield Marker("Iteration(", self._read_step)
-        yield Marker("Mean acceptance length:", self._read_acceptance)
+            yield Marker(
+                f"{words.prompt_rate}:", functools.partial(self._read_periodic, words), run=GAUGE_RUN
+            )
+        yield Marker("Iteration(", self._read_step, run=GAUGE_RUN)
+        yield Marker("Mean acceptance length:", self._read_acceptance, run=GAUGE_RUN)
         yield self.setting("Total CPU offloaded parameters:", r"(?P<offloaded_gib>[\d.]{1,9})")
-        yield Marker("Avg xfer time (ms)=", self._read_transfer)
+        yield Marker("Avg xfer time (ms)=", self._read_transfer, run=GAUGE_RUN)
         yield Marker("is preempted by", self._read_preemption)
         for hang in (
             "No available shared memory broadcast block found",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import read_whole
+from batchscope.records.text import read_whole
 
 _LARGEST_JSON_BYTES = 64 << 20
 

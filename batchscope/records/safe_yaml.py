@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from batchscope.records.file_bytes import spell_size
+from batchscope.records.text import spell_size
 
 LARGEST_YAML_BYTES = 256 << 10
 DEEPEST_YAML = 64

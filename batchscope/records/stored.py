@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import LONGEST_LINE_BYTES, read_whole, spell_size
+from batchscope.records.text import LONGEST_LINE_BYTES, read_whole, spell_size
 
 RUNS = Path("runs")
 _LARGEST_JSON_BYTES = 1 << 28

@@ -10,8 +10,8 @@ import msgspec
 import yaml
 
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import read_whole
 from batchscope.records.safe_yaml import LARGEST_YAML_BYTES, ExpansionBudget, Loader, PastLimit
+from batchscope.records.text import read_whole
 
 S = TypeVar("S", bound=msgspec.Struct)
 _LONGEST_PROBLEM = 200

@@ -13,10 +13,11 @@ from typing import Protocol
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from batchscope.analysis.evidence.input_file import STDIN, InputFile, read_input_file
-from batchscope.analysis.formats.text import BLOCK_BYTES, GZIP_MAGIC, Decoder
+from batchscope.analysis.formats.blocks import BLOCK_BYTES, Decoder
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.records.settings import LoadSettings
+from batchscope.records.text import is_compressed
 from batchscope.workflows.metrics_route import MetricsRoute
 from batchscope.workflows.tail import Tail
 
@@ -39,7 +40,7 @@ def follow_path(path: Path) -> LiveSource:
         if not stat.S_ISREG(path.stat().st_mode):
             return Pipe(lambda: os.open(path, os.O_RDONLY), str(path))
         with path.open("rb") as stream:
-            is_archive = stream.read(2) == GZIP_MAGIC
+            is_archive = is_compressed(stream)
         return Archive(path) if is_archive else GrowingFile(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

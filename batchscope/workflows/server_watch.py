@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec import structs
 
 from batchscope.analysis.evidence.input_file import InputFile
-from batchscope.analysis.formats.text import Decoder
+from batchscope.analysis.formats.blocks import Decoder
 from batchscope.analysis.servers import SERVERS
 from batchscope.errors import BatchscopeError, InputError, ServerError, describe
 from batchscope.loadgen.address import Address, parse_url

@@ -6,7 +6,7 @@ import stat
 from io import FileIO
 from pathlib import Path
 
-from batchscope.analysis.formats.text import BLOCK_BYTES
+from batchscope.analysis.formats.blocks import BLOCK_BYTES
 from batchscope.errors import InputError
 
 _MARK_BYTES = 1 << 16

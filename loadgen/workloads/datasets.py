@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import LARGEST_JSON_BYTES, read_text, spell_size, split_lines
+from batchscope.records.text import LARGEST_JSON_BYTES, read_text, spell_size, split_lines
 
 MOONCAKE_BLOCK_TOKENS = 512
 _MOST_TOKENS = 10_000_000

@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path
 
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import read_whole
+from batchscope.records.text import read_whole
 
 _LARGEST_BYTES = 256 << 20
 

@@ -271,7 +271,9 @@ def test_the_iteration_log_can_be_diagnosed_beside_a_sweep(
         "kv_pool_exhausted",
         True,
     )
-    finding = in_process.diagnose_json("analyze", run, log)["findings"][0]
+    findings = in_process.diagnose_json("analyze", run, log)["findings"]
+    finding = next(each for each in findings if each["at"].startswith(str(log)))
+    assert findings[0]["cause"] == "kv_pool_exhausted"
     assert (finding["cause"], finding["knob"], finding["simulated"]) == ("kv_pool_exhausted", knob, True)
     assert "at concurrency 16" in finding["basis"]
     assert all("simulated" in line.lower() for line in log.read_text().splitlines())

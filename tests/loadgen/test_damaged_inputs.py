@@ -12,7 +12,7 @@ from batchscope.loadgen.protocols import triton
 from batchscope.loadgen.protocols.base import MOST_TOKENS, Reply, error_text
 from batchscope.loadgen.workloads import datasets
 from batchscope.loadgen.workloads.tokenizer import Tokenizer
-from batchscope.records import file_bytes
+from batchscope.records import text as text_files
 from tests.loadgen.test_protocols import CHAT, STREAM, TGI, TGI_LAST, TGI_TOKEN, TRITON
 from tests.support.mutations import mutate, rngs
 
@@ -50,7 +50,7 @@ def rows(tmp_path):
 def test_encodings_line_ends_and_block_edges_change_nothing(rows, monkeypatch, name):
     text, expected = FILES[name]
     for rng in rngs(40):
-        monkeypatch.setattr(file_bytes, "_BLOCK_BYTES", rng.randint(2, 40))
+        monkeypatch.setattr(text_files, "_BLOCK_BYTES", rng.randint(2, 40))
         saved = "\n" * rng.choice([0, 3]) + text
         data = saved.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(
             rng.choice(["utf-8", "utf-8-sig", "utf-16"])

@@ -9,7 +9,7 @@ from msgspec import structs
 
 import batchscope
 from batchscope.analysis.evidence.input_file import read_input_file
-from batchscope.analysis.formats import collector, text
+from batchscope.analysis.formats import blocks, collector
 from batchscope.analysis.report.figures import waterfall
 from batchscope.analysis.servers import builtin_bulk
 from batchscope.analysis.stats.tally import Tally
@@ -101,7 +101,7 @@ def long_log(folder, form, count=12_000, waiting=lambda _: 3):
 @pytest.fixture
 def small_limits(monkeypatch):
     monkeypatch.setattr(collector, "MOST_SAMPLES", 1000)
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 17)
 
 
 @pytest.mark.parametrize("form", ["own", "triton"])
@@ -116,7 +116,7 @@ def test_one_steps_spike_survives_thinning(form, spike_at, starved, small_limits
 
 
 def test_our_log_reads_the_same_in_bulk_as_by_line(starved, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 16)
     path = long_log(starved, "own", count=1500)
     later = path.read_bytes().replace(b'"start_s":17', b'"start_s":18')
     path.write_bytes(path.read_bytes() + later)  # a restart, in the middle of a block

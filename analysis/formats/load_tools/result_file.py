@@ -19,7 +19,7 @@ from batchscope.analysis.formats.load_tools import (
 from batchscope.analysis.formats.load_tools.result import Result
 from batchscope.analysis.formats.load_tools.summary import Unusable
 from batchscope.errors import InputError
-from batchscope.records.file_bytes import LARGEST_JSON_BYTES, spell_size
+from batchscope.records.text import LARGEST_JSON_BYTES, spell_size
 
 _TOOLS = (aiperf, guidellm, batchscope_bench, trtllm_bench, vllm_bench, sglang_bench)
 _MOST_RUNS = 1000

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from batchscope.analysis.evidence import input_file
-from batchscope.analysis.formats import text
+from batchscope.analysis.formats import blocks
 from batchscope.analysis.formats.load_tools import result_file
 from batchscope.errors import InputError
-from batchscope.records import file_bytes
+from batchscope.records import text as text_files
 from batchscope.workflows.analyze import analyze
 from tests.support import lines
 from tests.support.reading import only_log, read, settings_of
@@ -40,7 +40,7 @@ def test_an_endless_line_is_refused():
 
 
 def test_the_limit_is_on_each_line_and_one_within_it_is_read_to_its_end(read_bytes, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(input_file, "LONGEST_LINE_BYTES", 8192)
     long = [f"{'x' * 7000} {lines.vllm(n, 30, 20.0, at=n)}\n".encode() for n in (1, 2)]
     assert batches(read_bytes(b"".join(long))) == [(1, 1), (2, 2)]
@@ -66,7 +66,7 @@ def test_a_gzip_bomb_is_refused_before_any_of_it_is_parsed(read_bytes, monkeypat
 
 def test_an_ordinary_gzip_may_be_of_any_size_and_a_small_one_of_any_ratio(read_bytes, monkeypatch):
     assert batches(read_bytes(gzip.compress(b"x" * 200_000 + b"\n" + LINE.encode()))) == [(2, 8)]
-    monkeypatch.setattr(file_bytes, "ALWAYS_EXPANDED_BYTES", 1000)
+    monkeypatch.setattr(text_files, "ALWAYS_EXPANDED_BYTES", 1000)
     rng = random.Random(0)
     rows = [(rng.randint(1, 99), 30, rng.uniform(0, 99)) for _ in range(200)]
     file = read_bytes(gzip.compress("\n".join(lines.vllm_run(*rows)).encode()))
@@ -152,7 +152,7 @@ def test_metrics_of_too_many_engines_are_refused():
 
 
 def test_empty_lines_do_not_pile_up_or_shift_a_record(read_bytes, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
     file = read_bytes(b"a" + b"\n" * 20_000 + LINE.encode())
     assert batches(file) == [(20_001, 8)]
     assert len(file._scanner._starts) < 10

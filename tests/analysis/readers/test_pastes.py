@@ -1,7 +1,9 @@
 """However a log was pasted or saved, it gives the clean file's samples."""
 
+import bz2
 import gzip
 import json
+import lzma
 import random
 import textwrap
 
@@ -49,6 +51,9 @@ SAVES = {
     "utf16le": lambda text: text.encode("utf-16-le"),
     "utf16be": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "after-a-hole": lambda text: bytes(3001) + text.encode(),
     "gzip-utf16": lambda text: gzip.compress(text.encode("utf-16")),
     "stray-bytes": lambda text: b"caf\xe9 \x00\xff\n" + text.encode(),
 }

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchscope.analysis.evidence.replica import Replica
-from batchscope.analysis.formats import collector, text
+from batchscope.analysis.formats import blocks, collector
 from batchscope.analysis.servers import triton_bulk
 from batchscope.errors import InputError
 from batchscope.records.server_log import Sample
@@ -106,7 +106,7 @@ def test_the_bulk_reader_agrees_with_the_scanner(monkeypatch, change):
 def test_the_size_of_a_block_changes_nothing(monkeypatch):
     lines = [part for line in varied_lines(60) for part in (line[:200], line[200:])]
     whole = read(*lines)
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
     in_blocks = read(*lines)
     assert (in_blocks.logs, in_blocks.lines_read) == (whole.logs, 120)
 

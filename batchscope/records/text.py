@@ -1,19 +1,20 @@
-"""The bytes and lines of users' files, within the limits that docs/inputs.md states."""
+"""The bytes and the text of users' files, within the limits that docs/inputs.md states."""
 
 import codecs
-import gzip
 import io
 import itertools
-import zlib
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from xopen import xopen
 
 from batchscope.errors import InputError
 
-GZIP_MAGIC = b"\x1f\x8b"
 LONGEST_LINE_BYTES = 64 << 20
 LARGEST_JSON_BYTES = 2 << 30  # of a text that is decoded whole
-MOST_EXPANSION = 200  # a stalled server's log reaches 130, and gzip itself about 1,000
+MOST_EXPANSION = 200  # a stalled server's log reaches 130, and gzip about 1,000
 ALWAYS_EXPANDED_BYTES = 16 << 20
 _BLOCK_BYTES = 1 << 20
 
@@ -39,23 +40,43 @@ def read_whole(path: Path, most_bytes: int, what: str) -> bytes:
     return bytes(data)
 
 
+def text_decoder(head: bytes, errors: str) -> codecs.IncrementalDecoder:
+    """For UTF-8, 16 or 32. Statistical detectors take a log with colour codes for other encodings."""
+    return codecs.getincrementaldecoder(json.detect_encoding(head))(errors)
+
+
+def is_compressed(stream: io.BufferedReader) -> bool:
+    packed = _Counted(stream)
+    return _opened(packed) is not packed
+
+
 def read_expanded(stream: io.BufferedReader, name: str, block_bytes: int) -> Iterator[bytes]:
-    """Blocks, with gzip undone."""
-    try:
-        if stream.peek(2).startswith(GZIP_MAGIC):
-            yield from _gunzip(_Counted(stream), name, block_bytes)
-        else:
-            yield from iter(lambda: stream.read(block_bytes), b"")
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+    """Blocks, with gzip, bzip2, xz or zstd undone."""
+    packed, total_bytes = _Counted(stream), 0
+    if (archive := _opened(packed)) is packed:
+        yield from iter(lambda: stream.read(block_bytes), b"")
+        return
+    held: list[bytes] = []  # parsing is far slower than expanding, so it waits for the first check
+    while block := _expand(archive, name, block_bytes):
+        held.append(block)
+        total_bytes += len(block)
+        if total_bytes <= ALWAYS_EXPANDED_BYTES:
+            continue
+        if total_bytes > MOST_EXPANSION * packed.bytes_read:
+            raise InputError(
+                f"{name} expands to over {MOST_EXPANSION} times its size, the limit for an archive past "
+                f"{spell_size(ALWAYS_EXPANDED_BYTES)}. If you trust it, decompress it first."
+            )
+        yield from held
+        held = []
+    yield from held
 
 
 def read_text(path: Path, stream: io.BufferedReader) -> Iterator[str]:
     """The file in parts, with every line ended by LF."""
     blocks = read_expanded(stream, str(path), _BLOCK_BYTES)
     first, offset = next(blocks, b""), 0
-    encoding = "utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    decoder = io.IncrementalNewlineDecoder(text_decoder(first, "strict"), translate=True)
     for block in itertools.chain([first], blocks, [b""]):
         try:
             yield decoder.decode(block, final=not block)
@@ -83,30 +104,26 @@ def split_lines(path: Path, texts: Iterable[str]) -> Iterator[str]:
 
 
 class _Counted(io.RawIOBase):
-    """A pipe cannot tell its position."""
+    """A pipe cannot tell its position. It has no name, so that the content alone tells the format."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
-        self._stream, self.bytes_read = stream, 0
+        self._stream, self.peek, self.bytes_read = stream, stream.peek, 0
 
-    def read(self, size: int = 1 << 13) -> bytes:
-        data = self._stream.read(min(size, 1 << 13))  # gzip would read far ahead of what it has expanded
-        self.bytes_read += len(data)
-        return data
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(memoryview(buffer)[: 1 << 13])  # or it is read far ahead of its use
+        self.bytes_read += count
+        return count
 
 
-def _gunzip(packed: _Counted, name: str, block_bytes: int) -> Iterator[bytes]:
-    archive, total_bytes = gzip.GzipFile(fileobj=packed, mode="rb"), 0
-    held: list[bytes] = []  # parsing is far slower than expanding, so it waits for the first check
-    while block := archive.read(block_bytes):
-        held.append(block)
-        total_bytes += len(block)
-        if total_bytes <= ALWAYS_EXPANDED_BYTES:
-            continue
-        if total_bytes > MOST_EXPANSION * packed.bytes_read:
-            raise InputError(
-                f"{name} expands to over {MOST_EXPANSION} times its size, the limit for gzip past "
-                f"{spell_size(ALWAYS_EXPANDED_BYTES)}. If you trust it, decompress it first."
-            )
-        yield from held
-        held = []
-    yield from held
+def _opened(packed: _Counted) -> Any:
+    return xopen(cast("BinaryIO", packed), "rb", threads=0)
+
+
+def _expand(archive: BinaryIO, name: str, size_bytes: int) -> bytes:
+    try:
+        return archive.read(size_bytes)
+    except Exception as error:  # each format's library has errors of its own
+        raise InputError(f"Cannot read {name}: {error}.") from error
