@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from batchscope.errors import InputError
-from batchscope.loadgen.protocols.openai import OpenAiWire
+from batchscope.loadgen.protocols.openai import OpenAiProtocol
 from batchscope.loadgen.workloads.datasets import read_dataset
 from batchscope.workflows.analyze import analyze
 from batchscope.workflows.scenario import settle
@@ -145,8 +145,8 @@ def crafted() -> Iterator[tuple[str, Callable[[Path], object], Callable[[int], s
 
 
 def _decode_bytewise(path: Path) -> object:
-    wire = OpenAiWire("m", chat=True, stream=True, extra_body={})
-    return wire.decode([(0.0, bytes([byte])) for byte in path.read_bytes()])
+    protocol = OpenAiProtocol("m", chat=True, stream=True, extra_body={})
+    return protocol.decode([(0.0, bytes([byte])) for byte in path.read_bytes()])
 
 
 def _cap() -> None:

@@ -9,10 +9,10 @@ from msgspec import structs
 
 from batchscope.engine.backends import load_weights
 from batchscope.engine.clock import Clock, VirtualClock, WallClock
-from batchscope.engine.coasting import CoastingCore
 from batchscope.engine.core import EngineCore
 from batchscope.engine.executors.base import Executor
 from batchscope.engine.executors.simulated import SimulatedExecutor
+from batchscope.engine.fast_forward import FastForwardCore
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, SMALL_MODEL, Checkpoint
 from batchscope.engine.scheduling.memory import GIB
 from batchscope.engine.simulator.device import SimulatedDevice, device_for
@@ -91,7 +91,7 @@ class LoadedModel:
             info = structs.replace(
                 info, rmsnorm=model.kernels.rmsnorm, compile=model.is_compiled, passes=model.sites
             )
-        kind = CoastingCore if self.simulated else EngineCore
+        kind = FastForwardCore if self.simulated else EngineCore
         return kind(info, executor, clock, host_ms=settings.host_ms, stall_after=settings.stall_after)
 
     def _executor(self, settings: EngineSettings, clock: Clock) -> Executor[Any]:

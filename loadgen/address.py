@@ -167,7 +167,10 @@ class Address:
 
 @contextlib.contextmanager
 def _cut_after(stream: socket.socket, timeout_s: float) -> Iterator[None]:
-    """A socket's own timeout begins again with each byte, so a reply that drips would never meet it."""
+    """A socket's own timeout begins again with each byte, so a reply that drips would never meet it.
+
+    aiohttp has a total timeout, but its loop cannot run under Locust, which probes with this too.
+    """
     was_cut = threading.Event()
 
     def cut() -> None:

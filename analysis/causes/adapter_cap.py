@@ -59,10 +59,8 @@ def assess(window: Window) -> Assessment | None:
             if counted_apart
             else Assessment(Missing(f"if more adapters are asked for than {knob.name} allows"))
         )
-    value, allows = (
-        max(adapters or 0, 4 * (slots or 1) * (not adapters), (slots or 1) + 1),
-        f"a batch holds {counted(slots or 1, 'adapter')}",
-    )
+    value = max(adapters or 0, 4 * (slots or 1) * (not adapters), (slots or 1) + 1)
+    allows = f"a batch holds {counted(slots or 1, 'adapter')}"
     return Assessment(
         effect if effect.match is not Match.RULED_OUT else effect._replace(requests=None),
         describe_batch(window, typical(window.held)) if window.held else allows,

@@ -39,16 +39,12 @@ def assess(window: Window) -> Assessment:
         is_flat and top < NEAR * cap and settings.precedence("max_batch_size") is Precedence.DEFAULT
     ):
         limit = cap
-        effect, found = (
-            capacity(window, lambda _: (limit, limit)),
-            f"{name} is {cap:,}{settings.source_of('max_batch_size')}",
-        )
+        effect = capacity(window, lambda _: (limit, limit))
+        found = f"{name} is {cap:,}{settings.source_of('max_batch_size')}"
     elif window.samples:
         effect = capacity(window, lambda _: (top, math.inf), is_inferred=is_flat)
-        cap, found = (
-            top,
-            f"the batch keeps reaching {top:,} and never passes it, so that is taken as its limit",
-        )
+        cap = top
+        found = f"the batch keeps reaching {top:,} and never passes it, so that is taken as its limit"
         effect = effect._replace(requests=top if effect.match is Match.INFERRED else None)
     else:
         return Assessment(Missing(f"set by {name}"))

@@ -97,12 +97,10 @@ def _capped(window: Window, level: Level) -> Assessment | None:
 
 
 def _undelivered(level: Level, tool: str | None) -> Assessment:
-    audit, fix = (
-        level.audit or Audit(),
-        _fix(
-            "spread the load with --driver locust --processes N, on cores that the server does not use",
-            "--processes",
-        ),
+    audit = level.audit or Audit()
+    fix = _fix(
+        "spread the load with --driver locust --processes N, on cores that the server does not use",
+        "--processes",
     )
     if tool:
         fix = _fix(

@@ -65,9 +65,9 @@ def _in_a_stage(window: Window) -> Assessment | None:
     slowest, fullest = max(fronts, key=lambda x: x.queue_s or 0), max(fronts, key=lambda x: x.pending or 0)
     each_s = (slowest.queue_s or 0) / slowest.requests if slowest.requests else 0
     if slowest.queue_s and (share := _share_outside_engine(stages) or 0) >= MAJOR:
-        worst, found = (
-            slowest,
-            f"{share:.0%} of a request's time is spent outside the engine, and most of it at {slowest.name}",
+        worst = slowest
+        found = (
+            f"{share:.0%} of a request's time is spent outside the engine, and most of it at {slowest.name}"
         )
     elif each_s >= _LONG_WAIT_S:
         worst, found = slowest, f"a request spends {each_s:,.1f} s there on average"
@@ -108,11 +108,9 @@ def _share_outside_engine(stages: list[Stage]) -> float | None:
 
 
 def _refusing(window: Window) -> Assessment | None:
-    events, knob, limit = (
-        window.events_of(EventKind.FRONTEND_FULL),
-        window.server.frontend,
-        window.settings.frontend_limit,
-    )
+    events = window.events_of(EventKind.FRONTEND_FULL)
+    knob = window.server.frontend
+    limit = window.settings.frontend_limit
     refused = sum(event.count for event in events)
     if not knob or not refused or refused < NOTABLE**2 * sum(event.finished or 0 for event in events):
         return None

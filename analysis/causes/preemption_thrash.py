@@ -26,10 +26,8 @@ def assess(window: Window) -> Assessment | None:
     swapped = [s for s in window.samples if (s.swapped or 0) >= max(_LEAST_EVICTIONS, NOTABLE * s.scheduled)]
     if share_of(swapped, window.samples) >= MAJOR:
         worst = max(swapped, key=lambda sample: sample.swapped or 0)
-        share, found = (
-            (worst.swapped or 0) / worst.active,
-            f"{worst.swapped:,} requests sat evicted beside {worst.scheduled:,} running",
-        )
+        share = (worst.swapped or 0) / worst.active
+        found = f"{worst.swapped:,} requests sat evicted beside {worst.scheduled:,} running"
     elif (evictions or 0) >= _LEAST_EVICTIONS and (share := _redone_share(window, evictions or 0)) >= NOTABLE:
         found = f"each loses its KV and prefills again: about {share:.0%} of the work"
     else:

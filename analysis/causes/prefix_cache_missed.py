@@ -49,10 +49,8 @@ def assess(window: Window) -> Assessment | None:
         )
     if compared := gain_from_switching(window, r"prefix|radix|\bapc\b|prompt.?cach", on=True):
         gain, evidence = compared
-        summary, fix = (
-            f"with the prefix cache, throughput is {gain:.2f} times as high",
-            Fix.of(server.prefix_cache_on),
-        )
+        summary = f"with the prefix cache, throughput is {gain:.2f} times as high"
+        fix = Fix.of(server.prefix_cache_on)
         return Assessment(
             TimeLost(1 - 1 / gain),
             summary,

@@ -184,11 +184,9 @@ def _stated(window: Window) -> float | None:
 
 def _tokens_each(window: Window) -> float:
     """Over a request's life, each of its prompt and output tokens takes a place in some step."""
-    prompt, output, share = (
-        window.settings.prompt_tokens,
-        window.settings.output_tokens,
-        steps.prompt_share(window.samples),
-    )
+    prompt = window.settings.prompt_tokens
+    output = window.settings.output_tokens
+    share = steps.prompt_share(window.samples)
     if prompt and output:
         return (prompt + output) / output
     return 1 / (1 - share) if share is not None and share < 1 and window.is_long else _USUAL_TOKENS_EACH

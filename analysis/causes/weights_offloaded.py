@@ -11,21 +11,17 @@ _BUS_GIB_PER_S = 25  # PCIe 4.0
 @cause(Cause.WEIGHTS_OFFLOADED, Branch.SLOW_STEPS)
 def assess(window: Window) -> Assessment | None:
     settings = window.settings
-    option, gib, on_gpu, layers = (
-        settings.offloaded_by,
-        settings.offloaded_gib,
-        settings.gpu_layers,
-        settings.layers,
-    )
+    option = settings.offloaded_by
+    gib = settings.offloaded_gib
+    on_gpu = settings.gpu_layers
+    layers = settings.layers
     if on_gpu and layers and on_gpu < layers:  # with none, there is no GPU to wait for
         name, summary = "layers", f"{layers - on_gpu:,} of the model's {layers:,} layers run on the CPU"
     elif settings.host_share:
         name, summary = "host_share", f"{settings.host_share:.0%} of the model is on the CPU"
     elif gib:
-        name, summary = (
-            "offloaded_gib",
-            f"{gib:,.3g} GiB of each GPU's weights are read from the host at every step",
-        )
+        name = "offloaded_gib"
+        summary = f"{gib:,.3g} GiB of each GPU's weights are read from the host at every step"
     elif option:
         name, summary = "offloaded_by", f"{option} keeps part of the model on the host"
     else:

@@ -41,10 +41,8 @@ def _yardsticks(pricer: Pricer) -> tuple[float, CardLimit] | None:
     deployment = deployments.named(window)
     if not (deployment and observed.tokens_per_s and observed.clients) or observed.lengths.is_guessed:
         return None
-    lengths, demand = (
-        observed.lengths,
-        replace(observed.demand(observed.lengths), clients=observed.clients, rate_per_s=None),
-    )
+    lengths = observed.lengths
+    demand = replace(observed.demand(observed.lengths), clients=observed.clients, rate_per_s=None)
     if any(each.assessment.fix.demand for each in pricer.judgement.faults):
         demand = replace(
             pricer.after(pricer.scenarios[0], pricer.judgement.faults)[1],

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import structs
 
 from batchscope.analysis.causes.engine_stalled import FIX as STALL_FIX
-from batchscope.analysis.diagnosis.episodes import NO_FAULT
 from batchscope.analysis.diagnosis.findings import diagnose, with_notes
+from batchscope.analysis.diagnosis.timeline import NO_FAULT
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.stats.curve import load_of
 from batchscope.analysis.stats.levels import summarize_level

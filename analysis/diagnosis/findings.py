@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from batchscope.analysis.diagnosis.episodes import NO_FAULT, episodes
 from batchscope.analysis.diagnosis.judge import Judgement
 from batchscope.analysis.diagnosis.no_fault import undetermined
 from batchscope.analysis.diagnosis.rank import as_finding, rank
+from batchscope.analysis.diagnosis.timeline import NO_FAULT, join_by_cause
 from batchscope.analysis.evidence.clocks import line_up
 from batchscope.analysis.evidence.gather import Evidence, gather
 from batchscope.analysis.evidence.window import Window
@@ -75,11 +75,11 @@ def _healthy_last(findings: list[Finding]) -> list[Finding]:
 
 def _of_engine(windows: list[Window]) -> list[Finding]:
     """A fault that held for some of the time gains only for that time."""
-    found, reports = episodes(windows), []
-    for episode in found:
-        first, *others = rank(episode.judgement)
-        if len(found) + len(episode.spans) > 1:
-            first = structs.replace(first, time_share=episode.time_share, spans=episode.spans)
+    found, reports = join_by_cause(windows), []
+    for joined in found:
+        first, *others = rank(joined.judgement)
+        if len(found) + len(joined.spans) > 1:
+            first = structs.replace(first, time_share=joined.time_share, spans=joined.spans)
         reports.append([first, *others])
 
     def worth(report: list[Finding]) -> tuple[bool, bool, float]:

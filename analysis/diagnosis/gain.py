@@ -150,10 +150,8 @@ class Pricer:
         self, scenario: Scenario, verdicts: Sequence[Verdict]
     ) -> Callable[[Constants], list[float]]:
         """With the last of these fixes, over without it. A wait that has no bound has no ratio."""
-        before, after = (
-            self.after(scenario, verdicts[:-1]) if verdicts[1:] else None,
-            self.after(scenario, verdicts),
-        )
+        before = self.after(scenario, verdicts[:-1]) if verdicts[1:] else None
+        after = self.after(scenario, verdicts)
 
         def ratios(constants: Constants) -> list[float]:
             pairs = zip(scenario.figures(after, constants), scenario.figures(before, constants), strict=True)

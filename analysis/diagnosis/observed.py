@@ -141,10 +141,8 @@ class Observed:
         batch, clients = self.batch or math.inf, max(self.clients or 1, self.batch or 1)
         evictions = self.evictions_each(demand.output.mean)
         closed = replace(demand, clients=clients, rate_per_s=None, evictions_each=evictions)
-        life, samples = (
-            predict(deployment, closed, PRIOR).life,
-            self.window.samples * (not self.window.is_from_clients),
-        )
+        life = predict(deployment, closed, PRIOR).life
+        samples = self.window.samples * (not self.window.is_from_clients)
         is_budget = life.gaps.mixed_share == 1 and life.decodes <= _EXPLAINED * batch
         has_queue = 2 * sum(bool(sample.waiting) for sample in samples) > len(samples)
         if batch < (1 if has_queue else NEAR) * clients and not is_budget:

@@ -118,11 +118,9 @@ def as_finding(verdict: Verdict) -> Finding:
 def _source(verdict: Verdict) -> tuple[str | None, str]:
     """Where it shows, and how much evidence that is."""
     window, assessment = verdict.window, verdict.assessment
-    log, series, origin = (
-        window.replica.log,
-        window.context.series,
-        window.settings.origins.get(assessment.setting or ""),
-    )
+    log = window.replica.log
+    series = window.context.series
+    origin = window.settings.origins.get(assessment.setting or "")
     place = (series.place if series else None) or log.source or None
     if assessment.basis:
         return assessment.at or place, assessment.basis
@@ -140,11 +138,9 @@ def _source(verdict: Verdict) -> tuple[str | None, str]:
 
 
 def _describe_samples(window: Window, own: list[Sample]) -> tuple[str, str]:
-    sample, total, thinning = (
-        typical(own or window.samples),
-        max(len(window.samples), len(own)),
-        window.replica.log.thinning,
-    )
+    sample = typical(own or window.samples)
+    total = max(len(window.samples), len(own))
+    thinning = window.replica.log.thinning
     noun = "iteration" if sample.iteration is not None else "sample"
     basis = (
         f"one {noun} seen"

@@ -72,10 +72,8 @@ class Scenario:
 
     def figures(self, load: Load | None, constants: Constants) -> list[float]:
         """Throughput, and mean latency, TTFT and ITL. With no load they are today's."""
-        forecast, observed = (
-            predict(*(load or (self.ran.deployment, self.ran.demand)), constants),
-            self.observed,
-        )
+        forecast = predict(*(load or (self.ran.deployment, self.ran.demand)), constants)
+        observed = self.observed
         figures = [forecast.output_tokens_per_s, forecast.latency_ms, forecast.ttft_ms, forecast.tpot_ms]
         if load:
             return figures

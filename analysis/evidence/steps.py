@@ -82,10 +82,8 @@ def fixed_cost(window: Window) -> FixedCost | None:
 
 
 def _by_step_times(window: Window) -> FixedCost | None:
-    timed, light = (
-        [(s.tokens, s.step_ms) for s in window.samples if s.tokens and s.step_ms],
-        window.replica.light_step,
-    )
+    timed = [(s.tokens, s.step_ms) for s in window.samples if s.tokens and s.step_ms]
+    light = window.replica.light_step
     if not (light and timed) or len(timed) < NEAR**2 * len(window.samples):
         return None
     tokens, ms = (fmean(each) for each in zip(*timed, strict=True))

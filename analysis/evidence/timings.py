@@ -21,11 +21,9 @@ def _of_level(context: Context, level: Level, cached_tokens: float) -> Sample | 
         lightest.effective_batch if lightest.decoding is None else lightest.decoding
     ) < _LEAST_MEASURABLE_BATCH:
         return None
-    running, peak, curve = (
-        level.effective_batch,
-        level.peak_batch or 0,
-        context.series and context.series.curve,
-    )
+    running = level.effective_batch
+    peak = level.peak_batch or 0
+    curve = context.series and context.series.curve
     if not level.audit and level.requests_per_s is None:  # the first run folders left prefill out of it
         running *= lightest.concurrency / max(lightest.effective_batch, 1e-6)
     scales = curve and curve.gain >= _ALL * curve.step
@@ -50,11 +48,9 @@ def _of_table(series: Series) -> Sample | None:
         return None
     if "running" not in gauges and not _queues(running, top.concurrency):
         running = top.concurrency
-    prompt, output, scheduled = (
-        gauges.get("prompt_tokens"),
-        gauges.get("output_tokens"),
-        max(1, round(running)),
-    )
+    prompt = gauges.get("prompt_tokens")
+    output = gauges.get("output_tokens")
+    scheduled = max(1, round(running))
     return Sample(
         line=0,
         scheduled=scheduled,

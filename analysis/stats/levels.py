@@ -44,10 +44,8 @@ def summarize_level(
     order = np.argsort(timed.start_s)
     latency_ms, ttft_ms = (((to_s - timed.start_s) * 1e3)[order] for to_s in (timed.end_s, timed.first_s))
     latency, ttft = statistics.describe(latency_ms), statistics.describe(ttft_ms[np.isfinite(ttft_ms)])
-    in_flight, running = (
-        loaded.mean_count(every.sent_s, every.end_s),
-        loaded.mean_count(admitted_s, done.end_s),
-    )
+    in_flight = loaded.mean_count(every.sent_s, every.end_s)
+    running = loaded.mean_count(admitted_s, done.end_s)
     total_tokens = int(done.tokens.sum())
     overall = total_tokens / whole.seconds
     tokens_per_s, ci95 = _token_rate(done, admitted_s, window) if is_steady else (overall, None)

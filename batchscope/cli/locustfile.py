@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import logging
-import os
 import re
 import signal
 import sys
@@ -15,7 +14,6 @@ from typing import Any
 import gevent
 import gevent.lock
 import gevent.socket
-import msgspec
 from locust import events
 from locust.runners import MasterRunner, WorkerRunner
 
@@ -24,12 +22,9 @@ from batchscope.cli.load_flags import LOAD_FLAGS
 from batchscope.cli.output import print_sweep
 from batchscope.errors import BatchscopeError, InputError, describe
 from batchscope.loadgen.drivers.locust_master import LocustDriver, Workers
-from batchscope.loadgen.drivers.locust_worker import LlmUser, Worker
-from batchscope.records.choices import WireProtocol
-from batchscope.records.run_folder import RunFolder
+from batchscope.loadgen.drivers.locust_worker import LlmUser, Worker, let_grpc_yield
 from batchscope.records.settings import Scenario
 from batchscope.terminal import printable
-from batchscope.workflows.locust_launch import SCENARIO_VARIABLE
 from batchscope.workflows.locust_users import UserLevels
 from batchscope.workflows.outcome import claim_folder, conclude
 from batchscope.workflows.scenario import flag_of, refuse_literal_headers, settle
@@ -63,29 +58,21 @@ class _Test:
             if self._session is None:
                 out = Path(self._options.out) if self._options.out else None
                 scenario = self._scenario()
-                if (
-                    scenario.load.protocol is WireProtocol.TRITON_GRPC
-                    or "grpc" in (scenario.load.url or "")[:4]
-                ):
-                    _let_grpc_yield()
+                let_grpc_yield(scenario.load)
                 self._session = self._stack.enter_context(self._opened(scenario, out))
             return True
         return False
 
     @contextlib.contextmanager
     def _opened(self, scenario: Scenario, out: Path | None) -> Iterator[Session]:
-        is_claimed = self._options.for_sweep  # by `diagnose sweep`
-        with (
-            contextlib.nullcontext(RunFolder(out)) if out and is_claimed else claim_folder(out) as run,
-            open_session(scenario, run) as session,
-        ):
+        with claim_folder(out) as run, open_session(scenario, run) as session:
             yield session
 
     @property
     def is_stepped(self) -> bool:
         assert self._session
         load = self._session.load
-        return bool(self._options.for_sweep or load.concurrency or load.rate or load.speedup or load.search)
+        return bool(load.concurrency or load.rate or load.speedup or load.search)
 
     def start(self, **_: object) -> None:
         self._workers.reset()
@@ -107,7 +94,7 @@ class _Test:
             if users:
                 users.finish()
         self._stack.close()
-        if session is None or self._options.for_sweep:
+        if session is None:
             return
         session.run.discard_if_unused()
         if session.run.exists():
@@ -129,8 +116,6 @@ class _Test:
 
     def _scenario(self) -> Scenario:
         options = self._options
-        if options.for_sweep:
-            return msgspec.json.decode(os.environ[SCENARIO_VARIABLE], type=Scenario)
         _refuse_repeats(sys.argv[1:])
         load, engine = (
             {n: v for n in names if (v := getattr(options, n)) not in ("", None)}
@@ -149,18 +134,7 @@ class _Test:
             yield
         except (BatchscopeError, OSError) as error:
             self._environment.process_exit_code = getattr(error, "exit_status", InputError.exit_status)
-            if self._options.for_sweep:
-                with contextlib.suppress(OSError):
-                    Path(self._options.for_sweep).write_text(printable(describe(error)))
-            else:
-                _log.error(printable(describe(error)))
-
-
-def _let_grpc_yield() -> None:
-    with contextlib.suppress(ImportError):  # the missing extra is named later
-        from grpc.experimental.gevent import init_gevent
-
-        init_gevent()
+            _log.error(printable(describe(error)))
 
 
 def _refuse_repeats(arguments: list[str]) -> None:
@@ -177,7 +151,6 @@ def _add_options(parser: Any) -> None:
         parser.set_defaults(master_bind_host=_LOOPBACK)
     parser.add_argument("--scenario", default="", help="A YAML file of settings.")
     parser.add_argument("--out", default="", help="The run folder to make.")
-    parser.add_argument("--for-sweep", default="", help=argparse.SUPPRESS, include_in_web_ui=False)
     for name in (*_LOAD, *_ENGINE):
         kind, flag = (LOAD_FLAGS | ENGINE_FLAGS)[name]
         options = {
@@ -194,12 +167,6 @@ def _add_options(parser: Any) -> None:
             parser.add_argument(f"--{dashed}", default="", **options)
 
 
-def _exit_with_parent() -> None:
-    """`diagnose sweep` holds our stdin open, and the system closes it however that process ends."""
-    gevent.socket.wait_read(0)
-    os._exit(1)
-
-
 def _interrupt_between_greenlets() -> None:
     """Python raises Ctrl-C in whichever greenlet is running, which would die with its records half sent."""
     main = gevent.getcurrent()
@@ -212,13 +179,10 @@ def _interrupt_between_greenlets() -> None:
 
 
 def _begin(environment: Any, **_: object) -> None:
-    options = environment.parsed_options
     # Users are only counted in a stepped run, so their rate of spawning does not matter.
     logging.getLogger("locust.runners").addFilter(
         lambda entry: "spawn rate is very high" not in entry.getMessage()
     )
-    if options.for_sweep:
-        gevent.spawn(_exit_with_parent)
     if not isinstance(environment.runner, MasterRunner):
         LlmUser.worker = Worker(environment)
     if not isinstance(environment.runner, WorkerRunner):

@@ -6,12 +6,12 @@ from dataclasses import replace
 from batchscope.perf.cards import Card
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.roofline import Roofline, Step
-from batchscope.records.bench import Bound, Ceilings
+from batchscope.records.bench import Bound, PeakRates
 
 
 def limit_of(
     deployment: Deployment,
-    ceilings: Ceilings,
+    ceilings: PeakRates,
     lengths: list[tuple[int, int]],
     clients: int,
     cached_tokens: int,

@@ -18,7 +18,7 @@ class Served(Struct, gc=False):
     times_s: list[float] = []  # when each token reached the host
 
 
-class Ceilings(Struct, frozen=True):
+class PeakRates(Struct, frozen=True):
     memory_tb_per_s: Factor
     matmul_tflop_per_s: Factor
 
@@ -28,7 +28,7 @@ class Bound(Struct, frozen=True, kw_only=True):
 
     output_tokens_per_s: float
     bound_by: Literal["memory", "matmuls"]
-    ceilings: Ceilings
+    ceilings: PeakRates
 
 
 class Performance(Struct, frozen=True, kw_only=True):

@@ -80,7 +80,7 @@ class Iteration(Struct, kw_only=True, gc=False):
     paused_requests: int
     kv_blocks_used: int
     kv_blocks_free: int
-    kv_blocks_reserved: int  # free, but promised to scheduled requests
+    kv_blocks_reserved: int  # free, but reserved for scheduled requests
     tokens_per_block: int
     max_batch_size: int
     max_num_tokens: int

@@ -37,7 +37,7 @@ class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     transferring: int | None = None  # of those, how many wait for their KV to arrive or leave
     transfer_ms: float | None = None  # that one such move takes
     kv_usage: float | None = None  # the share of the pool that is written
-    kv_reserved: float | None = None  # the share that is promised but not written
+    kv_reserved: float | None = None  # the share that is reserved but not written
     kv_claimed_tokens: int | None = None  # the most that the batch may come to write
     graph: bool | None = None  # whether a CUDA graph ran
     accepted_length: float | None = None  # tokens that a request gains in a step, with speculation

@@ -9,9 +9,9 @@ from msgspec import structs
 
 from batchscope.analysis.stats.bench import summarize_run
 from batchscope.engine.build import LoadedModel, release_device_memory
-from batchscope.engine.ceilings import measure_ceilings
 from batchscope.engine.core import EngineCore
 from batchscope.engine.models.checkpoint import Checkpoint
+from batchscope.engine.peak_rates import measure_peak_rates
 from batchscope.engine.scheduling.limits import RequestRefused, check_token_ids
 from batchscope.engine.scheduling.memory import describe_memory
 from batchscope.engine.scheduling.request import Request
@@ -24,7 +24,7 @@ from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
 from batchscope.perf.cards import find_card
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.limit import limit_of
-from batchscope.records.bench import BenchRun, Ceilings, Served
+from batchscope.records.bench import BenchRun, PeakRates, Served
 from batchscope.records.choices import Dtype, Precision, Quant, WireProtocol
 from batchscope.records.iteration import EngineInfo, Iteration
 from batchscope.records.load import Plan
@@ -35,7 +35,7 @@ from batchscope.workflows.in_process import InProcessLoad
 
 _USUAL_REQUESTS = 100
 _USUAL_ROUNDS = 5  # of requests for each client
-_KnownCeilings = dict[tuple[str, ...], Ceilings | None]  # so that runs on one device share a limit
+_KnownRates = dict[tuple[str, ...], PeakRates | None]  # so that runs on one device share a limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ def bench(variants: list[tuple[str, EngineSettings]], load: BenchLoad) -> Iterat
     for _, settings in variants:
         if settings.stall_after or settings.frontend_limit:
             raise InputError("--stall-after and --frontend-limit are a server's faults: use diagnose sweep.")
-    ceilings: _KnownCeilings = {}
+    ceilings: _KnownRates = {}
     for number, (label, settings) in enumerate(variants):
         try:
             yield _measure(label, settings, load, dataset, ceilings)
@@ -87,7 +87,7 @@ def _read_load(load: BenchLoad) -> Dataset | None:
 
 
 def _measure(
-    label: str, settings: EngineSettings, load: BenchLoad, dataset: Dataset | None, known: _KnownCeilings
+    label: str, settings: EngineSettings, load: BenchLoad, dataset: Dataset | None, known: _KnownRates
 ) -> Measured:
     model = LoadedModel(settings, notify)
     core, checkpoint, simulated = model.build(settings), model.checkpoint, model.simulated
@@ -106,7 +106,7 @@ def _measure(
     kind = info.device_name, info.dtype, info.quant
     if kind not in known:
         known[kind] = (
-            simulated.ceilings if simulated else measure_ceilings(info.device, info.dtype, info.quant)
+            simulated.ceilings if simulated else measure_peak_rates(info.device, info.dtype, info.quant)
         )
         release_device_memory(info.device)
     ceilings = known[kind]

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from batchscope.engine import calibration
 from batchscope.engine.build import LoadedModel, choose_device, release_device_memory
-from batchscope.engine.ceilings import measure_ceilings
+from batchscope.engine.peak_rates import measure_peak_rates
 from batchscope.engine.simulator.device import step_time_of
 from batchscope.engine.simulator.profile import Profile, write_profile
 from batchscope.engine.simulator.step_memory import step_bytes
@@ -46,7 +46,7 @@ def calibrate(settings: EngineSettings, seconds: float, path: Path, *, replace: 
     del model
     release_device_memory(device)
     notify("Measuring the device's ceilings.")
-    profile = structs.replace(profile, ceilings=measure_ceilings(device, profile.dtype, profile.quant))
+    profile = structs.replace(profile, ceilings=measure_peak_rates(device, profile.dtype, profile.quant))
     write_profile(profile, path)
 
     fitted = step_time_of(profile)

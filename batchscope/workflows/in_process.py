@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct, structs
 
-from batchscope.engine.coasting import CoastingCore
 from batchscope.engine.core import EngineCore
+from batchscope.engine.fast_forward import FastForwardCore
 from batchscope.engine.scheduling.limits import RequestRefused, check_token_ids
 from batchscope.engine.scheduling.request import Request, Sequence
 from batchscope.records.iteration import Iteration
@@ -70,10 +70,10 @@ class InProcessLoad:
                 if next_s == math.inf:
                     return
                 clock.sleep_until(next_s)
-            elif isinstance(core, CoastingCore) and (coasted := core.coast(next_s)):
-                for number in coasted.request_ids:
-                    sent[number].times_s += coasted.times_s
-                yield from coasted.iterations
+            elif isinstance(core, FastForwardCore) and (skipped := core.fast_forward(next_s)):
+                for number in skipped.request_ids:
+                    sent[number].times_s += skipped.times_s
+                yield from skipped.iterations
             else:
                 step = core.step()
                 now_s = clock.now_s()
@@ -94,10 +94,8 @@ class InProcessLoad:
             self._send(sent.client, now_s)
 
     def _let_in(self, now_s: float) -> None:
-        scheduler, most = (
-            self.core.scheduler,
-            min(self.connections, self.core.info.frontend_limit or math.inf),
-        )
+        scheduler = self.core.scheduler
+        most = min(self.connections, self.core.info.frontend_limit or math.inf)
         while self._outside and scheduler.num_requests < most:
             number, request = self._outside.popleft()
             sent = self.sent[number]

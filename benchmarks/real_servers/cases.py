@@ -78,10 +78,8 @@ def pool_bytes(draft: Draft) -> None:
 
 
 def low_fraction(draft: Draft) -> None:
-    card_gib, pool_gib = (
-        draft.draw.choice((24, 32, 40)),
-        _small_pool_tokens(draft) * _KV_BYTES_PER_TOKEN / 2**30,
-    )
+    card_gib = draft.draw.choice((24, 32, 40))
+    pool_gib = _small_pool_tokens(draft) * _KV_BYTES_PER_TOKEN / 2**30
     draft.machine["STANDIN_CARD_GIB"], draft.settings["--max-model-len"] = str(card_gib), "1024"
     draft.set("--gpu-memory-utilization", round((_MODEL_GIB + pool_gib) / card_gib, 4), *_POOL)
 

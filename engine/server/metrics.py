@@ -15,7 +15,7 @@ _LAST_STEP_GAUGES = {
     "waiting_requests": "Requests that the last step left out.",
     "context_requests": "Requests that prefilled in the last step.",
     "generation_requests": "Requests that decoded in the last step.",
-    "kv_blocks_reserved": "Free blocks that are promised to running requests.",
+    "kv_blocks_reserved": "Free blocks that are reserved for running requests.",
 }
 _COUNTERS = {
     "context_tokens": "Tokens prefilled, recomputed ones included.",

@@ -17,12 +17,12 @@ from batchscope.perf.models import find_shape
 from batchscope.perf.prior import Constants
 from batchscope.perf.shape import ModelShape
 from batchscope.perf.step_time import RowFactors, StepTime
-from batchscope.records.bench import Ceilings
+from batchscope.records.bench import PeakRates
 from batchscope.records.choices import Dtype, Precision, Quant
 from batchscope.records.settings import EngineSettings
 
 _BASE = "h100"
-_USUAL_CEILINGS = Ceilings(3, 700)
+_USUAL_RATES = PeakRates(3, 700)
 # Judgements, not measurements: docs/simulator.md has the checks on them.
 _CARD_UNCERTAINTY, _MODEL_UNCERTAINTY, _PRECISION_UNCERTAINTY = 1.35, 1.3, 1.25
 
@@ -35,7 +35,7 @@ class SimulatedDevice:
     config: ModelConfig
     dtype: Dtype
     quant: Quant
-    ceilings: Ceilings | None
+    ceilings: PeakRates | None
     uncertainty: float  # above 1 for an estimate: true step times may be this many times longer, or shorter
     time: StepTime
 
@@ -85,7 +85,7 @@ def device_for(settings: EngineSettings) -> SimulatedDevice:
         config=config,
         dtype=dtype,
         quant=quant,
-        ceilings=profile.ceilings and _ceilings(wanted.card, quant),
+        ceilings=profile.ceilings and _peak_rates(wanted.card, quant),
         uncertainty=round(math.exp(math.hypot(*map(math.log, doubts))), 2),  # independent errors
         time=step_time_of(profile, wanted),
     )
@@ -100,7 +100,7 @@ def step_time_of(profile: Profile, deployment: Deployment | None = None) -> Step
 
 def _deployment_of(profile: Profile) -> Deployment:
     """Its card has the measured ceilings for rates. Without those the fit must find them."""
-    ceilings = profile.ceilings or _USUAL_CEILINGS
+    ceilings = profile.ceilings or _USUAL_RATES
     wide = ceilings.matmul_tflop_per_s / (2 if profile.quant is Quant.FP8 and profile.kind == "cuda" else 1)
     card = Card(
         name=profile.device,
@@ -157,9 +157,9 @@ def _sizes(shape: ModelShape) -> object:
     return shape.hidden_size, shape.vocab_size, shape.attention, shape.mlp_weights, shape.experts
 
 
-def _ceilings(card: Card, quant: Quant) -> Ceilings:
+def _peak_rates(card: Card, quant: Quant) -> PeakRates:
     matmuls = (quant is Quant.FP8 and card.fp8_tflop_per_s) or card.bf16_tflop_per_s
-    return Ceilings(round(card.memory_tb_per_s, 4), round(matmuls, 4))
+    return PeakRates(round(card.memory_tb_per_s, 4), round(matmuls, 4))
 
 
 @functools.lru_cache(maxsize=8)

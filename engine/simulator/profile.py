@@ -12,7 +12,7 @@ from batchscope.engine.models.checkpoint import PRESETS
 from batchscope.engine.models.config import ModelConfig
 from batchscope.errors import refuse_newer_format
 from batchscope.perf.roofline import Step
-from batchscope.records.bench import Ceilings
+from batchscope.records.bench import PeakRates
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.output_file import replacing
 from batchscope.records.settings import Positive
@@ -84,7 +84,7 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uncertainty: Annotated[float, Meta(ge=1, le=100)] = 1.0
     memory_gib: Size
     runtime_gib: Amount
-    ceilings: Ceilings | None = None
+    ceilings: PeakRates | None = None
     step_memory: list[StepMemory] = []
     steps: Annotated[list[MeasuredStep], Meta(min_length=2, max_length=_MOST_STEPS)]
 

@@ -29,7 +29,7 @@ class _LevelRun:
         self._jobs = requester.workload.jobs(plan)
 
     async def run(self) -> Audit:
-        progress, kind = self._progress, GrpcTransport if self._requester.grpc_wire else HttpTransport
+        progress, kind = self._progress, GrpcTransport if self._requester.grpc_protocol else HttpTransport
         self._transport = kind(self._requester)
         watcher = asyncio.create_task(self._watch_loop())
         try:

@@ -119,7 +119,8 @@ class LocustDriver:
 
     def run(self, plan: Plan, on_record: OnRecord) -> Audit:
         workers = self._workers
-        self._show_users(plan.concurrency or len(workers.alive))
+        if workers.runner.user_classes:
+            self._show_users(plan.concurrency or len(workers.alive))
         workers.enrol(self._setup)
         sharing = [worker for worker in workers.enrolled if worker in workers.alive][: plan.concurrency]
         if not sharing:

@@ -1,5 +1,6 @@
 """A Locust worker's side: send what the master asks for, and give it the raw records."""
 
+import contextlib
 import itertools
 import traceback
 from collections.abc import Callable
@@ -17,13 +18,23 @@ from batchscope.loadgen.drivers.gevent_transports import GrpcTransport, HttpTran
 from batchscope.loadgen.drivers.progress import TICK_S, Progress
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.loadgen.protocols.base import Job
+from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Plan, RequestRecord
+from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 
 ASK, ANSWER, RECORDS = "batchscope_ask", "batchscope_answer", "batchscope_records"
 _FLUSH_S = 0.25
 _DRAIN_S = 20
 _CLIENT_IDS_PER_LANE = 1_000_000
+
+
+def let_grpc_yield(load: LoadSettings) -> None:
+    if load.protocol is WireProtocol.TRITON_GRPC or (load.url or "").startswith("grpc"):
+        with contextlib.suppress(ImportError):  # the missing extra is named later
+            from grpc.experimental.gevent import init_gevent
+
+            init_gevent()
 
 
 class Worker:
@@ -66,7 +77,7 @@ class Worker:
 
     def _set_up(self, setup: bytes, lane: int, lanes: int) -> None:
         self._requester = Requester(msgspec.json.decode(setup, type=Setup), lane, lanes)
-        self._transport = (GrpcTransport if self._requester.grpc_wire else HttpTransport)(self._requester)
+        self._transport = (GrpcTransport if self._requester.grpc_protocol else HttpTransport)(self._requester)
         self._client_ids = itertools.count(1 + lane * _CLIENT_IDS_PER_LANE)
         self._begin(Plan(level=0))
         self._tasks.spawn(self._tick)

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from batchscope.loadgen.address import Address, reason_of
 from batchscope.loadgen.drivers.deadlines import Deadlines
-from batchscope.loadgen.protocols.base import Job, JsonWire, Reply, error_text, failed
+from batchscope.loadgen.protocols.base import Job, JsonProtocol, Reply, error_text, failed
 from batchscope.loadgen.protocols.bounds import most_events
 from batchscope.loadgen.protocols.http import Response, post_head
-from batchscope.loadgen.protocols.openai import OpenAiWire
-from batchscope.loadgen.protocols.tgi import TgiWire
-from batchscope.loadgen.protocols.triton import TritonWire
+from batchscope.loadgen.protocols.openai import OpenAiProtocol
+from batchscope.loadgen.protocols.tgi import TgiProtocol
+from batchscope.loadgen.protocols.triton import TritonProtocol
 from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads.workload import Workload
 from batchscope.records.choices import Device, WireProtocol
@@ -21,7 +21,7 @@ from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 
 if TYPE_CHECKING:
-    from batchscope.loadgen.protocols.triton_grpc import GrpcStream, GrpcWire
+    from batchscope.loadgen.protocols.triton_grpc import GrpcProtocol, GrpcStream
 
 IDLE_S = 2  # a connection is dropped after this, before a server can close it just as it is reused
 _OVERLOAD_STATUSES = (408, 429)
@@ -48,27 +48,27 @@ class Requester:
         self._choices = n if isinstance(n := self.load.extra_body.get("n"), int) and n > 1 else 1
         self.reuses_connections = True
         self._redacted: dict[str, str] = {}
-        self.grpc_wire: GrpcWire | None = None
+        self.grpc_protocol: GrpcProtocol | None = None
         if target.protocol is WireProtocol.TRITON_GRPC:
             from batchscope.loadgen.protocols import triton_grpc
 
-            self.grpc_wire = triton_grpc.GrpcWire(
+            self.grpc_protocol = triton_grpc.GrpcProtocol(
                 target.model, target.datatypes, stream=self.load.stream, extra_body=self.load.extra_body
             )
         else:
-            self._wire, parts = _json_wire(target, self.load), self.address.parts
-            self._head = post_head(parts.path + self._wire.path, parts.netloc, self.address.headers)
+            self._protocol, parts = _json_protocol(target, self.load), self.address.parts
+            self._head = post_head(parts.path + self._protocol.path, parts.netloc, self.address.headers)
 
     def http_request(self, job: Job) -> bytes:
-        body = self._wire.body(job)
+        body = self._protocol.body(job)
         return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
 
     def response_to(self, job: Job, request: bytes) -> Response:
-        return Response(self._most_tokens(job), len(request), self.deadlines, self._wire.advances)
+        return Response(self._most_tokens(job), len(request), self.deadlines, self._protocol.advances)
 
     def grpc_stream(self, job: Job) -> "GrpcStream":
-        assert self.grpc_wire
-        return self.grpc_wire.stream(job, self._most_tokens(job), self.deadlines)
+        assert self.grpc_protocol
+        return self.grpc_protocol.stream(job, self._most_tokens(job), self.deadlines)
 
     def was_closing(self, response: Response, written_s: float, connect_s: float) -> bool:
         """Whether a kept connection was already being closed, so that the server never saw the request.
@@ -96,7 +96,7 @@ class Requester:
             return failed(Failure.CONNECTION, "the server closed the connection without an answer")
         if not response.is_whole:
             return failed(Failure.CUT_STREAM, "the connection closed in mid-reply")
-        return self._wire.decode(response.reads)
+        return self._protocol.decode(response.reads)
 
     def unanswered(self, error: OSError, sent_s: float) -> Reply:
         if isinstance(error, TimeoutError) and error.errno is None:
@@ -169,12 +169,12 @@ def _most_tokens_in(fields: dict[str, Any]) -> int:
     return max((0, *own, *nested))
 
 
-def _json_wire(target: Target, load: LoadSettings) -> JsonWire[Any]:
+def _json_protocol(target: Target, load: LoadSettings) -> JsonProtocol[Any]:
     if target.protocol is WireProtocol.TGI:
-        return TgiWire(stream=load.stream, extra_body=load.extra_body)
+        return TgiProtocol(stream=load.stream, extra_body=load.extra_body)
     if target.protocol is WireProtocol.TRITON_GENERATE:
-        return TritonWire(target.model, stream=load.stream, extra_body=load.extra_body)
+        return TritonProtocol(target.model, stream=load.stream, extra_body=load.extra_body)
     # Past EOS a model writes special tokens, whose arrival could not be timed if they were hidden.
     extra = ({"skip_special_tokens": False} if target.engine_info else {}) | load.extra_body
     chat = target.protocol is WireProtocol.OPENAI_CHAT
-    return OpenAiWire(target.model, chat=chat, stream=load.stream, extra_body=extra)
+    return OpenAiProtocol(target.model, chat=chat, stream=load.stream, extra_body=extra)

@@ -48,7 +48,7 @@ class Event(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class JsonWire(Generic[E]):
+class JsonProtocol(Generic[E]):
     """A greedy request for exactly `max_tokens`, answered with one JSON object or a stream of them."""
 
     path: str

@@ -62,10 +62,8 @@ class Response:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.error, self.keep_alive = (
-                None if self.is_whole else f"the reply is not HTTP/1.1: {error}",
-                False,
-            )
+            self.error = None if self.is_whole else f"the reply is not HTTP/1.1: {error}"
+            self.keep_alive = False
             return True
         if self.size > self._most_bytes or (
             len(self.reads) > self._most_reads and self._has_too_many_events()

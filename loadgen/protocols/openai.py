@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply, Tokens
+from batchscope.loadgen.protocols.base import Event, Job, JsonProtocol, Reply, Tokens
 from batchscope.records.load import Failure
 
 
@@ -37,7 +37,7 @@ class _Chunk(Event, gc=False):
     tokens_predicted: Tokens | None = None
 
 
-class OpenAiWire(JsonWire[_Chunk]):
+class OpenAiProtocol(JsonProtocol[_Chunk]):
     def __init__(self, model: str, *, chat: bool, stream: bool, extra_body: dict[str, Any]) -> None:
         super().__init__(_Chunk, stream=stream, extra_body=extra_body)
         self.path = "/v1/chat/completions" if chat else "/v1/completions"

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import Event, Job, JsonWire, Reply, Tokens
+from batchscope.loadgen.protocols.base import Event, Job, JsonProtocol, Reply, Tokens
 
 
 class _Token(msgspec.Struct, gc=False):
@@ -22,7 +22,7 @@ class _Event(Event, gc=False):
     details: _Details | None = None
 
 
-class TgiWire(JsonWire[_Event]):
+class TgiProtocol(JsonProtocol[_Event]):
     def __init__(self, *, stream: bool, extra_body: dict[str, Any]) -> None:
         super().__init__(_Event, stream=stream, extra_body=extra_body)
         self.path = "/generate_stream" if stream else "/generate"
@@ -35,7 +35,5 @@ class TgiWire(JsonWire[_Event]):
             reply.add_chunk(time_s, event.token.text if event.token else event.generated_text or "")
         reply.finished = event.generated_text is not None
         if event.details:
-            reply.input_tokens, reply.output_tokens = (
-                event.details.input_length,
-                event.details.generated_tokens,
-            )
+            reply.input_tokens = event.details.input_length
+            reply.output_tokens = event.details.generated_tokens

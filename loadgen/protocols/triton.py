@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import quote
 
-from batchscope.loadgen.protocols.base import MOST_TOKENS, Event, Job, JsonWire, Reply, Tokens
+from batchscope.loadgen.protocols.base import MOST_TOKENS, Event, Job, JsonProtocol, Reply, Tokens
 from batchscope.records.load import Failure
 
 
@@ -40,7 +40,7 @@ def read_output(output: Output, time_s: float, reply: Reply) -> None:
         reply.input_tokens = reply.output_tokens = None
 
 
-class TritonWire(JsonWire[Output]):
+class TritonProtocol(JsonProtocol[Output]):
     def __init__(self, model: str, *, stream: bool, extra_body: dict[str, Any]) -> None:
         super().__init__(Output, stream=stream, extra_body=extra_body)
         self.path = f"/v2/models/{quote(model, safe='')}/generate{'_stream' * stream}"

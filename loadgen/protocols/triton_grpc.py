@@ -18,7 +18,7 @@ _COUNTS = ("INT32", "UINT32", "INT64", "UINT64")
 _REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED")
 
 
-class GrpcWire:
+class GrpcProtocol:
     def __init__(
         self, model: str, datatypes: dict[str, str], *, stream: bool, extra_body: dict[str, Any]
     ) -> None:

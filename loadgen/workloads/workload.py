@@ -47,10 +47,8 @@ class Workload:
         self._load, self._takes_ids, self._lane, self._lanes = load, target.takes_token_ids, lane, lanes
         info = target.engine_info
         usual = _CPU_TOKENS if info and info.device is Device.CPU else _USUAL_TOKENS
-        self.isl, self.osl = (
-            Lengths.parse(load.isl or usual, "--isl"),
-            Lengths.parse(load.osl or usual, "--osl"),
-        )
+        self.isl = Lengths.parse(load.isl or usual, "--isl")
+        self.osl = Lengths.parse(load.osl or usual, "--osl")
         self.tokenizer = tokenizer = Tokenizer(load.tokenizer) if load.tokenizer else None
         self.dataset = dataset or (read_dataset(Path(load.dataset)) if load.dataset else Dataset([], 0))
         self.rows, self._is_cache_empty = self.dataset.rows, is_cache_empty

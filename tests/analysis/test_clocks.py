@@ -48,7 +48,7 @@ def test_the_runs_own_minutes_are_judged_in_any_zone(run, tmp_path, ahead_s, oth
     assert any("lined up with the load" in each for each in finding.evidence) == bool(ahead_s)
 
 
-def episodes(path, ahead_s, rows_by_start_s, seconds=120):
+def bursts(path, ahead_s, rows_by_start_s, seconds=120):
     rows = [
         (start_s + at_s, row) for start_s, row in rows_by_start_s.items() for at_s in range(3, seconds, 10)
     ]
@@ -70,7 +70,7 @@ def episodes(path, ahead_s, rows_by_start_s, seconds=120):
     ],
 )
 def test_no_offset_is_made_up(run, tmp_path, ahead_s, rows, seconds, words):
-    finding = batchscope.analyze(run, episodes(tmp_path / "s.log", ahead_s, rows, seconds)).findings[0]
+    finding = batchscope.analyze(run, bursts(tmp_path / "s.log", ahead_s, rows, seconds)).findings[0]
     assert words in " ".join([finding.cause, *finding.evidence])
 
 

@@ -1,4 +1,4 @@
-"""Step times from a profile, estimates for other cards and models, and coasting."""
+"""Step times from a profile, estimates for other cards and models, and fast-forwarding."""
 
 import json
 import random
@@ -207,8 +207,8 @@ def test_steps_are_padded_to_the_graph_that_the_gpu_would_replay(with_host):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_coasting_changes_no_step_time_or_token(seed, with_host):
-    def run(coasts):
+def test_fast_forwarding_changes_no_step_time_or_token(seed, with_host):
+    def run(skips):
         rng = random.Random(seed)
         core = simulated(
             profile=rng.choice([with_host, "h100"]),
@@ -220,7 +220,7 @@ def test_coasting_changes_no_step_time_or_token(seed, with_host):
             host_ms=rng.choice([0, 9]),
         )
         due_s, start_s = sorted(rng.uniform(0, 2) for _ in range(15)), core.clock.now_s()
-        sequences, steps, times_s, coasted_steps = [], [], [], 0
+        sequences, steps, times_s, skipped_steps = [], [], [], 0
         while due_s or core.busy:
             while due_s and start_s + due_s[0] <= core.clock.now_s():
                 due_s.pop(0)
@@ -233,15 +233,15 @@ def test_coasting_changes_no_step_time_or_token(seed, with_host):
             until_s = start_s + due_s[0] if due_s else float("inf")
             if not core.busy:
                 core.clock.sleep_until(until_s)
-            elif coasts and (coasted := core.coast(until_s)):
-                steps += coasted.iterations
-                times_s += [(time_s, number) for time_s in coasted.times_s for number in coasted.request_ids]
-                coasted_steps += len(coasted.times_s)
+            elif skips and (skipped := core.fast_forward(until_s)):
+                steps += skipped.iterations
+                times_s += [(time_s, number) for time_s in skipped.times_s for number in skipped.request_ids]
+                skipped_steps += len(skipped.times_s)
             else:
                 step = core.step()
                 steps.append(step.iteration)
                 times_s += [(core.clock.now_s(), output.request_id) for output in step.outputs]
-        assert coasted_steps > 20 or not coasts
+        assert skipped_steps > 20 or not skips
         return steps, times_s, [sequence.tokens for sequence in sequences]
 
-    assert run(coasts=True) == run(coasts=False)
+    assert run(skips=True) == run(skips=False)

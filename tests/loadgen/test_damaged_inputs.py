@@ -120,21 +120,21 @@ def test_endless_and_huge_files_are_refused(rows, monkeypatch):
         rows(FILES["jsonl"][0])
 
 
-@pytest.mark.parametrize(("wire", "stream", "_"), STREAMS, ids=["openai", "tgi", "triton"])
-def test_a_damaged_stream_decodes_alike_however_it_is_cut_into_reads(wire, stream, _):
+@pytest.mark.parametrize(("protocol", "stream", "_"), STREAMS, ids=["openai", "tgi", "triton"])
+def test_a_damaged_stream_decodes_alike_however_it_is_cut_into_reads(protocol, stream, _):
     for rng in rngs(200):
         data = mutate(stream, rng)
         edges = sorted([0, len(data), *(rng.randint(0, len(data)) for _ in range(rng.randint(1, 20)))])
-        reply = wire.decode([(0.0, data[start:end]) for start, end in itertools.pairwise(edges)])
-        assert reply == wire.decode([(0.0, data)])
+        reply = protocol.decode([(0.0, data[start:end]) for start, end in itertools.pairwise(edges)])
+        assert reply == protocol.decode([(0.0, data)])
         assert reply.finished or (reply.failure and len(reply.error) < 600)
         assert 0 <= (reply.output_tokens or 0) <= MOST_TOKENS
 
 
 @pytest.mark.parametrize("count", [b"-1", b"2.5", b'"3"', b"true", b"1e99", b"4000000000", b"9" * 30])
-@pytest.mark.parametrize(("wire", "stream", "field"), STREAMS, ids=["openai", "tgi", "triton"])
-def test_an_impossible_count_of_tokens_is_a_malformed_event(wire, stream, field, count):
-    reply = wire.decode([(0.0, stream.replace(field, field[:-1] + count))])
+@pytest.mark.parametrize(("protocol", "stream", "field"), STREAMS, ids=["openai", "tgi", "triton"])
+def test_an_impossible_count_of_tokens_is_a_malformed_event(protocol, stream, field, count):
+    reply = protocol.decode([(0.0, stream.replace(field, field[:-1] + count))])
     assert (reply.failure, reply.output_tokens) == ("stream_error", None)
     assert reply.error.startswith("malformed event")
 

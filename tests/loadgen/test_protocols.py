@@ -3,12 +3,16 @@ import json
 import pytest
 
 from batchscope.loadgen.protocols.base import Job, error_text
-from batchscope.loadgen.protocols.openai import OpenAiWire
-from batchscope.loadgen.protocols.tgi import TgiWire
-from batchscope.loadgen.protocols.triton import TritonWire
+from batchscope.loadgen.protocols.openai import OpenAiProtocol
+from batchscope.loadgen.protocols.tgi import TgiProtocol
+from batchscope.loadgen.protocols.triton import TritonProtocol
 
 STREAMED, WHOLE = {"stream": True, "extra_body": {}}, {"stream": False, "extra_body": {}}
-CHAT, TRITON, TGI = OpenAiWire("m", chat=True, **STREAMED), TritonWire("m", **STREAMED), TgiWire(**STREAMED)
+CHAT, TRITON, TGI = (
+    OpenAiProtocol("m", chat=True, **STREAMED),
+    TritonProtocol("m", **STREAMED),
+    TgiProtocol(**STREAMED),
+)
 STREAM = [
     b'data: {"choices":[{"delta":{"role":"assistant","content":null}}]}\n\n',
     b": keep-alive\r\n\r\n"
@@ -22,7 +26,7 @@ TGI_LAST += b'"details":{"generated_tokens":2,"input_length":9}}\n\n'
 
 
 @pytest.mark.parametrize(
-    ("wire", "reads", "expected"),
+    ("protocol", "reads", "expected"),
     [
         (CHAT, STREAM, ([1, 2], 9, 3)),
         (
@@ -38,7 +42,7 @@ TGI_LAST += b'"details":{"generated_tokens":2,"input_length":9}}\n\n'
             ([0, 1], 9, 4),
         ),
         (  # llama.cpp in 2024
-            OpenAiWire("m", chat=False, **STREAMED),
+            OpenAiProtocol("m", chat=False, **STREAMED),
             [
                 b'data: {"content":"a","stop":false}\n\n',
                 b'data: {"stop":true,"tokens_evaluated":9,"tokens_predicted":1}\n\n',
@@ -46,27 +50,30 @@ TGI_LAST += b'"details":{"generated_tokens":2,"input_length":9}}\n\n'
             ([0], 9, 1),
         ),
         (
-            OpenAiWire("m", chat=True, **WHOLE),
+            OpenAiProtocol("m", chat=True, **WHOLE),
             [
                 b'{"choices":[{"message":{"content":"a"},"finish_reason":"stop"}],\n',
                 b'"usage":{"completion_tokens":5}}',
             ],
             ([1], None, 5),
         ),
-        (TgiWire(**WHOLE), [b'{"generated_text":"a","details":{"generated_tokens":5}}'], ([0], None, 5)),
-        (TritonWire("m", **WHOLE), [b'{"text_output":"a"}'], ([0], None, None)),
+        (TgiProtocol(**WHOLE), [b'{"generated_text":"a","details":{"generated_tokens":5}}'], ([0], None, 5)),
+        (TritonProtocol("m", **WHOLE), [b'{"text_output":"a"}'], ([0], None, None)),
     ],
 )
 def test_chunks_with_text_are_timed_when_they_are_whole_and_the_server_gives_the_counts(
-    wire, reads, expected
+    protocol, reads, expected
 ):
-    reply = wire.decode(list(enumerate(reads)))
+    reply = protocol.decode(list(enumerate(reads)))
     assert (reply.chunk_times_s, reply.input_tokens, reply.output_tokens, reply.error) == (*expected, None)
-    assert wire.decode([(index, bytes([byte])) for index, data in enumerate(reads) for byte in data]) == reply
+    assert (
+        protocol.decode([(index, bytes([byte])) for index, data in enumerate(reads) for byte in data])
+        == reply
+    )
 
 
 @pytest.mark.parametrize(
-    ("wire", "data", "failure", "error"),
+    ("protocol", "data", "failure", "error"),
     [
         (CHAT, STREAM[1] + b"data: [DONE]\n\n", "cut_stream", "before its last token"),
         (CHAT, b'data: {"error":{"message":"queue is full"}}\n\n', "stream_error", "queue is full"),
@@ -75,7 +82,12 @@ def test_chunks_with_text_are_timed_when_they_are_whole_and_the_server_gives_the
         (CHAT, b"data: {oops\n\n", "stream_error", "malformed event: {oops"),
         (TRITON, b'data: {"text_output":"a"}\n\ndata: {"error":"lost"}\n\n', "stream_error", "lost"),
         (TRITON, b"", "cut_stream", "before its last token"),
-        (TritonWire("m", **WHOLE), b'{"error":"generate expects 1"}', "stream_error", "generate expects 1"),
+        (
+            TritonProtocol("m", **WHOLE),
+            b'{"error":"generate expects 1"}',
+            "stream_error",
+            "generate expects 1",
+        ),
         (
             TGI,
             b'data:{"error":"Model is overloaded","error_type":"overloaded"}\n\n',
@@ -85,18 +97,18 @@ def test_chunks_with_text_are_timed_when_they_are_whole_and_the_server_gives_the
         (TGI, TGI_TOKEN, "cut_stream", "before its last token"),
     ],
 )
-def test_a_200_can_still_fail(wire, data, failure, error):
-    reply = wire.decode([(0, data)])
+def test_a_200_can_still_fail(protocol, data, failure, error):
+    reply = protocol.decode([(0, data)])
     assert (reply.failure, error in reply.error) == (failure, True)
 
 
 def test_a_request_that_is_not_streamed_has_no_stream_options():
-    assert "stream_options" not in json.loads(OpenAiWire("m", chat=False, **WHOLE).body(Job("a", 5, 1)))
+    assert "stream_options" not in json.loads(OpenAiProtocol("m", chat=False, **WHOLE).body(Job("a", 5, 1)))
 
 
 def test_extra_fields_add_to_nested_ones():
-    wire = TgiWire(stream=True, extra_body={"parameters": {"top_k": 3, "details": None}})
-    assert json.loads(wire.body(Job("a", 5, 1))) == {
+    protocol = TgiProtocol(stream=True, extra_body={"parameters": {"top_k": 3, "details": None}})
+    assert json.loads(protocol.body(Job("a", 5, 1))) == {
         "inputs": "a",
         "parameters": {"max_new_tokens": 5, "top_k": 3},
     }

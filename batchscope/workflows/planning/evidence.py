@@ -9,8 +9,8 @@ from typing import Self
 from msgspec import structs
 
 from batchscope.analysis.diagnosis import deployments
-from batchscope.analysis.diagnosis.episodes import episodes
 from batchscope.analysis.diagnosis.observed import Lengths, Observed
+from batchscope.analysis.diagnosis.timeline import join_by_cause
 from batchscope.analysis.evidence.merge import merge
 from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.evidence.stretches import windows_of
@@ -106,7 +106,7 @@ class Fit:
 
 
 def _heaviest(log: ServerLog) -> Window:
-    return episodes(windows_of(Replica(log), Context()))[0].judgement.window
+    return join_by_cause(windows_of(Replica(log), Context()))[0].judgement.window
 
 
 def _hardware(deployment: Deployment) -> object:

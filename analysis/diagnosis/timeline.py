@@ -18,7 +18,7 @@ _IDLE_GAP_S = 60
 
 
 @dataclass(frozen=True)
-class Episode:
+class JoinedWindows:
     judgement: Judgement
     time_share: float | None = None
     spans: list[Span] = field(default_factory=list)
@@ -28,10 +28,10 @@ def cause_of(judgement: Judgement) -> Cause:
     return (judgement.faults[0] if judgement.faults else conclude(judgement)).cause
 
 
-def episodes(windows: list[Window]) -> list[Episode]:
+def join_by_cause(windows: list[Window]) -> list[JoinedWindows]:
     """The one under the heaviest load comes first, unless the engine ended in a stall."""
     if len(windows) == 1:
-        return [Episode(Judgement(windows[0]))]
+        return [JoinedWindows(Judgement(windows[0]))]
     by_cause: dict[Cause, list[int]] = defaultdict(list)
     for index, window in enumerate(windows):
         by_cause[cause_of(Judgement(window))].append(index)
@@ -55,7 +55,7 @@ def episodes(windows: list[Window]) -> list[Episode]:
                 for _, run in itertools.groupby(enumerate(indices), lambda x: x[1] - x[0])
             ]
             spans = [_span(run[0].busy[0], run[-1].busy[-1]) for run in runs]
-            found.append(Episode(_joined([windows[at] for at in indices], cause), share, spans))
+            found.append(JoinedWindows(_joined([windows[at] for at in indices], cause), share, spans))
     return found
 
 

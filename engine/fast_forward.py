@@ -15,7 +15,7 @@ from batchscope.records.iteration import Iteration
 _LEAST_STEPS = 3  # fewer do not repay the look at each request
 
 
-class Coasted(Struct):
+class SkippedSteps(Struct):
     """Each of the requests got a token at each of the times."""
 
     request_ids: list[int]
@@ -23,10 +23,10 @@ class Coasted(Struct):
     iterations: list[Iteration]
 
 
-class CoastingCore(EngineCore):
+class FastForwardCore(EngineCore):
     executor: SimulatedExecutor
 
-    def coast(self, until_s: float) -> Coasted | None:
+    def fast_forward(self, until_s: float) -> SkippedSteps | None:
         """Finish steps until one ends at `until_s` or later, or the batch would change."""
         if self._ahead is None or self._stall_after or self.clock.now_s() >= until_s:
             return None
@@ -34,7 +34,7 @@ class CoastingCore(EngineCore):
         if (most := self.scheduler.steady_steps(first.plan)) < _LEAST_STEPS:
             return None
         new_blocks = Counter(-chunk.end % block for chunk in first.plan.generation)  # by step, modulo a block
-        coasted = Coasted([sequence.id for sequence in first.plan.yielding], [], [])
+        skipped = SkippedSteps([sequence.id for sequence in first.plan.yielding], [], [])
         launched, plan = first, first.plan
         for number in range(most):
             if grown := new_blocks[number % block]:
@@ -45,10 +45,10 @@ class CoastingCore(EngineCore):
             start_s = clock.now_s()
             self._pay_host_ms()
             self._ahead = Launched(plan, start_s, self.executor.repeat(launched.pending))
-            coasted.iterations.append(self._finish(launched, self.executor.collect(launched.pending)))
-            coasted.times_s.append(clock.now_s())
+            skipped.iterations.append(self._finish(launched, self.executor.collect(launched.pending)))
+            skipped.times_s.append(clock.now_s())
             launched = self._ahead
             if clock.now_s() >= until_s:
                 break
-        self.scheduler.repeat(plan, self.executor.count_up(launched.pending, len(coasted.times_s)))
-        return coasted
+        self.scheduler.repeat(plan, self.executor.count_up(launched.pending, len(skipped.times_s)))
+        return skipped

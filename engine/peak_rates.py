@@ -1,10 +1,10 @@
-"""Measure the device's two ceilings: its memory's rate, and its matmuls'."""
+"""Measure the device's peak rates: of its memory, and of its matmuls."""
 
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from batchscope.records.bench import Ceilings
+from batchscope.records.bench import PeakRates
 from batchscope.records.choices import Device, Dtype, Quant
 
 if TYPE_CHECKING:
@@ -16,10 +16,10 @@ _MATMUL_S = {Device.CUDA: 1.0, Device.CPU: 0.2}
 _MATMUL_SIZES = {Device.CUDA: 8192, Device.CPU: 512}
 
 
-def measure_ceilings(device: Device, dtype: Dtype, quant: Quant) -> Ceilings:
+def measure_peak_rates(device: Device, dtype: Dtype, quant: Quant) -> PeakRates:
     """Of a real device. Drop the engine first, for room."""
     rates = _bytes_per_s(device), _flop_per_s(device, dtype, quant)
-    return Ceilings(*(round(rate / 1e12, 4) for rate in rates))
+    return PeakRates(*(round(rate / 1e12, 4) for rate in rates))
 
 
 def _bytes_per_s(device: Device) -> float:
