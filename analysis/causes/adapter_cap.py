@@ -30,50 +30,43 @@ def assess(window: Window) -> Assessment | None:
         return Assessment(
             RuledOut(f"{knob.name}: there are {slots:,} slots for {counted(adapters, 'adapter')}")
         )
-    counted_apart = [sample for sample in window.held if sample.deferred is not None]
-    deferred = [
-        s for s in counted_apart if 2 * ((s.deferred or 0) - (s.transferring or 0)) > (s.waiting or 0)
-    ]
+    told_apart = [sample for sample in window.held if sample.deferred is not None]
+    deferred = [s for s in told_apart if 2 * ((s.deferred or 0) - (s.transferring or 0)) > (s.waiting or 0)]
     evidence = [f"{knob.name} is {slots:,}{settings.source_of('max_adapters')}"] if slots else []
     if share_of(deferred, window.held) >= 0.5:
         sample = typical(deferred)
         effect = Capacity(sample.scheduled or 1)
-        evidence.append(
-            f"{sample.deferred:,} of the {sample.waiting:,} that wait are deferred, which is not for "
-            "want of room"
-        )
-    elif slots and adapters and adapters > slots and not counted_apart:
-        share = slots / adapters
-        effect = capacity(
-            window,
-            lambda s: (1, math.inf) if window.samples else (share * wanted(window),) * 2,
-            is_inferred=True,
-        )
-        effect = effect._replace(
-            requests=typical(window.held).scheduled if window.held else share * wanted(window)
-        )
+        evidence.append(f"{sample.deferred:,} of {sample.waiting:,} wait for something other than room")
+    elif told_apart:
+        return None
+    elif slots and adapters and adapters > slots:
+        effect = _by_the_settings(window, slots / adapters)
         evidence.append(f"{adapters:,} adapters are served{settings.source_of('adapters')}")
     else:
-        return (
-            None
-            if counted_apart
-            else Assessment(Missing(f"if more adapters are asked for than {knob.name} allows"))
-        )
-    value = max(adapters or 0, 4 * (slots or 1) * (not adapters), (slots or 1) + 1)
-    allows = f"a batch holds {counted(slots or 1, 'adapter')}"
+        return Assessment(Missing(f"if more adapters are asked for than {knob.name} allows"))
+    slots = slots or 1
+    allows = f"a batch holds {counted(slots, 'adapter')}"
+    if adapters:
+        fix = Fix.of(knob, max(adapters, slots + 1), lifts_batch=True)
+    else:
+        fix = Fix.of(knob, 4 * slots, ", or as many adapters as are in use at once", lifts_batch=True)
     return Assessment(
-        effect if effect.match is not Match.RULED_OUT else effect._replace(requests=None),
-        describe_batch(window, typical(window.held)) if window.held else allows,
+        effect,
+        describe_batch(window) if window.held else allows,
         evidence,
-        Fix.of(
-            knob,
-            value,
-            ", or as many adapters as are in use at once" * (not adapters),
-            deployment=lambda before: before,
-            lifts_batch=True,
-        ),
+        fix,
         f"{window.server.scheduled_field} rises, and no request is deferred",
         Confidence.LIKELY,
         "max_adapters",
         allows=allows,
     )
+
+
+def _by_the_settings(window: Window, share: float) -> Capacity:
+    """That share of the load runs, if it is spread evenly. A batch that was seen may be of any size."""
+    requests = share * wanted(window)
+    bounds = (1, math.inf) if window.samples else (requests, requests)
+    match = capacity(window, lambda _: bounds, is_inferred=True).match
+    if match is Match.RULED_OUT:
+        return Capacity(None, match)
+    return Capacity(typical(window.held).scheduled if window.held else requests, match)

@@ -1,26 +1,23 @@
 """What a cause says of a window: the capacity that it allows, or the share of time that it costs."""
 
 import math
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from statistics import median
 from typing import Any, NamedTuple, Self
 
-from batchscope.analysis.evidence.window import NEAR, Window, share_of
+from batchscope.analysis.evidence.window import NEAR, Window, share_of, typical
 from batchscope.analysis.servers.knobs import Knob
-from batchscope.analysis.stats.curve import Series
 from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import Deployment
 from batchscope.records.finding import Cause, Change, Confidence
-from batchscope.records.server_log import Sample
+from batchscope.records.server_log import Event, Sample
 
 NOTABLE = 0.1  # of the time: a smaller loss is not a finding
 MAJOR = 0.3
 MOST_CLIENTS = 0.7  # with fewer in the engine, something holds the rest back
 FULL_DEVICE = 0.25  # the fixed part of a step is under this share of it
-_OFF = re.compile(r"\b(?:off|no|non|none|without|w/o|disabled|base(?:line)?|false|0)\b")
 _ASSUMED_CLIENTS = 8  # where nothing gives the load
 
 
@@ -68,12 +65,16 @@ class Fix:
     knob: str | None = None
     value: int | None = None
     change: Change | None = None
-    # What it does, in the performance model's terms. One with neither is not priced.
+    # What it does, in the performance model's terms.
     deployment: Callable[[Deployment], Deployment] | None = None
     demand: Callable[[Demand], Demand] | None = None
+    lifts_batch: bool = False  # it may grow until the next limit
     needs: str | None = None  # to be put in those terms
-    lifts_batch: bool = False
     bounds_pauses: bool = False  # that is its purpose, and it may cost throughput
+
+    @property
+    def is_modelled(self) -> bool:
+        return bool(self.deployment or self.demand or self.lifts_batch)
 
     @classmethod
     def of(cls, knob: Knob, value: int | None = None, after: str = "", **effects: Any) -> Self:
@@ -103,6 +104,13 @@ class Assessment:
     # Of a limit: its size in words, and why it is not what binds, or what would make it so.
     allows: str = ""
     otherwise: str | None = None
+
+    def reported(self, window: Window, events: list[Event], noun: str = "warning") -> Self:
+        """The server said so itself, if there are any."""
+        if not events:
+            return self
+        basis = f"{counted(sum(event.count for event in events), noun)} seen"
+        return replace(self, at=window.replica.place(events[0].line), basis=basis)
 
 
 Assess = Callable[[Window], Assessment | None]  # None where the cause cannot apply
@@ -135,26 +143,20 @@ def capacity(
 ) -> Capacity:
     """`bounds` gives the least and the most requests that a limit may allow, beside a sample."""
     # With no look at the engine, the question is whether the last of the clients would fit.
-    samples = window.held or window.samples or [Sample(line=0, scheduled=wanted(window) - 1)]
+    samples = window.fullest or [Sample(line=0, scheduled=wanted(window) - 1)]
     slack = 1 if window.has_steps or not window.samples else near
-    pairs = [bounds(sample) for sample in samples]
-    may_be_full, is_full = (
-        share_of(
-            [
-                s
-                for s, pair in zip(samples, pairs, strict=True)
-                if s.scheduled >= min(pair[end] - 1 + 1e-9, slack * pair[end])
-            ],
-            samples,
-        )
-        >= 0.5
-        for end in (0, 1)
-    )
-    most = median(pair[1] for pair in pairs)
+    lows, highs = zip(*map(bounds, samples), strict=True)
+
+    def mostly_reaches(limits: tuple[float, ...]) -> bool:
+        pairs = zip(samples, limits, strict=True)
+        full = [s for s, limit in pairs if s.scheduled > limit - 1 or s.scheduled >= slack * limit]
+        return share_of(full, samples) >= 0.5
+
+    most = median(highs)
     requests = max(1.0, most) if math.isfinite(most) else None
-    if not may_be_full or not (window.held or window.may_hide_a_queue):
+    if not mostly_reaches(lows) or not (window.held or window.may_hide_a_queue):
         return Capacity(requests, Match.RULED_OUT)
-    if is_full and (window.samples or _fits_the_curve(window, most)):
+    if mostly_reaches(highs) and (window.samples or _fits_the_curve(window, most)):
         return Capacity(requests)
     return Capacity(requests, Match.INFERRED if is_inferred else Match.OPEN)
 
@@ -168,38 +170,23 @@ def _fits_the_curve(window: Window, requests: float) -> bool:
     return NEAR**2 * streams <= requests * window.engines and not (below and below.curve and below.curve.flat)
 
 
-def gain_from_switching(window: Window, feature: str, *, on: bool) -> tuple[float, str] | None:
-    """Where a table has curves with and without a feature, by their names. The other curve is in words."""
-
-    def is_other(own: Series, other: Series) -> bool:
-        names = [re.sub("[_=]", " ", each.name).lower() for each in (own, other)]
-        is_off = [bool(_OFF.search(name)) for name in names]
-        return any(re.search(feature, name) for name in names) and is_off == [on, not on]
-
-    found = window.gain_in_another_table(is_other)
-    return (
-        (found[0], f"that is the curve {found[1].name!r}") if found and found[0] > 1 + NOTABLE / 2 else None
-    )
-
-
 def wanted(window: Window) -> int:
     if window.demand or not window.samples:
         return window.demand or _ASSUMED_CLIENTS
     return window.typical.active if window.held else 4 * window.most_scheduled
 
 
-def describe_batch(window: Window, sample: Sample | None = None) -> str:
-    sample = sample or window.typical
-    if sample.waiting or (window.demand or 0) <= sample.scheduled:
-        total = sample.active if sample.waiting is not None else None
-    else:
-        total = window.demand
+def describe_batch(window: Window, unseen: str = "") -> str:
+    """`unseen` is said where no batch was."""
+    if not window.samples:
+        return unseen
+    sample = typical(window.fullest)
     verb = "was" if sample.scheduled == 1 else "were"
-    return (
-        f"{sample.scheduled:,} of {total:,} requests {verb} running"
-        if total
-        else f"{counted(sample.scheduled, 'request')} {verb} running"
-    )
+    if not sample.waiting and (window.demand or 0) > sample.scheduled:
+        return f"{sample.scheduled:,} of {window.demand:,} requests {verb} running"
+    if sample.waiting is not None:
+        return f"{sample.scheduled:,} of {sample.active:,} requests {verb} running"
+    return f"{counted(sample.scheduled, 'request')} {verb} running"
 
 
 def counted(number: float, noun: str) -> str:

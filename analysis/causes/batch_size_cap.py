@@ -20,7 +20,7 @@ from batchscope.analysis.causes.base import (
     power_of_two_from,
     wanted,
 )
-from batchscope.analysis.evidence.window import NEAR, Window, share_of, typical
+from batchscope.analysis.evidence.window import NEAR, Window, share_of
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_settings import Precedence
 
@@ -31,15 +31,15 @@ _LEVEL = 0.95  # of its top: in a large batch, some request has always just ende
 def assess(window: Window) -> Assessment:
     settings, knob, top = window.settings, window.server.max_batch_size, window.most_scheduled
     cap, name, is_flat = settings.max_batch_size, knob.name or "the batch limit", _is_plateau(window)
+    is_default = settings.precedence("max_batch_size") is Precedence.DEFAULT
+    if cap and top < NEAR * cap and ((window.server.has_slots and window.held) or (is_flat and is_default)):
+        cap = None  # the batch says otherwise
     if window.server.has_slots and window.held:
-        cap = cap if cap and top >= NEAR * cap else top
+        cap = cap or top
         effect = Capacity(cap)
         found = f"this server makes a request wait only when every slot is busy, and {cap:,} were"
-    elif cap and not (
-        is_flat and top < NEAR * cap and settings.precedence("max_batch_size") is Precedence.DEFAULT
-    ):
-        limit = cap
-        effect = capacity(window, lambda _: (limit, limit))
+    elif limit := cap:
+        cap, effect = limit, capacity(window, lambda _: (limit, limit))
         found = f"{name} is {cap:,}{settings.source_of('max_batch_size')}"
     elif window.samples:
         effect = capacity(window, lambda _: (top, math.inf), is_inferred=is_flat)
@@ -49,17 +49,10 @@ def assess(window: Window) -> Assessment:
     else:
         return Assessment(Missing(f"set by {name}"))
     value = power_of_two_from(max(wanted(window), cap + 1)) * knob.ranks
-    if effect.match is Match.OPEN:
-        otherwise: str | None = f"set by {name}"
-    elif effect.requests and (window.demand or top or math.inf) <= cap and not window.samples:
-        otherwise = f"{name}: the limit is {cap:,}, and the load is {window.demand:,}"
-    else:
-        is_clear = effect.requests and window.samples and top < NEAR * cap and not window.replica.log.partial
-        otherwise = f"{name}: the limit is {cap:,}, and at most {top:,} ran" if is_clear else None
     allows = f"{name} lets {counted(cap, 'request')} run at once"
     return Assessment(
         effect,
-        describe_batch(window, typical(window.held or window.samples)) if window.samples else allows,
+        describe_batch(window, allows),
         [found],
         Fix.of(
             knob,
@@ -71,8 +64,16 @@ def assess(window: Window) -> Assessment:
         Confidence.CERTAIN if effect.match is Match.SHOWN or window.held[1:] else Confidence.POSSIBLE,
         setting="max_batch_size",
         allows=allows,
-        otherwise=otherwise,
+        otherwise=f"set by {name}" if effect.match is Match.OPEN else _why_not(window, name, effect.requests),
     )
+
+
+def _why_not(window: Window, name: str, cap: float | None) -> str | None:
+    if cap and not window.samples and (window.demand or math.inf) <= cap:
+        return f"{name}: the limit is {cap:,.0f}, and the load is {window.demand:,}"
+    if cap and window.samples and window.most_scheduled < NEAR * cap and not window.replica.log.partial:
+        return f"{name}: the limit is {cap:,.0f}, and at most {window.most_scheduled:,} ran"
+    return None
 
 
 def _is_plateau(window: Window) -> bool:

@@ -37,14 +37,10 @@ def assess(window: Window) -> Assessment | None:
         return capped
     if not window.lacks_requests(MOST_CLIENTS):
         is_seen = not window.is_from_clients and (window.held or (window.samples and clients))
-        arrived = min(most, clients or most)
-        return (
-            Assessment(
-                RuledOut(f"the client and the front end: {counted(arrived, 'request')} reached the engine")
-            )
-            if is_seen and arrived >= MOST_CLIENTS * clients
-            else None
-        )
+        if not is_seen or most < MOST_CLIENTS * clients:
+            return None
+        arrived = counted(min(most, clients or most), "request")
+        return Assessment(RuledOut(f"the client and the front end: {arrived} reached the engine"))
     if level or most == 1:
         return Assessment(Missing("if the load generator cannot keep up"))
     origin = window.settings.source_of("clients") * (not window.context.clients)
@@ -68,7 +64,7 @@ def assess(window: Window) -> Assessment | None:
 
 
 def _fix(advice: str, knob: str | None = None) -> Fix:
-    return Fix(advice, knob, deployment=lambda before: before, lifts_batch=True)
+    return Fix(advice, knob, lifts_batch=True)
 
 
 def _capped(window: Window, level: Level) -> Assessment | None:
@@ -113,13 +109,8 @@ def _undelivered(level: Level, tool: str | None) -> Assessment:
         by_files = (audit.open_files_limit or math.inf) < 2 * audit.connection_limit + _OTHER_FILES
         knob = "ulimit -n" if by_files else "--max-connections"
         fix = _fix(f"raise {knob} above {level.concurrency + by_files * _OTHER_FILES:,}", knob)
-    load = (
-        f"{level.rate:g} requests/s"
-        if level.rate
-        else "the trace"
-        if level.speedup
-        else f"{level.concurrency:,} clients"
-    )
+    load = "the trace" if level.speedup else f"{level.concurrency:,} clients"
+    load = f"{level.rate:g} requests/s" if level.rate else load
     return Assessment(
         Capacity(audit.delivered_concurrency),
         f"{tool or 'the generator'} did not deliver {load}",

@@ -4,7 +4,6 @@ Batching spreads the fixed part of a step. Once that is small, a larger batch on
 """
 
 import math
-from dataclasses import replace
 from statistics import fmean
 
 from batchscope.analysis.causes.base import (
@@ -20,10 +19,9 @@ from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.records.finding import Cause, Confidence
 
-FIX = Fix(
-    "no scheduler setting will help much. For more throughput use a faster or another device, or "
-    "a smaller or "
-    "quantized model, which `diagnose plan --measured` prices; for lower latency, send fewer clients"
+_ADVICE = (
+    "no scheduler setting will help much. For more throughput use a faster or another device, or a smaller "
+    "or quantized model, which `diagnose plan --measured` prices; for lower latency, send fewer clients"
 )
 _LEAST_BATCH = 4  # with fewer, the device may idle between requests
 _CONFIRM = "twice the clients raise latency far more than throughput"
@@ -38,47 +36,30 @@ def assess(window: Window) -> Assessment | None:
         return None
     is_flat = curve is not None and curve.flat and not window.held
     is_busy = window.held or (window.busy and fmean(sample.active for sample in window.busy) >= _LEAST_BATCH)
-    if (
-        fixed
-        and is_busy
-        and fixed.share < (2 * FULL_DEVICE if is_flat and fixed.is_measured else FULL_DEVICE)
-    ):
-        of_prompts = (steps.prompt_share(window.samples) or 0) >= NEAR
-        return Assessment(
-            TimeLost(1 - fixed.share),
-            "the device is full of prompts"
-            if of_prompts
-            else "the device is full: a larger batch mostly makes steps longer",
-            [
-                fixed.evidence,
-                "batching spreads the fixed part of a step, which is down to "
-                f"{'about ' * (not fixed.is_measured)}{fixed.share:.0%}",
-            ],
-            replace(
-                FIX,
-                advice=FIX.advice
-                + ". Shorter prompts, or a shared prefix that can be cached, also help" * of_prompts,
-            ),
-            _CONFIRM,
-            Confidence.POSSIBLE
-            if not fixed.is_measured and not window.is_long
-            else Confidence.CERTAIN
-            if is_flat and window.has_steps
-            else Confidence.LIKELY,
-        )
-    if (
-        is_flat and not (fixed and fixed.is_measured and window.has_steps) and _all_run(window)
-    ) or _slows_in_proportion(window):
+    is_borne_out = bool(is_flat and fixed and fixed.is_measured)
+    if fixed and is_busy and fixed.share < (2 * FULL_DEVICE if is_borne_out else FULL_DEVICE):
+        return _by_the_fixed_part(window, fixed, is_flat=is_flat)
+    series = window.context.series
+    has_only_times = window.is_from_clients and series is not None and not series.unit
+    if has_only_times or (is_flat and not (is_borne_out and window.has_steps) and _all_run(window)):
         summary = "throughput is flat: the added clients run and do not queue, but each runs slower"
-        return Assessment(
-            TimeLost(None),
-            summary,
-            ["a server bound by its CPU would look the same"],
-            FIX,
-            _CONFIRM,
-            Confidence.POSSIBLE,
-        )
+        evidence = ["a server bound by its CPU would look the same"]
+        return Assessment(TimeLost(None), summary, evidence, Fix(_ADVICE), _CONFIRM, Confidence.POSSIBLE)
     return None
+
+
+def _by_the_fixed_part(window: Window, fixed: steps.FixedCost, *, is_flat: bool) -> Assessment:
+    summary, advice = "the device is full: a larger batch mostly makes steps longer", _ADVICE
+    if (steps.prompt_share(window.samples) or 0) >= NEAR:
+        summary = "the device is full of prompts"
+        advice += ". Shorter prompts, or a shared prefix that can be cached, also help"
+    if not (fixed.is_measured or window.is_long):
+        confidence = Confidence.POSSIBLE
+    else:
+        confidence = Confidence.CERTAIN if is_flat and window.has_steps else Confidence.LIKELY
+    share = f"{fixed.share:.0%}" if fixed.is_measured else f"about {fixed.share:.0%}"
+    evidence = [fixed.evidence, f"batching spreads the fixed part of a step, which is down to {share}"]
+    return Assessment(TimeLost(1 - fixed.share), summary, evidence, Fix(advice), _CONFIRM, confidence)
 
 
 def _all_run(window: Window) -> bool:
@@ -93,8 +74,3 @@ def _all_run(window: Window) -> bool:
     return (rose and bool(series.top.client_speed)) or (
         window.server.has_slots and (slots or 0) >= (window.clients or math.inf)
     )
-
-
-def _slows_in_proportion(window: Window) -> bool:
-    series = window.context.series
-    return window.is_from_clients and series is not None and not series.unit

@@ -18,9 +18,16 @@ from batchscope.analysis.causes.base import (
     cause,
     counted,
 )
-from batchscope.analysis.evidence.window import SUSTAINED, Window
+from batchscope.analysis.evidence.window import Window
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import POWER_CAP, GpuSample
+
+_QUERY = "nvidia-smi --query-gpu=clocks.sm,clocks.max.sm,utilization.gpu --format=csv"
+_ADVICE = (
+    "check the card's cooling, its power supply and its limit "
+    "(`nvidia-smi -q -d POWER,TEMPERATURE,PERFORMANCE`), and that no clock is locked"
+)
+_SLOW_CLOCK = 0.6  # of the top one. Under its usual power cap, a healthy H100 falls to 0.67
 
 
 @cause(Cause.DEVICE_THROTTLED, Branch.SLOW_STEPS)
@@ -30,22 +37,14 @@ def assess(window: Window) -> Assessment | None:
     busy = [s for s in every if (s.busy_share or 0) >= 0.5 or (s.busy_share is None and s.slowed_by)]
     top_mhz = max((max(s.max_clock_mhz or 0, s.clock_mhz or 0) for s in every), default=0)
     if not any(s.clock_mhz or s.slowed_by for s in busy):
-        return Assessment(
-            Missing(
-                "if `nvidia-smi --query-gpu=clocks.sm,clocks.max.sm,utilization.gpu --format=csv` "
-                "shows a low clock"
-            )
-        )
+        return Assessment(Missing(f"if `{_QUERY}` shows a low clock"))
     cards = [list(same) for _, same in itertools.groupby(sorted(busy, key=lambda s: s.gpu), lambda s: s.gpu)]
     slowest = min(cards, key=lambda samples: (not _is_hot(samples), _clock_mhz(samples) or math.inf))
     clock_mhz, reason = _clock_mhz(slowest), next(filter(None, (s.slowed_by for s in slowest)), None)
     share = 1 - clock_mhz / top_mhz if clock_mhz else None
-    if (share or 0) < SUSTAINED and not _is_hot(slowest):
-        return (
-            Assessment(RuledOut(f"throttling: a busy GPU runs at {clock_mhz:,.0f} MHz"))
-            if clock_mhz
-            else None
-        )
+    if not _is_hot(slowest) and (clock_mhz or math.inf) > _SLOW_CLOCK * top_mhz:
+        reason = f"throttling: a busy GPU runs at {clock_mhz or 0:,.0f} MHz"
+        return Assessment(RuledOut(reason)) if clock_mhz else None
     name = f"GPU {slowest[0].gpu}" if len(cards) > 1 else "the GPU"
     return Assessment(
         TimeLost(share or None),
@@ -57,10 +56,7 @@ def assess(window: Window) -> Assessment | None:
             if reason
             else "the driver's reason is not given: query clocks_event_reasons.active too"
         ],
-        Fix(
-            "check the card's cooling, its power supply and its limit (`nvidia-smi -q -d "
-            "POWER,TEMPERATURE,PERFORMANCE`), and that no clock is locked"
-        ),
+        Fix(_ADVICE),
         "the clock stays high under load",
         Confidence.LIKELY if reason or len(slowest) > 1 else Confidence.POSSIBLE,
         at=slowest[0].place,

@@ -22,6 +22,7 @@ FIX = (
     "where it waits (often a collective, a compilation or a transfer), then restart the server"
 )
 _CRAWL_TOKENS_PER_S = 0.05  # for each request
+_LEAST_WRITTEN = 0.002  # of the pool, which logs round
 _LEAST_FINAL_S = 8  # at the log's end: one of vLLM's intervals, allowing for its jitter
 _LEAST_PASSING_S = 30  # where the engine went on afterwards
 _LEAST_PASSING_SAMPLES = 3
@@ -31,11 +32,9 @@ _LEAST_PASSING_SAMPLES = 3
 def assess(window: Window) -> Assessment | None:
     replica, log = window.replica, window.replica.log
     frozen = [sample for sample in window.busy if id(sample) in _stalled(replica)]
-    hangs = window.events_of(EventKind.HANG)
-    last_progress = (
-        max((s.line for s in replica.samples if s.active and _advances(s, None)), default=0) if hangs else 0
-    )
-    hangs = [event for event in hangs if event.line > last_progress]
+    if hangs := window.events_of(EventKind.HANG):
+        last_progress = max((s.line for s in replica.samples if s.active and _advances(s, None)), default=0)
+        hangs = [event for event in hangs if event.line > last_progress]
     if not frozen and not (hangs and (window.busy or not replica.samples)):
         return None
     evidence = [f"the server warns of a hang at {replica.place(hang.line)}" for hang in hangs[:1]]
@@ -48,7 +47,7 @@ def assess(window: Window) -> Assessment | None:
         Confidence.POSSIBLE,
     )
     if not frozen:
-        return replace(found, at=replica.place(hangs[0].line), basis=f"{counted(len(hangs), 'warning')} seen")
+        return found.reported(window, hangs)
     last, is_stale = frozen[-1], log.is_scraped and not log.counts_queue
     if last.scheduled:
         evidence.append(f"{last.scheduled:,} count as running, but no token was computed")
@@ -82,7 +81,9 @@ def _advances(sample: Sample, before: Sample | None) -> bool:
         return sample.scheduled > 0 or (sample.prompt_tokens_per_s is None and not sample.waiting)
     # A long prompt may be counted only when it is done, but its blocks show at once.
     writes = (
-        before is not None and before.active > 0 and (sample.kv_usage or 0) > (before.kv_usage or 0) + 0.002
+        before is not None
+        and before.active > 0
+        and (sample.kv_usage or 0) > (before.kv_usage or 0) + _LEAST_WRITTEN
     )
     moves = sample.output_tokens_per_s > _CRAWL_TOKENS_PER_S * sample.scheduled
     return moves or bool(sample.prompt_tokens_per_s) or writes

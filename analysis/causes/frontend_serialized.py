@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from batchscope.analysis.causes.base import (
     MAJOR,
@@ -35,26 +34,21 @@ def assess(window: Window) -> Assessment | None:
     found = _in_a_stage(window) or _refusing(window) or _by_its_limit(window)
     if found and isinstance(found.effect, Capacity) and found.effect.match is Match.SHOWN:
         return found
-    share = _share_outside_engine(list(window.replica.log.stages.values()))
-    cleared = (
-        None
-        if share is None
-        else Assessment(RuledOut(f"the front end: it adds {max(0, share):.1%} to a request's time"))
-    )
-    return _by_what_is_missing(window) or found or cleared
+    if found := _by_what_is_missing(window) or found:
+        return found
+    if (share := _share_outside_engine(list(window.replica.log.stages.values()))) is None:
+        return None
+    return Assessment(RuledOut(f"the front end: it adds {max(0, share):.1%} to a request's time"))
 
 
-def _fix(window: Window, knob: Knob | None, value: int | None = None) -> Fix:
-    value = value or power_of_two_from(
-        max(
-            window.clients or window.settings.clients or window.settings.max_batch_size or 0,
-            4 * (window.settings.frontend_limit or 0) * (not window.clients),
-            2 * window.most_active,
-            _WORKERS,
-        )
-    )
-    effects: dict[str, Any] = {"deployment": lambda before: before, "lifts_batch": True}
-    return Fix.of(knob, value, **effects) if knob else Fix(_LOOK, **effects)
+def _fix(window: Window, knob: Knob | None) -> Fix:
+    """It makes room for the whole load."""
+    if knob is None:
+        return Fix(_LOOK, lifts_batch=True)
+    settings = window.settings
+    guess = max(settings.clients or settings.max_batch_size or 0, 4 * (settings.frontend_limit or 0))
+    requests = max(window.clients or guess, 2 * window.most_active, _WORKERS)
+    return Fix.of(knob, power_of_two_from(requests), lifts_batch=True)
 
 
 def _in_a_stage(window: Window) -> Assessment | None:
@@ -65,10 +59,7 @@ def _in_a_stage(window: Window) -> Assessment | None:
     slowest, fullest = max(fronts, key=lambda x: x.queue_s or 0), max(fronts, key=lambda x: x.pending or 0)
     each_s = (slowest.queue_s or 0) / slowest.requests if slowest.requests else 0
     if slowest.queue_s and (share := _share_outside_engine(stages) or 0) >= MAJOR:
-        worst = slowest
-        found = (
-            f"{share:.0%} of a request's time is spent outside the engine, and most of it at {slowest.name}"
-        )
+        worst, found = slowest, f"{share:.0%} of a request's time is spent outside the engine, mostly there"
     elif each_s >= _LONG_WAIT_S:
         worst, found = slowest, f"a request spends {each_s:,.1f} s there on average"
     elif (fullest.pending or 0) >= max(_WORKERS // 2, window.mean_active):
@@ -77,14 +68,12 @@ def _in_a_stage(window: Window) -> Assessment | None:
         return None
     knob = window.server.frontend
     if not worst.knob:
-        fix = replace(
-            _fix(window, None), advice="run more front ends, or give them a faster tokenizer and more cores"
-        )
+        fix = Fix("run more front ends, or give them a faster tokenizer and more cores", lifts_batch=True)
     elif knob and knob.name == worst.knob:  # each instance holds a request for its whole life
         fix = _fix(window, knob)
     else:
         where = f"{worst.name}/config.pbtxt" if worst.knob[0] != "-" else None
-        fix = _fix(window, raised(worst.knob, " or more", where), _WORKERS)
+        fix = Fix.of(raised(worst.knob, " or more", where), _WORKERS, lifts_batch=True)
     return Assessment(
         Capacity(None),
         f"requests queue at {worst.name}, outside the engine",
@@ -121,9 +110,7 @@ def _refusing(window: Window) -> Assessment | None:
         _fix(window, knob),
         "no request is refused",
         Confidence.LIKELY,
-        at=window.replica.place(events[0].line),
-        basis=f"{counted(refused, 'refusal')} seen",
-    )
+    ).reported(window, events, "refusal")
 
 
 def _by_its_limit(window: Window) -> Assessment | None:
@@ -142,18 +129,17 @@ def _by_its_limit(window: Window) -> Assessment | None:
     else:
         binds = wanted(window) > limit
     allows = f"{knob.name} lets {counted(limit, 'request')} at a time reach the engine"
-    match = (
-        Match.RULED_OUT
-        if not binds
-        else Match.INFERRED
-        if is_optional and not window.samples
-        else Match.SHOWN
-    )
+    evidence = [f"{knob.name} is {limit:,}{settings.source_of('frontend_limit')}"]
+    if is_optional:
+        evidence.append("it does not bind requests that are sent to the ensemble")
+    if binds:
+        effect = Capacity(limit, Match.INFERRED if is_optional and not window.samples else Match.SHOWN)
+    else:
+        effect = Capacity(None if is_optional else limit, Match.RULED_OUT)
     return Assessment(
-        Capacity(None if is_optional and not binds else limit, match),
+        effect,
         allows,
-        [f"{knob.name} is {limit:,}{settings.source_of('frontend_limit')}"]
-        + ["it does not bind requests that are sent to the ensemble"] * is_optional,
+        evidence,
         _fix(window, knob),
         f"{window.server.scheduled_field} rises above {limit:,}",
         Confidence.CERTAIN if window.clients else Confidence.POSSIBLE,

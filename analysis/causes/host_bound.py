@@ -68,14 +68,8 @@ def _eager_steps(window: Window) -> Assessment | None:
     if not (eager := [s for s in decodes if not _has_graph(window, s)]) or len(eager) < MAJOR * len(decodes):
         return None
     summary = f"batches of {typical(eager).scheduled:,} run without a CUDA graph"
-    graphed, timed = (
-        [
-            (s.scheduled, ms)
-            for s in samples
-            if (ms := s.step_ms or (s.output_tokens_per_s and 1e3 * s.scheduled / s.output_tokens_per_s))
-        ]
-        for samples in ([s for s in window.replica.samples if _has_graph(window, s)], eager)
-    )
+    graphed = _step_times([s for s in window.replica.samples if _has_graph(window, s)])
+    timed = _step_times(eager)
     if not (graphed and timed):
         if eager[0].graph is None or typical(eager).scheduled > _LARGE_BATCH:
             return None
@@ -93,6 +87,15 @@ def _eager_steps(window: Window) -> Assessment | None:
         f"{graph_ms:,.1f} ms with"
     )
     return _measured(window, eager, share, summary, evidence)
+
+
+def _step_times(samples: list[Sample]) -> list[tuple[int, float]]:
+    """Each batch's size, and its step in ms."""
+    return [
+        (s.scheduled, s.step_ms or 1e3 * s.scheduled / (s.output_tokens_per_s or 1))
+        for s in samples
+        if s.step_ms or (s.output_tokens_per_s and s.scheduled)
+    ]
 
 
 def _has_graph(window: Window, sample: Sample) -> bool | None:

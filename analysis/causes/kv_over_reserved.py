@@ -3,20 +3,20 @@
 import math
 from dataclasses import replace
 
-from batchscope.analysis.causes import kv
 from batchscope.analysis.causes.base import Assessment, Branch, Fix, Match, cause, counted, describe_batch
+from batchscope.analysis.causes.kv_pool import pool_of
 from batchscope.analysis.evidence.window import Window, typical
 from batchscope.records.finding import Cause
 
 
 @cause(Cause.KV_OVER_RESERVED, Branch.UNDERFILLED)
 def assess(window: Window) -> Assessment | None:
-    pool, settings, field = kv.pool_of(window), window.settings, window.server.output_field
+    pool, settings, field = pool_of(window), window.settings, window.server.output_field
     effect = pool.capacity
     if effect is None or effect.match is Match.RULED_OUT or not pool.is_mostly_unwritten:
         return None
-    sample = typical(window.held or window.samples) if window.samples else None
-    evidence = pool.describe_use(sample) if sample else list(filter(None, [pool.describe()]))
+    sample = typical(window.fullest) if window.samples else None
+    evidence = pool.describe_use()
     if sample and sample.scheduled and sample.kv_reserved is None and pool.tokens:
         evidence.append(
             f"it is all reserved if each request claims about {pool.tokens // sample.scheduled:,} tokens"
@@ -29,7 +29,7 @@ def assess(window: Window) -> Assessment | None:
     policy = f", or {window.server.reserve_less.advise()}" if window.server.reserve_less else ""
     return Assessment(
         effect,
-        describe_batch(window, sample) if sample else allows,
+        describe_batch(window, allows),
         evidence,
         Fix(
             f"have clients send a {field} near the length that they need{policy}",

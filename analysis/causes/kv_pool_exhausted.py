@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from batchscope.analysis.causes import kv
 from batchscope.analysis.causes.base import (
     Assessment,
     Branch,
@@ -15,6 +14,8 @@ from batchscope.analysis.causes.base import (
     counted,
     describe_batch,
 )
+from batchscope.analysis.causes.kv_advice import enlarge
+from batchscope.analysis.causes.kv_pool import Pool, pool_of
 from batchscope.analysis.evidence.window import NEAR, Window, typical
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind
@@ -22,7 +23,7 @@ from batchscope.records.server_log import EventKind
 
 @cause(Cause.KV_POOL_EXHAUSTED, Branch.UNDERFILLED)
 def assess(window: Window) -> Assessment | None:
-    pool, effect = kv.pool_of(window), kv.pool_of(window).capacity
+    pool, effect = pool_of(window), pool_of(window).capacity
     if (effect is None or effect.match is not Match.SHOWN) and (warned := _from_warnings(window, pool)):
         return warned
     if effect is None:
@@ -33,14 +34,9 @@ def assess(window: Window) -> Assessment | None:
         effect = effect._replace(requests=pool.most_requests(pool.peak))
     requests, demand = effect.requests or 1, window.demand
     if effect.match is not Match.RULED_OUT and pool.peak:  # those that ran are what it held
-        requests = typical(window.held or window.samples).scheduled or 1
+        requests = typical(window.fullest).scheduled or 1
     allows = f"the KV pool holds at most {counted(requests, 'request')} like these"
-    evidence = (
-        pool.describe_use(typical(window.held or window.samples))
-        if window.samples
-        else list(filter(None, [pool.describe()]))
-    )
-    needed = None
+    evidence, needed = pool.describe_use(), None
     if demand and demand > requests:
         needed = pool.tokens and math.ceil(pool.tokens * demand / requests)
         size = f" ({needed:,} tokens)" if needed else ""
@@ -50,20 +46,16 @@ def assess(window: Window) -> Assessment | None:
         )
     if window.num_evictions:
         evidence.append(f"{counted(window.num_evictions, 'eviction')} also show that it ran out")
+    otherwise = None
     if effect.match is Match.OPEN:
-        otherwise: str | None = (
-            "if requests are long" if not pool.peak else "if the first in the queue is long"
-        )
-    else:
-        is_clear = pool.peak and pool.usage < NEAR and not window.num_evictions
-        otherwise = (
-            f"the KV pool's size: usage peaks at {pool.describe_share(pool.usage)}" if is_clear else None
-        )
+        otherwise = "if the first in the queue is long" if pool.peak else "if requests are long"
+    elif pool.peak and pool.usage < NEAR and not window.num_evictions:
+        otherwise = f"the KV pool's size: usage peaks at {pool.describe_share(pool.usage)}"
     return Assessment(
         effect,
-        describe_batch(window, typical(window.held or window.samples)) if window.samples else allows,
+        describe_batch(window, allows),
         evidence,
-        pool.enlarge(needed),
+        enlarge(pool, needed),
         f"{window.server.pool_field} rises, and {window.server.scheduled_field} passes {requests:,.0f}",
         setting="kv_token_cap" if pool.is_capped and window.settings.kv_token_cap else "kv_tokens",
         allows=allows,
@@ -71,21 +63,17 @@ def assess(window: Window) -> Assessment | None:
     )
 
 
-def _from_warnings(window: Window, pool: kv.Pool) -> Assessment | None:
+def _from_warnings(window: Window, pool: Pool) -> Assessment | None:
     """The server says itself that the pool ran out. A total since its start says nothing of this window."""
     events = window.events_of(EventKind.POOL_FULL)
     events += [x for x in window.events_of(EventKind.EVICTED) if x.finished is None and not window.is_long]
     if not events:
         return None
-    fails = window.server.has_slots  # there, no request waits for room
-    evidence = [pool.describe() or "the log does not give the pool's size"]
-    return Assessment(
-        TimeLost(1) if fails else Capacity(window.most_scheduled or None),
-        "the server found no room in its KV pool",
-        evidence + ["the smaller batches that it retries with are a symptom, not a batch limit"] * fails,
-        replace(pool.enlarge(), deployment=None) if fails else pool.enlarge(),
-        "the warnings stop",
-        Confidence.LIKELY,
-        at=window.replica.place(events[0].line),
-        basis=f"{counted(sum(event.count for event in events), 'warning')} seen",
-    )
+    effect: Capacity | TimeLost = Capacity(window.most_scheduled or None)
+    evidence, fix = [pool.describe() or "the log does not give the pool's size"], enlarge(pool)
+    if window.server.has_slots:  # there a request fails, and does not wait for room
+        effect, fix = TimeLost(1), replace(fix, deployment=None, lifts_batch=False)
+        evidence.append("the smaller batches that it retries with are a symptom, not a batch limit")
+    summary = "the server found no room in its KV pool"
+    found = Assessment(effect, summary, evidence, fix, "the warnings stop", Confidence.LIKELY)
+    return found.reported(window, events)

@@ -43,7 +43,7 @@ def assess(window: Window) -> Assessment | None:
             else "that wait includes the prefill server's queue and work"
         ]
     elif window.held and not counts and median(times_ms) >= _SLOW_MS:
-        moving, summary = window.held, describe_batch(window, typical(window.held))
+        moving, summary = window.held, describe_batch(window)
     else:
         found = took[0] if took else f"at most {counted(max(counts), 'request')} waited for it"
         return Assessment(RuledOut(f"the KV transfer: {found}"))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from batchscope.analysis.causes import kv
 from batchscope.analysis.causes.base import (
     MAJOR,
     NOTABLE,
@@ -11,8 +10,9 @@ from batchscope.analysis.causes.base import (
     RuledOut,
     TimeLost,
     cause,
-    counted,
 )
+from batchscope.analysis.causes.kv_advice import enlarge
+from batchscope.analysis.causes.kv_pool import pool_of, share_each
 from batchscope.analysis.evidence.window import MANY_SAMPLES, NEAR, Window, share_of
 from batchscope.records.finding import Cause
 from batchscope.records.server_log import EventKind
@@ -22,7 +22,7 @@ _LEAST_EVICTIONS = 3  # one or two show a full pool, not a cycle
 
 @cause(Cause.PREEMPTION_THRASH, Branch.WASTED_WORK)
 def assess(window: Window) -> Assessment | None:
-    evictions, warnings, pool = window.num_evictions, window.events_of(EventKind.EVICTED), kv.pool_of(window)
+    evictions, warnings, pool = window.num_evictions, window.events_of(EventKind.EVICTED), pool_of(window)
     swapped = [s for s in window.samples if (s.swapped or 0) >= max(_LEAST_EVICTIONS, NOTABLE * s.scheduled)]
     if share_of(swapped, window.samples) >= MAJOR:
         worst = max(swapped, key=lambda sample: sample.swapped or 0)
@@ -32,19 +32,11 @@ def assess(window: Window) -> Assessment | None:
         found = f"each loses its KV and prefills again: about {share:.0%} of the work"
     else:
         return Assessment(RuledOut("preemption: no request was evicted")) if evictions == 0 else None
-    fix = pool.enlarge()
+    fix = enlarge(pool)
     if other := window.server.admit_fewer:
-        fewer = (
-            max(1, int(NEAR**2 * window.typical.scheduled))
-            if window.samples
-            else "fewer than now run at once"
-        )
-        fix = replace(
-            fix,
-            advice=(
-                f"{fix.advice}. To {other.advise(fewer)} also ends the evictions, but can lower throughput"
-            ),
-        )
+        fewer = max(1, int(NEAR**2 * window.typical.scheduled)) if window.samples else "fewer than now run"
+        advice = f"{fix.advice}. To {other.advise(fewer)} also ends the evictions, but can lower throughput"
+        fix = replace(fix, advice=advice)
     return Assessment(
         TimeLost(share),
         f"running requests were evicted {evictions:,} times"
@@ -54,9 +46,7 @@ def assess(window: Window) -> Assessment | None:
         fix,
         "no request is evicted, and throughput rises",
         samples=swapped or [sample for sample in window.samples if sample.paused],
-        at=window.replica.place(warnings[-1].line) if warnings else None,
-        basis=f"{counted(len(warnings), 'report')} of evictions seen" if warnings else None,
-    )
+    ).reported(window, warnings, "eviction")
 
 
 def _redone_share(window: Window, evictions: int) -> float:
@@ -64,7 +54,7 @@ def _redone_share(window: Window, evictions: int) -> float:
     tokens, samples = window.replica.pool_tokens, window.samples
     if window.has_steps and tokens and window.is_long:
         unused = (window.settings.tokens_per_block or 0) / 2  # of a request's last block
-        redone = sum((s.paused or 0) * (kv.share_each(s) * tokens - unused) for s in samples)
+        redone = sum((s.paused or 0) * (share_each(s) * tokens - unused) for s in samples)
         return min(NEAR, redone / max(1, sum(sample.tokens or 0 for sample in samples)))
     served = sum(event.finished or 0 for event in window.events_of(EventKind.EVICTED))
     # With no count of them, a batch is taken to turn over once in a pattern's worth of samples.

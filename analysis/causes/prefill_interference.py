@@ -75,15 +75,8 @@ def _in_rates(window: Window) -> _Stalls | None:
     if not rated or window.has_steps:
         return None
     usage = {id(later): earlier.kv_usage for earlier, later in itertools.pairwise(window.busy)}
-    quickest_ms = (
-        min(
-            1e3 * s.scheduled / s.output_tokens_per_s
-            for s in window.busy
-            if s.scheduled and s.output_tokens_per_s
-        )
-        if any(s.scheduled and s.output_tokens_per_s for s in window.busy)
-        else math.inf
-    )
+    steps_ms = [1e3 * s.scheduled / s.output_tokens_per_s for s in window.busy if s.output_tokens_per_s]
+    quickest_ms = min(filter(None, steps_ms), default=math.inf)
     least_ms = min(max(_PAUSE_MS / 2, quickest_ms / MAJOR), _LONGER * _PAUSE_MS / 2)
 
     def is_prefilling(sample: Sample) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from batchscope.analysis.causes import kv
 from batchscope.analysis.causes.base import (
     MAJOR,
     NOTABLE,
@@ -18,15 +17,17 @@ from batchscope.analysis.causes.base import (
     RuledOut,
     TimeLost,
     cause,
-    counted,
-    gain_from_switching,
 )
+from batchscope.analysis.causes.curves import beaten_by_another_curve, switched
+from batchscope.analysis.causes.kv_advice import enlarge
+from batchscope.analysis.causes.kv_pool import pool_of
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.perf.demand import Demand
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind, Sample
 
+_TURNED_ON = switched(r"prefix|radix|\bapc\b|prompt.?cach", on=True)
 _CONFIRM = "the cache's hit rate rises, and TTFT falls"
 
 
@@ -37,29 +38,15 @@ def assess(window: Window) -> Assessment | None:
         return Assessment(
             TimeLost(None),
             "the server computes whole prompts again, though it had their start",
-            [
-                "a model with sliding windows or recurrent layers can resume only from a checkpoint, "
-                "and it had none"
-            ],
+            ["a model with sliding windows or recurrent layers resumes only from a checkpoint, and had none"],
             Fix.of(server.keep_prefixes or server.prefix_cache_on),
             "the warnings stop, and TTFT falls",
             Confidence.LIKELY,
-            at=window.replica.place(redone[0].line),
-            basis=f"{counted(sum(event.count for event in redone), 'warning')} seen",
-        )
-    if compared := gain_from_switching(window, r"prefix|radix|\bapc\b|prompt.?cach", on=True):
-        gain, evidence = compared
-        summary = f"with the prefix cache, throughput is {gain:.2f} times as high"
-        fix = Fix.of(server.prefix_cache_on)
-        return Assessment(
-            TimeLost(1 - 1 / gain),
-            summary,
-            [evidence],
-            fix,
-            _CONFIRM,
-            Confidence.LIKELY,
-            basis="two curves of a table",
-        )
+        ).reported(window, redone)
+    if found := beaten_by_another_curve(
+        window, _TURNED_ON, "with the prefix cache", Fix.of(server.prefix_cache_on)
+    ):
+        return found
     (shared, source), prefill = _shared_share(window), _prefill_share(window)
     if settings.prefix_cache is False:
         return _turned_off(window, shared, source, prefill)
@@ -81,12 +68,12 @@ def assess(window: Window) -> Assessment | None:
 
 def _why_it_misses(window: Window) -> Fix:
     """Routing scatters prefixes, a busy pool evicts them, and otherwise the prompts must have changed."""
-    pool, unchanged = kv.pool_of(window), "keep the start of each prompt the same, with no time or id in it"
+    pool, unchanged = pool_of(window), "keep the start of each prompt the same, with no time or id in it"
     if window.peers:
         return Fix(f"route each conversation to one replica, by its prefix or its session; and {unchanged}")
     if window.server.has_slots or (pool.peak and pool.usage < MAJOR):
         return Fix(unchanged)
-    fix = pool.enlarge()
+    fix = enlarge(pool)
     return replace(fix, advice=f"so that prefixes stay cached, {fix.advice}; and {unchanged}")
 
 
@@ -135,13 +122,10 @@ def _shared_share(window: Window) -> tuple[float | None, str]:
     prompt = level.mean_input_tokens if level else None
     if tokens := settings.shared_tokens:
         prompt = prompt or tokens + (settings.prompt_tokens or tokens)
-        return min(
-            0.99, tokens / prompt
-        ), f"{tokens:,} tokens of each prompt are shared{settings.source_of('shared_tokens')}"
-    series = window.context.series
-    if best := max(
-        (point.gauges.get("hit_rate", 0) for point in (series.lighter if series else [])), default=0
-    ):
+        source = f"{tokens:,} tokens of each prompt are shared{settings.source_of('shared_tokens')}"
+        return min(0.99, tokens / prompt), source
+    lighter = window.context.series.lighter if window.context.series else []
+    if best := max((point.gauges.get("hit_rate", 0) for point in lighter), default=0):
         return best, f"the table has {best:.0%} at a lighter load"
     if settings.shares_prefixes:  # by how much is not said, and half is the least that is worth such a load
         repeats = f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
@@ -149,19 +133,15 @@ def _shared_share(window: Window) -> tuple[float | None, str]:
     # With room in the pool nothing was evicted, so a fall is other traffic.
     last = window.samples[-1].line if window.samples and settings.shares_prefixes is None else 0
     best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= last and s.active), default=0)
-    return (
-        (best, f"it served {best:.0%} earlier") if min(best, kv.pool_of(window).usage) >= 0.5 else (None, "")
-    )
+    return (best, f"it served {best:.0%} earlier") if min(best, pool_of(window).usage) >= 0.5 else (None, "")
 
 
 def _prefill_share(window: Window) -> float | None:
     """Of the device's time. The fixed part of a step is spent in any case."""
     fixed, prompts = steps.fixed_cost(window), steps.prompt_share(window.samples)
-    return (
-        None
-        if fixed is None or prompts is None or window.replica.log.partial
-        else (1 - fixed.share) * prompts
-    )
+    if fixed is None or prompts is None or window.replica.log.partial:
+        return None
+    return (1 - fixed.share) * prompts
 
 
 def _with_hits(shared: float, now: float) -> Callable[[Demand], Demand]:

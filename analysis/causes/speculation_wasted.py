@@ -16,14 +16,15 @@ from batchscope.analysis.causes.base import (
     RuledOut,
     TimeLost,
     cause,
-    gain_from_switching,
 )
+from batchscope.analysis.causes.curves import beaten_by_another_curve, switched
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.window import Window
 from batchscope.records.finding import Cause, Confidence
 
 _DRAFT_COST = 0.05  # of a step, to make each draft token
 _POOR_ACCEPTANCE = 0.25  # of the drafts. A draft model may cost far more than that
+_TURNED_OFF = switched(r"spec|mtp|eagle|draft|n-?gram|medusa", on=False)
 _CONFIRM = "throughput rises at the same load"
 
 
@@ -33,18 +34,8 @@ def assess(window: Window) -> Assessment | None:
     fix = Fix.of(
         knob, after=", or draft fewer tokens: speculative decoding pays at small batches and high acceptance"
     )
-    if compared := gain_from_switching(window, r"spec|mtp|eagle|draft|n-?gram|medusa", on=False):
-        gain, evidence = compared
-        summary = f"without speculative decoding, throughput is {gain:.2f} times as high"
-        return Assessment(
-            TimeLost(1 - 1 / gain),
-            summary,
-            [evidence],
-            fix,
-            _CONFIRM,
-            Confidence.LIKELY,
-            basis="two curves of a table",
-        )
+    if found := beaten_by_another_curve(window, _TURNED_OFF, "without speculative decoding", fix):
+        return found
     if length is None:
         is_on = window.settings.speculation_by or window.settings.draft_tokens
         return Assessment(Missing("if few of the draft tokens are accepted")) if is_on else None

@@ -14,7 +14,7 @@ from batchscope.analysis.causes.base import (
     describe_batch,
     wanted,
 )
-from batchscope.analysis.evidence.window import NEAR, Window, typical
+from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.records.choices import Policy
 from batchscope.records.finding import Cause, Confidence
 
@@ -58,9 +58,9 @@ def assess(window: Window) -> Assessment | None:
     )
     return Assessment(
         Capacity(max(1.0, mean) if match is not Match.RULED_OUT else None, match),
-        describe_batch(window, typical(window.held)) if window.held else allows,
+        describe_batch(window) if window.held else allows,
         [found] + [f"there is room for more: other steps ran {top:,}"] * bool(draining),
-        Fix.of(knob, deployment=lambda before: before, lifts_batch=True),
+        Fix.of(knob, lifts_batch=True),
         "prompts join running batches",
         Confidence.CERTAIN if settings.policy else Confidence.LIKELY,
         "policy",

@@ -5,8 +5,6 @@ from dataclasses import replace
 from statistics import median
 
 from batchscope.analysis.causes.base import (
-    MAJOR,
-    MOST_CLIENTS,
     Assessment,
     Branch,
     Capacity,
@@ -28,75 +26,63 @@ from batchscope.records.server_settings import Precedence
 
 _SMALLEST_BUDGET = 48  # that anyone sets
 _LEAST_DEFAULT_BUDGET = 2048
-_EXACT = 0.02
+_FULL_STEP = 0.7  # of the budget, for a mean that token rates imply
+_EXACT = 0.02  # a size that is this near to a round one
 _USUAL_TOKENS_EACH = 5  # that a step holds for each running request, with its share of the prompts
 
 
 @cause(Cause.TOKEN_BUDGET_CAP, Branch.UNDERFILLED)
 def assess(window: Window) -> Assessment:
     settings, knob, budget = window.settings, window.server.max_num_tokens, window.settings.max_num_tokens
-    name, samples = knob.name or "the token budget", window.held or window.samples
+    name, samples = knob.name or "the token budget", window.fullest
     tokens, warnings = steps.step_tokens(window, samples), window.events_of(EventKind.BUDGET_FULL)
-    is_counted = any(sample.tokens for sample in samples)
-    effect = (
-        _of_steps(window) if is_counted else _of_rates(window, tokens) if tokens else _of_settings(window)
-    )
-    if warnings:
-        effect = Capacity(window.most_scheduled or None)
+    if counted_tokens := [sample.tokens for sample in samples if sample.tokens]:
+        effect: Capacity | None = _of_steps(window)
+    else:
+        effect = _of_rates(window, tokens) if tokens else _of_settings(window)
+    effect = Capacity(window.most_scheduled or None) if warnings else effect
     if effect is None:
         return Assessment(Missing(f"if prompts are long beside {name}"))
     size = budget or max(window.replica.most_tokens, round(tokens or 0), _SMALLEST_BUDGET)
-    if is_counted:
-        tokens = median(sample.tokens for sample in samples if sample.tokens)
-    step = f"a step held about {counted(tokens, 'token')}" if tokens else ""
-    limit = (
-        f"{name} is {budget:,}{settings.source_of('max_num_tokens')}" if budget else "the budget is not given"
-    )
-    evidence = [", and ".join(filter(None, [step, limit]))]
-    value = power_of_two_from(
-        max(4 * size, 2 * (window.demand or 0), 0 if tokens else (window.demand or 0) * _tokens_each(window))
-    )
-    after = ", or turn chunked prefill on" * (settings.chunked_prefill is False)
-    evidence += ["chunked prefill is off, so a prompt waits until it fits in one step"] * bool(after)
-    block = window.settings.tokens_per_block or 1
-    if budget and is_counted and window.server.chunks_by_block and 0 < budget - (tokens or 0) < block:
-        evidence.append(
-            f"prompts are cut at blocks of {block:,}, so the other {budget - (tokens or 0):,.0f} "
-            "cannot be used"
-        )
-    evidence += ["the server warns that a step had no tokens to spare"] * bool(warnings)
-    allows = (
-        f"a budget of {size:,} tokens a step keeps about {counted(effect.requests or 1, 'request')} running"
-    )
+    tokens = median(counted_tokens) if counted_tokens else tokens
+    facts = [f"a step held about {counted(tokens, 'token')}"] if tokens else []
+    facts += [f"{name} is {budget:,}{settings.source_of('max_num_tokens')}"] if budget else []
+    otherwise = None
     if effect.match is Match.OPEN:
-        otherwise: str | None = f"if prompts are long beside {name}"
-    else:
-        otherwise = (
-            f"{name}: {evidence[0].removesuffix(', and the budget is not given')}"
-            if tokens and 2 * tokens <= size
-            else None
-        )
+        otherwise = f"if prompts are long beside {name}"
+    elif tokens and 2 * tokens <= size:
+        otherwise = f"{name}: {', and '.join(facts)}"
+    evidence = [", and ".join(facts if budget else [*facts, "the budget is not given"])]
+    if settings.chunked_prefill is False:
+        evidence.append("chunked prefill is off, so a prompt waits until it fits in one step")
+    block, spare = settings.tokens_per_block or 1, (budget or 0) - (tokens or 0)
+    if counted_tokens and window.server.chunks_by_block and 0 < spare < block:
+        evidence.append(f"prompts are cut at blocks of {block:,}, so the other {spare:,.0f} cannot be used")
+    if warnings:
+        evidence.append("the server warns that a step had no tokens to spare")
+    allows = f"a budget of {size:,} tokens keeps about {counted(effect.requests or 1, 'request')} running"
+    unqueued = "prompts are cut to fit full steps" if samples else allows
     return Assessment(
         effect,
-        describe_batch(window, typical(samples))
-        if window.held
-        else "prompts are cut to fit full steps"
-        if samples
-        else allows,
+        describe_batch(window) if window.held else unqueued,
         evidence,
-        Fix.of(
-            knob,
-            value,
-            after,
-            deployment=lambda before: replace(before, max_num_tokens=value),
-            lifts_batch=True,
-        ),
+        _fix(window, size, is_seen=bool(tokens)),
         f"steps that prefill hold over {size:,} tokens, and TTFT falls",
         setting="max_num_tokens",
-        at=window.replica.place(warnings[0].line) if warnings else None,
-        basis=f"{counted(len(warnings), 'warning')} seen" if warnings else None,
         allows=allows,
         otherwise=otherwise,
+    ).reported(window, warnings)
+
+
+def _fix(window: Window, budget: int, *, is_seen: bool) -> Fix:
+    demand = window.demand or 0
+    value = power_of_two_from(max(4 * budget, 2 * demand, 0 if is_seen else demand * _tokens_each(window)))
+    return Fix.of(
+        window.server.max_num_tokens,
+        value,
+        ", or turn chunked prefill on" if window.settings.chunked_prefill is False else "",
+        deployment=lambda before: replace(before, max_num_tokens=value),
+        lifts_batch=True,
     )
 
 
@@ -111,21 +97,16 @@ def _of_steps(window: Window) -> Capacity:
 
     def bounds(step: Sample) -> tuple[float, float]:
         spare = least - (step.tokens or 0)
-        if (
-            step.tokens is None
-            or step.paused
-            or spare >= needed
-            or not (budget or replica.longest_prompt_tokens)
-        ):
+        if step.tokens is None or step.paused or spare >= needed:
             return math.inf, math.inf
-        is_sure = (
-            budget
-            and (spare < block or settings.chunked_prefill is False)
-            and (step.waiting or step.context_tokens)
-        )
-        return step.scheduled, step.scheduled if is_sure else math.inf
+        if not budget:
+            return step.scheduled if replica.longest_prompt_tokens else math.inf, math.inf
+        is_cut = spare < block or settings.chunked_prefill is False
+        return step.scheduled, step.scheduled if is_cut and (
+            step.waiting or step.context_tokens
+        ) else math.inf
 
-    samples = window.held or window.samples
+    samples = window.fullest
     near = max(block, (1 - NEAR) * least * bool(window.held))  # with no queue in sight, only a cut shows it
     at_top = [s for s in samples if s.context_tokens and s.tokens and least - s.tokens < near]
     is_inferred = share_of(at_top, samples) >= 0.5 and (len(at_top) > 2 or bool(window.held))
@@ -136,20 +117,18 @@ def _of_steps(window: Window) -> Capacity:
 
 
 def _of_rates(window: Window, tokens: float) -> Capacity | None:
-    budget, samples = window.settings.max_num_tokens, window.held or window.samples
+    budget, samples = window.settings.max_num_tokens, window.fullest
     running = typical(samples).scheduled
     if budget:
-        most = running * budget / tokens
-        return capacity(window, lambda s: (MOST_CLIENTS * s.scheduled * budget / tokens,) * 2)._replace(
-            requests=most
-        )
+        room = budget / tokens
+        match = capacity(window, lambda s: (_FULL_STEP * room * s.scheduled,) * 2).match
+        return Capacity(running * room, match)
     least = _LEAST_DEFAULT_BUDGET if window.settings.launched else _SMALLEST_BUDGET
-    if tokens < MOST_CLIENTS * least or (steps.prompt_share(samples) or 0) < 0.5 or not window.held:
+    if tokens < _FULL_STEP * least or (steps.prompt_share(samples) or 0) < 0.5 or not window.held:
         return Capacity(None, Match.RULED_OUT)
     sizes = [size for sample in samples if (size := steps.step_tokens(window, [sample]))]
-    if len(sizes) < 2 or sum(abs(size / median(sizes) - 1) <= MAJOR for size in sizes) < MOST_CLIENTS * len(
-        sizes
-    ):
+    steady = [size for size in sizes if abs(size / median(sizes) - 1) <= 1 - _FULL_STEP]
+    if len(sizes) < 2 or len(steady) < _FULL_STEP * len(sizes):
         return None
     # A batch limit gives steady steps too, but seldom of a size that people set. A cut prompt still waits.
     unit = power_of_two_from(median(sizes)) / 4
@@ -165,16 +144,14 @@ def _of_settings(window: Window) -> Capacity | None:
     settings, requests = window.settings, _stated(window)
     if requests is None:
         return None
-    is_small = (settings.max_num_tokens or 0) <= _LEAST_DEFAULT_BUDGET and settings.precedence(
-        "max_num_tokens"
-    ) is not Precedence.DEFAULT
+    is_default = settings.precedence("max_num_tokens") is Precedence.DEFAULT
+    is_small = (settings.max_num_tokens or 0) <= _LEAST_DEFAULT_BUDGET and not is_default
     most = min(wanted(window), settings.max_batch_size or math.inf)
     if not is_small or requests >= most:
         return Capacity(requests, Match.RULED_OUT)
     is_known = settings.prompt_tokens and settings.output_tokens
-    return capacity(
-        window, lambda _: (requests, requests) if is_known else (requests / 2, math.inf), is_inferred=True
-    )._replace(requests=requests)
+    bounds = (requests, requests) if is_known else (requests / 2, math.inf)
+    return Capacity(requests, capacity(window, lambda _: bounds, is_inferred=True).match)
 
 
 def _stated(window: Window) -> float | None:

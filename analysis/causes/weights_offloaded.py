@@ -24,12 +24,10 @@ def assess(window: Window) -> Assessment | None:
         summary = f"{gib:,.3g} GiB of each GPU's weights are read from the host at every step"
     elif option:
         name, summary = "offloaded_by", f"{option} keeps part of the model on the host"
+    elif on_gpu and layers:
+        return Assessment(RuledOut(f"offloading: all {layers:,} layers are on the GPU"))
     else:
-        return (
-            Assessment(RuledOut(f"offloading: all {layers:,} layers are on the GPU"))
-            if on_gpu and layers
-            else None
-        )
+        return None
     room = "a smaller quantization, a shorter context or more GPUs"
     advice = f"make the model fit on the GPUs with {room}" + f", then remove {option}" * bool(option)
     step_ms, series = steps.quickest_step_ms(window), window.context.series

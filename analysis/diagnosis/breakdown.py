@@ -11,6 +11,7 @@ from dataclasses import replace
 from batchscope.analysis.diagnosis import deployments
 from batchscope.analysis.diagnosis.gain import Pricer
 from batchscope.analysis.stats.amounts import amount
+from batchscope.perf.deployment import Deployment
 from batchscope.perf.limit import least_times_ms
 from batchscope.perf.predict import predict
 from batchscope.perf.prior import PRIOR
@@ -41,15 +42,11 @@ def _yardsticks(pricer: Pricer) -> tuple[float, CardLimit] | None:
     deployment = deployments.named(window)
     if not (deployment and observed.tokens_per_s and observed.clients) or observed.lengths.is_guessed:
         return None
-    lengths = observed.lengths
-    demand = replace(observed.demand(observed.lengths), clients=observed.clients, rate_per_s=None)
-    if any(each.assessment.fix.demand for each in pricer.judgement.faults):
-        demand = replace(
-            pricer.after(pricer.scenarios[0], pricer.judgement.faults)[1],
-            clients=observed.clients,
-            rate_per_s=None,
-        )
-    plain = type(deployment)(
+    lengths, demand = observed.lengths, observed.demand(observed.lengths)
+    if any(each.assessment.fix.demand for each in pricer.judgement.faults):  # so cached tokens cost nothing
+        _, demand = pricer.after(pricer.scenarios[0], pricer.judgement.faults)
+    demand = replace(demand, clients=observed.clients, rate_per_s=None)
+    plain = Deployment(
         shape=deployment.shape,
         card=deployment.card,
         precision=deployment.precision,
@@ -64,11 +61,10 @@ def _yardsticks(pricer: Pricer) -> tuple[float, CardLimit] | None:
     )
     most = 1e3 * lengths.output / max(matmuls_ms, memory_ms)
     share, total = observed.tokens_per_s / most, most * (observed.engines if observed.level else 1)
+    bound = "matmuls" if matmuls_ms > memory_ms else "memory"
     summary = (
-        f"{share:.0%} of the {amount(total)} output tokens/s that the "
-        f"{'matmuls' if matmuls_ms > memory_ms else 'memory'} "
-        f"of {deployment.card.name} allow{'s' * (matmuls_ms <= memory_ms)} with {observed.clients:,} in "
-        "flight (estimated)"
+        f"{share:.0%} of the limit of {amount(total)} output tokens/s, set by the {bound} of "
+        f"{deployment.card.name} with {observed.clients:,} in flight (estimated)"
     )
     limit = CardLimit(output_tokens_per_s=round(total, 1), share=round(share, 3), summary=summary)
     return observed.tokens_per_s / predict(plain, demand, PRIOR).output_tokens_per_s, limit

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from statistics import median
 
-from batchscope.analysis.causes.kv import pool_of
+from batchscope.analysis.causes.kv_pool import pool_of
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.rates import Rates
 from batchscope.analysis.evidence.window import Window

@@ -19,6 +19,7 @@ from batchscope.records.imported import ImportedRun
 from batchscope.records.load import Failure, Level
 from batchscope.records.server_log import ServerKind, ServerLog
 
+_FIRST = (Cause.ENGINE_STALLED, Cause.REPLICA_IMBALANCE)
 _LAST = (Cause.COMPUTE_SATURATED, Cause.UNDETERMINED, Cause.HEALTHY)
 _FAIL_REQUESTS = (Cause.ENGINE_STALLED, Cause.FRONTEND_SERIALIZED)
 _MOST_PLACES = 4
@@ -59,14 +60,10 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 def _order(finding: Finding, *, is_observed: bool = True) -> tuple[int, bool, float]:
     """Of engines and curves, by the finding that leads each."""
     if finding.cause in _LAST:
-        return 2 + _LAST.index(finding.cause), False, 0
-    is_urgent = finding.cause in (Cause.ENGINE_STALLED, Cause.REPLICA_IMBALANCE)
+        return len(_FIRST) + 1 + _LAST.index(finding.cause), False, 0
     ratio = finding.predicted_gain and finding.predicted_gain.throughput_ratio
-    return (
-        -(finding.cause is Cause.ENGINE_STALLED) + (not is_urgent),
-        not is_observed,
-        -((ratio and ratio.best) or 1),
-    )
+    place = _FIRST.index(finding.cause) if finding.cause in _FIRST else len(_FIRST)
+    return place, not is_observed, -((ratio and ratio.best) or 1)
 
 
 def _healthy_last(findings: list[Finding]) -> list[Finding]:
@@ -102,10 +99,10 @@ def _of_lighter_levels(evidence: Evidence, findings: list[Finding]) -> list[Find
     """A fault may hold at one load and not at the highest, as a batch size with no CUDA graph does."""
     known, added = {each.cause for each in findings}, []
     top = highest(evidence.levels)
-    has_logs = any(log.samples for log in evidence.logs)
-    for level in reversed(
-        [x for x in evidence.levels if has_logs and 1 < x.concurrency < top.concurrency][-_MOST_PLACES:]
-    ):
+    if not any(log.samples for log in evidence.logs):
+        return []
+    lighter = [level for level in evidence.levels if 1 < level.concurrency < top.concurrency]
+    for level in reversed(lighter[-_MOST_PLACES:]):
         for window, *_ in gather(evidence, level):
             judgement = Judgement(window)
             sure = [x for x in judgement.faults if x.assessment.confidence is Confidence.CERTAIN]
@@ -129,9 +126,8 @@ def _with_failures(findings: list[Finding], window: Window, top: Level) -> list[
     failing = structs.replace(as_finding(verdict), basis="the clients' timings alone")
     # Requests that are refused for what they ask never reach the engine, whatever the front end does.
     misread = [Cause.HEALTHY, Cause.UNDETERMINED]
-    misread += [Cause.FRONTEND_SERIALIZED, Cause.CLIENT_LIMITED] * (
-        2 * top.failures.get(Failure.REFUSED, 0) > top.failed
-    )
+    if 2 * top.failures.get(Failure.REFUSED, 0) > top.failed:
+        misread += [Cause.FRONTEND_SERIALIZED, Cause.CLIENT_LIMITED]
     kept = [
         each
         for each in findings
@@ -189,8 +185,7 @@ def _without_repeats(findings: list[Finding]) -> list[Finding]:
             elsewhere.setdefault(key, []).append(f"{finding.at} ({finding.summary})")
     for key, places in elsewhere.items():
         also = [f"also at {place}" for place in places[:_MOST_PLACES]]
-        also += [f"and at {len(places) - _MOST_PLACES:,} more engines or starts"] * (
-            len(places) > _MOST_PLACES
-        )
+        if len(places) > _MOST_PLACES:
+            also.append(f"and at {len(places) - _MOST_PLACES:,} more engines or starts")
         kept[key] = structs.replace(kept[key], evidence=kept[key].evidence + also)
     return list(kept.values())

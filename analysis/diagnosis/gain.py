@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Pricer:
     def lacks(self, verdict: Verdict) -> str | None:
         """What its fix cannot be priced without."""
         observed, fix = self.observed, verdict.assessment.fix
-        if not (fix.deployment or fix.demand):
+        if not fix.is_modelled:
             return fix.needs or "a model of it"
         if not observed.clients or (fix.lifts_batch and observed.hides_its_queue):
             return "the number of clients, which the evidence does not show: give --concurrency"
@@ -61,7 +61,7 @@ class Pricer:
     def price(self, verdicts: Sequence[Verdict]) -> Prediction | None:
         """The last one's fix, once those before it are made."""
         observed, fix, useless = self.observed, verdicts[-1].assessment.fix, self._useless_knobs(verdicts[-1])
-        if not (fix.deployment or fix.demand or fix.needs):
+        if not (fix.is_modelled or fix.needs):
             return wording.of_share(verdicts[-1].share) if verdicts[-1].branch is Branch.SLOW_STEPS else None
         if missing := self.lacks(verdicts[-1]):
             return wording.lacking(missing, useless)
@@ -108,17 +108,11 @@ class Pricer:
         if not (fix.change and apply):
             return fix
         values = changes.completed(fix.change, window.server, window.settings).set
-        added = {
-            normal_name(name): value or "" for name, value in values.items() if name not in fix.change.set
-        }
-        budget = {setting: value for _, setting, value in window.server.options.read(added)}.get(
-            "max_num_tokens"
-        )
-        return (
-            replace(fix, deployment=lambda x: replace(apply(x), max_num_tokens=budget))
-            if isinstance(budget, int)
-            else fix
-        )
+        added = {normal_name(name): values[name] or "" for name in values.keys() - fix.change.set.keys()}
+        for _, setting, budget in window.server.options.read(added):
+            if setting == "max_num_tokens" and isinstance(budget, int):
+                return replace(fix, deployment=partial(_with_budget, apply, budget))
+        return fix
 
     def _useless_knobs(self, verdict: Verdict) -> list[str]:
         """A limit that is ruled out gives nothing when raised."""
@@ -169,17 +163,17 @@ class Pricer:
         return scenarios(self.observed, self._hints or Hints())
 
 
+def _with_budget(apply: Callable[[Deployment], Deployment], tokens: int, before: Deployment) -> Deployment:
+    return replace(apply(before), max_num_tokens=tokens)
+
+
 def _stall_ms(scenario: Scenario, after: Deployment) -> Range:
     """A step with a whole chunk."""
     decodes = predict(after, scenario.demand, scenario.model.constants).life.decodes
     step = step_of(after, scenario.demand, decodes, max(1, after.max_num_tokens - decodes))
     best, down, up = scenario.model.spread(lambda constants: [StepTime(after, constants).ms(step)])
-    return Range(
-        *(
-            float(best[0] * math.exp(move))
-            for move in (-math.hypot(down[0], _STALL_NOISE), math.hypot(up[0], _STALL_NOISE), 0)
-        )
-    )
+    ms, below, above = float(best[0]), math.hypot(down[0], _STALL_NOISE), math.hypot(up[0], _STALL_NOISE)
+    return Range(ms * math.exp(-below), ms * math.exp(above), ms)
 
 
 def _curve(scenario: Scenario, after: Deployment, ratio: Range, now: float) -> list[PredictedPoint]:

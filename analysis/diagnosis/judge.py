@@ -99,19 +99,16 @@ class Judgement:
     def futile(self) -> list[Verdict]:
         """Lifting a limit merges steps, which saves no more than their fixed time."""
         fixed = 1 - (self.full_device.share or 0) if self.full_device else 1
-        return [
-            x
-            for x in self.limits
-            if x.branch is Branch.UNDERFILLED
-            and x.assessment.fix.lifts_batch
-            and (
-                x.window.samples[2:]
-                or x.window.is_from_clients
-                or x.match is not Match.SHOWN
-                or x.cause is Cause.TOKEN_BUDGET_CAP
-            )
-            and fixed < (NOTABLE if x.match is Match.SHOWN else FULL_DEVICE)
-        ]
+
+        def is_futile(limit: Verdict) -> bool:
+            if limit.match is not Match.SHOWN:
+                return fixed < FULL_DEVICE
+            # A line or two may have caught a burst of prompts, which says little of the usual step.
+            is_usual = len(limit.window.samples) > 2 or limit.window.is_from_clients
+            return fixed < NOTABLE and (is_usual or limit.cause is Cause.TOKEN_BUDGET_CAP)
+
+        lifted = (x for x in self.limits if x.branch is Branch.UNDERFILLED and x.assessment.fix.lifts_batch)
+        return list(filter(is_futile, lifted))
 
     @cached_property
     def faults(self) -> list[Verdict]:
@@ -124,31 +121,29 @@ class Judgement:
         if stalled := [x for x in losses if x.branch is Branch.STALLED]:
             return stalled
         limits = [x for x in self.limits if x not in self.futile]
+        # Prompts that are seen to stall the batch also fill its steps, and hold it below its limits.
         if any(x.assessment.fix.bounds_pauses and not x.assessment.is_suspected for x in losses):
             limits = [x for x in limits if x.match is Match.SHOWN and x.cause is not Cause.TOKEN_BUDGET_CAP]
         if any(x.branch is Branch.UNDERFILLED for x in limits):  # prompts that wait for room come in bursts
             losses = [x for x in losses if not x.assessment.fix.bounds_pauses]
-        order = [each.cause for each in CAUSES]
-        return sorted(
-            [*limits, *losses],
-            key=lambda x: (
-                standing(x),
-                not x.is_limit and x.branch is Branch.SLOW_STEPS,
-                order.index(x.cause) if not x.is_limit else order.index(Cause.KV_TRANSFER_BOUND),
-            ),
-        )
+        return sorted([*limits, *losses], key=lambda x: (standing(x), _place(x)))
+
+
+def _place(verdict: Verdict) -> int:
+    """In the list of causes. The limits share one, and so stay in the order of their size."""
+    if verdict.is_limit:
+        return next(at for at, each in enumerate(CAUSES) if each.branch is Branch.UNDERFILLED)
+    return next(at for at, each in enumerate(CAUSES) if each.cause is verdict.cause)
 
 
 def standing(verdict: Verdict) -> int:
     """What no gain outranks: imbalance causes its replicas' limits, and a suspicion is only that."""
     if verdict.branch is Branch.FLEET or verdict.share == 1:
         return 0
-    is_guess = (
-        verdict.is_limit
-        and not (verdict.window.samples or verdict.window.demand)
-        and not verdict.assessment.basis
-    )
-    return 3 if is_guess else 2 if verdict.assessment.is_suspected else 1
+    is_seen = verdict.window.samples or verdict.window.demand or verdict.assessment.basis
+    if verdict.is_limit and not is_seen:
+        return 3
+    return 2 if verdict.assessment.is_suspected else 1
 
 
 def _ask(cause: CauseDefinition, window: Window) -> Verdict | None:
@@ -165,11 +160,9 @@ def _ask(cause: CauseDefinition, window: Window) -> Verdict | None:
         is_alike = bool(window.held) == bool(window.other.held) and other.match is not Match.OPEN
         return other if (is_undecided and is_alike) or other.assessment.basis else own
     has_own_signal = cause.branch is not Branch.UPSTREAM or other.assessment.basis or not window.samples
-    return (
-        other
-        if other.match is Match.SHOWN and has_own_signal
-        else own or (other if other.match is Match.RULED_OUT else None)
-    )
+    if other.match is Match.SHOWN and has_own_signal:
+        return other
+    return own or (other if other.match is Match.RULED_OUT else None)
 
 
 def _as_sure_as_seen(verdict: Verdict) -> Verdict:

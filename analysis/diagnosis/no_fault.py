@@ -81,17 +81,11 @@ def _unseen(judgement: Judgement) -> Verdict | None:
     window, limits = judgement.window, _open(judgement, Branch.UNDERFILLED)
     log, collect = window.replica.log, window.server.collect
     for stage in log.stages.values() if not window.shows_queue else []:
-        if stage.role is Role.ENGINE and (stage.queue_s or 0) >= (
-            MAJOR * stage.total_s if stage.total_s else 1
-        ):
-            waited = (
-                f"{(stage.queue_s or 0) / stage.total_s:.0%} of their time"
-                if stage.total_s
-                else f"{stage.queue_s:,.0f} s"
-            )
-            found = undetermined(
-                window, f"requests waited {waited} in {stage.name}, and nothing shows why", collect, limits
-            )
+        queue_s, total_s = stage.queue_s or 0, stage.total_s
+        if stage.role is Role.ENGINE and queue_s >= (MAJOR * total_s if total_s else 1):
+            waited = f"{queue_s / total_s:.0%} of their time" if total_s else f"{queue_s:,.0f} s"
+            summary = f"requests waited {waited} in {stage.name}, and nothing shows why"
+            found = undetermined(window, summary, collect, limits)
             return _placed(found, stage.line, "from requests' times")
     if window.samples or window.context.series:
         return None
@@ -145,7 +139,7 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
         )
         return undetermined(
             window,
-            f"{describe_batch(window, sample)}, and the evidence does not show why",
+            f"{describe_batch(window)}, and the evidence does not show why",
             collect,
             candidates,
         )
@@ -194,11 +188,8 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
             "sweep again with more --requests and a level of 1 client, on a machine that runs nothing else",
             noise,
         )
-    return (
-        _of_the_curve(window, limits)
-        if window.is_from_clients and not curve and window.clients == 1
-        else None
-    )
+    is_lone_client = window.is_from_clients and not curve and window.clients == 1
+    return _of_the_curve(window, limits) if is_lone_client else None
 
 
 def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
@@ -214,18 +205,11 @@ def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
         )
     first, top_point = series.points[0], series.top
     if curve is None:
-        waits = (
-            f"TTFT went from {first.ttft_s:,.3g} to {top_point.ttft_s:,.3g} s"
-            if first.ttft_s and top_point.ttft_s
-            else ""
-        )
-        return undetermined(
-            window,
-            "times alone do not show how many requests ran at once",
-            f"add a column of throughput, or {collect}",
-            [*limits, "compute_saturated"],
-            *[waits] * bool(waits),
-        )
+        before_s, after_s = first.ttft_s, top_point.ttft_s
+        waits = [f"TTFT went from {before_s:,.3g} to {after_s:,.3g} s"] if before_s and after_s else []
+        summary = "times alone do not show how many requests ran at once"
+        advice = f"add a column of throughput, or {collect}"
+        return undetermined(window, summary, advice, [*limits, "compute_saturated"], *waits)
     if curve.still_climbs:
         return None
     unit = ["if these are each client's speeds, put 'per user' in the heading"] * bool(series.place)
@@ -270,11 +254,8 @@ def _describe_slowness(window: Window) -> str | None:
             f"a step takes {step_ms:,.0f} ms, where this model on this card should take about {expected:,.0f}"
         )
     slowest_ms = _SLOWEST_CPU_STEP_MS if window.server.runs_on_cpus else _SLOWEST_STEP_MS
-    return (
-        f"a request gets {1e3 / step_ms:,.1f} tokens a second"
-        if step_ms > slowest_ms and not expected
-        else None
-    )
+    is_too_slow = step_ms > slowest_ms and not expected
+    return f"a request gets {1e3 / step_ms:,.1f} tokens a second" if is_too_slow else None
 
 
 def _missed_slo(window: Window) -> Verdict | None:
@@ -310,15 +291,9 @@ def _missed_slo(window: Window) -> Verdict | None:
 def _healthy(window: Window) -> Verdict:
     climbs = bool(window.curve and window.curve.still_climbs)
     is_logged = bool(window.samples) and not window.is_from_clients
-    reason = (
-        describe_batch(window)
-        if is_logged
-        else "throughput still rises"
-        if climbs
-        else "the requests run at once"
-    )
-    evidence = []
+    reason, evidence = "throughput still rises" if climbs else "the requests run at once", []
     if is_logged:
+        reason = describe_batch(window)
         waited = sum(bool(sample.waiting) for sample in window.samples) / len(window.samples)
         evidence.append(
             f"requests waited in only {waited:.1%} of the loaded samples" if waited else "no request waited"

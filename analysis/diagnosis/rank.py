@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from batchscope.analysis.causes.base import NOTABLE, Branch, Match, RuledOut, counted
-from batchscope.analysis.causes.kv import OF_THE_POOL
+from batchscope.analysis.causes.base import NOTABLE, Branch, Match, RuledOut
+from batchscope.analysis.causes.kv_pool import OF_THE_POOL
 from batchscope.analysis.diagnosis import breakdown, no_fault
 from batchscope.analysis.diagnosis.gain import Pricer
 from batchscope.analysis.diagnosis.judge import Judgement, Verdict, standing
@@ -20,14 +20,9 @@ def rank(judgement: Judgement) -> list[Finding]:
     priced: dict[Verdict, Prediction | None] = {}
     for verdict in _by_gain(pricer):
         gain = pricer.price([*priced, verdict])
-        ratio = gain and gain.throughput_ratio
-        # A setting that would cost nothing here is no fault.
-        if not (
-            verdict.assessment.is_suspected
-            and ratio
-            and ratio.high < 1 + NOTABLE
-            and not (gain and gain.stall_ms)
-        ):
+        ratio = gain.throughput_ratio if gain and not gain.stall_ms else None
+        costs_nothing = verdict.assessment.is_suspected and ratio and ratio.high < 1 + NOTABLE
+        if not costs_nothing:
             priced[verdict] = gain
     savings = [(each.cause.value, _saving(each, gain)) for each, gain in priced.items()]
     if not priced:
@@ -127,13 +122,10 @@ def _source(verdict: Verdict) -> tuple[str | None, str]:
     if window.samples and not window.is_from_clients and not (assessment.is_suspected and origin):
         return _describe_samples(window, assessment.samples or (window.held if verdict.is_limit else []))
     timings = ("the clients' timings" if window.level else "a table") if series else None
+    if origin and timings and not assessment.is_suspected:
+        return origin.place, f"from settings, and {timings}"
     if origin:
-        return (
-            origin.place,
-            f"from settings, and {timings}"
-            if timings and not assessment.is_suspected
-            else "from settings alone",
-        )
+        return origin.place, "from settings alone"
     return place, f"{timings} alone" if timings else "no load seen"
 
 
@@ -142,18 +134,14 @@ def _describe_samples(window: Window, own: list[Sample]) -> tuple[str, str]:
     total = max(len(window.samples), len(own))
     thinning = window.replica.log.thinning
     noun = "iteration" if sample.iteration is not None else "sample"
-    basis = (
-        f"one {noun} seen"
-        if total == 1
-        else f"in {len(own):,} of {total:,} loaded {noun}s"
-        if own
-        else f"{counted(total, noun)} seen"
-    )
-    basis += f", an even 1 in {thinning:,} of those logged" * (thinning > 1)
-    basis += f" at concurrency {window.level.concurrency:,}" if window.level else ""
-    return window.replica.place(sample.line) + f", iteration {sample.iteration}" * (
-        sample.iteration is not None
-    ), basis
+    basis = f"in {len(own):,} of {total:,} loaded {noun}s" if own else f"{total:,} {noun}s seen"
+    basis = f"one {noun} seen" if total == 1 else basis
+    if thinning > 1:
+        basis += f", an even 1 in {thinning:,} of those logged"
+    if window.level:
+        basis += f" at concurrency {window.level.concurrency:,}"
+    place = window.replica.place(sample.line)
+    return place if sample.iteration is None else f"{place}, iteration {sample.iteration}", basis
 
 
 def _ruled_out(judgement: Judgement, found: set[Cause]) -> list[str]:
@@ -161,16 +149,12 @@ def _ruled_out(judgement: Judgement, found: set[Cause]) -> list[str]:
         return []
     found |= set(OF_THE_POOL[:2]) if found & set(OF_THE_POOL) else set()
     found |= {Cause.TOKEN_BUDGET_CAP} if Cause.PREFILL_INTERFERENCE in found else set()
+    if judgement.faults and judgement.faults[0].branch is Branch.UPSTREAM:
+        found |= {each.cause for each in judgement.verdicts if each.branch is Branch.UPSTREAM}
     reasons = (
         effect.reason if isinstance(effect := each.assessment.effect, RuledOut) else each.assessment.otherwise
         for each in sorted(judgement.verdicts, key=lambda each: not each.is_limit)
-        if each.match is Match.RULED_OUT
-        and each.cause not in found
-        and not (
-            each.branch is Branch.UPSTREAM
-            and judgement.faults
-            and judgement.faults[0].branch is Branch.UPSTREAM
-        )
+        if each.match is Match.RULED_OUT and each.cause not in found
     )
     return [reason for reason in reasons if reason]
 

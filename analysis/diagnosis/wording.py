@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
-from batchscope.analysis.causes.kv import OF_THE_POOL, pool_of
+from batchscope.analysis.causes.kv_pool import OF_THE_POOL, pool_of
 from batchscope.analysis.diagnosis.judge import Verdict
 from batchscope.analysis.diagnosis.observed import Observed
 from batchscope.analysis.diagnosis.scenarios import Load

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, median_high
@@ -123,6 +122,11 @@ class Window:
         is_notable = queued >= _LEAST_QUEUED_SHARE * sum(sample.active * sample.steps for sample in samples)
         return held if is_notable and share_of(held, samples) >= SUSTAINED else []
 
+    @property
+    def fullest(self) -> list[Sample]:
+        """Those that show best what limits the batch."""
+        return self.held or self.samples
+
     @cached_property
     def typical(self) -> Sample:
         return typical(self.samples)
@@ -148,17 +152,6 @@ class Window:
             return self.mean_active
         request_s = self.replica.log.thinning * sum(s.active * (s.step_ms or 0) for s in steps) / 1e3
         return min(level.concurrency, request_s / (level.full_load_end_s - level.start_s))
-
-    def gain_in_another_table(
-        self, is_other: Callable[[Series, Series], bool]
-    ) -> tuple[float, Series] | None:
-        """The throughput of the best such curve over this one's, at the highest load that both have."""
-        own, found = self.context.series, []
-        for other in self.context.tables:
-            if own and own.unit and other.unit == own.unit and other is not own and is_other(own, other):
-                theirs = {point.load: point.throughput for point in other.points}
-                found += [(theirs[x.load] / x.throughput, other) for x in own.points if x.load in theirs][-1:]
-        return max(found, key=lambda each: each[0], default=None)
 
     def lacks_requests(self, share: float) -> bool:
         """Whether under that share of the clients had a request in the engine."""

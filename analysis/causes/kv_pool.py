@@ -1,16 +1,15 @@
-"""The KV pool's arithmetic and advice, which three causes share.
+"""The KV pool's arithmetic, which several causes share.
 
 A server that reserves holds room for output that is not yet written, and most log that room as free. The
 pool's capacity is then known only between two bounds.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from batchscope.analysis.causes.base import Capacity, Fix, Match, capacity
+from batchscope.analysis.causes.base import Capacity, Match, capacity
 from batchscope.analysis.evidence.window import NEAR, Window, typical
-from batchscope.perf.deployment import GIB, Deployment
 from batchscope.records.finding import Cause
 from batchscope.records.server_log import Sample
 from batchscope.records.server_settings import Precedence
@@ -18,8 +17,8 @@ from batchscope.records.server_settings import Precedence
 OF_THE_POOL = (Cause.KV_POOL_EXHAUSTED, Cause.KV_OVER_RESERVED, Cause.PREEMPTION_THRASH)
 # Any card that serves an LLM has memory for more, so a smaller pool points to a token cap.
 _SMALL_POOL_TOKENS = 16_384
-_SHORT_REQUEST_TOKENS = 512
-_BRIMMING = 0.95
+_SHORT_TOKENS = 512
+BRIMMING = 0.95
 _REFILLING = 2 / 3  # usage dips to this as a large request leaves, or waits at the head of the queue
 
 
@@ -53,9 +52,8 @@ class Pool:
             return False
         if self.peak:
             return self.usage + share_each(self.peak) < 0.5
-        return (settings.output_tokens or 0) >= 4 * max(
-            settings.prompt_tokens or 0, _SHORT_REQUEST_TOKENS
-        ) or bool(self.tokens and self.window.samples and not self.window.counts_waiting)
+        asks_for_much = (settings.output_tokens or 0) >= 4 * max(settings.prompt_tokens or 0, _SHORT_TOKENS)
+        return asks_for_much or bool(self.tokens and self.window.samples and not self.window.counts_waiting)
 
     def most_requests(self, sample: Sample) -> float:
         """Like this sample's. It is too high where reservations are not logged."""
@@ -76,7 +74,7 @@ class Pool:
             window,
             self._bounds,
             is_inferred=is_plausible and bool(window.held),
-            near=NEAR if window.replica.reserves else _BRIMMING,
+            near=NEAR if window.replica.reserves else BRIMMING,
         )
         if not window.held or found.match is Match.RULED_OUT:
             return found
@@ -86,40 +84,36 @@ class Pool:
         return found._replace(requests=running) if window.replica.reserves else found
 
     def _bounds(self, sample: Sample) -> tuple[float, float]:
+        """The least and the most requests that it may hold, beside that sample."""
         window, settings, tokens = self.window, self.window.settings, self.tokens
-        stated = (
-            settings.prompt_tokens
-            and settings.output_tokens
-            and settings.prompt_tokens + settings.output_tokens
+        reserves, is_below_cap = (
+            window.replica.reserves,
+            sample.scheduled < (settings.max_batch_size or math.inf),
         )
-        if (
-            window.num_evictions
-            and window.held
-            and sample.scheduled < (settings.max_batch_size or math.inf)
-            and (sample.paused or (sample.kv_usage or 1) >= _REFILLING)
-        ):
+        is_evicting = window.num_evictions and (sample.paused or (sample.kv_usage or 1) >= _REFILLING)
+        if window.held and is_evicting and is_below_cap:
             return sample.scheduled, sample.scheduled
+        prompt, output = settings.prompt_tokens, settings.output_tokens
+        stated = prompt + output if prompt and output else None
         longest = stated or settings.max_seq_len or math.inf
         if (
-            window.replica.reserves
+            reserves
             and tokens
             and not window.counts_waiting
             and 1 < window.most_scheduled == tokens // longest
         ):
             return tokens // longest, tokens // longest  # just what it allows if each request claims the most
         if not self.peak:
-            shortest = stated or settings.output_tokens or min(longest, _SHORT_REQUEST_TOKENS)
+            shortest = stated or output or min(longest, _SHORT_TOKENS)
             return (tokens or 0) / longest, (tokens or math.inf) / shortest
         most = self.most_requests(sample)
-        if (
-            sample.kv_reserved is not None or not window.replica.reserves
-        ):  # the next request may be a large one
-            return _REFILLING * most, max(1, most - 1) * (_BRIMMING if window.has_steps else 1)
-        reserved = settings.output_tokens or window.server.most_reserved_tokens or longest
-        least = tokens / (share_each(sample) * tokens + reserved) if tokens else 0
-        return min(least, most), min(
-            NEAR ** (1 + window.has_steps) * most, tokens / stated if tokens and stated else most
-        )
+        if sample.kv_reserved is not None or not reserves:  # the next request may be a large one
+            return _REFILLING * most, max(1, most - 1) * (BRIMMING if window.has_steps else 1)
+        reserved = output or window.server.most_reserved_tokens or longest
+        if_each_reserves_all = tokens / (share_each(sample) * tokens + reserved) if tokens else 0
+        if_few_reserve = most * (NEAR**2 if window.has_steps else NEAR)
+        as_stated = tokens / stated if tokens and stated else most
+        return min(if_each_reserves_all, most), min(if_few_reserve, as_stated)
 
     @cached_property
     def is_capped(self) -> bool | None:
@@ -163,82 +157,16 @@ class Pool:
             return f"{round(usage * blocks):,} blocks ({usage:.0%})"
         return f"{usage:.0%}"
 
-    def describe_use(self, sample: Sample) -> list[str]:
-        if sample.kv_usage is None:
-            return list(filter(None, [self.describe()]))
+    def describe_use(self) -> list[str]:
+        window, lines = self.window, list(filter(None, [self.describe()]))
+        if not window.samples or (sample := typical(window.fullest)).kv_usage is None:
+            return lines
         text = f"KV usage is {self.describe_share(sample.kv_usage)}"
         if sample.kv_reserved:
-            text += (
-                f", with another {self.describe_share(sample.kv_reserved)} reserved for output "
-                "not yet written"
-            )
-        elif sample.kv_reserved is None and self.window.replica.reserves and sample.kv_usage < NEAR:
+            text += f", with another {self.describe_share(sample.kv_reserved)} reserved for later output"
+        elif sample.kv_reserved is None and window.replica.reserves and sample.kv_usage < NEAR:
             text += ", but the server also reserves room for output not yet written, and logs it as free"
-        return list(filter(None, [self.describe(), text]))
-
-    def enlarge(self, needed_tokens: int | None = None) -> Fix:
-        server, settings = self.window.server, self.window.settings
-        cap, fraction, share = server.kv_cap, server.kv_fraction, settings.kv_fraction
-        may_be_capped = self.is_capped is None and server.reserves  # one that evicts is seldom given a cap
-        if fraction is None or self.is_capped or (may_be_capped and self.is_small):
-            tokens = max(needed_tokens or 0, 2 * (self.tokens or 0)) or None
-            after = f"; if it is not set, raise {fraction.name}" if fraction and not self.is_capped else ""
-            fix = Fix(
-                cap.advise() + after,
-                cap.name,
-                None if settings.kv_block_cap else needed_tokens,
-                cap.change(tokens),
-            )
-            return replace(
-                fix,
-                deployment=lambda before: self._uncapped(before, tokens if cap.takes_value else None),
-                lifts_batch=True,
-            )
-        now = (
-            f"{fraction.name} (it is {share:g}, {settings.origins['kv_fraction'].describe()})"
-            if share
-            else fraction.name or ""
-        )
-        if share and share >= max(server.highest_fraction, _BRIMMING):
-            return Fix(
-                f"{server.make_room}; {now} can hardly go higher",
-                fraction.name,
-                deployment=lambda before: self._uncapped(before, None),
-                lifts_batch=True,
-            )
-        advice = f"{fraction.advise().replace(fraction.name or '', now, 1)}, or {server.make_room}"
-        advice += f"; if {cap.name} is set, remove it first, as the smaller one wins" * may_be_capped
-        if (share or 0) >= server.highest_fraction:
-            return Fix(
-                advice,
-                fraction.name,
-                deployment=lambda before: self._uncapped(before, None),
-                lifts_batch=True,
-            )
-        return Fix(
-            advice,
-            fraction.name,
-            change=fraction.change(server.highest_fraction),
-            deployment=self._with_highest_fraction,
-            lifts_batch=True,
-        )
-
-    def _with_highest_fraction(self, before: Deployment) -> Deployment:
-        fraction = self.window.server.highest_fraction
-        added_tokens = (
-            max(0, fraction - before.kv_fraction) * before.card.memory_gib * GIB / before.token_bytes
-        )
-        return replace(
-            before, kv_fraction=fraction, kv_tokens=before.kv_tokens and before.kv_tokens + added_tokens
-        )
-
-    def _uncapped(self, before: Deployment, tokens: int | None) -> Deployment:
-        settings, now = self.window.settings, before.kv_tokens or math.inf
-        if tokens and self.tokens:
-            return replace(before, kv_tokens=now * tokens / self.tokens)
-        if settings.kv_blocks and settings.kv_blocks_uncapped:
-            return replace(before, kv_tokens=now * settings.kv_blocks_uncapped / settings.kv_blocks)
-        return replace(before, kv_tokens=max(2 * now, before.free_bytes / before.token_bytes))
+        return [*lines, text]
 
 
 pool_of = lru_cache(maxsize=2)(Pool)
