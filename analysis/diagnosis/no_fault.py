@@ -133,7 +133,7 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
     slow = _open(judgement, Branch.SLOW_STEPS, Branch.WASTED_WORK)
     if window.held:
         sample = typical(window.held)
-        others = ["a wait for something else: a grammar, an encoder, or room for a far longer prompt"]
+        others = ["a wait for something else, such as a grammar, an encoder, or room for a far longer prompt"]
         candidates = (
             limits + others if sample.scheduled else ["engine_stalled", "a request larger than the KV pool"]
         )

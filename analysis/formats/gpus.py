@@ -11,16 +11,16 @@ _SIGN = re.compile(
     rb"(?i)utilization\.gpu|clocks\.(?:current\.)?(?:sm|gr)|clocks_\w+_reasons"
     rb"|\bpclk\b|GPU-Util|Clocks \w+ Reasons|DCGM_FI_DEV_"
 )
-# Each name that a source has for a field, in lower case and without its unit.
+# Each name that a source has for a field: in lower case, as words, and without its unit.
 _FIELDS = {
-    "gpu": r"index|gpu|uuid|pci\.bus_id",
-    "busy": r"utilization\.gpu|sm|dcgm_fi_dev_gpu_util",
-    "clock_mhz": r"clocks\.(?:current\.)?(?:sm|gr|graphics)|pclk|dcgm_fi_dev_sm_clock",
-    "max_clock_mhz": r"clocks\.max\.(?:sm|gr|graphics)",
-    "reasons": r"clocks_\w+_reasons\.active|dcgm_fi_dev_clocks?_\w+_reasons",
-    "heat": r"(?:clocks_\w+_reasons\.)?[sh]w[_ ]thermal[_ ]slowdown",
-    "a hardware slowdown": r"(?:clocks_\w+_reasons\.)?hw[_ ](?:power[_ ]brake[_ ])?slowdown",
-    POWER_CAP: r"(?:clocks_\w+_reasons\.)?sw[_ ]power[_ ]cap",
+    "gpu": "index|gpu|uuid|pci bus id",
+    "busy": "utilization gpu|sm|dcgm fi dev gpu util",
+    "clock_mhz": "clocks (current )?(sm|gr|graphics)|pclk|dcgm fi dev sm clock",
+    "max_clock_mhz": "clocks max (sm|gr|graphics)",
+    "reasons": r"clocks \w+ reasons active|dcgm fi dev clocks? \w+ reasons",
+    "heat": r"(clocks \w+ reasons )?[sh]w thermal slowdown",
+    "a hardware slowdown": r"(clocks \w+ reasons )?hw (power brake )?slowdown",
+    POWER_CAP: r"(clocks \w+ reasons )?sw power cap",
 }
 _REASON_BITS = {"heat": 0x60, "a hardware slowdown": 0x88, POWER_CAP: 0x4}
 _IN_REPORT = {
@@ -100,7 +100,7 @@ class GpuReader:
 
 
 def _field_of(heading: str) -> str | None:
-    name = heading.partition("[")[0].strip().lower()
+    name = re.sub(r"[_.\s]+", " ", heading.partition("[")[0]).strip().lower()
     return next((field for field, names in _FIELDS.items() if re.fullmatch(names, name)), None)
 
 

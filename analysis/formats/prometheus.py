@@ -164,9 +164,8 @@ def _add(reading: Reading, series: _Series) -> None:
     concept, ranks = series.concept, tuple(series.labels.get(name) for name in _RANK_LABELS)
     if reading.ranks.setdefault(concept, ranks) != ranks:
         return
-    if (
-        reading.families.setdefault(concept, series.family) == series.family or concept == "transferring"
-    ):  # a version may give two spellings
+    # A version may give one figure in two spellings.
+    if reading.families.setdefault(concept, series.family) == series.family or concept == "transferring":
         reading.values[concept] = reading.values.get(concept, 0) + series.value
     reading.lines.setdefault(concept, series.line)
     # An info series' value may be a timestamp, and then older ones linger.

@@ -39,9 +39,7 @@ class ServerDefinition:
 
     readers: tuple[type[LogReader], ...] = ()
     metrics: Metrics | None = None
-    settings_paths: tuple[
-        str, ...
-    ] = ()  # routes that serve its settings, of which the first to answer is read
+    settings_paths: tuple[str, ...] = ()  # routes that serve its settings; the first to answer is read
     programs: Mapping[str, Job] = field(default_factory=dict)  # patterns for a command's words
     telltales: frozenset[str] = frozenset()  # options that are its own, where no program is named
     options: Options = field(default_factory=Options)
@@ -79,12 +77,8 @@ class ServerDefinition:
     speculation_off: Knob = Knob(None, "turn speculative decoding off")
     max_adapters: Knob = Knob(None, f"let a batch hold {VALUE} adapters")
     # The advice for the options and the version that were seen.
-    as_set: Callable[["ServerDefinition", ServerSettings], "ServerDefinition"] = lambda server, settings: (
-        server
-    )
-    complete: Callable[[Values, ServerSettings], Values] = lambda values, settings: (
-        values
-    )  # so that it starts
+    as_set: Callable[["ServerDefinition", ServerSettings], "ServerDefinition"] = lambda server, _: server
+    complete: Callable[[Values, ServerSettings], Values] = lambda values, _: values  # so that it starts
     export: Callable[[Tuned, EngineInfo | None], list[str]] | None = None  # a line with # is a remark
 
     # What its log calls these.

@@ -49,9 +49,7 @@ class LlamacppReader(LogReader):
         self._listed: dict[int, bool] = {}  # a reply of /slots: whether each is busy
         self._listing: Record | None = None
         self._drafts = False
-        self._turns: list[
-            tuple[int, int]
-        ] = []  # the tokens that a prompt may share with the last, and its own
+        self._turns: list[tuple[int, int]] = []  # a prompt's tokens that the last may share, and all of them
         self._context = 0  # of the last request, as it ended
 
     def markers(self) -> Iterator[Marker]:

@@ -38,7 +38,7 @@ _GAUGES = {
 }
 _SECONDS = {
     r"ns|nanos\w*": 1e-9,
-    r"[u\u03bc]s(?:ecs?)?|micros\w*": 1e-6,
+    r"[u\u03bc\ufffd]s(?:ecs?)?|micros\w*": 1e-6,
     r"ms(?:ecs?)?|millis\w*": 1e-3,
     r"s|secs?|seconds?": 1.0,
     r"mins|minutes?": 60.0,
@@ -129,7 +129,7 @@ class Column:
     def to_seconds(self, row: int) -> float:
         """With no unit it follows the field's habit: token times in ms, whole requests in s."""
         unit = numbers.unit_of(self.cells[row])
-        words = ["mins" if unit == "min" else unit, *re.findall(r"\w+", self.words)]
+        words = ["mins" if unit == "min" else unit, *re.findall(r"[\w\ufffd]+", self.words)]
         found = (size for word in words for names, size in _SECONDS.items() if re.fullmatch(names, word))
         return next(found, 1.0 if self.measure == "latency" else 1e-3)
 

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 
+# U+FFFD is what is left of a no-break space, a micro sign or a plus-minus sign in a Windows code page.
 _CELL = re.compile(
-    r"[~\u2248]?\s*(\d{1,3}(?:[ '\u2019\xa0\u202f\u2009_]\d{3})+(?:[.,]\d+)?|[\d.,]*\d\.?)"
-    r"([eE][-+]?\d{1,2})?\s*+(k\b)?\s*+([A-Za-z\u03bc/ .]{0,24}?)\s*+(?:(?:\u00b1|\+/?-|\().{0,40})?",
+    r"[~\u2248]?\s*(\d{1,3}(?:[ '\u2019\xa0\u202f\u2009\ufffd_]\d{3})+(?:[.,]\d+)?|[\d.,]*\d\.?)"
+    r"([eE][-+]?\d{1,2})?\s*+(k\b)?\s*+([A-Za-z\u03bc\ufffd/ .]{0,24}?)\s*+"
+    r"(?:(?:[\u00b1(]|\ufffd(?!s)|\+/?-).{0,40})?",
     re.ASCII | re.IGNORECASE,
 )
 _GROUPED = r"[1-9]\d{{0,2}}(?:\{0}\d{{2,3}})*\{0}\d{{3}}"

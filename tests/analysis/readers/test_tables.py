@@ -3,6 +3,7 @@
 import pytest
 
 import batchscope
+from batchscope.analysis.evidence.input_file import read_input_file
 from batchscope.errors import InputError
 from tests.support.reading import read, top
 
@@ -171,3 +172,13 @@ def test_a_table_by_rate_gives_the_load_that_a_stated_limit_holds_back():
     table = "request rate,output tok/s,mean TTFT (ms),mean ITL (ms)\n1,200,30,10\n8,790,9000,10.1"
     finding = top("vllm serve m --max-num-seqs 8", "", table)
     assert (finding.cause, finding.summary) == ("batch_size_cap", "8 of 80 requests were running")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "mac_roman"])
+@pytest.mark.parametrize(("heading", "unit"), [(" (\u00b5s)", ""), ("", " \u00b5s")])
+def test_a_spreadsheets_own_code_page(tmp_path, encoding, heading, unit):
+    text = f"clients;tokens/s;ITL{heading}\n1;73,5 \u00b1 2;13\xa0400{unit}\n16;1\xa0102,4;13\xa0500{unit}\n"
+    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    (table,) = read_input_file(tmp_path / "t.csv").tables
+    assert [x.throughput for x in table.points] == [73.5, 1102.4]
+    assert [x.itl_s for x in table.points] == pytest.approx([0.0134, 0.0135])

@@ -171,7 +171,7 @@ def test_settings_alone_give_a_finding_at_low_confidence(text, cause):
     assert finding.at.startswith("log")
 
 
-def test_a_batch_of_longest_promises_shows_without_a_queue():
+def test_a_batch_of_longest_reservations_shows_without_a_queue():
     start = "trtllm-serve m --max_seq_len 32768\nAllocated 55 GiB for max tokens in paged KV cache (400000)."
     assert top(start, trtllm(1, 12)).cause == "kv_over_reserved"
     assert top(start, trtllm(1, 11)).cause == "undetermined"

@@ -110,7 +110,7 @@ def test_a_prompt_that_must_enter_whole_waits_for_the_budget():
     assert "max_num_tokens" not in " ".join(finding.ruled_out)
 
 
-def test_an_ample_pool_that_is_all_promised():
+def test_an_ample_pool_that_is_all_reserved():
     run = Simulation(50, (16, 32), unused_max_tokens=100_000)
     (finding,) = run.findings()
     assert finding.cause == "kv_over_reserved"

@@ -1,0 +1,127 @@
+"""What holds of every answer, whichever cause leads it."""
+
+import pytest
+
+from batchscope.analysis.diagnosis.findings import diagnose
+from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.report.terminal import render_finding
+from batchscope.perf.cards import find_card
+from batchscope.perf.hints import Hints
+from batchscope.perf.models import find_shape
+from batchscope.records.load import Goodput, Stats
+from batchscope.workflows.analyze import analyze
+from benchmarks.false_alarms import alarms
+from benchmarks.real_servers.recording import RECORDINGS, Store
+from tests.support.lines import vllm_run
+from tests.support.reading import findings_of, only_log, read, top
+from tests.support.records import level
+
+H100 = Hints(shape=find_shape("llama-3.1-8b"), card=find_card("h100"))
+
+
+def recorded(name):
+    with Store(RECORDINGS / "h100").evidence(name) as files:
+        return analyze(files["sweep"], hints=H100).findings[0]
+
+
+@pytest.mark.parametrize("name", ["seqs24--short", "blocks1024--long", "eager--few", "default--chat"])
+def test_the_breakdown_sums_to_one_down_to_the_cards_limit(name):
+    finding = recorded(name)
+    shares = {each.part: each.share for each in finding.breakdown}
+    assert sum(shares.values()) == pytest.approx(1) and min(shares.values()) >= 0
+    assert shares["roofline"] == pytest.approx(finding.card_limit.share, abs=0.002)
+    assert "unexplained" in shares
+
+
+def test_a_fault_takes_the_share_that_its_real_fix_saved():
+    finding = recorded("seqs24--short")
+    assert finding.breakdown[0].part == "batch_size_cap"
+    assert finding.breakdown[0].share == pytest.approx(1 - 3361 / 10612, abs=0.05)
+
+
+def test_with_no_model_or_card_the_rest_is_unexplained():
+    finding = top(*vllm_run(*[(16, 48, 5)] * 4))
+    assert [each.part for each in finding.breakdown] == ["batch_size_cap", "unexplained"]
+    assert finding.card_limit is None
+
+
+@pytest.mark.parametrize("running", [7, 30, 31, 32, 33, 100])
+def test_the_cause_does_not_turn_on_the_size_of_the_batch(running):
+    assert top(*vllm_run(*[(running, 70, 8)] * 5)).cause == "batch_size_cap"
+
+
+def test_the_fix_that_gains_most_comes_first():
+    def causes(cap):
+        launch = f"vllm serve m --max-num-seqs {cap} --no-enable-prefix-caching"
+        load = "vllm bench serve --random-prefix-len 2000 --random-input-len 100 --random-output-len 200"
+        rows = vllm_run(*[(cap, 64 - cap, 10)] * 5, prompt=315.0 * cap)
+        return [each.cause for each in findings_of(launch, load, *rows)[:2]]
+
+    assert causes(8) == ["batch_size_cap", "prefix_cache_missed"]
+    assert causes(56)[0] == "prefix_cache_missed"
+
+
+def test_each_load_of_a_stepped_test_is_judged_apart():
+    steps = [(4, 0, 2)] * 12 + [(16, 0, 4)] * 12 + [(32, 96, 8)] * 4
+    first, last = findings_of(*vllm_run(*steps, prompt=100))
+    assert (first.cause, first.spans[0].first_line, last.cause) == ("batch_size_cap", 25, "healthy")
+
+
+def test_an_empty_queue_at_an_implausible_speed_is_not_healthy():
+    def cause(tokens_per_s):
+        logs = read(*vllm_run(*[(8, 0, 2)] * 4, prompt=50, output=tokens_per_s)).logs
+        return diagnose(Evidence(logs, hints=H100))[0].cause
+
+    assert (cause(1100), cause(120)) == ("healthy", "undetermined")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_nearly_idle_server_under_random_arrivals_has_no_fault(seed):
+    assert set().union(*alarms(seed).values()) == set()
+
+
+def test_a_missed_slo_is_not_nothing_to_change():
+    def finding(share):
+        goodput = Goodput(requests_per_s=share, output_tokens_per_s=share, share=share, meets_slo=share == 1)
+        levels = [level(n, 50 * n, goodput=goodput, itl_ms=Stats(mean=20, p50=20)) for n in (1, 8)]
+        return diagnose(Evidence(levels=levels))[0]
+
+    assert finding(1).cause == "healthy"
+    assert finding(0.2).cause == "compute_saturated" and "20% of the requests" in finding(0.2).summary
+
+
+def test_an_unknown_server_gets_no_other_servers_flag():
+    finding = diagnose(Evidence(levels=[level(1, 50), level(16, 200, 4), level(64, 201, 4)]))[0]
+    assert (finding.cause, finding.server, finding.knob, finding.change) == (
+        "batch_size_cap",
+        None,
+        None,
+        None,
+    )
+
+
+def test_a_healthy_finding_names_no_fault():
+    finding = top("vllm serve m --max-num-seqs 64", *vllm_run(*[(8, 0, 1)] * 6, prompt=100))
+    assert (finding.cause, finding.next_limit, finding.predicted_gain) == ("healthy", None, None)
+
+
+def test_a_finding_is_short_unless_more_is_asked_for():
+    finding = top("vllm serve m --max-num-seqs 16", *vllm_run(*[(16, 48, 5)] * 4))
+    brief, whole = (render_finding(finding, 160, verbose=each).splitlines() for each in (False, True))
+    assert [line.split()[0] for line in brief[:4]] == ["batch_size_cap:", "fix", "run", "gain"]
+    assert len(brief) <= 8 and set(brief) < set(whole)
+
+
+def test_a_tables_gauges_are_read_as_a_logs():
+    rows = ["clients,tokens/s,running,waiting,KV usage %", "8,400,8,0,30", "64,900,21,43,99"]
+    assert top(*rows).cause == "kv_pool_exhausted"
+
+
+def test_llamacpps_timings_give_its_speed():
+    (sample,) = only_log(
+        "slot print_timing: id  0 | task 7 |",
+        "prompt eval time =   500.00 ms /   200 tokens (2.50 ms per token)",
+        "       eval time =  4000.00 ms /   100 tokens (40.00 ms per token)",
+        "slot      release: id  0 | task 7 | stop processing: n_tokens = 300, truncated = 0",
+    ).samples
+    assert (sample.step_ms, sample.output_tokens_per_s) == (40, 25)
