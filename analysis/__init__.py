@@ -1,3 +1,3 @@
-"""Private: readers, rules, statistics and their presentation."""
+"""Private: from users' files to findings, and their presentation."""
 
 __all__: list[str] = []

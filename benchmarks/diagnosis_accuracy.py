@@ -1,6 +1,6 @@
-"""Score the rules against the scheduler's own record, on seeded random runs of the simulated engine.
+"""Score the diagnosis against the scheduler's own record, on seeded random runs of the simulated engine.
 
-The record of a run is the reason for which admission stopped in most of its steps. The rules see neither that
+The record of a run is the reason for which admission stopped in most of its steps. The diagnosis sees neither that
 reason nor the count of reserved blocks.
 """
 
@@ -52,7 +52,7 @@ class Run:
 @dataclass(frozen=True)
 class Result:
     record: Limit
-    causes: dict[str, Cause]  # the top one, by what the rules were shown
+    causes: dict[str, Cause]  # the top one, by what the diagnosis was shown
     is_like_vllm: bool  # it evicts, and chunks its prompts
 
 
@@ -109,7 +109,7 @@ def views(run: Run) -> dict[str, list[ServerLog]]:
         OWN: own_view(run),
         TRITON: _read([triton_line(step) for step in run.steps]),
         VLLM: thinned,
-        # vLLM never reserves and has no static batches, so its name misleads the rules for those policies.
+        # vLLM never reserves and has no static batches, so its name misleads for those policies.
         THINNED: _read([launch]) + [structs.replace(log, server=ServerKind.BATCHSCOPE) for log in thinned],
     }
 
@@ -149,15 +149,13 @@ def print_table(title: str, rows: list[list[str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument(
-        "--first-seed", type=int, default=10_000, help="the rules were tuned on seeds below 1,000"
-    )
+    parser.add_argument("--first-seed", type=int, default=10_000, help="it was tuned on seeds below 1,000")
     parser.add_argument("--jobs", type=int, default=2, help="processes")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.jobs) as pool:
         results = list(pool.map(score, range(arguments.first_seed, arguments.first_seed + arguments.runs)))
     like_vllm = [result for result in results if result.is_like_vllm]
-    rows = [["The rules see", "Agrees", "`undetermined`", "Alarms on unconstrained runs"]]
+    rows = [["The diagnosis sees", "Agrees", "`undetermined`", "Alarms on unconstrained runs"]]
     rows += [summary_row(view, results, view) for view in (OWN, TRITON, THINNED, VLLM)]
     rows += [summary_row(f"{VLLM}, in the runs that schedule as vLLM does", like_vllm, VLLM)]
     print_table("All runs are simulated.", rows)

@@ -78,7 +78,7 @@ def main() -> None:
         seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)
         outcomes = [outcome for found in pool.map(score, seeds) for outcome in found]
     print("All runs are simulated.\n")
-    header = ["The rules see", "With a range", "Inside it", "Below", "Above", "Median high / low"]
+    header = ["The diagnosis sees", "With a range", "Inside it", "Below", "Above", "Median high / low"]
     print_table(header, [_row(view, [each for each in outcomes if each.view == view]) for view in _VIEWS])
     for each in outcomes if arguments.misses else []:
         if each.predicted and not each.predicted.low <= each.ratio <= each.predicted.high:

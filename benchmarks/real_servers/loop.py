@@ -18,7 +18,7 @@ _KEPT_ERROR_CHARACTERS = 600
 
 
 def close_the_loop(case: Case, store: Store) -> None:
-    """What the store holds is not measured again, so after a rule changes only its new advice is."""
+    """What the store holds is not measured again, so after a cause changes only its new advice is."""
     if case.name not in store.names() or store.read(case.name).case != case:
         measured, server = _run(case, case.setup), case.setup.server
         store.write_evidence(case.name, measured.evidence)

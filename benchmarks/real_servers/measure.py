@@ -20,7 +20,11 @@ from tests.servers.rig import Running, get
 
 _SCRAPE_INTERVAL_S = 2
 _TIMEOUT_S = 400
-_KEPT_OF_A_RUN = ("run.json", "levels.jsonl", "server.json")  # its requests are large, and no rule reads them
+_KEPT_OF_A_RUN = (
+    "run.json",
+    "levels.jsonl",
+    "server.json",
+)  # its requests are large, and no cause reads them
 
 
 class ServedNothing(Exception):

@@ -68,7 +68,7 @@ def mutate(data, rng, others=()):
 
 
 def renumber(data, rng):
-    """It still parses, so it reaches the rules, with figures that contradict each other."""
+    """It still parses, so it reaches the causes, with figures that contradict each other."""
     share, extremes = rng.choice([0.02, 0.1, 0.4]), [b"0", b"0", b"1", b"2", b"100", b"9" * 9, b"9" * 15]
     extremes += rng.choice([[], [b"1e-99", b"1e99", b"0.0001"]])
     by_label = {}

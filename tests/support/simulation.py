@@ -1,4 +1,4 @@
-"""Closed-loop load on the simulated engine, and what the rules make of its log."""
+"""Closed-loop load on the simulated engine, and what the diagnosis makes of its log."""
 
 from itertools import islice
 from pathlib import Path

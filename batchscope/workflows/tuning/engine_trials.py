@@ -36,7 +36,7 @@ from batchscope.workflows.progress import progress_bar
 from batchscope.workflows.tuning.request import with_rounds
 
 _SOURCE = "the trial's steps"
-_BURST_STEPS = 64  # consecutive steps are kept together, since rules compare neighbours
+_BURST_STEPS = 64  # consecutive steps are kept together, since causes compare neighbours
 _MOST_STEPS = 64 * _BURST_STEPS
 
 
@@ -135,7 +135,7 @@ class EngineTrials:
         return list(itertools.islice(itertools.cycle(tokens or [0]), job.input_tokens))
 
     def _warm_up(self, core: EngineCore, workload: Workload) -> list[Iteration]:
-        """One request at a time, whose steps also show the rules what a light step takes."""
+        """One request at a time, whose steps also show the diagnosis what a light step takes."""
         if self._load.warmup == 0:
             return []
         plan = Plan(level=0, concurrency=1, requests=self._load.warmup or 1, is_warmup=True)
@@ -186,7 +186,7 @@ def _records(run: InProcessLoad, plan: Plan, *, every_token: bool = True) -> Ite
 
 
 def _diagnose(info: EngineInfo, steps: list[Iteration], thinning: int, level: Level) -> Finding:
-    """Through the log's reader, so that the rules see what they would in a sweep."""
+    """Through the log's reader, so that the diagnosis sees what it would in a sweep."""
     header = IterationLogHeader(batchscope_iteration_log=ITERATION_LOG_VERSION, engine=info)
     logs = parse_lines((msgspec.json.encode(record).decode() for record in (header, *steps)), _SOURCE).logs
     for log in logs:
