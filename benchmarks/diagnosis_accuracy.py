@@ -1,7 +1,7 @@
 """Score the diagnosis against the scheduler's own record, on seeded random runs of the simulated engine.
 
-The record of a run is the reason for which admission stopped in most of its steps. The diagnosis sees neither that
-reason nor the count of reserved blocks.
+The record of a run is the reason for which admission stopped in most of its steps. The diagnosis sees
+neither that reason nor the count of reserved blocks.
 """
 
 import argparse

@@ -119,11 +119,10 @@ def render_finding(finding: Finding, width: int, *, verbose: bool = False) -> st
 
 
 def describe_breakdown(finding: Finding) -> list[str]:
-    parts = [
-        f"{each.share:.0%} {each.part.replace('usual_', 'usual ')}"
-        for each in finding.breakdown
-        if each.share >= 0.005
-    ]
+    percents = {each.part.replace("usual_", "usual "): round(100 * each.share) for each in finding.breakdown}
+    if percents:  # so that they still sum to 100
+        percents[max(percents, key=percents.__getitem__)] += 100 - sum(percents.values())
+    parts = [f"{percent}% {part}" for part, percent in percents.items() if percent]
     reached = finding.card_limit and f"it gives {finding.card_limit.summary}"
     return [", ".join(parts) * (len(finding.breakdown) > 1), reached or ""]
 
