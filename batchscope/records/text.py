@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from xopen import xopen
-
 from batchscope.errors import InputError
 
 LONGEST_LINE_BYTES = 64 << 20
@@ -119,6 +117,8 @@ class _Counted(io.RawIOBase):
 
 
 def _opened(packed: _Counted) -> Any:
+    from xopen import xopen  # it loads every format's library, and the engine needs none
+
     return xopen(cast("BinaryIO", packed), "rb", threads=0)
 
 
