@@ -69,6 +69,7 @@ class Fix:
     deployment: Callable[[Deployment], Deployment] | None = None
     demand: Callable[[Demand], Demand] | None = None
     lifts_batch: bool = False  # it may grow until the next limit
+    also_lifts: tuple[Cause, ...] = ()  # limits that would bind next
     needs: str | None = None  # to be put in those terms
     bounds_pauses: bool = False  # that is its purpose, and it may cost throughput
 

@@ -37,14 +37,15 @@ def assess(window: Window) -> Assessment:
     if window.server.has_slots and window.held:
         cap = cap or top
         effect = Capacity(cap)
-        found = f"this server makes a request wait only when every slot is busy, and {cap:,} were"
+        found = f"a request waits only when every slot is busy, and it has {counted(cap, 'slot')}"
+        found += settings.source_of("max_batch_size") if cap == settings.max_batch_size else ""
     elif limit := cap:
         cap, effect = limit, capacity(window, lambda _: (limit, limit))
         found = f"{name} is {cap:,}{settings.source_of('max_batch_size')}"
     elif window.samples:
         effect = capacity(window, lambda _: (top, math.inf), is_inferred=is_flat)
         cap = top
-        found = f"the batch keeps reaching {top:,} and never passes it, so that is taken as its limit"
+        found = f"requests wait while the batch stands at {top:,}, so that is taken as its limit"
         effect = effect._replace(requests=top if effect.match is Match.INFERRED else None)
     else:
         return Assessment(Missing(f"set by {name}"))

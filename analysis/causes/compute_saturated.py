@@ -34,6 +34,8 @@ def assess(window: Window) -> Assessment | None:
     # A measured rise outweighs the arithmetic: a CPU's matmuls keep gaining efficiency as batches grow.
     if curve and curve.still_climbs and not window.held:
         return None
+    if curve and curve.has_fallen:  # a full device keeps its throughput
+        return None
     is_flat = curve is not None and curve.flat and not window.held
     is_busy = window.held or (window.busy and fmean(sample.active for sample in window.busy) >= _LEAST_BATCH)
     is_borne_out = bool(is_flat and fixed and fixed.is_measured)

@@ -130,10 +130,11 @@ def _shared_share(window: Window) -> tuple[float | None, str]:
     if settings.shares_prefixes:  # by how much is not said, and half is the least that is worth such a load
         repeats = f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
         return None if settings.prefix_cache is False else 0.5, repeats
-    # With room in the pool nothing was evicted, so a fall is other traffic.
     last = window.samples[-1].line if window.samples and settings.shares_prefixes is None else 0
     best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= last and s.active), default=0)
-    return (best, f"it served {best:.0%} earlier") if min(best, pool_of(window).usage) >= 0.5 else (None, "")
+    # With room in the pool, a fall may only be other traffic. It is named if prompts then slow the rest.
+    is_felt = pool_of(window).usage >= 0.5 or (_prefill_share(window) or 0) >= MAJOR
+    return (best, f"it served {best:.0%} earlier") if best >= 0.5 and is_felt else (None, "")
 
 
 def _prefill_share(window: Window) -> float | None:

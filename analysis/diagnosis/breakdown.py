@@ -39,9 +39,10 @@ def account(pricer: Pricer, savings: Sequence[tuple[str, float]]) -> tuple[list[
 def _yardsticks(pricer: Pricer) -> tuple[float, CardLimit] | None:
     """A well-run server's time for a token, as a share of this one's; and the card's limit."""
     observed, window = pricer.observed, pricer.judgement.window
-    deployment = deployments.named(window)
-    if not (deployment and observed.tokens_per_s and observed.clients) or observed.lengths.is_guessed:
+    possible = deployments.named(window)
+    if len(possible) != 1 or not (observed.tokens_per_s and observed.clients) or observed.lengths.is_guessed:
         return None
+    (deployment,) = possible
     lengths, demand = observed.lengths, observed.demand(observed.lengths)
     if any(each.assessment.fix.demand for each in pricer.judgement.faults):  # so cached tokens cost nothing
         _, demand = pricer.after(pricer.scenarios[0], pricer.judgement.faults)

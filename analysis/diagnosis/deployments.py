@@ -10,7 +10,7 @@ from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.rates import Rates
 from batchscope.analysis.evidence.window import Window
 from batchscope.perf import capacity
-from batchscope.perf.cards import Card, find_card, shipped_cards
+from batchscope.perf.cards import Card, find_card, shipped_card, shipped_cards
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.perf.deployment import GIB, Deployment
 from batchscope.perf.hints import Hints
@@ -32,7 +32,7 @@ def with_settings(hints: Hints, settings: ServerSettings) -> Hints:
     """What the user says comes first."""
     return Hints(
         shape=hints.shape or shipped_shape(settings.model or ""),
-        card=hints.card,
+        card=hints.card or shipped_card(settings.card or ""),
         tp=hints.tp or settings.tp,
         precision=hints.precision or settings.precision,
     )
@@ -118,19 +118,18 @@ def _acceptance(length: float, drafts: int) -> float:
     return min(shares, key=lambda share: abs(sum(share**n for n in range(1 + min(drafts, 64))) - length))
 
 
-def named(window: Window) -> Deployment | None:
-    """The server, if its model and its card are known and agree."""
+def named(window: Window) -> list[Deployment]:
+    """What the server may be, if its model is known and its card nearly so, and they agree."""
     hints = fitting(with_settings(window.context.hints, window.settings))
-    if not (hints and hints.shape and likely_cards(hints, window)):
-        return None
-    return min(candidates(hints, window), key=lambda each: each.card.memory_tb_per_s)
+    return candidates(hints, window) if hints and hints.shape and likely_cards(hints, window) else []
 
 
 def usual_step_ms(window: Window) -> float | None:
     """What a decode step of this batch takes, with nothing at fault."""
-    if not (window.samples and (deployment := named(window))):
+    if not (window.samples and (possible := named(window))):
         return None
-    level, deployment = window.level, replace(deployment, host_ms=0)
+    level = window.level
+    deployment = replace(min(possible, key=lambda each: each.card.memory_tb_per_s), host_ms=0)
     context = (level and level.mean_input_tokens) or Rates(window).context_tokens or _USUAL_CONTEXT_TOKENS
     demand = Demand(prompt=Tokens.fixed(context), output=Tokens.fixed(1))
     return StepTime(deployment, PRIOR).ms(step_of(deployment, demand, window.typical.scheduled, 0))

@@ -67,7 +67,12 @@ def _order(finding: Finding, *, is_observed: bool = True) -> tuple[int, bool, fl
 
 
 def _healthy_last(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: finding.cause is Cause.HEALTHY)
+    """Beside a fault, it does not ask for more clients."""
+    others = [each for each in findings if each.cause is not Cause.HEALTHY]
+    healthy = [each for each in findings if each.cause is Cause.HEALTHY]
+    return others + [
+        structs.replace(each, fix="nothing at this load") if others else each for each in healthy
+    ]
 
 
 def _of_engine(windows: list[Window]) -> list[Finding]:

@@ -97,7 +97,7 @@ class Pricer:
         )
 
     def _staying(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
-        lifted = {each.cause for each in verdicts}
+        lifted = {cause for each in verdicts for cause in each.lifts}
         return [
             x for x in self.judgement.verdicts if x.requests and x.assessment.allows and x.cause not in lifted
         ]
@@ -120,6 +120,7 @@ class Pricer:
             each.assessment.fix.knob
             for each in reversed(self.judgement.verdicts)
             if each.cause in (Cause.TOKEN_BUDGET_CAP, Cause.BATCH_SIZE_CAP)
+            and each.cause not in verdict.lifts
             and each.match is Match.RULED_OUT
             and each.assessment.otherwise
             and each.assessment.fix.knob

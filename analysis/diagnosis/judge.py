@@ -1,7 +1,8 @@
 """Settle what the causes say of one window: which faults hold, and how sure that is."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 from batchscope.analysis.causes import CAUSES
 from batchscope.analysis.causes.base import (
@@ -16,8 +17,10 @@ from batchscope.analysis.causes.base import (
     RuledOut,
     TimeLost,
 )
-from batchscope.analysis.evidence.window import Window
+from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.analysis.servers import changes
 from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_settings import Precedence
 
 _SURENESS = (Confidence.POSSIBLE, Confidence.LIKELY, Confidence.CERTAIN)
 
@@ -47,6 +50,10 @@ class Verdict:
         if isinstance(effect, TimeLost):
             return effect.share
         return max(0.0, 1 - self.requests / demand) if self.requests and demand else None
+
+    @property
+    def lifts(self) -> tuple[Cause, ...]:
+        return self.cause, *self.assessment.fix.also_lifts
 
     @property
     def is_limit(self) -> bool:
@@ -126,7 +133,30 @@ class Judgement:
             limits = [x for x in limits if x.match is Match.SHOWN and x.cause is not Cause.TOKEN_BUDGET_CAP]
         if any(x.branch is Branch.UNDERFILLED for x in limits):  # prompts that wait for room come in bursts
             losses = [x for x in losses if not x.assessment.fix.bounds_pauses]
-        return sorted([*limits, *losses], key=lambda x: (standing(x), _place(x)))
+        faults = sorted([*limits, *losses], key=lambda x: (standing(x), _place(x)))
+        faults[:1] = map(self._with_batch_limit, faults[:1])
+        return [x for x in faults if x.cause not in faults[0].assessment.fix.also_lifts]
+
+    def _with_batch_limit(self, fault: Verdict) -> Verdict:
+        """One that was set below the load would take most of another limit's gain, so it is lifted too."""
+        window, fix = self.window, fault.assessment.fix
+        cap = next((x for x in self.verdicts if x.cause is Cause.BATCH_SIZE_CAP), None)
+        is_set = window.settings.precedence("max_batch_size") in (Precedence.ASKED, Precedence.LOGGED)
+        if not (cap and is_set and fix.lifts_batch and fault.cause is not cap.cause):
+            return fault
+        other = cap.assessment.fix
+        is_next = (cap.requests or math.inf) < NEAR * (window.demand or 0)
+        if not (is_next and fix.change and other.change and fix.change.where == other.change.where):
+            return fault
+        steps = [each for each in (fix.deployment, other.deployment) if each]
+        both = replace(
+            fix,
+            advice=f"{fix.advice}. The batch limit would bind next, so also {other.advice}",
+            change=changes.joined(fix.change, other.change),
+            deployment=lambda before: reduce(lambda deployment, step: step(deployment), steps, before),
+            also_lifts=(cap.cause,),
+        )
+        return replace(fault, assessment=replace(fault.assessment, fix=both))
 
 
 def _place(verdict: Verdict) -> int:

@@ -16,6 +16,7 @@ from batchscope.analysis.causes.base import (
 from batchscope.analysis.diagnosis import deployments
 from batchscope.analysis.diagnosis.judge import Judgement, Verdict
 from batchscope.analysis.evidence import steps
+from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window, typical
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Confidence
@@ -23,6 +24,8 @@ from batchscope.records.server_log import EventKind, Role
 
 _IMPLAUSIBLE = 2.5  # times the step that the model and the card should take
 _SLOWEST_STEP_MS, _SLOWEST_CPU_STEP_MS = 200, 1000  # of any model
+_PER_USER = "if these are each client's speeds, put 'per user' in the heading"
+_SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 _ROUNDS = 10  # requests a client, so that the drain is a small part
 
 
@@ -56,6 +59,18 @@ def _open(judgement: Judgement, *branches: Branch) -> list[str]:
     return [
         describe_candidate(x) for x in judgement.verdicts if x.branch in branches and x.match is Match.OPEN
     ]
+
+
+def _to_collect(window: Window) -> str:
+    """Not what was given already."""
+    has_whole_log = window.samples and window.settings.launched and not window.replica.log.is_scraped
+    if (
+        has_whole_log
+        and window.server.metrics
+        and not (window.level or window.other or window.is_from_clients)
+    ):
+        return f"add its metrics under load, with {_SCRAPE}"
+    return window.server.collect
 
 
 def _placed(verdict: Verdict, line: int, basis: str) -> Verdict:
@@ -129,7 +144,7 @@ def _too_short(window: Window) -> Verdict | None:
 
 def _unexplained(judgement: Judgement) -> Verdict | None:
     window, level, curve = judgement.window, judgement.window.level, judgement.window.curve
-    collect, limits = window.server.collect, _open(judgement, Branch.UNDERFILLED)
+    collect, limits = _to_collect(window), _open(judgement, Branch.UNDERFILLED)
     slow = _open(judgement, Branch.SLOW_STEPS, Branch.WASTED_WORK)
     if window.held:
         sample = typical(window.held)
@@ -158,11 +173,19 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
         return undetermined(
             window, summary, closed, ["compute_saturated", "a limit that a larger backlog would reach"]
         )
+    series = window.context.series
+    if series and series.failure:
+        return undetermined(window, series.failure, f"find why from its errors, or {collect}", [])
+    if curve and curve.has_fallen:
+        causes = ["preemption_thrash", "host_bound, past the largest CUDA graph", "client_limited"]
+        unit = [_PER_USER] if series and series.place else []
+        return undetermined(window, "throughput falls as the load rises", collect, causes, *unit)
     if too_slow := _describe_slowness(window):
+        wanted = "the launch command and " * (not window.settings.launched) + "`nvidia-smi -q` under load"
         return undetermined(
             window,
             "no request waits, but steps are slower than is plausible",
-            f"give the launch command and `nvidia-smi -q` too; {collect}",
+            f"give {wanted} too",
             ["host_bound", "weights_offloaded", *slow],
             too_slow,
         )
@@ -212,15 +235,7 @@ def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
         return undetermined(window, summary, advice, [*limits, "compute_saturated"], *waits)
     if curve.still_climbs:
         return None
-    unit = ["if these are each client's speeds, put 'per user' in the heading"] * bool(series.place)
-    if curve.has_fallen:
-        return undetermined(
-            window,
-            "throughput falls as the load rises",
-            collect,
-            ["preemption_thrash", "host_bound, past the largest CUDA graph", "client_limited"],
-            *unit,
-        )
+    unit = [_PER_USER] if series.place else []
     streams = top_point.throughput / first.throughput * first.load
     if first.concurrency == 1 and streams < 1 + MAJOR:
         return undetermined(
@@ -233,7 +248,7 @@ def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
     worth = [f"the top is worth {streams:,.1f} clients at the first level's speed"] * (not first.rate)
     return undetermined(
         window,
-        f"throughput {'is flat' if curve.flat else 'is levelling off'}",
+        "throughput is flat" if curve.flat and curve.gain < STEADY else "throughput is levelling off",
         collect,
         [*limits, "compute_saturated", "client_limited"],
         *worth,
@@ -242,13 +257,17 @@ def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
 
 def _describe_slowness(window: Window) -> str | None:
     """A fit would absorb a fault, so the measured step is held against the model's own."""
-    step_ms = steps.quickest_step_ms(window)
-    if (
-        step_ms is None
-        or window.replica.log.simulated
-        or not (window.is_long or window.level or len(window.samples) == len(window.replica.samples))
-    ):
+    step_ms, num_timed = steps.quickest_step_ms(window), len(steps.decode_times_ms(window))
+    # In a longer log of a light load, a rate or two may hold idle time although the gauges agree.
+    is_whole = window.level or window.is_from_clients or len(window.samples) == len(window.replica.samples)
+    is_usual = num_timed > max(2, len(window.samples) / 2) or window.is_long
+    if step_ms is None or window.replica.log.simulated or not (is_whole or is_usual):
         return None
+    if (
+        not window.level
+        and (steps.step_tokens(window, window.samples) or 0) > steps.RIDGE_TOKENS + window.most_scheduled
+    ):
+        return None  # prompts take that time
     if (expected := deployments.usual_step_ms(window)) and step_ms > _IMPLAUSIBLE * expected:
         return (
             f"a step takes {step_ms:,.0f} ms, where this model on this card should take about {expected:,.0f}"
@@ -299,7 +318,7 @@ def _healthy(window: Window) -> Verdict:
             f"requests waited in only {waited:.1%} of the loaded samples" if waited else "no request waited"
         )
         evidence += [fixed.evidence] if (fixed := steps.fixed_cost(window)) and fixed.is_measured else []
-        if window.clients is None:
+        if window.clients is None and window.most_active >= window.replica.most_active:
             evidence.append(
                 f"at most {window.most_active:,} reached the engine at once; if more were sent, say how "
                 "many with --concurrency"

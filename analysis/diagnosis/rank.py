@@ -1,5 +1,7 @@
 """One window's findings: its faults in the order of what their fixes should give."""
 
+from collections.abc import Iterator
+
 from msgspec import structs
 
 from batchscope.analysis.causes.base import NOTABLE, Branch, Match, RuledOut
@@ -9,6 +11,7 @@ from batchscope.analysis.diagnosis.gain import Pricer
 from batchscope.analysis.diagnosis.judge import Judgement, Verdict, standing
 from batchscope.analysis.evidence.window import Window, typical
 from batchscope.analysis.servers import changes
+from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Finding, NextLimit, Prediction
 from batchscope.records.server_log import Sample, ServerKind
 
@@ -20,15 +23,13 @@ def rank(judgement: Judgement) -> list[Finding]:
     priced: dict[Verdict, Prediction | None] = {}
     for verdict in _by_gain(pricer):
         gain = pricer.price([*priced, verdict])
-        ratio = gain.throughput_ratio if gain and not gain.stall_ms else None
-        costs_nothing = verdict.assessment.is_suspected and ratio and ratio.high < 1 + NOTABLE
-        if not costs_nothing:
+        if not (verdict.assessment.is_suspected and gain and _is_nothing(gain)):
             priced[verdict] = gain
     savings = [(each.cause.value, _saving(each, gain)) for each, gain in priced.items()]
     if not priced:
         priced = {no_fault.conclude(judgement): None}
         priced |= {each: pricer.price([each]) for each in judgement.futile if each.match is Match.SHOWN}
-    first, *others = (structs.replace(as_finding(each), predicted_gain=gain) for each, gain in priced.items())
+    first, *others = _in_turn(priced)
     parts, limit = breakdown.account(pricer, savings)
     leading = next(iter(priced))
     rivals = [
@@ -39,12 +40,30 @@ def rank(judgement: Judgement) -> list[Finding]:
     first = structs.replace(
         first,
         evidence=first.evidence + [f"candidate: {no_fault.describe_candidate(x)}" for x in rivals],
-        ruled_out=_ruled_out(judgement, {each.cause for each in priced}),
+        ruled_out=_ruled_out(judgement, {cause for each in priced for cause in each.lifts}),
         next_limit=_next_limit(judgement, leading),
         breakdown=parts,
         card_limit=limit,
     )
     return [first, *others]
+
+
+def _is_nothing(gain: Prediction) -> bool:
+    """Under arrivals a fix shows only in the latency."""
+    throughput, latency = gain.throughput_ratio, gain.latency_ratio
+    is_quicker = gain.stall_ms or (latency and (latency.best or 1) < 1 - NOTABLE)
+    return bool(throughput and throughput.high < 1 + NOTABLE and not is_quicker)
+
+
+def _in_turn(priced: dict[Verdict, Prediction | None]) -> Iterator[Finding]:
+    """Each gain is on top of the fixes before it, so each command has those too."""
+    made = None
+    for verdict, gain in priced.items():
+        finding, window = as_finding(verdict), verdict.window
+        if finding.change and finding.command and (line := window.settings.command):
+            made = changes.joined(made, finding.change)
+            finding = structs.replace(finding, command=changes.corrected(line, made, window.server))
+        yield structs.replace(finding, predicted_gain=gain)
 
 
 def _by_gain(pricer: Pricer) -> list[Verdict]:
@@ -70,7 +89,8 @@ def _by_gain(pricer: Pricer) -> list[Verdict]:
 
 def _saving(verdict: Verdict, gain: Prediction | None) -> float:
     if gain and gain.throughput_ratio and gain.throughput_ratio.best:
-        return max(0.0, 1 - 1 / gain.throughput_ratio.best)
+        step_ratio = (gain.itl_ratio and gain.itl_ratio.best) or 1  # arrivals bound the throughput's
+        return max(0.0, 1 - 1 / gain.throughput_ratio.best, 0 if gain.stall_ms else 1 - step_ratio)
     return 0 if verdict.is_limit else verdict.share or 0  # what waiting costs depends on the model
 
 
@@ -83,10 +103,9 @@ def as_finding(verdict: Verdict) -> Finding:
     notes = [window.curve.describe()] if window.curve else []
     if level and level.valid:
         estimated = " (estimated from the quickest replies)" * level.effective_batch_estimated
-        notes.append(
-            f"on average {min(level.effective_batch, level.concurrency):,.1f} of {level.concurrency:,} "
-            f"clients were generating{estimated}"
-        )
+        whom = "requests" if level.rate or level.speedup else f"of {level.concurrency:,} clients"
+        batch = min(level.effective_batch, level.concurrency)
+        notes.append(f"on average {batch:,.1f} {whom} were generating{estimated}")
     change = fix.change and changes.completed(fix.change, window.server, window.settings)
     line = window.settings.command
     name = f" ({series.name})" if series and series.name else ""
@@ -139,7 +158,8 @@ def _describe_samples(window: Window, own: list[Sample]) -> tuple[str, str]:
     if thinning > 1:
         basis += f", an even 1 in {thinning:,} of those logged"
     if window.level:
-        basis += f" at concurrency {window.level.concurrency:,}"
+        load = load_of(window.level)
+        basis += f" at concurrency {window.level.concurrency:,}" if load.kind == "clients" else f" at {load}"
     place = window.replica.place(sample.line)
     return place if sample.iteration is None else f"{place}, iteration {sample.iteration}", basis
 
@@ -164,14 +184,15 @@ def _next_limit(judgement: Judgement, leading: Verdict) -> NextLimit | None:
     window = judgement.window
     if leading.branch in (Branch.DEVICE, Branch.STALLED):
         return None
-    lifted = OF_THE_POOL if leading.cause in OF_THE_POOL else (leading.cause,)
+    lifted = leading.lifts + (OF_THE_POOL if leading.cause in OF_THE_POOL else ())
     left = [
         x
         for x in judgement.verdicts
         if x.requests and x.assessment.allows and x.cause not in lifted and x.match is not Match.INFERRED
     ]
     if not left:
-        unseen = "the batch limit" if leading.cause in OF_THE_POOL else "the KV pool"
+        limits = {"the KV pool": Cause.KV_POOL_EXHAUSTED, "the batch limit": Cause.BATCH_SIZE_CAP}
+        unseen = next((name for name, cause in limits.items() if cause not in lifted), "the token budget")
         summary = f"{unseen} or the device; the start-up lines and the launch command would tell"
         return NextLimit(cause=Cause.UNDETERMINED, requests=None, knob=None, summary=summary)
     nearest, demand = min(left, key=lambda each: each.requests or 0), window.clients or window.demand

@@ -9,6 +9,7 @@ from typing import Self
 from batchscope.analysis.causes.base import Fix
 from batchscope.analysis.diagnosis import deployments
 from batchscope.analysis.diagnosis.observed import Lengths, Observed
+from batchscope.analysis.servers.changes import own_graph_limit
 from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.fit import MeasuredLoad, PerfModel
@@ -50,7 +51,11 @@ class Scenario:
         deployment, demand = self.ran.deployment, self.demand
         if any(fix.lifts_batch for fix in fixes):
             deployment = self.deployment
-        if deployment.max_graph_tokens >= min(deployment.max_batch_size, deployment.max_num_tokens):
+        server, settings = self.observed.window.server, self.observed.window.settings
+        can_rise = not own_graph_limit(server, settings) or (server.graph_size and server.graph_size.sets)
+        if can_rise and deployment.max_graph_tokens >= min(
+            deployment.max_batch_size, deployment.max_num_tokens
+        ):
             # Servers capture graphs up to their limits, and so more of them when one is raised.
             deployment = replace(
                 deployment, max_graph_tokens=max(deployment.max_graph_tokens, Deployment.max_graph_tokens)

@@ -38,6 +38,8 @@ def of_ratios(
         parts[0] += f": {amount(rate.best or 0)} output tokens/s, from {amount(now)}"
     moved = {name: x for name, x in (("latency", latency), ("TTFT", ttft)) if x and not x.low < 1 < x.high}
     parts += [f"{name} {_change(each)}" for name, each in moved.items()]
+    if moved and ratio.high <= _LITTLE:  # as under arrivals, where the wait is what changes
+        parts.append(parts.pop(0))
     parts += ["requests will still arrive faster than they are served"] * (not latency)
     lead = "little: " * (ratio.high <= _LITTLE and not moved)
     if stall_ms := stall_ms and rounded(stall_ms, 2):
@@ -142,7 +144,7 @@ def _unseen_limits(window: Window, verdict: Verdict) -> list[str]:
             unseen.append("the KV pool")
         elif window.replica.reserves and not any(sample.kv_reserved is not None for sample in window.samples):
             unseen.append(f"KV room held for a large {server.output_field}")
-    if verdict.cause is not Cause.BATCH_SIZE_CAP and not settings.max_batch_size:
+    if Cause.BATCH_SIZE_CAP not in verdict.lifts and not settings.max_batch_size:
         unseen.append(server.max_batch_size.name or "the batch limit")
     if verdict.cause is not Cause.TOKEN_BUDGET_CAP and not settings.max_num_tokens:
         unseen.append(server.max_num_tokens.name or "the token budget")

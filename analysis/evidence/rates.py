@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean, linear_regression, median
 from typing import NamedTuple
 
-from batchscope.analysis.evidence.steps import batch_behind
+from batchscope.analysis.evidence.steps import batch_behind, prompt_share
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.records.server_log import EventKind, Sample
 
@@ -53,6 +53,9 @@ class Rates:
         if self._steps and self.window.is_long and self._outputs:
             prompt_tokens = sum(step.context_tokens or 0 for step in self._steps)
             return prompt_tokens / (1 + self.evictions_each()) / self._outputs or None
+        if self.window.is_long and any(sample.steps > 1 for sample in self.window.samples):
+            share = prompt_share(self.window.samples)  # each line of decoding stands for many steps
+            return share / (1 - share) if share and share < 1 else None
         rated = [s for s in self._rated or self.window.busy if s.prompt_tokens_per_s is not None]
         output = sum(sample.output_tokens_per_s or 0 for sample in rated)
         return sum(sample.prompt_tokens_per_s or 0 for sample in rated) / output or None if output else None

@@ -81,6 +81,10 @@ class Replica:
         return None if self.settings.fullest_pool else self.settings.kv_tokens or self.settings.kv_token_cap
 
     @cached_property
+    def most_active(self) -> int:
+        return max((sample.active for sample in self.samples), default=0)
+
+    @cached_property
     def most_tokens(self) -> int:
         return max((sample.tokens or 0 for sample in self.samples), default=0)
 

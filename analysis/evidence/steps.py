@@ -130,8 +130,15 @@ def _by_size(window: Window) -> FixedCost | None:
 
 def quickest_step_ms(window: Window) -> float | None:
     """Idle time and prompts only lengthen what rates imply, so this is the fairest to the server."""
-    level = window.level
-    times_ms = [ms for s in window.samples if not s.context_requests and (ms := step_ms(window, s))]
+    level, series = window.level, window.context.series
     if level and level.itl_ms.p50:
         return level.itl_ms.p50
-    return (median if window.has_steps else min)(times_ms) if times_ms else None
+    if times_ms := decode_times_ms(window):
+        return (median if window.has_steps else min)(times_ms)
+    return min(
+        (1e3 * point.itl_s for point in (series.points if series else []) if point.itl_s), default=None
+    )
+
+
+def decode_times_ms(window: Window) -> list[float]:
+    return [ms for s in window.samples if not s.context_requests and (ms := step_ms(window, s))]

@@ -116,3 +116,9 @@ def with_first_limit(values: Values, settings: ServerSettings, first: str, secon
     wanted, limit = int(values.get(second) or 0), settings.uncapped_batch_size
     is_over = limit and wanted > limit * (settings.attention_ranks or 1)
     return values | {first: str(wanted)} if is_over else values
+
+
+def with_host_adapters(values: Values, settings: ServerSettings, in_batch: str, on_host: str) -> Values:
+    """It refuses more in a batch than it keeps loaded."""
+    wanted = int(values.get(in_batch) or 0)
+    return values | {on_host: str(wanted)} if wanted > (settings.host_adapters or wanted) else values

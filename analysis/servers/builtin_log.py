@@ -13,6 +13,7 @@ from batchscope.analysis.formats.scanner import Marker, Record
 from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.analysis.formats.track import Track
 from batchscope.errors import refuse_newer_format
+from batchscope.perf.cards import shipped_card
 from batchscope.perf.models import nearest_name
 from batchscope.records.choices import Device, Policy
 from batchscope.records.iteration import ITERATION_LOG_VERSION
@@ -66,10 +67,13 @@ class BuiltinReader(LogReader):
         refuse_newer_format(
             origin.place, fields.count("batchscope_iteration_log") or 0, ITERATION_LOG_VERSION
         )
-        self._on_gpu = fields.text("device") == Device.CUDA
+        name = (fields.text("device_name") or "").removeprefix("simulated").removesuffix("(estimated)")
+        card = shipped_card(name)
+        self._on_gpu = fields.text("device") == Device.CUDA or card is not None
         largest_graph = fields.count("max_graph_batch_size")
         values = {
             "model": nearest_name(fields.text("model") or ""),
+            "card": card and card.name,
             "kv_blocks_uncapped": fields.count("kv_blocks_uncapped"),
             "frontend_limit": fields.count("frontend_limit") or None,
             "max_seq_len": fields.count("max_seq_len"),

@@ -9,15 +9,40 @@ from msgspec import structs
 from batchscope.analysis.formats.options import normal_name
 from batchscope.analysis.servers.base import ServerDefinition
 from batchscope.records.finding import Change
-from batchscope.records.server_settings import CommandLine, ServerSettings
+from batchscope.records.server_settings import CommandLine, Precedence, ServerSettings
 
+_LARGEST_GRAPH = 512  # beyond it, a graph saves little and takes memory
 _FLAG = re.compile(r"""["']?--?[A-Za-z]""")
 _SWITCH = re.compile(r"(?:no|disable|enable|enforce)_")
 _REDIRECTION = re.compile(r"\d?[<>]|&>")
 
 
 def completed(change: Change, server: ServerDefinition, settings: ServerSettings) -> Change:
-    return structs.replace(change, set=server.complete(change.set, settings))
+    """With what the server needs in order to start, and with CUDA graphs for the larger batch."""
+    values = server.complete(change.set, settings)
+    batch = int(values.get(server.max_batch_size.name or "") or 0) // server.max_batch_size.ranks
+    size, knob = min(batch, _LARGEST_GRAPH), server.graph_size
+    if knob and size > (own_graph_limit(server, settings) or size) and (graphs := knob.change(size)):
+        values = graphs.set | values if graphs.where == change.where else values
+    return structs.replace(change, set=values)
+
+
+def own_graph_limit(server: ServerDefinition, settings: ServerSettings) -> int | None:
+    """One that the user set. The server's own follows its batch limit."""
+    if not (knob := server.graph_size):
+        return None
+    flags = set(map(_flag_of, _groups(settings.command.arguments))) if settings.command else set()
+    is_asked = Precedence.ASKED in map(settings.precedence, ("max_graph_batch_size", "graph_sizes"))
+    is_in_command = flags.intersection(server.options.spellings_of(normal_name(knob.name or "")))
+    return settings.max_graph_batch_size if is_asked or is_in_command else None
+
+
+def joined(first: Change | None, second: Change) -> Change:
+    """The second alone, unless both are made in one place."""
+    if first is None or first.where != second.where:
+        return second
+    removed = list(dict.fromkeys(first.remove + second.remove))
+    return Change(set=first.set | second.set, remove=removed, where=first.where)
 
 
 def corrected(command: CommandLine, change: Change, server: ServerDefinition) -> str | None:

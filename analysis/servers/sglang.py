@@ -27,6 +27,7 @@ from batchscope.analysis.servers.base import (
     is_before,
     version_by,
     with_first_limit,
+    with_host_adapters,
 )
 from batchscope.analysis.servers.exports import with_remarks
 from batchscope.analysis.servers.knobs import VALUE, Knob, Values, raised, raised_fraction, removed
@@ -67,6 +68,7 @@ _OPTIONS = Options(
         ("speculative_algorithm speculative_algo", "speculation_by", set_by("--speculative-algorithm")),
         ("speculative_num_draft_tokens", "draft_tokens", lambda text: (count(text) or 1) - 1 or None),
         ("enable_lora", "lora", is_on),
+        ("max_host_loras max_loaded_loras", "host_adapters", count),
         ("lora_paths", "adapters", listed),
         ("max_device_loras max_loras_per_batch", "max_adapters", count),
         ("max_loras_per_batch", "adapters_option", set_by("--max-loras-per-batch")),
@@ -130,6 +132,8 @@ def _as_set(server: ServerDefinition, settings: ServerSettings) -> ServerDefinit
 
 
 def _complete(values: Values, settings: ServerSettings) -> Values:
+    values = with_host_adapters(values, settings, "--max-device-loras", "--max-host-loras")
+    values = with_host_adapters(values, settings, "--max-loras-per-batch", "--max-loaded-loras")
     return with_first_limit(values, settings, "--max-running-requests", "--max-running-requests-cap")
 
 

@@ -15,6 +15,7 @@ from batchscope.records.server_settings import Precedence
 
 _UNITS_S = {"s": 1, "ms": 1e-3, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "us": 1e-6, "ns": 1e-9}
 _TIME = pattern(rf"(validation|queue|inference)_time[=:]({NUMBER})({'|'.join(_UNITS_S)})")
+_TOKEN_TIME = pattern(rf"time_per_token[=:]({NUMBER})(m?s)")
 _LONGEST_TIME = 80
 _NEARBY = 600  # the span's other fields are this close, in any order
 _MOST_OVERLAPPING = 4096
@@ -88,5 +89,7 @@ class TgiReader(LogReader):
             elif queue_s > _BRIEF_WAIT * inference_s:
                 earlier.waiting = (earlier.waiting or 0) + 1
         ends.append(Sample(line=record.line, time_s=record.time_s, scheduled=1, waiting=0))
+        if found := _TOKEN_TIME.search(record.text, 0, _NEARBY):
+            ends[-1].step_ms = 1e3 * float(found[1]) * _UNITS_S[found[2]]
         log = self.collector.add(self.server, record.host, "", ends[-1]).log
         log.partial = True

@@ -33,6 +33,7 @@ from batchscope.analysis.servers.base import (
     is_before,
     version_by,
     with_first_limit,
+    with_host_adapters,
 )
 from batchscope.analysis.servers.exports import with_remarks
 from batchscope.analysis.servers.knobs import (
@@ -102,6 +103,7 @@ _OPTIONS = Options(
         ("speculative_config sc", "speculation_by", set_by("--speculative-config")),
         ("enable_lora", "lora", is_on),
         ("max_loras max_lora", "max_adapters", count),
+        ("max_cpu_loras", "host_adapters", count),
         ("lora_modules", "adapters", listed),
         *OFFLOADING,
     ]
@@ -204,6 +206,7 @@ def _as_set(server: ServerDefinition, settings: ServerSettings) -> ServerDefinit
 def _complete(values: Values, settings: ServerSettings) -> Values:
     """It refuses a budget below its batch limit."""
     values = with_first_limit(values, settings, "--max-num-seqs", "--max-num-active-seqs")
+    values = with_host_adapters(values, settings, "--max-loras", "--max-cpu-loras")
     batch = int(values.get("--max-num-seqs") or 0)
     is_over = batch > (settings.max_num_tokens or batch)
     return values | {"--max-num-batched-tokens": str(batch)} if is_over else values
@@ -253,8 +256,7 @@ SERVER = ServerDefinition(
     complete=_complete,
     pool_field='"GPU KV cache size" at start-up',
     scheduled_field='"Running"',
-    collect="start vLLM without --disable-log-stats, and analyze its whole log, start-up "
-    "included, after a "
+    collect="start vLLM without --disable-log-stats, and analyze its whole log, start-up included, after a "
     f"minute of load; or run {SCRAPE}",
     readers=(VllmReader,),
     metrics=_METRICS,

@@ -65,6 +65,7 @@ class Series:
     unit: str = "tokens/s"  # none for a table of times alone
     place: str | None = None
     name: str = ""
+    failure: str | None = None  # of the top level or of one above it, in words
 
     @classmethod
     def of(cls, levels: list[Level]) -> Self | None:

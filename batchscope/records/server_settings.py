@@ -39,6 +39,7 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     engine_built: bool | None = None  # the same for a TensorRT engine's build
     command: CommandLine | None = None  # that launches the server or, for Triton, builds its engine
     model: str | None = None  # only a name that perf/models.yaml has, as others may be private
+    card: str | None = None  # likewise, of perf/cards.yaml
     device_gib: int | None = None  # rounded down
     tp: int | None = None
     precision: Precision | None = None
@@ -78,6 +79,7 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     lora: bool | None = None
     max_adapters: int | None = None  # in one batch
     adapters: int | None = None  # that it serves
+    host_adapters: int | None = None  # that it keeps loaded, and so the most in a batch
     adapters_option: str | None = None
     offloaded_by: str | None = None  # the option that keeps weights on the host
     offloaded_gib: float | None = None  # of each GPU's weights

@@ -12,7 +12,7 @@ from batchscope.records.load import Goodput, Stats
 from batchscope.workflows.analyze import analyze
 from benchmarks.false_alarms import alarms
 from benchmarks.real_servers.recording import RECORDINGS, Store
-from tests.support.lines import vllm_run
+from tests.support.lines import tgi_request, vllm_run
 from tests.support.reading import findings_of, only_log, read, top
 from tests.support.records import level
 
@@ -113,7 +113,7 @@ def test_a_finding_is_short_unless_more_is_asked_for():
 
 
 def test_a_tables_gauges_are_read_as_a_logs():
-    rows = ["clients,tokens/s,running,waiting,KV usage %", "8,400,8,0,30", "64,900,21,43,99"]
+    rows = ["clients,tokens/s,running,waiting,KV usage %", "8,400,8,0,30", "64,900,21,43,99%"]
     assert top(*rows).cause == "kv_pool_exhausted"
 
 
@@ -125,3 +125,69 @@ def test_llamacpps_timings_give_its_speed():
         "slot      release: id  0 | task 7 | stop processing: n_tokens = 300, truncated = 0",
     ).samples
     assert (sample.step_ms, sample.output_tokens_per_s) == (40, 25)
+
+
+@pytest.mark.parametrize("lines", [5, 30])
+def test_a_slow_server_is_not_healthy_however_long_its_log(lines):
+    rows = vllm_run(*[(8 + n % 2, 0, 1) for n in range(lines)], prompt=24, output=12)
+    assert "slower than is plausible" in top(*rows).summary
+
+
+def test_a_tables_speed_and_tgis_must_be_plausible_too():
+    slow = tgi_request(200, 0.002, 180).replace("30ms", "900ms")
+    for text in ("clients,tokens/s,ITL (ms)\n1,0.5,2000\n8,3.7,2100", f"{slow}\nab -c 1 http://tgi/generate"):
+        assert "slower than is plausible" in top(text).summary
+
+
+def test_a_server_that_only_prefills_is_not_called_slow():
+    assert "plausible" not in top(*vllm_run(*[(2, 0, 3)] * 4, prompt=30_000, output=1)).summary
+
+
+def test_under_arrivals_a_fix_that_only_lowers_latency_is_named():
+    rows = vllm_run(*[(7 + n * 7 % 3, 0, 1) for n in range(30)], prompt=600, output=300)
+    finding = diagnose(Evidence(read("vllm serve m --enforce-eager", *rows).logs, hints=H100))[0]
+    assert finding.cause == "host_bound" and finding.predicted_gain.summary.startswith("latency -")
+
+
+def test_a_batch_limit_that_would_bind_next_is_lifted_with_the_first():
+    launch = "vllm serve m --gpu-memory-utilization 0.25 --max-num-seqs 40"
+    (finding,) = findings_of(launch, *vllm_run((30, 70, 97), (29, 71, 99), (30, 70, 98)))
+    assert finding.command == "vllm serve m --gpu-memory-utilization 0.95 --max-num-seqs 128"
+    assert "--max-num-seqs" not in finding.predicted_gain.no_gain_from
+
+
+def test_a_later_command_keeps_the_earlier_fix():
+    findings = findings_of("vllm serve m --enforce-eager --max-num-seqs 4", *vllm_run(*[(4, 60, 1)] * 5))
+    assert [each.command for each in findings] == [
+        "vllm serve m --enforce-eager --max-num-seqs 64",
+        "vllm serve m --max-num-seqs 64",
+    ]
+
+
+def test_a_fix_raises_the_limits_that_go_with_it():
+    launch = "vllm serve m --max-num-seqs 8 --max-cudagraph-capture-size 8"
+    assert top(launch, *vllm_run(*[(8, 56, 1)] * 5)).command == launch.replace(" 8", " 64")
+    launch = "vllm serve m --enable-lora --max-loras 1 --max-cpu-loras 2 --lora-modules a=a b=b c=c"
+    rows = vllm_run((5, 40, 9), (7, 38, 9), more="Deferred: 37 reqs, ")
+    assert top(launch, *rows).change.set == {"--max-loras": "3", "--max-cpu-loras": "3"}
+
+
+@pytest.mark.parametrize(
+    ("last_row", "words"),
+    [
+        ("64,5400,11,0", "still rises"),
+        ("64,,,", "still rises"),
+        ("64,OOM,,", "at 64 has 'OOM'"),
+        ("64,0,,", "at 64 has '0'"),
+        ("64,5400,11,45%", "requests failed at the top level"),
+        ("64,900,71,0", "throughput falls"),
+    ],
+)
+def test_a_table_whose_top_level_failed_or_fell_says_so(last_row, words):
+    rows = ["clients,tokens/s,ITL (ms),errors", "1,140,7,0", "8,1040,7.6,0", "32,3400,9.2,0", last_row]
+    assert words in top(*rows).summary
+
+
+def test_token_times_too_short_for_ms_are_in_seconds():
+    (table,) = read("clients,tokens/s,TTFT,ITL", "1,140,0.025,0.007", "64,1042,13.8,0.0076").tables
+    assert (table.top.ttft_s, table.top.itl_s) == (13.8, 0.0076)

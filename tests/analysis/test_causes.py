@@ -21,6 +21,16 @@ def drafting(running, length):
     return [each for at in (0, 10, 20) for each in (vllm(running, 0, 20, at=at), line)]
 
 
+def hit_rates(*percents):
+    return [
+        vllm(60, 0, 30, prompt=120.0 * (100 - percent), output=1500, at=200 * part + 10 * n).replace(
+            "rate: 3.0", f"rate: {percent}.0"
+        )
+        for part, percent in enumerate(percents)
+        for n in range(20)
+    ]
+
+
 def transferring(count, queue):
     return [f"{sglang_decode(6, queue, 0.1, at=at)}, #transfer-req: {count}" for at in range(4)]
 
@@ -45,6 +55,7 @@ INCIDENTS = {
         ["vllm serve m --no-enable-prefix-caching", SHARED.format(0), *PROMPTS],
     ),
     "the cache misses": ("prefix_cache_missed", [SHARED.format(4000), *PROMPTS], PROMPTS),
+    "the hit rate collapses": ("prefix_cache_missed", hit_rates(85, 3), hit_rates(85, 80)),
     "poor drafts": ("speculation_wasted", drafting(200, 1.3), drafting(4, 3.9)),
     "drafts in a table": (
         "speculation_wasted",

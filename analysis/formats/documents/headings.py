@@ -30,6 +30,7 @@ _MEASURES = {
 _GAUGES = {
     "hit_rate": r"\bhit",
     "kv_usage": r"\b(?:kv|cache|token)\b.{0,12}(?:usage|used|util|%)",
+    "failed": r"^(?:\w+ )?(?:errors?|fail(?:ed|ures?)|timeouts?)\b",
     "accepted_length": r"accept\w* len",
     "waiting": r"^(?:\w+ )?(?:waiting|queued|pending|queue (?:size|depth|len))\w*(?: req\w*)?$",
     "running": r"^(?:\w+ )?running(?: req\w*)?$",
@@ -127,11 +128,15 @@ class Column:
         return (1000 if self._has(r"\bk ?(?:tok|tps)|thousand") else 1) / seconds
 
     def to_seconds(self, row: int) -> float:
-        """With no unit it follows the field's habit: token times in ms, whole requests in s."""
+        """With no unit it follows the field's habit: token times in ms, unless too short for any server."""
         unit = numbers.unit_of(self.cells[row])
         words = ["mins" if unit == "min" else unit, *re.findall(r"[\w\ufffd]+", self.words)]
         found = (size for word in words for names, size in _SECONDS.items() if re.fullmatch(names, word))
-        return next(found, 1.0 if self.measure == "latency" else 1e-3)
+        return next(found, 1.0 if self.measure == "latency" or self._has_small_figure else 1e-3)
+
+    @cached_property
+    def _has_small_figure(self) -> bool:
+        return any(re.match(r"0?[.,](?:[1-4]|0+[1-9])", cell) for cell in self.cells)
 
     def _has(self, words: str) -> bool:
         return bool(re.search(words, self.words))

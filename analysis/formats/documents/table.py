@@ -147,6 +147,7 @@ class _Table:
         sources: list[Column | None] = [*rates] or [None]  # with no rate, latencies give it
         for rate in sources:
             by_level: dict[float, list[Point]] = defaultdict(list)
+            without_figure: dict[float, str] = {}
             for row in rows:
                 if point := self._point(row, clients, rate, times if len(rates) < 2 else {}):
                     each = speed and len(rates) < 2 and self._number(speed.cells[row])
@@ -154,7 +155,11 @@ class _Table:
                         replace(point, client_speed=each or None, gauges=self._gauges(columns, row))
                     )
                 elif any(cells := [column.cells[row] for column in (clients, rate) if column]):
-                    self.report(f"has a level with no figure, which is left out: {' | '.join(cells)[:80]}")
+                    without_figure[self._number(cells[0], whole=True) or 0] = cells[-1] if rate else ""
+                    if by_level or self._grid.delimiter != " ":  # else it is likely a sentence
+                        self.report(
+                            f"has a level with no figure, which is left out: {' | '.join(cells)[:80]}"
+                        )
             points = [
                 replace(same[0], throughput=fmean(point.throughput for point in same))
                 for _, same in sorted(by_level.items())
@@ -164,7 +169,7 @@ class _Table:
             if points and not any(point.throughput for point in points):
                 found.append(Series(points, "", self._place, name))
             elif points := [point for point in points if point.throughput]:
-                found.append(Series(points, unit, self._place, name))
+                found.append(Series(points, unit, self._place, name, _failure(points[-1], without_figure)))
         return found
 
     def _is_a_clients_speed(
@@ -224,7 +229,7 @@ class _Table:
         found = {}
         for column in columns:
             is_count = column.gauge in ("running", "waiting", "prompt_tokens", "output_tokens")
-            value = self._number(column.cells[row], whole=is_count) if column.gauge else None
+            value = self._number(column.cells[row].rstrip("% "), whole=is_count) if column.gauge else None
             if column.gauge and value is not None and value <= MOST_COUNTED:
                 is_share = column.gauge in ("hit_rate", "kv_usage")
                 found[column.gauge] = (
@@ -269,6 +274,15 @@ class _Table:
                     f"{self._document.collector.origin(row.line).place} has {len(row.cells)} cells under "
                     f"{len(header.cells)} headings. Quote any number that holds a comma, or write it without."
                 )
+
+
+def _failure(top: Point, without_figure: dict[float, str]) -> str | None:
+    """A cell such as OOM, or 0, stands where a higher level's figure would be. An empty one was not run."""
+    failed = [load for load, cell in without_figure.items() if load > top.load and re.search(r"\w", cell)]
+    if failed:
+        return f"the level at {min(failed):,g} has {without_figure[min(failed)][:20]!r} for its throughput"
+    count = top.gauges.get("failed", 0)  # or a percentage, or a share
+    return f"requests failed at the top level, {top.load:,g}" if count >= 5 or 0.05 <= count < 1 else None
 
 
 def _label(cell: str) -> str:
