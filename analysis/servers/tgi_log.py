@@ -89,7 +89,7 @@ class TgiReader(LogReader):
             elif queue_s > _BRIEF_WAIT * inference_s:
                 earlier.waiting = (earlier.waiting or 0) + 1
         ends.append(Sample(line=record.line, time_s=record.time_s, scheduled=1, waiting=0))
-        if found := _TOKEN_TIME.search(record.text, 0, _NEARBY):
+        if found := _TOKEN_TIME.search(record.text[:_NEARBY].replace(GAP, "")):
             ends[-1].step_ms = 1e3 * float(found[1]) * _UNITS_S[found[2]]
         log = self.collector.add(self.server, record.host, "", ends[-1]).log
         log.partial = True

@@ -96,12 +96,18 @@ def test_the_clients_timings_alone_give_a_range():
     )
 
 
-def test_the_next_limit_bounds_the_gain():
-    before, after = (trial_of(max_kv_tokens=cap, max_batch_size=24) for cap in (2560, 0))
+def test_the_gain_of_lifting_the_next_limit_too_is_predicted():
+    before = trial_of(max_kv_tokens=2560, max_batch_size=24)
+    batch = int(before.finding.change.set["--max-batch-size"])
+    after = trial_of(max_kv_tokens=0, max_batch_size=batch)
+    assert before.finding.change.remove == ["--max-kv-tokens"]
     assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
-    assert "stays: --max-batch-size lets 24 requests run" in " ".join(
-        before.finding.predicted_gain.assumptions
-    )
+
+
+def test_a_limit_that_stays_bounds_the_gain():
+    before, after = (trial_of(max_kv_tokens=6144, max_batch_size=batch) for batch in (8, 128))
+    assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
+    assert "the KV pool then holds about" in " ".join(before.finding.predicted_gain.assumptions)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_what_a_plan_asks_about_is_not_taken_for_what_was_measured():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("clients,ttft,tpot\n1,0.03,0.0065\n64,0.2,0.012", "faster than"),
+        ("clients,ttft ms,tpot ms\n1,0.03,0.0065\n64,0.2,0.012", "faster than"),
         ("clients,P99 TTFT (ms),P99 TPOT (ms)\n1,30,6.5\n64,900,40", "mean TTFT and TPOT"),
     ],
 )
