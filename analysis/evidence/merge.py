@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import structs
 
 from batchscope.analysis.evidence.defaults import apply_defaults
+from batchscope.analysis.evidence.window import largest
 from batchscope.analysis.servers import SERVERS
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.server_settings import Precedence, ServerSettings
@@ -164,8 +165,8 @@ def _drop_contradicted(log: ServerLog) -> None:
     """What the server was seen to do outweighs what it was asked, and what its default is thought to be."""
     settings = log.settings
     for name, most in (
-        ("max_batch_size", max((sample.scheduled for sample in log.samples), default=0)),
-        ("max_num_tokens", max((sample.context_tokens or 0 for sample in log.samples), default=0)),
+        ("max_batch_size", largest([sample.scheduled for sample in log.samples])),
+        ("max_num_tokens", largest([sample.context_tokens or 0 for sample in log.samples])),
     ):
         value, precedence = getattr(settings, name), settings.precedence(name)
         # Some servers count a request that is ending beside the one that takes its place.

@@ -142,7 +142,7 @@ class Window:
     @cached_property
     def most_scheduled(self) -> int:
         peak = self.level.peak_batch if self.level and self.is_from_clients else None
-        return max([peak or 0, *(sample.scheduled for sample in self.samples)])
+        return max(peak or 0, largest([sample.scheduled for sample in self.samples]))
 
     @cached_property
     def mean_present(self) -> float:
@@ -205,6 +205,12 @@ class Window:
 
 def share_of(some: list[Sample], every: list[Sample]) -> float:
     return sum(sample.steps for sample in some) / max(1, sum(sample.steps for sample in every))
+
+
+def largest(counts: list[int]) -> int:
+    """Of many, a lone one does not count: a gauge may be read as some requests end and others begin."""
+    ordered = sorted(filter(None, counts), reverse=True)
+    return ordered[2 * len(ordered) >= MANY_SAMPLES] if ordered else 0
 
 
 def loaded(samples: list[Sample]) -> list[Sample]:

@@ -191,3 +191,9 @@ def test_a_table_whose_top_level_failed_or_fell_says_so(last_row, words):
 def test_token_times_too_short_for_ms_are_in_seconds():
     (table,) = read("clients,tokens/s,TTFT,ITL", "1,140,0.025,0.007", "64,1042,13.8,0.0076").tables
     assert (table.top.ttft_s, table.top.itl_s) == (13.8, 0.0076)
+
+
+@pytest.mark.parametrize("launch", ["", "vllm serve m --max-num-seqs 12"])
+def test_one_reading_above_the_limit_does_not_hide_it(launch):
+    finding = top(launch, *vllm_run(*[(12, 24, 3)] * 8, (14, 22, 3), *[(12, 24, 3)] * 8))
+    assert (finding.cause, finding.warnings) == ("batch_size_cap", [])

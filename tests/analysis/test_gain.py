@@ -100,7 +100,7 @@ def test_the_gain_of_lifting_the_next_limit_too_is_predicted():
     before = trial_of(max_kv_tokens=2560, max_batch_size=24)
     batch = int(before.finding.change.set["--max-batch-size"])
     after = trial_of(max_kv_tokens=0, max_batch_size=batch)
-    assert before.finding.change.remove == ["--max-kv-tokens"]
+    assert before.finding.knob == "--max-kv-tokens"
     assert_predicted(before.finding, before.output_tokens_per_s, after.output_tokens_per_s)
 
 
