@@ -8,6 +8,7 @@ from batchscope.analysis.evidence.window import Window
 from batchscope.records.finding import Confidence
 
 _OFF = re.compile(r"\b(?:off|no|non|none|without|w/o|disabled|base(?:line)?|false|0)\b")
+_MOST_CURVES = 50  # each is held against every other
 
 IsFixed = Callable[[str, str], bool]  # by the names of a curve and of another
 
@@ -26,7 +27,7 @@ def beaten_by_another_curve(window: Window, is_fixed: IsFixed, how: str, fix: Fi
     if not ((own := window.context.series) and own.unit):
         return None
     gains = {}
-    for other in window.context.tables:
+    for other in window.context.tables[:_MOST_CURVES]:
         if other is not own and other.unit == own.unit and is_fixed(own.name, other.name):
             theirs = {point.load: point.throughput for point in other.points}
             if shared := [point for point in own.points if point.load in theirs]:

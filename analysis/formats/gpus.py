@@ -8,8 +8,8 @@ from batchscope.records.server_log import POWER_CAP, GpuSample
 
 _LEAST_LINES_READ = 20_000
 _SIGN = re.compile(
-    rb"(?i)utilization\.gpu|clocks\.(?:current\.)?(?:sm|gr)|clocks_\w+_reasons"
-    rb"|\bpclk\b|GPU-Util|Clocks \w+ Reasons|DCGM_FI_DEV_"
+    rb"(?i)utilization\.gpu|clocks\.(?:current\.)?(?:sm|gr)|clocks_\w{1,12}_reasons"
+    rb"|\bpclk\b|GPU-Util|Clocks \w{1,12} Reasons|DCGM_FI_DEV_"
 )
 # Each name that a source has for a field: in lower case, as words, and without its unit.
 _FIELDS = {

@@ -123,7 +123,7 @@ def parse_shape(data: dict[str, Any], name: str) -> ModelShape:
     if design := next((design for key, design in _NOT_MODELLED.items() if given.get(key)), None):
         raise InputError(f"{name} has {design}, whose cost is not modelled.")
     if head := re.search(
-        r"For\w*(?:Classification|QuestionAnswering|RewardModel)", str(data.get("architectures"))
+        r"For\w{0,40}(?:Classification|QuestionAnswering|RewardModel)", str(data.get("architectures"))
     ):
         raise InputError(f"{name} is a model {head[0]}, and only those that generate text are modelled.")
     if kind not in MODEL_TYPES:

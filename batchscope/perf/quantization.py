@@ -11,7 +11,9 @@ from batchscope.errors import InputError
 from batchscope.perf.shape import ModelShape
 from batchscope.records.choices import Precision
 
-_TEXT_ATTENTION = re.compile(r"(?!.*(?:vision|visual|audio|norm))(?:.*layers\.(\d+)\.)?.*self_attn")
+_TEXT_ATTENTION = re.compile(
+    r"(?!.{0,200}(?:vision|visual|audio|norm))(?:.{0,200}layers\.(\d+)\.)?.{0,200}self_attn"
+)
 
 
 class _Weights(Struct, frozen=True):

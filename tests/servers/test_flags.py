@@ -39,7 +39,7 @@ def test_the_server_has_each_setting_that_a_fix_sets(name, prepare):
         HELP[name].split(), cwd=server.folder, env=server.environment, capture_output=True, text=True
     )
     knobs = (getattr(SERVERS[kind], field.name) for field in dataclasses.fields(SERVERS[kind]))
-    changes = [knob.change(64) for knob in knobs if isinstance(knob, Knob) and not knob.where]
+    changes = [knob.change(64) for knob in knobs if isinstance(knob, Knob) and knob.sets and not knob.where]
     advised = {flag for change in changes for flag in completed(change, SERVERS[kind], ServerSettings()).set}
     assert advised and advised <= set(re.findall(r"--[\w-]+|[A-Z_]+", shown.stdout))
 

@@ -24,7 +24,7 @@ _MOST_KEPT_SHAPES = 1000
 _NAME = re.compile(r"""^(--?[\w.-]+|[A-Z_]+)=(?=[^=])|"\w+"\s*:""")
 # In a script or a config: a word in quotes, or after an option or an assignment, that is not itself a name.
 _VALUE = re.compile(
-    r"""(?:(?:[=:]\s*|--?[\w-]+\s+)["']?|["'](?=[^\s"']+["']))([^\s"',;:=@]{6,}+)(?!["']?\s*:|=[^=\s"'])"""
+    r"""(?:(?:[=:]\s*|--?[\w-]{1,200}\s+)["']?|["'](?=[^\s"']+["']))([^\s"',;:=@]{6,}+)(?!["']?\s*:|=[^=\s"'])"""
 )
 # An option's name, a number or an address of this machine.
 _PUBLIC = re.compile(r"--?[a-z][a-z_.-]*|\d{1,7}(\.\d{1,4}){0,3}|localhost")
