@@ -169,7 +169,7 @@ class Address:
 def _cut_after(stream: socket.socket, timeout_s: float) -> Iterator[None]:
     """A socket's own timeout begins again with each byte, so a reply that drips would never meet it.
 
-    aiohttp has a total timeout, but its loop cannot run under Locust, which probes with this too.
+    aiohttp has a total timeout, but needs an asyncio loop, and Locust calls this under gevent.
     """
     was_cut = threading.Event()
 

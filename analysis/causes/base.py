@@ -77,6 +77,13 @@ class Fix:
     def is_modelled(self) -> bool:
         return bool(self.deployment or self.demand or self.lifts_batch)
 
+    def then(self, step: Callable[[Deployment], Deployment] | None) -> Self:
+        """With a further change to the deployment."""
+        first = self.deployment
+        if not (first and step):
+            return replace(self, deployment=first or step)
+        return replace(self, deployment=lambda before: step(first(before)))
+
     @classmethod
     def of(cls, knob: Knob, value: int | None = None, after: str = "", **effects: Any) -> Self:
         return cls(

@@ -86,10 +86,8 @@ class Pool:
     def _bounds(self, sample: Sample) -> tuple[float, float]:
         """The least and the most requests that it may hold, beside that sample."""
         window, settings, tokens = self.window, self.window.settings, self.tokens
-        reserves, is_below_cap = (
-            window.replica.reserves,
-            sample.scheduled < (settings.max_batch_size or math.inf),
-        )
+        reserves = window.replica.reserves
+        is_below_cap = sample.scheduled < (settings.max_batch_size or math.inf)
         is_evicting = window.num_evictions and (sample.paused or (sample.kv_usage or 1) >= _REFILLING)
         if window.held and is_evicting and is_below_cap:
             return sample.scheduled, sample.scheduled

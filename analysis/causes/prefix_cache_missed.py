@@ -47,7 +47,8 @@ def assess(window: Window) -> Assessment | None:
         window, _TURNED_ON, "with the prefix cache", Fix.of(server.prefix_cache_on)
     ):
         return found
-    (shared, source), prefill = _shared_share(window), _prefill_share(window)
+    prefill = _prefill_share(window)
+    shared, source = _shared_share(window, prefill)
     if settings.prefix_cache is False:
         return _turned_off(window, shared, source, prefill)
     if not shared or hit_rate is None:
@@ -116,7 +117,7 @@ def _hit_rate(samples: list[Sample]) -> float | None:
     return fmean(rates) if rates else None
 
 
-def _shared_share(window: Window) -> tuple[float | None, str]:
+def _shared_share(window: Window, prefill: float | None) -> tuple[float | None, str]:
     """Of a prompt's tokens, and how that is known."""
     settings, level = window.settings, window.level
     prompt = level.mean_input_tokens if level else None
@@ -133,7 +134,7 @@ def _shared_share(window: Window) -> tuple[float | None, str]:
     last = window.samples[-1].line if window.samples and settings.shares_prefixes is None else 0
     best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= last and s.active), default=0)
     # With room in the pool, a fall may only be other traffic. It is named if prompts then slow the rest.
-    is_felt = pool_of(window).usage >= 0.5 or (_prefill_share(window) or 0) >= MAJOR
+    is_felt = pool_of(window).usage >= 0.5 or (prefill or 0) >= MAJOR
     return (best, f"it served {best:.0%} earlier") if best >= 0.5 and is_felt else (None, "")
 
 

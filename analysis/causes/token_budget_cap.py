@@ -102,9 +102,8 @@ def _of_steps(window: Window) -> Capacity:
         if not budget:
             return step.scheduled if replica.longest_prompt_tokens else math.inf, math.inf
         is_cut = spare < block or settings.chunked_prefill is False
-        return step.scheduled, step.scheduled if is_cut and (
-            step.waiting or step.context_tokens
-        ) else math.inf
+        is_sure = is_cut and (step.waiting or step.context_tokens)
+        return step.scheduled, step.scheduled if is_sure else math.inf
 
     samples = window.fullest
     near = max(block, (1 - NEAR) * least * bool(window.held))  # with no queue in sight, only a cut shows it
@@ -127,11 +126,13 @@ def _of_rates(window: Window, tokens: float) -> Capacity | None:
     if tokens < _FULL_STEP * least or (steps.prompt_share(samples) or 0) < 0.5 or not window.held:
         return Capacity(None, Match.RULED_OUT)
     sizes = [size for sample in samples if (size := steps.step_tokens(window, [sample]))]
-    steady = [size for size in sizes if abs(size / median(sizes) - 1) <= 1 - _FULL_STEP]
-    if len(sizes) < 2 or len(steady) < _FULL_STEP * len(sizes):
+    if len(sizes) < 2:
+        return None
+    usual = median(sizes)
+    if sum(abs(size / usual - 1) <= 1 - _FULL_STEP for size in sizes) < _FULL_STEP * len(sizes):
         return None
     # A batch limit gives steady steps too, but seldom of a size that people set. A cut prompt still waits.
-    unit = power_of_two_from(median(sizes)) / 4
+    unit = power_of_two_from(usual) / 4
     is_set = (
         sum(abs(size / unit - round(size / unit)) <= _EXACT * size / unit for size in sizes) >= len(sizes) / 2
     )

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from batchscope.analysis.diagnosis import deployments
 from batchscope.analysis.diagnosis.gain import Pricer
-from batchscope.analysis.stats.amounts import amount
+from batchscope.analysis.stats.amounts import amount, rounded_to_total
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.limit import least_times_ms
 from batchscope.perf.predict import predict
@@ -72,8 +72,4 @@ def _yardsticks(pricer: Pricer) -> tuple[float, CardLimit] | None:
 
 
 def _rounded(shares: dict[str, float]) -> list[Part]:
-    """The largest takes up what rounding leaves, so that they still sum to 1."""
-    rounded = {part: round(max(0.0, share), 3) for part, share in shares.items()}
-    largest = max(rounded, key=rounded.__getitem__)
-    rounded[largest] = round(rounded[largest] + 1 - sum(rounded.values()), 3)
-    return [Part(part, share) for part, share in rounded.items()]
+    return [Part(part, share) for part, share in rounded_to_total(shares, 1, 3).items()]

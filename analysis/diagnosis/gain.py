@@ -104,14 +104,14 @@ class Pricer:
 
     def _completed(self, fix: Fix) -> Fix:
         """A server may need its budget raised with its batch."""
-        window, apply = self.judgement.window, fix.deployment
-        if not (fix.change and apply):
+        window = self.judgement.window
+        if not (fix.change and fix.deployment):
             return fix
         values = changes.completed(fix.change, window.server, window.settings).set
         added = {normal_name(name): values[name] or "" for name in values.keys() - fix.change.set.keys()}
         for _, setting, budget in window.server.options.read(added):
             if setting == "max_num_tokens" and isinstance(budget, int):
-                return replace(fix, deployment=partial(_with_budget, apply, budget))
+                return fix.then(partial(replace, max_num_tokens=budget))
         return fix
 
     def _useless_knobs(self, verdict: Verdict) -> list[str]:
@@ -162,10 +162,6 @@ class Pricer:
     @cached_property
     def scenarios(self) -> list[Scenario]:
         return scenarios(self.observed, self._hints or Hints())
-
-
-def _with_budget(apply: Callable[[Deployment], Deployment], tokens: int, before: Deployment) -> Deployment:
-    return replace(apply(before), max_num_tokens=tokens)
 
 
 def _stall_ms(scenario: Scenario, after: Deployment) -> Range:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 from batchscope.analysis.causes import CAUSES
 from batchscope.analysis.causes.base import (
@@ -148,12 +148,10 @@ class Judgement:
         is_next = (cap.requests or math.inf) < NEAR * (window.demand or 0)
         if not (is_next and fix.change and other.change and fix.change.where == other.change.where):
             return fault
-        steps = [each for each in (fix.deployment, other.deployment) if each]
         both = replace(
-            fix,
+            fix.then(other.deployment),
             advice=f"{fix.advice}. The batch limit would bind next, so also {other.advice}",
             change=changes.joined(fix.change, other.change),
-            deployment=lambda before: reduce(lambda deployment, step: step(deployment), steps, before),
             also_lifts=(cap.cause,),
         )
         return replace(fault, assessment=replace(fault.assessment, fix=both))

@@ -18,6 +18,7 @@ from batchscope.analysis.diagnosis.judge import Judgement, Verdict
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window, typical
+from batchscope.analysis.formats.scrape import SCRAPE
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind, Role
@@ -25,7 +26,6 @@ from batchscope.records.server_log import EventKind, Role
 _IMPLAUSIBLE = 2.5  # times the step that the model and the card should take
 _SLOWEST_STEP_MS, _SLOWEST_CPU_STEP_MS = 200, 1000  # of any model
 _PER_USER = "if these are each client's speeds, put 'per user' in the heading"
-_SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 _ROUNDS = 10  # requests a client, so that the drain is a small part
 
 
@@ -69,7 +69,7 @@ def _to_collect(window: Window) -> str:
         and window.server.metrics
         and not (window.level or window.other or window.is_from_clients)
     ):
-        return f"add its metrics under load, with {_SCRAPE}"
+        return f"add its metrics under load, with {SCRAPE}"
     return window.server.collect
 
 

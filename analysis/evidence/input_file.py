@@ -178,9 +178,9 @@ class InputFile:
             reader.finish()
 
     def _scan(self, whole_to_line: int | None) -> None:
-        self.lines_read -= self._collector.skim.num_skipped
+        skipped_before = self._collector.skim.num_skipped
         taken = set(self._scanner.scan(whole_to_line, self._add_rows_before))
-        self.lines_read += self._collector.skim.num_skipped
+        self.lines_read += self._collector.skim.num_skipped - skipped_before
         self._add_rows_before(self._num_lines + 1)
         counted = self._document.taken if self._document else set()
         self.lines_read += sum(line > self._last_taken and line not in counted for line in taken)

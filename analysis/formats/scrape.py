@@ -8,6 +8,7 @@ from batchscope.analysis.formats.fields import MOST_COUNTED, share, step_tokens
 from batchscope.analysis.formats.track import Track
 from batchscope.records.server_log import Event, EventKind, Role, Sample, ServerKind, Stage
 
+SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 _HOST = ""
 _SETTINGS = ("max_batch_size", "max_num_tokens", "kv_blocks", "kv_tokens", "tokens_per_block")
 _QUEUES = ("queued", "kv_queued", "swapped")

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 
+from batchscope.analysis.stats.amounts import rounded_to_total
 from batchscope.records.finding import Finding, Prediction
 from batchscope.records.load import Level, Stats
 from batchscope.terminal import printable
@@ -119,10 +120,10 @@ def render_finding(finding: Finding, width: int, *, verbose: bool = False) -> st
 
 
 def describe_breakdown(finding: Finding) -> list[str]:
-    percents = {each.part.replace("usual_", "usual "): round(100 * each.share) for each in finding.breakdown}
-    if percents:  # so that they still sum to 100
-        percents[max(percents, key=percents.__getitem__)] += 100 - sum(percents.values())
-    parts = [f"{percent}% {part}" for part, percent in percents.items() if percent]
+    percents = {each.part.replace("usual_", "usual "): 100 * each.share for each in finding.breakdown}
+    parts = [
+        f"{percent:.0f}% {part}" for part, percent in rounded_to_total(percents, 100, 0).items() if percent
+    ]
     reached = finding.card_limit and f"it gives {finding.card_limit.summary}"
     return [", ".join(parts) * (len(finding.breakdown) > 1), reached or ""]
 

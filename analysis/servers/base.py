@@ -15,7 +15,6 @@ from batchscope.records.server_log import ServerKind
 from batchscope.records.server_settings import ServerSettings
 
 IMAGE_TAG = r"[\w.-]{0,40}[:@]\S+"
-SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
 # A setting, its value, and what to say of it if the default depends on something that is not known.
 Default = tuple[str, object, str | None]
 Tuned = dict[str, Any]  # by the built-in engine's names, with `chunked_prefill` beside a budget

@@ -14,8 +14,8 @@ from batchscope.analysis.formats.options import (
     set_by,
     when,
 )
-from batchscope.analysis.formats.scrape import Metrics, Reading
-from batchscope.analysis.servers.base import SCRAPE, Default, Job, ServerDefinition, is_before, version_by
+from batchscope.analysis.formats.scrape import SCRAPE, Metrics, Reading
+from batchscope.analysis.servers.base import Default, Job, ServerDefinition, is_before, version_by
 from batchscope.analysis.servers.knobs import (
     VALUE,
     Knob,

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from batchscope.analysis.formats.log_reader import VERSION
 from batchscope.analysis.formats.options import Options, count, fraction, largest, when
-from batchscope.analysis.formats.scrape import Metrics, Reading, request_stages
+from batchscope.analysis.formats.scrape import SCRAPE, Metrics, Reading, request_stages
 from batchscope.analysis.servers.base import (
     IMAGE_TAG,
-    SCRAPE,
     Default,
     Job,
     ServerDefinition,

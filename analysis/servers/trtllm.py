@@ -16,8 +16,8 @@ from batchscope.analysis.formats.options import (
     policy,
     when,
 )
-from batchscope.analysis.formats.scrape import Metrics
-from batchscope.analysis.servers.base import SCRAPE, Default, Job, ServerDefinition, Tuned, version_by
+from batchscope.analysis.formats.scrape import SCRAPE, Metrics
+from batchscope.analysis.servers.base import Default, Job, ServerDefinition, Tuned, version_by
 from batchscope.analysis.servers.exports import uncapped
 from batchscope.analysis.servers.knobs import VALUE, Knob, chosen, raised, raised_fraction, removed
 from batchscope.analysis.servers.trtllm_log import TrtllmReader

@@ -22,10 +22,9 @@ from batchscope.analysis.formats.options import (
     sizes,
     when,
 )
-from batchscope.analysis.formats.scrape import Metrics, Reading
+from batchscope.analysis.formats.scrape import SCRAPE, Metrics, Reading
 from batchscope.analysis.servers.base import (
     IMAGE_TAG,
-    SCRAPE,
     Default,
     Job,
     ServerDefinition,

@@ -13,7 +13,6 @@ from typing import Any
 
 import gevent
 import gevent.lock
-import gevent.socket
 from locust import events
 from locust.runners import MasterRunner, WorkerRunner
 

@@ -20,11 +20,8 @@ from tests.servers.rig import Running, get
 
 _SCRAPE_INTERVAL_S = 2
 _TIMEOUT_S = 400
-_KEPT_OF_A_RUN = (
-    "run.json",
-    "levels.jsonl",
-    "server.json",
-)  # its requests are large, and no cause reads them
+# Its requests are large, and no cause reads them.
+_KEPT_OF_A_RUN = ("run.json", "levels.jsonl", "server.json")
 
 
 class ServedNothing(Exception):

@@ -62,18 +62,16 @@ class Column:
 
     @cached_property
     def measure(self) -> str | None:
-        return (
-            next((name for name, words in _MEASURES.items() if self._has(words)), None)
-            if not self.gauge
-            else None
-        )
+        if self.gauge:
+            return None
+        return next((name for name, words in _MEASURES.items() if self._has(words)), None)
 
     @cached_property
     def gauge(self) -> str | None:
         name = next((name for name, words in _GAUGES.items() if re.search(words, _words(self.heading))), None)
         return None if self._has(r"/ ?s|per s|\bms\b|ttft|latency") else name
 
-    @property
+    @cached_property
     def is_percent(self) -> bool:
         """Shares are written both ways, so the whole column decides."""
         is_over_1 = any(
