@@ -16,9 +16,9 @@ from pathlib import Path
 from batchscope.records.run_folder import RunFolder
 from benchmarks.real_servers.recording import LOG, RUN, SCRAPES, SCRIPT, Case, Figures
 from tests.servers.install import CACHE
+from tests.servers.recipes import SCRAPE_INTERVAL_S
 from tests.servers.rig import Running, get
 
-_SCRAPE_INTERVAL_S = 2
 _TIMEOUT_S = 400
 # Its requests are large, and no cause reads them.
 _KEPT_OF_A_RUN = ("run.json", "levels.jsonl", "server.json")
@@ -41,7 +41,7 @@ def measure(server: Running, case: Case, start_up: bytes) -> Measured:
         run = RunFolder(Path(scratch, RUN))
         flags = ["--url", server.grpc_url if case.grpc else server.url, "--server-log", str(server.log)]
         if server.launch.metrics_port:
-            flags += ["--metrics-url", f"http://127.0.0.1:{server.metrics_port}"]
+            flags += ["--metrics-url", server.metrics_url]
         done = subprocess.run(
             [sys.executable, "-m", "batchscope", "sweep", *flags, *shlex.split(case.load), "--out", run.path],
             capture_output=True,
@@ -88,7 +88,7 @@ def _scraping(server: Running) -> Iterator[list[bytes]]:
     scrapes, stop = list[bytes](), threading.Event()
 
     def poll() -> None:
-        while not stop.wait(_SCRAPE_INTERVAL_S):
+        while not stop.wait(SCRAPE_INTERVAL_S):
             status, body = get(server.metrics_port, "/metrics")
             if status == 200:
                 scrapes.append(re.sub(rb"(?m)^[^#\n].*", rb"\g<0> %d" % (time.time() * 1e3), body))

@@ -21,6 +21,7 @@ CACHE = HERE.parents[1] / ".servers"
 STANDINS = HERE / "standins"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 VERSIONS = {"vllm": "0.36.0", "sglang": "1.0.1", "triton": "2.51.0", "llamacpp": "9222", "ollama": "0.24.0"}
+VERSIONS |= {"router": "0.3.2", "prometheus": "2.34.0"}
 _TOKENIZER = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 # SGLang builds the model although the stand-in never runs it.
 _TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
@@ -131,6 +132,15 @@ def _ollama(folder: Path) -> None:
     _conda(folder, f"ollama={VERSIONS['ollama']}=cpu*")
 
 
+def _router(folder: Path) -> None:
+    """SGLang's."""
+    _environment(folder)
+
+
+def _prometheus(folder: Path) -> None:
+    _conda(folder, f"prometheus={VERSIONS['prometheus']}")
+
+
 def _configs(folder: Path) -> None:
     """Models with no weights, for the stand-ins."""
     source = _download(*_TOKENIZER)
@@ -150,5 +160,5 @@ def _gguf(folder: Path) -> None:
 
 _RECIPES = {
     recipe.__name__.lstrip("_"): recipe
-    for recipe in (_vllm, _sglang, _triton, _llamacpp, _ollama, _configs, _gguf)
+    for recipe in (_vllm, _sglang, _triton, _llamacpp, _ollama, _router, _prometheus, _configs, _gguf)
 }

@@ -1,5 +1,6 @@
 """How each server is started on loopback, with its telemetry off."""
 
+import json
 import shlex
 import shutil
 import string
@@ -29,6 +30,7 @@ _QUIET = {
 }
 _LISTEN = '--host 127.0.0.1 --port "$PORT"'
 _VLLM_LOG_INTERVAL_S = "2"  # so that seconds of load leave as many lines as a minute would
+SCRAPE_INTERVAL_S = 2
 
 
 class UnknownSetting(Exception):
@@ -41,6 +43,7 @@ class Setup:
     settings: Settings = field(default_factory=dict)  # flags, VARIABLES and config keys, as it spells them
     machine: Mapping[str, str] = field(default_factory=dict)  # the stand-in's speed, which no fix changes
     model: str | None = None  # one of the shapes, for a server on a GPU
+    targets: tuple[str, ...] = ()  # of a router or a Prometheus, as HOST:PORT
 
     def changed(self, change: Change) -> Self:
         kept = {name: value for name, value in self.settings.items() if name not in change.remove}
@@ -167,7 +170,26 @@ def _ollama(setup: Setup, folder: Path, ports: list[int]) -> Launch:
     )
 
 
+def _router(setup: Setup, folder: Path, ports: list[int]) -> Launch:
+    usual = (
+        f"python -m sglang_router.launch_router {_LISTEN} --prometheus-host 127.0.0.1 "
+        f"--prometheus-port {ports[1]} --worker-startup-check-interval 1 "
+        f"--worker-urls {' '.join(f'http://{each}' for each in setup.targets)}"
+    )
+    return Launch(_command(usual, setup.settings), {}, installed("router") / "bin", metrics_port=ports[1])
+
+
+def _prometheus(setup: Setup, folder: Path, ports: list[int]) -> Launch:
+    job = {"job_name": "serving", "static_configs": [{"targets": setup.targets}]}
+    config = {"global": {"scrape_interval": f"{SCRAPE_INTERVAL_S}s"}, "scrape_configs": [job]}
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    usual = 'prometheus --config.file prometheus.yml --web.listen-address "127.0.0.1:$PORT"'
+    return Launch(_command(usual, setup.settings), {}, installed("prometheus") / "bin", health="/-/ready")
+
+
 _RECIPES = {
+    "router": _router,
+    "prometheus": _prometheus,
     "vllm": _vllm,
     "vllm-gpu": _vllm_on_a_gpu,
     "sglang": _sglang,

@@ -7,7 +7,7 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +48,10 @@ class Running:
         return self.launch.metrics_port or self.port
 
     @property
+    def metrics_url(self) -> str:
+        return f"http://127.0.0.1:{self.metrics_port}"
+
+    @property
     def script(self) -> Path:
         return self.folder / "launch.sh"
 
@@ -70,17 +74,20 @@ def prepared(setup: Setup, folder: Path) -> Running:
 
 
 @contextlib.contextmanager
-def running(server: Running) -> Iterator[Running]:
-    """Runs its script as that stands now."""
-    words, environment = ["bash", server.script.name], server.environment
-    with (
-        server.log.open("wb") as log,
-        process_group.running(words, log.fileno(), cwd=server.folder, env=environment) as process,
-    ):
-        _wait(process, server, lambda: get(server.port, server.launch.health)[0] == 200)
-        server.launch.when_healthy(environment)
+def running(server: Running, *beside: Running) -> Iterator[Running]:
+    """Runs their scripts as those stand now, all at once."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for each in (server, *beside):
+            words, log = ["bash", each.script.name], stack.enter_context(each.log.open("wb"))
+            group = process_group.running(words, log.fileno(), cwd=each.folder, env=each.environment)
+            processes.append(stack.enter_context(group))
+        for each, process in zip((server, *beside), processes, strict=True):
+            _wait(process, each)
+            each.launch.when_healthy(each.environment)
         yield server
-        require_loopback(process.pid)  # Ollama starts its runner at the first request
+        for process in processes:
+            require_loopback(process.pid)  # Ollama starts its runner at the first request
 
 
 def get(port: int, path: str) -> tuple[int | None, bytes]:
@@ -114,10 +121,10 @@ def _is_loopback(text: str) -> bool:
     return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
 
 
-def _wait(process: "subprocess.Popen[bytes]", server: Running, is_healthy: Callable[[], bool]) -> None:
+def _wait(process: "subprocess.Popen[bytes]", server: Running) -> None:
     deadline_s = time.monotonic() + _START_S
     while True:
-        is_up = is_healthy()
+        is_up = get(server.port, server.launch.health)[0] == 200
         require_loopback(process.pid)
         if is_up:
             return

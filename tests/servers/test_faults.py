@@ -31,7 +31,7 @@ PROTOCOLS = dict.fromkeys(FAULTS, OPENAI) | {"triton": ("triton-generate", "trit
 def sweep(server, out, protocol=None, **load):
     return batchscope.sweep(
         url=server.grpc_url if protocol == "triton-grpc" else server.url,
-        metrics_url=server.launch.metrics_port and f"http://127.0.0.1:{server.metrics_port}",
+        metrics_url=server.launch.metrics_port and server.metrics_url,
         server_log=server.log,
         protocol=protocol,
         out=out,
