@@ -22,7 +22,7 @@ _OPENAI = ("https", "api.openai.com"), "OPENAI_API_KEY"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _HEADER = re.compile(r"([\w!#%&'*+.^`|~-]+)\s*:([^\r\n\0]*)", re.ASCII)
 _PROBE_TIMEOUT_S = 15
-_LARGEST_PROBE_BYTES = 1 << 26
+LARGEST_REPLY_BYTES = 1 << 26
 
 
 def parse_url(url: str, flag: str = "--url") -> SplitResult:
@@ -123,7 +123,7 @@ class Address:
     def port(self) -> int:
         return self.parts.port or (443 if self.tls else 80)
 
-    def get(self, path: str = "", timeout_s: float = _PROBE_TIMEOUT_S) -> tuple[int, bytes]:
+    def get(self, path: str = "", timeout_s: float = _PROBE_TIMEOUT_S, query: str = "") -> tuple[int, bytes]:
         """Blocks, for `timeout_s` in all. It follows no redirect and uses no proxy."""
         if self.tls:
             connection: http.client.HTTPConnection = http.client.HTTPSConnection(
@@ -131,14 +131,15 @@ class Address:
             )
         else:
             connection = http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)
-        target = (self.parts.path + path or "/") + f"?{self.query}" * bool(self.query)
+        query = "&".join(filter(None, [self.query, query]))
+        target = (self.parts.path + path or "/") + f"?{query}" * bool(query)
         try:
             connection.connect()
             with _cut_after(connection.sock, timeout_s):
                 headers = {name: value.encode() for name, value in self.headers.items()}
                 connection.request("GET", target, headers=headers)
                 response = connection.getresponse()
-                return response.status, response.read(_LARGEST_PROBE_BYTES)
+                return response.status, response.read(LARGEST_REPLY_BYTES)
         except ssl.SSLCertVerificationError as error:
             raise InputError(
                 f"The certificate of {self.url} is not trusted: {error.verify_message}. Give --ca-file."

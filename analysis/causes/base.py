@@ -72,10 +72,11 @@ class Fix:
     also_lifts: tuple[Cause, ...] = ()  # limits that would bind next
     needs: str | None = None  # to be put in those terms
     bounds_pauses: bool = False  # that is its purpose, and it may cost throughput
+    like: Window | None = None  # then every replica has an even share, and runs as this one does
 
     @property
     def is_modelled(self) -> bool:
-        return bool(self.deployment or self.demand or self.lifts_batch)
+        return bool(self.deployment or self.demand or self.lifts_batch or self.like)
 
     def then(self, step: Callable[[Deployment], Deployment] | None) -> Self:
         """With a further change to the deployment."""
@@ -109,6 +110,7 @@ class Assessment:
     samples: list[Sample] | None = None
     at: str | None = None
     basis: str | None = None
+    replica: str | None = None  # where that is not the window's own
     # Of a limit: its size in words, and why it is not what binds, or what would make it so.
     allows: str = ""
     otherwise: str | None = None

@@ -32,10 +32,10 @@ _SLOW_CLOCK = 0.6  # of the top one. Under its usual power cap, a healthy H100 f
 
 @cause(Cause.DEVICE_THROTTLED, Branch.SLOW_STEPS)
 def assess(window: Window) -> Assessment | None:
-    every = window.replica.log.gpus
+    every = window.gpus
     # An idle card lowers its clock by itself.
     busy = [s for s in every if (s.busy_share or 0) >= 0.5 or (s.busy_share is None and s.slowed_by)]
-    top_mhz = max((max(s.max_clock_mhz or 0, s.clock_mhz or 0) for s in every), default=0)
+    top_mhz = window.replica.top_clock_mhz
     if not any(s.clock_mhz or s.slowed_by for s in busy):
         return Assessment(Missing(f"if `{_QUERY}` shows a low clock"))
     cards = [list(same) for _, same in itertools.groupby(sorted(busy, key=lambda s: s.gpu), lambda s: s.gpu)]

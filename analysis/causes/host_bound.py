@@ -152,9 +152,7 @@ def _of_settings(window: Window) -> Assessment | None:
 
 def _idle_gpus(window: Window) -> Assessment | None:
     """One that waits for another GPU reads as busy, so the busiest one speaks for all."""
-    working = sorted(
-        (s for s in window.replica.log.gpus if (s.busy_share or 0) > NOTABLE / 2), key=lambda s: s.gpu
-    )
+    working = sorted((s for s in window.gpus if (s.busy_share or 0) > NOTABLE / 2), key=lambda s: s.gpu)
     shares = [
         median(s.busy_share or 0 for s in same) for _, same in itertools.groupby(working, lambda s: s.gpu)
     ]

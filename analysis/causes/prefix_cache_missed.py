@@ -5,7 +5,6 @@ A low hit rate is a fault only if prompts share prefixes: the load says so, or t
 
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import fmean
 
 from batchscope.analysis.causes.base import (
     MAJOR,
@@ -25,7 +24,7 @@ from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.perf.demand import Demand
 from batchscope.records.finding import Cause, Confidence
-from batchscope.records.server_log import EventKind, Sample
+from batchscope.records.server_log import EventKind
 
 _TURNED_ON = switched(r"prefix|radix|\bapc\b|prompt.?cach", on=True)
 _CONFIRM = "the cache's hit rate rises, and TTFT falls"
@@ -33,7 +32,7 @@ _CONFIRM = "the cache's hit rate rises, and TTFT falls"
 
 @cause(Cause.PREFIX_CACHE_MISSED, Branch.WASTED_WORK)
 def assess(window: Window) -> Assessment | None:
-    settings, server, hit_rate = window.settings, window.server, _hit_rate(window.samples)
+    settings, server, hit_rate = window.settings, window.server, steps.hit_rate(window.samples)
     if redone := window.events_of(EventKind.PROMPT_REDONE):
         return Assessment(
             TimeLost(None),
@@ -70,7 +69,7 @@ def assess(window: Window) -> Assessment | None:
 def _why_it_misses(window: Window) -> Fix:
     """Routing scatters prefixes, a busy pool evicts them, and otherwise the prompts must have changed."""
     pool, unchanged = pool_of(window), "keep the start of each prompt the same, with no time or id in it"
-    if window.peers:
+    if window.beside:
         return Fix(f"route each conversation to one replica, by its prefix or its session; and {unchanged}")
     if window.server.has_slots or (pool.peak and pool.usage < MAJOR):
         return Fix(unchanged)
@@ -108,13 +107,6 @@ def _turned_off(
         Confidence.LIKELY if is_shared else Confidence.POSSIBLE,
         "prefix_cache",
     )
-
-
-def _hit_rate(samples: list[Sample]) -> float | None:
-    if cached := [(s.cached_tokens, s.context_tokens or 0) for s in samples if s.cached_tokens is not None]:
-        return sum(hits for hits, _ in cached) / max(1, sum(map(sum, cached)))
-    rates = [sample.hit_rate for sample in samples if sample.hit_rate is not None]
-    return fmean(rates) if rates else None
 
 
 def _shared_share(window: Window, prefill: float | None) -> tuple[float | None, str]:

@@ -1,65 +1,186 @@
-"""Replicas or ranks carry unequal load, or one is slower than its like."""
+"""Replicas or ranks carry unequal load, or one is slower than its like.
+
+A replica holds its arrivals times their stay. So one that holds too many gets more requests, or runs them
+slower, or makes them wait. The last is a limit of its own, which another cause names.
+"""
 
 import math
-from statistics import fmean
+from dataclasses import replace
+from statistics import NormalDist, fmean, median
 
-from batchscope.analysis.causes.base import (
-    Assessment,
-    Branch,
-    Fix,
-    RuledOut,
-    TimeLost,
-    cause,
-)
+import numpy as np
+
+from batchscope.analysis.causes.base import Assessment, Branch, Fix, RuledOut, TimeLost, cause, counted
 from batchscope.analysis.evidence import steps
+from batchscope.analysis.evidence.fleet import Loads, differing_settings
+from batchscope.analysis.evidence.names import are_ranks_of_one
+from batchscope.analysis.evidence.replica import STEADY, Replica
 from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.analysis.formats.metrics.time_series import Floats
+from batchscope.analysis.servers import SERVERS
 from batchscope.records.finding import Cause, Confidence
+from batchscope.records.server_log import Router, place
 
-_DEVIATIONS = 3  # of what random routing alone would give
+_BY_CHANCE = 0.003  # that random routing alone looks so uneven
+_LEAST_BATCH = 4  # with fewer, a replica's rates may hold idle time
+_FEWEST_SAMPLES = 3
+_MOST_LISTED = 8
+_BY_LOAD = "route by load (least requests or least tokens)"
+_CONFIRM = "the replicas hold about as many requests each, and their steps take about as long"
 
 
 @cause(Cause.REPLICA_IMBALANCE, Branch.FLEET)
 def assess(window: Window) -> Assessment | None:
-    if not (with_room := [peer for peer in window.peers if not peer.held and _is_set_alike(window, peer)]):
-        return None
-    if len(window.samples) < 3 and window.replica.log.source != with_room[0].replica.log.source:
+    if not (loads := window.beside):
+        router = window.replica.log.router
+        return _by_the_router(window, router) if router else None
+    is_lone = len(window.samples) < _FEWEST_SAMPLES
+    sources = {each.log.source for each in loads.replicas} if is_lone else ()
+    if len(sources) == len(loads.replicas) == 2 and not window.replica.log.is_scraped:
         return None  # two pasted lines need not be of one fleet
-    load, lightest = window.mean_active, min(with_room, key=lambda peer: peer.mean_active)
-    least, name = lightest.mean_active, lightest.replica.log.engine or lightest.replica.log.source
-    own_ms, peer_ms = steps.quickest_step_ms(window), steps.quickest_step_ms(lightest)
-    if load < 2 * least or load - least < _DEVIATIONS * math.sqrt(load + least):
-        return Assessment(RuledOut(f"imbalance: it holds {load:,.0f} requests, and {name} {least:,.0f}"))
-    loads = sorted((each.mean_active for each in (window, *window.peers)), reverse=True)
-    evidence = [
-        "the replicas hold "
-        f"{', '.join(f'{each:,.0f}' for each in loads[:8])}{', ...' * (len(loads) > 8)} requests"
-    ]
-    advice = (
-        "route by load (least requests or least tokens), and check for sticky sessions or few, "
-        "long connections"
-    )
+    # One that makes requests wait has no room, and one that gives nothing has stalled.
+    has_room = ~(loads["waiting"] > (1 - NEAR) * loads.active + 1)
+    has_room &= ~((loads["output_tokens_per_s"] == 0) & (loads["running"] >= 1))
+    has_room[window.row] = False
+    if not has_room.any():
+        return None
+    peers = np.flatnonzero(has_room)
+    if found := _slower(window, loads, peers) or _busier(window, loads, peers):
+        return replace(found, confidence=Confidence.POSSIBLE) if is_lone else found
+    own, mean = loads.active[window.row], loads.active.mean()
+    return Assessment(RuledOut(f"imbalance: it holds {own:,.0f} requests, and the mean replica {mean:,.0f}"))
+
+
+def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | None:
+    """A larger batch slows steps too, but then it gives more."""
+    timed = peers[np.isfinite(loads.step_ms[peers]) & (loads["running"][peers] > 0)]
+    if not len(timed):
+        return None
+    row, rates = window.row, loads["output_tokens_per_s"]
+    peer = int(timed[loads.step_ms[timed].argsort()[len(timed) // 2]])
+    peer_ms, name = float(loads.step_ms[peer]), loads.replicas[peer].name
+    if not loads.step_ms[row] >= STEADY * peer_ms or rates[row] >= STEADY * rates[peer]:
+        return None
+    times_ms = [(s.itl_ms or steps.step_ms(window, s), s) for s in window.samples if not s.context_requests]
+    own = [(ms, sample) for ms, sample in times_ms if ms and math.isfinite(ms)]
+    is_exact = not math.isnan(loads["itl_ms"][row]) or loads["running"][row] >= _LEAST_BATCH
+    least_ratio = STEADY if is_exact and len(own) >= _FEWEST_SAMPLES else 2 * STEADY
+    slow = [(ms, sample) for ms, sample in own if ms >= least_ratio * peer_ms]
+    is_idler = not is_exact and loads.active[row] < loads.active[peer]
     if (
-        own_ms
-        and peer_ms
-        and own_ms / peer_ms > 2 * (steps.RIDGE_TOKENS + load) / (steps.RIDGE_TOKENS + least)
+        2 * len(slow) <= len(own)
+        or is_idler
+        or (window.held and _is_smaller(window.replica, loads.replicas[peer]))
     ):
-        evidence.append(f"its steps take {own_ms:,.0f} ms, and that one's {peer_ms:,.0f}")
-        advice = (
-            f"find why this replica is slower (its GPU's clocks, its settings, its neighbours), and {advice}"
-        )
+        return None
+    own_ms = median(ms for ms, _ in slow)
+    summary = f"{window.replica.name} takes {own_ms:,.0f} ms a step, where {name} takes {peer_ms:,.0f}"
+    evidence, advice = _why_slower(window, loads, peer)
     return Assessment(
-        TimeLost(1 - fmean(loads) / max(loads)),
-        f"one replica holds {load:,.0f} requests while {name} holds {least:,.0f}",
+        TimeLost(1 - peer_ms / own_ms),
+        summary,
+        [_describe_loads(loads.active), *evidence],
+        Fix(advice, like=window.of_peer(peer)),
+        _CONFIRM,
+        samples=[sample for _, sample in slow],
+    )
+
+
+def _why_slower(window: Window, loads: Loads, peer: int) -> tuple[list[str], str]:
+    row, other, until = window.row, loads.replicas[peer], f". Until then, {_BY_LOAD}"
+    ours, theirs = differing_settings([window.replica, other])
+    if unlike := [f"{name} is {value}, not {theirs[name]}" for name, value in ours.items() if name in theirs]:
+        return [f"its {'; its '.join(unlike)}"], f"give it the settings of {other.name}{until}"
+    own_mhz, peer_mhz = (
+        fmean([s.clock_mhz for s in gpus if s.clock_mhz] or [0])
+        for gpus in (window.gpus, window.of_peer(peer).gpus)
+    )
+    if 0 < own_mhz < NEAR * peer_mhz:
+        clocks = f"its GPUs run at {own_mhz:,.0f} MHz, and that one's at {peer_mhz:,.0f}"
+        return [clocks], f"check its GPUs' cooling and power, or move it to other cards{until}"
+    prompts, each = loads["prompt_tokens_per_s"], loads["kv_usage"] / np.maximum(loads["running"], 1e-9)
+    if prompts[row] > 2 * prompts[peer] or each[row] > 2 * each[peer] > 0:
+        return [
+            "its requests are far longer"
+        ], "route by tokens, not by requests, or give long prompts their own replicas"
+    return (
+        ["it gives no more tokens, so a larger batch does not explain that"],
+        f"replace this replica, or find why it is slower: its GPUs' clocks, its CPU, its neighbours{until}",
+    )
+
+
+def _is_smaller(one: Replica, other: Replica) -> bool:
+    pairs = zip(*((each.pool_tokens, each.settings.max_batch_size) for each in (one, other)), strict=True)
+    return any(own and theirs and own < NEAR * theirs for own, theirs in pairs)
+
+
+def _busier(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | None:
+    """Replicas of unlike sizes are meant to carry unlike loads."""
+    row, active = window.row, loads.active
+    lightest = int(peers[active[peers].argmin()])
+    own, other = window.replica, loads.replicas[lightest]
+    if not _stands_out(active, row, lightest) or loads["running"][row] < STEADY * loads["running"][lightest]:
+        return None
+    if _is_smaller(own, other) or (_is_smaller(other, own) and not window.held):
+        return None
+    evidence = [_describe_loads(active)]
+    if not other.samples:
+        evidence.append(f"{other.name} was up, and logged no request")
+    knob = window.server.balance_ranks if are_ranks_of_one(own.log, other.log) else None
+    return Assessment(
+        TimeLost(1 - active.mean() / active[row]),
+        f"{own.name} holds {counted(active[row], 'request')} while {other.name} holds {active[lightest]:,.0f}",
         evidence,
-        Fix(advice),
-        "the replicas hold about as many requests each",
-        Confidence.CERTAIN if len(window.samples) > 2 else Confidence.POSSIBLE,
+        replace(Fix.of(knob) if knob else _rerouting(own.log.router), like=window),
+        _CONFIRM,
+        Confidence.CERTAIN if other.samples else Confidence.LIKELY,
     )
 
 
-def _is_set_alike(one: Window, other: Window) -> bool:
-    """Where their limits differ, the lower one is the cause, and has a finding of its own."""
-    pairs = zip(
-        *((each.replica.pool_tokens, each.settings.max_batch_size) for each in (one, other)), strict=True
+def _stands_out(active: Floats, row: int, lightest: int) -> bool:
+    """It holds twice as many as the lightest, and one of the two is further from the mean than chance gives."""
+    mean, count = active.mean(), len(active)
+    if active[row] < 2 * active[lightest] or active[row] < NEAR * active.max():
+        return False
+    furthest = max(active[row] - mean, mean - active[lightest])
+    return bool(furthest > NormalDist().inv_cdf(1 - _BY_CHANCE / count) * math.sqrt(mean * (1 - 1 / count)))
+
+
+def _rerouting(router: Router | None) -> Fix:
+    knob = router and SERVERS[router.server].balance_workers(router.policy)
+    return (
+        Fix.of(knob) if knob else Fix(f"{_BY_LOAD}, and check for sticky sessions or few, long connections")
     )
-    return all(not (own and theirs) or min(own, theirs) >= NEAR * max(own, theirs) for own, theirs in pairs)
+
+
+def _describe_loads(active: Floats) -> str:
+    ordered = [f"{each:,.0f}" for each in sorted(active, reverse=True)]
+    shown = ordered if len(ordered) <= _MOST_LISTED else [*ordered[: _MOST_LISTED - 2], "...", ordered[-1]]
+    return f"the replicas hold {', '.join(shown)} requests"
+
+
+def _by_the_router(window: Window, router: Router) -> Assessment | None:
+    """No two replicas are in sight, so only the router's own counts can tell."""
+    workers = {url: worker for url, worker in router.workers.items() if worker.scrapes}
+    if len(workers) < 2 or (window.context.fleet and len(window.context.fleet.replicas) > 1):
+        return None
+    rates = np.array([worker.requests / max(1, worker.scrapes - 1) for worker in workers.values()])
+    active = np.array([(worker.in_flight or 0) / worker.scrapes for worker in workers.values()])
+    if (clients := window.context.clients) and (shares := active if active.any() else rates).any():
+        active = clients * shares / shares.sum()
+    busiest, lightest = int(active.argmax()), int(active.argmin())
+    if not _stands_out(active, busiest, lightest):
+        return None
+    urls, is_routed = list(workers), rates[busiest] >= STEADY * rates[lightest]
+    look = f"give the workers' own metrics, to see whether {urls[busiest]} is slow or full; and {_BY_LOAD}"
+    return Assessment(
+        TimeLost(1 - active.mean() / active[busiest]),
+        f"the router keeps about {counted(active[busiest], 'request')} at {urls[busiest]}, and {active[lightest]:,.0f} at {urls[lightest]}",
+        [f"it sent them {workers[urls[busiest]].requests:,} and {workers[urls[lightest]].requests:,} in all"],
+        replace(_rerouting(router) if is_routed else Fix(look), needs="the workers' own metrics or logs"),
+        _CONFIRM,
+        Confidence.LIKELY if is_routed else Confidence.POSSIBLE,
+        at=place(router.source, workers[urls[busiest]].line, 0),
+        basis="from the router's counts",
+        replica=urls[busiest],
+    )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from batchscope.analysis.compare import like_load
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.stats.curve import Load, load_of
 from batchscope.records.load import Level
@@ -90,6 +91,9 @@ METRICS = {
     **_times("itl", "ITL", _ASSUMED_NOISE, 0),
     **_times("latency", "latency", _ASSUMED_NOISE, _LEAST_NOISE_MS),
     "failures": Metric("failed, %", "failures", _failed_percent),
+    # Only of servers that were watched. At one throughput, the requests in flight grow as their latency does.
+    "in_flight": Metric("requests in flight", "latency", lambda _: (None, None), least_noise=1),
+    "waiting": Metric("requests waiting", "waiting", lambda _: (None, None), least_noise=1),
 }
 Readings = dict[Load, dict[str, Reading]]
 
@@ -117,6 +121,8 @@ class Change(Struct, frozen=True, kw_only=True):
 
 def readings(subject: Subject, *, whole_run: bool) -> Readings:
     """`whole_run` takes throughput over ramp-up and drain too, as other tools do."""
+    if like_load.is_watched(subject):
+        return both_readings(subject, subject)[0]
     found: dict[Load, dict[str, list[Reading]]] = {}
     for level in subject.levels:
         for name, metric in METRICS.items():
@@ -134,6 +140,20 @@ def readings(subject: Subject, *, whole_run: bool) -> Readings:
             values = {"throughput": rate} | {name: each and each * 1e3 for name, each in times_s.items()}
             found[Load("clients", point.concurrency)] = {k: [Reading(v)] for k, v in values.items() if v}
     return {load: {name: _pool(some) for name, some in found[load].items()} for load in sorted(found)}
+
+
+def both_readings(baseline: Subject, other: Subject) -> tuple[Readings, Readings]:
+    if like_load.is_watched(baseline) and like_load.is_watched(other):
+        sides = [
+            {
+                load: {name: Reading(*some[name]) for name in METRICS if name in some}
+                for load, some in side.items()
+            }
+            for side in like_load.matched(baseline, other)
+        ]
+    else:
+        sides = [readings(each, whole_run=baseline.tool != other.tool) for each in (baseline, other)]
+    return sides[0], sides[1]
 
 
 def _pool(repeats: list[Reading]) -> Reading:
@@ -154,14 +174,13 @@ def incomparable(baseline: Subject, other: Subject) -> set[str]:
 
 
 def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
-    whole_run = baseline.tool != other.tool
-    before, after = (readings(each, whole_run=whole_run) for each in (baseline, other))
+    before, after = both_readings(baseline, other)
     guessed = {load_of(x) for x in baseline.levels + other.levels if x.output_tokens_estimated}
     unlike, found = incomparable(baseline, other), []
     for load in filter(after.__contains__, before):
         for metric in filter(after[load].__contains__, before[load]):
             one, two = before[load][metric], after[load][metric]
-            if (metric == "failures" and not (one.value or two.value)) or metric in unlike:
+            if (metric in ("failures", "waiting") and not (one.value or two.value)) or metric in unlike:
                 continue
             noise = _noise(METRICS[metric], one, two)
             found.append(

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from batchscope.analysis.compare import differences, gate
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict, changes, readings
+from batchscope.analysis.compare.like_load import is_watched
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.stats.amounts import amount
 from batchscope.analysis.stats.curve import Load
@@ -65,28 +66,39 @@ def describe_change(change: Change) -> str:
     return "-" if share is None else f"x{1 + share:,.1f}" if share >= 1 else f"{share:+z.1%}"
 
 
+def _describe_verdict(change: Change) -> str:
+    is_noise = change.verdict is Verdict.WITHIN_NOISE
+    return "within the noise" if is_noise else f"{change.verdict} by more than the noise"
+
+
 def _highest_load(run: Subject) -> Load:
     return max(readings(run, whole_run=False))
 
 
 def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
     rates = [x for x in some if x.metric == "throughput" and x.verdict is not Verdict.INVALID]
+    held = [
+        f"At {x.at}, {name} holds {amount(x.value)} requests against {amount(x.baseline)} for {baseline.name}: "
+        f"{describe_change(x)}, which is {_describe_verdict(x)}."
+        for x in some
+        if x.metric == "in_flight"
+    ][-1:]
     if not rates:
-        return [f"{name} and {baseline.name} share no valid level whose throughput could be compared."]
+        what = "no steady load" if is_watched(baseline) else "no valid level"
+        return held or [f"{name} and {baseline.name} share {what} whose throughput could be compared."]
     top = rates[-1]
     label = " (simulated)" if top.simulated else " (estimated)" * top.estimated
-    judged = (
-        "within the noise" if top.verdict is Verdict.WITHIN_NOISE else f"{top.verdict} by more than the noise"
-    )
     lines = [
         f"At {top.at}, {name} gives {amount(top.value)} tokens/s against {amount(top.baseline)} for "
-        f"{baseline.name}{label}: {describe_change(top)}, which is {judged}."
+        f"{baseline.name}{label}: {describe_change(top)}, which is {_describe_verdict(top)}."
     ]
+    lines = held + lines if top.verdict is Verdict.WITHIN_NOISE else lines + held
     gain = baseline.finding.predicted_gain if baseline.finding else None
     if (
         gain
         and (rate := gain.output_tokens_per_s)
         and top.verdict is Verdict.BETTER
+        and not is_watched(baseline)
         and top.at == _highest_load(baseline)
     ):
         lines.append(

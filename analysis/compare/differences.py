@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from batchscope.analysis.compare.changes import readings
+from batchscope.analysis.compare.changes import both_readings
+from batchscope.analysis.compare.like_load import is_watched, prompt_ratio
 from batchscope.analysis.report.settings import describe
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.stats.curve import load_of
@@ -11,17 +12,21 @@ from batchscope.records.load import Level
 _WORKLOAD = ("dataset", "prefix_tokens", "prefixes", "reuse_prompts", "arrivals", "stream")
 _BY_SERVER = ("model", "extra_body")
 _STATED_LENGTHS = ("isl", "osl")
-_OTHER_LENGTH = 1.1
+_OTHER_LENGTH, _OTHER_MIX = 1.1, 1.3
 
 
 def differing_settings(runs: list[Subject]) -> dict[str, list[Value | None]]:
     """A setting that is known of only some runs is not known to differ."""
-    every = [run.server_settings | run.load_settings for run in runs]
+    every = [run.server_settings | run.load_settings | _fleet_size(run) for run in runs]
     columns = {name: [each.get(name) for each in every] for settings in every for name in settings}
     is_whole = all(run.requests for run in runs)  # our own runs state all of their load
     for name in {name for run in runs for name in run.load_settings} if is_whole else ():
         columns[name] = ["none" if value is None else value for value in columns[name]]
     return {name: values for name, values in columns.items() if len(set(values) - {None}) > 1}
+
+
+def _fleet_size(run: Subject) -> dict[str, Value]:
+    return {"replicas seen": count} if (count := len(run.overview.replicas)) else {}
 
 
 def unlike_loads(baseline: Subject, other: Subject, *, any_server: bool = False) -> list[str]:
@@ -53,8 +58,15 @@ def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
             f"{_tool_of(baseline)}. Their clients add different delays. Throughput is compared "
             "over whole levels, ramp-up and drain included."
         )
-    before, after = (readings(run, whole_run=False) for run in (baseline, other))
-    if not before or not after:
+    before, after = both_readings(baseline, other)
+    if is_watched(baseline) and is_watched(other):
+        one, two = map(prompt_ratio, (baseline, other))
+        if one and two and max(one, two) > _OTHER_MIX * min(one, two):
+            yield (
+                f"The work differs: for each output token, {name} computes {two:,.1f} of prompts, not {one:,.1f}. "
+                "Other traffic would do that, and so would another hit rate."
+            )
+    elif not before or not after:
         yield f"{name if before else 'The baseline'} has no levels of load, so no figure is compared."
     elif alone := sorted(before.keys() ^ after.keys()):
         yield f"Not compared, since only one of {name} and the baseline ran it: {', '.join(map(str, alone))}."

@@ -1,13 +1,20 @@
 """A comparison's figures."""
 
 from batchscope.analysis.compare.changes import readings
+from batchscope.analysis.compare.like_load import IN_FLIGHT, SERVED
 from batchscope.analysis.report.figures import overlay
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.stats.amounts import amount
 from batchscope.analysis.stats.curve import load_of
 
-_LOAD_NAMES = {"clients": "Clients", "req/s": "Requests a second", "x speed": "Speed of the replay"}
+_LOAD_NAMES = {
+    "clients": "Clients",
+    "req/s": "Requests a second",
+    "x speed": "Speed of the replay",
+    IN_FLIGHT: "Requests in flight",
+    SERVED: "Output tokens/s",
+}
 
 
 def draw_all(runs: list[Subject]) -> dict[str, Chart]:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from batchscope.analysis.compare.changes import METRICS, Change, Verdict, readings
+from batchscope.analysis.compare.changes import METRICS, Change, Verdict, both_readings
 from batchscope.analysis.compare.differences import unlike_loads
+from batchscope.analysis.compare.like_load import is_watched
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.stats.curve import Load, load_of
 from batchscope.errors import InputError
@@ -31,17 +32,25 @@ def parse_tolerances(text: str) -> Tolerances:
 def regressions(
     baseline: Subject, other: Subject, changes: list[Change], tolerances: Tolerances
 ) -> list[str]:
-    name, before, found = other.name, readings(baseline, whole_run=False), []
+    name, before, found = other.name, both_readings(baseline, other)[0], []
+    is_seen_only = is_watched(baseline) and is_watched(other)  # so there is no load that both had to run
+    if is_seen_only and not changes:
+        return [f"{name} and the baseline share no steady load, so it cannot be judged"]
     by_place = {(change.at, change.metric): change for change in changes}
     for family, tolerance in (_USUAL | dict(tolerances)).items():
-        loads = [load for load, some in before.items() if family in some and some[family].valid]
-        is_needed = family == "throughput" or family in tolerances
+        lead = "in_flight" if is_seen_only and family == "latency" else family
+        loads = [
+            load for load, some in before.items() if any(x in some and some[x].valid for x in (family, lead))
+        ]
+        is_needed = (family == "throughput" and not is_seen_only) or family in tolerances
         if is_needed and not loads:
             raise InputError(
                 f"The baseline has no valid level with {family}, so no regression can be judged."
             )
         for load in loads:
-            if (change := by_place.get((load, family))) is None or change.verdict is Verdict.INVALID:
+            if (
+                change := by_place.get((load, family)) or by_place.get((load, lead))
+            ) is None or change.verdict is Verdict.INVALID:
                 found += [f"{name} has no valid {family} at {load}"] * is_needed
                 continue
             own = (by_place.get((load, key)) for key, metric in METRICS.items() if metric.family == family)

@@ -1,13 +1,21 @@
 """Diagnose all the evidence, and put the findings of its engines, loads and curves in one order."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from msgspec import structs
 
+from batchscope.analysis.causes.base import MAJOR
 from batchscope.analysis.diagnosis.judge import Judgement
 from batchscope.analysis.diagnosis.no_fault import undetermined
-from batchscope.analysis.diagnosis.rank import as_finding, rank
-from batchscope.analysis.diagnosis.timeline import NO_FAULT, join_by_cause
+from batchscope.analysis.diagnosis.rank import as_finding, rank, unpriced
+from batchscope.analysis.diagnosis.timeline import (
+    NO_FAULT,
+    JoinedWindows,
+    join_by_cause,
+    join_spans,
+    verdict_of,
+)
 from batchscope.analysis.evidence.clocks import line_up
 from batchscope.analysis.evidence.gather import Evidence, gather
 from batchscope.analysis.evidence.window import Window
@@ -36,7 +44,12 @@ def diagnose(evidence: Evidence) -> list[Finding]:
             each for each in others if each.cause not in NO_FAULT
         ]
     engines = gather(evidence)
-    reports = [(_of_engine(windows), max(windows, key=lambda x: x.mean_active)) for windows in engines]
+    joined = list(map(join_by_cause, engines))
+    priced = _worth_pricing([each for found in joined for each in found])
+    reports = [
+        (_of_engine(found, priced), max(windows, key=lambda x: x.mean_active))
+        for found, windows in zip(joined, engines, strict=True)
+    ]
     # An idle scrape, or lines with no queue in them, add nothing to a source that can tell.
     telling = [
         (found, x)
@@ -50,6 +63,11 @@ def diagnose(evidence: Evidence) -> list[Finding]:
         key=lambda report: _order(report[0][0], is_observed=bool(report[1].samples or report[1].events))
     )
     findings = _without_repeats([each for found, _ in reports for each in found])
+    findings.sort(
+        key=lambda finding: (
+            _LAST.index(finding.cause) + 1 if finding.cause in _LAST and finding.replicas else 0
+        )
+    )
     if evidence.levels:
         findings = _with_failures(
             findings + _of_lighter_levels(evidence, findings), reports[0][1], highest(evidence.levels)
@@ -62,8 +80,10 @@ def _order(finding: Finding, *, is_observed: bool = True) -> tuple[int, bool, fl
     if finding.cause in _LAST:
         return len(_FIRST) + 1 + _LAST.index(finding.cause), False, 0
     ratio = finding.predicted_gain and finding.predicted_gain.throughput_ratio
-    place = _FIRST.index(finding.cause) if finding.cause in _FIRST else len(_FIRST)
-    return place, not is_observed, -((ratio and ratio.best) or 1)
+    share = finding.time_share or 1
+    is_first = finding.cause is Cause.ENGINE_STALLED or (finding.cause in _FIRST and share >= MAJOR)
+    place = _FIRST.index(finding.cause) if is_first else len(_FIRST)
+    return place, not is_observed, -share * (1 - 1 / ((ratio and ratio.best) or 1)) if ratio else 1
 
 
 def _healthy_last(findings: list[Finding]) -> list[Finding]:
@@ -75,14 +95,25 @@ def _healthy_last(findings: list[Finding]) -> list[Finding]:
     ]
 
 
-def _of_engine(windows: list[Window]) -> list[Finding]:
+def _worth_pricing(every: list[JoinedWindows]) -> set[int]:
+    """The ids of the few worst with each set of faults. The others only add to their findings."""
+    alike = defaultdict(list)
+    for each in every:
+        judgement = each.judgement
+        faults = [(x.cause, x.assessment.fix.knob) for x in judgement.faults or [verdict_of(judgement)]]
+        series = judgement.window.context.series
+        alike[judgement.window.replica.log.server, series and series.name, *faults].append(each)
+    for same in alike.values():
+        same.sort(key=lambda each: -(each.time_share or 1) * each.judgement.window.mean_active)
+    return {id(each) for same in alike.values() for each in same[:_MOST_PLACES]}
+
+
+def _of_engine(found: list[JoinedWindows], priced: set[int]) -> list[Finding]:
     """A fault that held for some of the time gains only for that time."""
-    found, reports = join_by_cause(windows), []
+    reports = []
     for joined in found:
-        first, *others = rank(joined.judgement)
-        if len(found) + len(joined.spans) > 1:
-            first = structs.replace(first, time_share=joined.time_share, spans=joined.spans)
-        reports.append([first, *others])
+        first, *others = (rank if id(joined) in priced else unpriced)(joined.judgement)
+        reports.append([structs.replace(first, time_share=joined.time_share, spans=joined.spans), *others])
 
     def worth(report: list[Finding]) -> tuple[bool, bool, float]:
         first = report[0]
@@ -182,15 +213,30 @@ def _of_import(finding: Finding, run: ImportedRun, name: str) -> Finding:
 
 def _without_repeats(findings: list[Finding]) -> list[Finding]:
     """Engines and starts with one cause and one fix share a finding, which says where else it held."""
-    kept: dict[object, Finding] = {}
-    elsewhere: dict[object, list[str]] = {}
+    alike = defaultdict(list)
     for finding in findings:
-        key: object = finding.cause, finding.server, finding.knob, finding.summary * (not finding.server)
-        if kept.setdefault(key, finding) is not finding:
-            elsewhere.setdefault(key, []).append(f"{finding.at} ({finding.summary})")
-    for key, places in elsewhere.items():
-        also = [f"also at {place}" for place in places[:_MOST_PLACES]]
-        if len(places) > _MOST_PLACES:
-            also.append(f"and at {len(places) - _MOST_PLACES:,} more engines or starts")
-        kept[key] = structs.replace(kept[key], evidence=kept[key].evidence + also)
-    return list(kept.values())
+        alike[
+            finding.cause,
+            finding.server,
+            finding.knob,
+            finding.summary * (not finding.server and not finding.replica),
+        ].append(finding)
+    everyone = {name for finding in findings for name in finding.replicas}
+    return [_as_one(same, everyone) if same[1:] else same[0] for same in alike.values()]
+
+
+def _as_one(same: list[Finding], everyone: set[str]) -> Finding:
+    first, *others = sorted(same, key=lambda finding: not (finding.predicted_gain or finding.breakdown))
+    also = [f"also at {each.at} ({each.summary})" for each in others[:_MOST_PLACES]]
+    if len(others) > _MOST_PLACES:
+        also.append(f"and at {len(others) - _MOST_PLACES:,} more engines or starts")
+    replicas = list(dict.fromkeys(name for each in (first, *others) for name in each.replicas))
+    is_of_all = len(replicas) > 1 and (first.cause in NO_FAULT or set(replicas) == everyone)
+    spans = [span for each in same for span in each.spans]
+    return structs.replace(
+        first,
+        evidence=first.evidence + also,
+        replica=None if is_of_all and first.cause is not Cause.REPLICA_IMBALANCE else first.replica,
+        replicas=replicas,
+        spans=join_spans(spans) if all(span.start_s for span in spans) else first.spans,
+    )

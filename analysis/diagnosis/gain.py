@@ -40,7 +40,8 @@ class Pricer:
         faults = self.judgement.faults
         allowed = min((each.requests for each in faults if each.requests), default=None)
         is_front_end = any(each.cause is Cause.FRONTEND_SERIALIZED for each in faults)
-        return Observed(window=self.judgement.window, allowed=allowed, is_front_end=is_front_end)
+        window = next(filter(None, (each.assessment.fix.like for each in faults)), self.judgement.window)
+        return Observed(window=window, allowed=allowed, is_front_end=is_front_end)
 
     def lacks(self, verdict: Verdict) -> str | None:
         """What its fix cannot be priced without."""
@@ -72,8 +73,11 @@ class Pricer:
             best = max(1.0, throughput.best or 0)
             least = min(1.0, best * math.exp(-_NOISE[0]))
             throughput = Range(max(least, throughput.low), max(best / least, throughput.high), best)
-        main, now = self.scenarios[0], observed.tokens_per_s if len(verdicts) == 1 else None
-        after, now = self.after(main, verdicts), now and now * (observed.engines if observed.level else 1)
+        main, now = self.scenarios[0], observed.mean_tokens_per_s if len(verdicts) == 1 else None
+        after, now = (
+            self.after(main, verdicts),
+            now and now * (observed.engines if observed.level or observed.window.beside else 1),
+        )
         staying = {each.requests: each.assessment.allows for each in self._staying(verdicts)}
         staying[main.room_for_a_prompt(after[0])] = (
             "a prompt needs room in the budget to enter beside the decodes"

@@ -128,6 +128,10 @@ class Judgement:
         if stalled := [x for x in losses if x.branch is Branch.STALLED]:
             return stalled
         limits = [x for x in self.limits if x not in self.futile]
+        if self.window.beside and any(
+            x.branch is Branch.FLEET for x in losses
+        ):  # an even share may meet none
+            limits = [x for x in limits if (x.requests or 0) < NEAR * self.window.beside.active.mean()]
         # Prompts that are seen to stall the batch also fill its steps, and hold it below its limits.
         if any(x.assessment.fix.bounds_pauses and not x.assessment.is_suspected for x in losses):
             limits = [x for x in limits if x.match is Match.SHOWN and x.cause is not Cause.TOKEN_BUDGET_CAP]

@@ -18,7 +18,8 @@ from batchscope.analysis.diagnosis.judge import Judgement, Verdict
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window, typical
-from batchscope.analysis.formats.scrape import SCRAPE
+from batchscope.analysis.formats.metrics.scrape import SCRAPE
+from batchscope.analysis.servers import SERVERS
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import EventKind, Role
@@ -117,6 +118,9 @@ def _unseen(judgement: Judgement) -> Verdict | None:
             [],
             "an idle server shows no limit",
         )
+    if log.router:
+        summary = f"the router shows no imbalance among its {len(log.router.workers):,} workers, and not their batches"
+        return undetermined(window, summary, SERVERS[log.router.server].collect, ["healthy", *limits])
     seen = (
         "the engine's batch is not shown"
         if log.is_observed or log.gpus

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from batchscope.analysis.evidence.rates import Rates
+from batchscope.analysis.evidence.rates import Rates, backlog_growth
 from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.analysis.stats.curve import Point, Series
@@ -78,6 +78,8 @@ class Observed:
     def batch(self) -> float | None:
         """The places in the batch that were taken."""
         level, logged = self.level, self.logged.batch
+        if self.is_uneven:
+            return logged or self.allowed
         if level and level.itl_ms.mean and not self.window.num_evictions:
             decoding = level.output_tokens_per_s * level.itl_ms.mean / 1e3 / self.engines
             return max(1.0, decoding * (1 + REFILL_STEPS / self.lengths.output))
@@ -88,10 +90,20 @@ class Observed:
     @cached_property
     def tokens_per_s(self) -> float | None:
         if self.level and self.level.output_tokens_per_s:
-            return self.level.output_tokens_per_s / self.engines
+            return self.level.output_tokens_per_s * self.window.output_ratio / self.engines
         if self.logged.tokens_per_s:
             return self.logged.tokens_per_s
         return self._rate_of(self.table.top, self.batch or 1) if self.table else None
+
+    @property
+    def mean_tokens_per_s(self) -> float | None:
+        """Of the fleet's mean replica."""
+        return self.tokens_per_s and self.tokens_per_s / self.window.output_ratio
+
+    @property
+    def is_uneven(self) -> bool:
+        """Then the clients' timings are not this replica's."""
+        return not NEAR**2 < self.window.load_ratio < NEAR**-2
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -124,13 +136,14 @@ class Observed:
         return may_hide or self.is_front_end  # the engine never sees what the front end holds back
 
     def demand(self, lengths: Lengths) -> Demand:
+        """On the fleet's mean replica, which each is like once the fix is made."""
         settings = self.window.settings
         cached = (settings.shared_tokens or 0) * (settings.prefix_cache is not False) * bool(self.level)
         shared, rate_per_s = min(cached, max(0, lengths.prompt - 1)), self._rate_per_s(lengths)
         return Demand(
             prompt=Tokens.fixed(lengths.prompt),
             output=Tokens.fixed(lengths.output),
-            clients=None if rate_per_s else self.clients,
+            clients=None if rate_per_s else self.clients and self.clients / self.window.load_ratio,
             rate_per_s=rate_per_s,
             hit_rate=shared / lengths.prompt,
             shared_tokens=shared,
@@ -147,7 +160,7 @@ class Observed:
         has_queue = 2 * sum(bool(sample.waiting) for sample in samples) > len(samples)
         if batch < (1 if has_queue else NEAR) * clients and not is_budget:
             deployment = replace(deployment, max_batch_size=batch, kv_tokens=math.inf)
-        gap_ms = self.level.itl_ms.p50 if self.level else None
+        gap_ms = self.level.itl_ms.p50 if self.level and not self.is_uneven else None
         return MeasuredLoad(deployment, closed, self.tokens_per_s, median_gap_ms=gap_ms)
 
     def measurements(self, deployment: Deployment, demand: Demand) -> list[Measurement]:
@@ -168,7 +181,7 @@ class Observed:
 
         most = (self.batch or 0) / STEADY
         for level in sorted(self.window.context.levels, key=lambda level: level.concurrency):
-            is_light = level.concurrency <= max(1, most) and level is not self.level
+            is_light = level.concurrency <= max(1, most) and level is not self.level and not self.is_uneven
             if is_light and level.completed and not (level.rate or level.speedup):
                 return load(
                     level.concurrency, level.output_tokens_per_s, level.ttft_ms.mean, None, level.itl_ms.p50
@@ -195,5 +208,16 @@ class Observed:
             return (level.rate or level.speedup) and ((has_drain and level.rate) or sent_per_s) / self.engines
         if not self.tokens_per_s or self.window.clients:
             return None
-        growth_per_s = self.logged.backlog_growth_per_s
-        return None if growth_per_s is None else self.tokens_per_s / lengths.output + growth_per_s
+        growth_per_s = self._growth_per_s
+        if growth_per_s is None:
+            return None
+        return (self.mean_tokens_per_s or 0) / lengths.output + growth_per_s
+
+    @property
+    def _growth_per_s(self) -> float | None:
+        """Of the mean replica's backlog. A closed loop holds the fleet's sum steady, but not each replica's part."""
+        window = self.window
+        if not (window.beside and (fleet := window.context.fleet)):
+            return self.logged.backlog_growth_per_s
+        growth_per_s = backlog_growth(fleet.totals(window.busy))
+        return growth_per_s and growth_per_s / len(window.beside.replicas)

@@ -48,6 +48,10 @@ def rank(judgement: Judgement) -> list[Finding]:
     return [first, *others]
 
 
+def unpriced(judgement: Judgement) -> list[Finding]:
+    return list(map(as_finding, judgement.faults or [no_fault.conclude(judgement)]))
+
+
 def _is_nothing(gain: Prediction) -> bool:
     """Under arrivals a fix shows only in the latency."""
     throughput, latency = gain.throughput_ratio, gain.latency_ratio
@@ -99,7 +103,7 @@ def as_finding(verdict: Verdict) -> Finding:
     log, series, level = window.replica.log, window.context.series, window.level
     simulated = log.simulated or bool(level and level.simulated)
     at, basis = _source(verdict)
-    replica = (log.engine or log.source) if window.context.engines > 1 or window.peers else None
+    replica = assessment.replica or (log.replica if window.context.is_one_of_several else None) or None
     notes = [window.curve.describe()] if window.curve else []
     if level and level.valid:
         estimated = " (estimated from the quickest replies)" * level.effective_batch_estimated
@@ -114,9 +118,10 @@ def as_finding(verdict: Verdict) -> Finding:
         confidence=assessment.confidence,
         summary=assessment.summary + name + " (simulated)" * simulated,
         basis=basis,
-        at=f"{at} ({replica})" if replica and log.engine else at,
+        at=f"{at} ({replica})" if replica and log.engine and replica not in (at or "") else at,
         server=None if log.server is ServerKind.ANY else log.server,
         replica=replica,
+        replicas=[replica] if replica else [],
         evidence=assessment.evidence + notes + log.notes,
         warnings=log.notes,
         knob=fix.knob,

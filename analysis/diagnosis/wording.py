@@ -103,7 +103,7 @@ def assumptions(
     """`staying` has the other limits in words, by the requests that they let run."""
     lengths, (after, demand) = observed.lengths, fixed
     load = (
-        f"{demand.rate_per_s * observed.engines:,.3g} requests keep arriving each second"
+        f"{demand.rate_per_s * (1 if observed.window.beside else observed.engines):,.3g} requests keep arriving each second"
         if demand.rate_per_s
         else f"{demand.clients:,.0f} requests stay in flight, each followed by another"
     )
@@ -112,6 +112,9 @@ def assumptions(
         f"{load}, of {lengths.prompt:,.0f} tokens in and {lengths.output:,.0f} out"
         + ", which is a guess" * lengths.is_guessed
     )
+    if observed.window.beside:
+        alike = f"each of the {observed.engines:,} replicas then has that load, and runs as {observed.window.replica.name} does"
+        said.append(alike + " with the fix" * (not verdicts[-1].assessment.fix.like))
     said.append(_describe_basis(observed, hints))
     wanted = demand.clients or math.inf
     if after.max_batch_size < wanted < math.inf and (reason := staying.get(after.max_batch_size)):

@@ -10,9 +10,8 @@ from msgspec import structs
 
 from batchscope.analysis.stats.curve import highest
 from batchscope.records.load import Level
-from batchscope.records.server_log import Sample, ServerLog
+from batchscope.records.server_log import FIRST_DATED_S, Life, Sample, ServerLog
 
-FIRST_DATED_S = 1e8  # smaller times count from a start
 _ZONES_S = list(range(-12 * 3600, 14 * 3600 + 1, 900))
 _ALIKE, _SPARE_REQUESTS = 1.5, 1  # how far a gauge may be from a level's mean
 _EDGE_S = 30  # before and after a run, in which its traffic must be absent at least once
@@ -132,7 +131,7 @@ def _find_offsets_s(traffics: list[_Traffic], levels: list[Level]) -> list[float
 
 
 def _settings_alone(log: ServerLog) -> ServerLog:
-    return structs.replace(log, samples=[], recent=[], spikes=[], spread=[], events=[], stages={})
+    return structs.replace(log, samples=[], recent=[], spikes=[], spread=[], events=[], stages={}, life=None)
 
 
 def _moved(log: ServerLog, offset_s: float) -> ServerLog:
@@ -145,7 +144,8 @@ def _moved(log: ServerLog, offset_s: float) -> ServerLog:
     apart = f"{hours}:{seconds // 60:02}:{seconds % 60:02} {'ahead of' if offset_s > 0 else 'behind'} UTC"
     note = f"lined up with the load by its traffic{f': its clock is {apart}' * (hours < 24)}"
     lists = {name: moved(getattr(log, name)) for name in ("samples", "recent", "spikes", "spread")}
-    return structs.replace(log, **lists, notes=[*log.notes, note])
+    life = log.life and Life(*(x and x - offset_s for x in structs.astuple(log.life)))
+    return structs.replace(log, **lists, life=life, notes=[*log.notes, note])
 
 
 def _undated(log: ServerLog) -> ServerLog:

@@ -1,20 +1,21 @@
 """Turn all that was given into windows: logs, metrics, settings, a sweep's levels and tables alike."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from msgspec import structs
 
-from batchscope.analysis.evidence.clocks import FIRST_DATED_S
+from batchscope.analysis.evidence.fleet import fleets_of
 from batchscope.analysis.evidence.merge import merge
 from batchscope.analysis.evidence.replica import STEADY, Replica
 from batchscope.analysis.evidence.stretches import windows_of
 from batchscope.analysis.evidence.timings import implied_sample
-from batchscope.analysis.evidence.window import Context, Window
+from batchscope.analysis.evidence.window import NEAR, Context, Window
 from batchscope.analysis.stats.curve import Series, highest
 from batchscope.perf.hints import Hints
 from batchscope.records.load import Level
-from batchscope.records.server_log import ServerKind, ServerLog
+from batchscope.records.server_log import FIRST_DATED_S, ServerKind, ServerLog
 from batchscope.records.server_settings import Origin, Precedence
 from batchscope.records.slo import Slo
 
@@ -56,25 +57,29 @@ def gather(evidence: Evidence, level: Level | None = None) -> list[list[Window]]
         tables=evidence.tables,
         tool=evidence.tool,
         clients=evidence.clients or (level.concurrency if level else _clients_of(series)),
-        fleet=replicas,
+        is_one_of_several=len({each.name for each in replicas if each.name}) > 1,
         hints=evidence.hints,
         slo=evidence.slo,
     )
-    named = {(each.log.source, each.log.server, each.log.engine) for each in replicas if each.samples}
-    engines = Counter((source, kind) for source, kind, _ in named)
-    contexts = {
-        each: replace(whole, engines=max(1, engines[each.log.source, each.log.server])) for each in replicas
-    }
+    fleets = fleets_of(replicas)
+    contexts = {each: replace(whole, fleet=fleets.get(each)) for each in replicas}
     found = [[window] for each in replicas if level and (window := _during(each, contexts[each], level))]
+    busy = {window.replica.name for (window,) in found}
+    if level:
+        found = [[_sharing(window, level)] for (window,) in found]
     if not found:
-        found = [windows_of(_undated_part(each, evidence), contexts[each]) for each in replicas]
+        parts = {each: _undated_part(each, evidence) for each in replicas}
+        found = [windows_of(part, contexts[each] if part is each else whole) for each, part in parts.items()]
     elif left_out := sum(
-        bool(x.samples) and not x.log.is_scraped for x in set(replicas) - {w.replica for (w,) in found}
+        bool(x.samples) and not x.log.is_scraped and (x.name in busy or not whole.is_one_of_several)
+        for x in set(replicas) - {w.replica for (w,) in found}
     ):
         for (window,) in found:
             window.replica.log.notes.append(
                 f"left out: {left_out:,} of the server's starts, not logged during the run"
             )
+    if any(windows[0].samples for windows in found):  # an idle replica shows in its peers' findings
+        found = [each for each in found if each[0].replica.log.is_observed or not each[0].replica.name]
     found = [_with_timings(windows) for windows in _joined(found)]
     if len(evidence.tables) > 1 and not levels and found:  # no log can be told to be of one of them
         bare = next((windows[0].replica for windows in found if not windows[0].samples), None)
@@ -129,15 +134,49 @@ def _undated_part(replica: Replica, evidence: Evidence) -> Replica:
     )
 
 
+def _sharing(window: Window, level: Level) -> Window:
+    context, beside, notes = window.context, window.beside, window.replica.log.notes
+    if beside and 2 * beside.active[window.row] < beside.active.max():
+        context = replace(context, series=None)  # the busiest replicas shape the curve
+    if NEAR**3 * (engines := _engines_at_work(window, level)) > window.engines:
+        context = replace(context, engines=round(engines))
+        note = (
+            f"the clients got about {engines / window.engines:,.1f} times the work that is seen here, so "
+            "other replicas share the load. Give each one's --metrics-url or --server-log"
+        )
+        notes += [note] * (not notes)
+    return replace(window, context=context)
+
+
+def _engines_at_work(window: Window, level: Level) -> float:
+    """A front end that holds requests back also holds their tokens back. Replicas out of sight do not."""
+    log = window.replica.log
+    if not window.samples or log.partial or any(stage.knob for stage in log.stages.values()):
+        return 1
+    running = window.beside["running"].mean() if window.beside else window.most_scheduled
+    rates = [rate for sample in window.samples[1:] if (rate := sample.output_tokens_per_s)]
+    if not rates or level.output_tokens_estimated:
+        return 1 if level.effective_batch_estimated else level.effective_batch / max(1, running)
+    running = running if window.beside else fmean(sample.scheduled for sample in window.samples)
+    by_rate = level.output_tokens_per_s * window.output_ratio / fmean(rates)
+    return min(by_rate, level.effective_batch / max(1, running))
+
+
 def _joined(engines: list[list[Window]]) -> list[list[Window]]:
     """An engine's log and its metrics give one answer. The more detailed leads, and the other adds to it."""
-    for kind in {windows[0].replica.log.server for windows in engines}:
-        same = [windows for windows in engines if windows[0].replica.log.server is kind]
-        if len(same) == 2 and sum(windows[0].replica.log.is_scraped for windows in same) == 1:
-            lesser, leading = sorted(same, key=_detail)
-            top, busiest = (max(each, key=lambda window: window.mean_active) for each in (leading, lesser))
-            joined = [replace(x, other=busiest) if x is top else x for x in leading]
-            engines = [joined if each is leading else each for each in engines if each is not lesser]
+    by_name = defaultdict(list)
+    for windows in engines:
+        by_name[windows[0].replica.log.server, windows[0].replica.name].append(windows)
+    pairs = [
+        same
+        for same in by_name.values()
+        if [x[0].replica.log.is_scraped for x in same] in ([True, False], [False, True])
+    ]
+    for same in pairs:
+        lesser, leading = sorted(same, key=_detail)
+        top, busiest = (max(each, key=lambda window: window.mean_active) for each in (leading, lesser))
+        joined = [replace(x, other=busiest) if x is top else x for x in leading]
+        engines = [joined if each is leading else each for each in engines if each is not lesser]
     return engines
 
 
@@ -150,7 +189,7 @@ def _with_timings(windows: list[Window]) -> list[Window]:
     """Clients' timings stand in where the server shows no batch, a part of its queue, or a lighter load."""
     top = max(windows, key=lambda window: window.mean_active)
     cached = (top.settings.shared_tokens or 0) * (top.settings.prefix_cache is not False)
-    if top.engines > 1 or not (sample := implied_sample(top.context, cached)):
+    if top.beside or top.context.engines > 1 or not (sample := implied_sample(top.context, cached)):
         return windows
     has_missed_it = not top.level and sample.scheduled > STEADY * top.most_active
     if top.samples and not has_missed_it and not (top.replica.log.partial and top.level):

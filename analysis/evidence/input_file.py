@@ -15,17 +15,19 @@ from batchscope.analysis.evidence.launch import LaunchReader
 from batchscope.analysis.evidence.manifests import read_manifests
 from batchscope.analysis.formats.blocks import Decoder, read_blocks, strip_decoration
 from batchscope.analysis.formats.collector import Collector
+from batchscope.analysis.formats.common_lines import CommonReader
 from batchscope.analysis.formats.documents.document import Document
 from batchscope.analysis.formats.documents.neighbours import read_neighbours
 from batchscope.analysis.formats.documents.table import read_tables
+from batchscope.analysis.formats.exports import Export
 from batchscope.analysis.formats.gpus import GpuReader
-from batchscope.analysis.formats.links import LinkReader
 from batchscope.analysis.formats.load_tools import by_products
 from batchscope.analysis.formats.load_tools.console import LoadToolReader
 from batchscope.analysis.formats.load_tools.tool_file import ToolFile
-from batchscope.analysis.formats.prometheus import PrometheusReader
+from batchscope.analysis.formats.metrics.saved import SavedSeries
+from batchscope.analysis.formats.metrics.text import PrometheusReader
 from batchscope.analysis.formats.scanner import Scanner
-from batchscope.analysis.servers import KNOWN, builtin_bulk
+from batchscope.analysis.servers import KNOWN, METRICS, builtin_bulk
 from batchscope.analysis.servers.builtin_log import BuiltinReader
 from batchscope.analysis.servers.triton_config import read_pbtxt
 from batchscope.analysis.servers.triton_log import TritonReader
@@ -49,35 +51,45 @@ class InputFile:
 
     def __init__(self, source: str) -> None:
         self.size_bytes = self._bytes_read = 0
-        self.source = source
+        self.source, self._has_begun = source, False
         self._tables: list[Series] = []
         self.problems: list[str] = []  # why something that looked readable was not
         self.lines_read = 0
         self._num_lines = 0
         self._collector = collector = Collector(source)
-        self.metrics = PrometheusReader(
-            collector, {each.kind: each.metrics for each in KNOWN if each.metrics}
-        )
+        self.metrics = PrometheusReader(collector, METRICS)
         self._load_tools = LoadToolReader(collector)
         of_logs = [reader(collector, server.options) for server in KNOWN for reader in server.readers]
         self._triton = next(reader for reader in of_logs if isinstance(reader, TritonReader))
         self._own = next(reader for reader in of_logs if isinstance(reader, BuiltinReader))
-        self._readers = [self.metrics, self._load_tools, LinkReader(collector), *of_logs]
+        self._readers = [self.metrics, self._load_tools, CommonReader(collector), *of_logs]
         self._gpus = GpuReader(source)
         self._scanner = Scanner(
             [marker for reader in self._readers for marker in reader.markers()], collector
         )
+        self._export = Export(source, self._scanner.has_samples)
         self._rows: deque[Rows] = deque()
         self._document: Document | None = None
         self._last_taken = 0
         self._unended: list[bytes] = []  # the parts of a line that has outgrown a block
         self._line_bytes = 0
         self.tool_file: ToolFile | None = None
+        self.saved: SavedSeries | None = None
         self.left_out: str | None = None  # why, of what a load tool wrote beside its result
 
     @property
     def lines_skipped(self) -> int:
         return self._num_lines - self.lines_read
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.lines_read or (self.saved and self.saved.series))
+
+    def describe_reading(self) -> str:
+        if self.saved and (series := self.saved.series):
+            count = len({(each.name, *each.labels.items()) for each in series})
+            return f"series read {count:,}, points {sum(len(each.values) for each in series):,}"
+        return f"lines read {self.lines_read:,}, skipped {self.lines_skipped:,}"
 
     @property
     def series(self) -> list[Series]:
@@ -100,13 +112,22 @@ class InputFile:
     def add(self, block: bytes) -> None:
         if not block:
             return
-        if not self._bytes_read:
-            self.tool_file = ToolFile.recognise(self.source, block)
-        self._bytes_read += len(block)
-        if self.tool_file:
-            self.tool_file.add(block)
+        if not self._has_begun:
+            self.saved = SavedSeries.recognise(self.source, block, METRICS)
+            self.tool_file = None if self.saved else ToolFile.recognise(self.source, block)
+        self._has_begun = True
+        if whole := self.saved or self.tool_file:
+            whole.add(block)
             self._num_lines += block.count(b"\n")
             return
+        for part in self._export.add(block):
+            self._add_text(part)
+
+    def _add_text(self, block: bytes) -> None:
+        if not self._bytes_read:
+            self._scanner.hosts.header = [self._export.first_line.decode(errors="replace")]
+            self._collector.reversed_lines = self._export.reversed_lines
+        self._bytes_read += len(block)
         self._collector.share_read = min(1.0, self._bytes_read / (self.size_bytes or 1))
         # A long line waits for its end, so that one past the limit costs no parsing.
         self._unended.append(block)
@@ -135,7 +156,7 @@ class InputFile:
         if len(block) >= _LEAST_BULK_BYTES:
             from batchscope.analysis.servers import triton_bulk
 
-            split = triton_bulk.split_block(block, first)
+            split = triton_bulk.split_block(block, first, self._scanner.hosts)
         if split:
             rows, block, numbers, count = split
             self._rows += rows
@@ -172,6 +193,12 @@ class InputFile:
             self.problems, self.left_out = tool_file.problems, tool_file.left_out
             self.lines_read = self._num_lines if tool_file.results or tool_file.timings else 0
             return
+        if saved := self.saved:
+            saved.finish()
+            self.problems, self.lines_read = saved.problems, self._num_lines * bool(saved.series)
+            return
+        for part in self._export.finish():
+            self._add_text(part)
         self._add_unended()
         self._scan(None)
         for reader in self._readers:
@@ -223,7 +250,7 @@ def read_input_file(path: Path, before: InputFile | None = None) -> InputFile:
     """`before` is the file that was named before it, which may hold an earlier scrape of its server."""
     file = InputFile("stdin" if path == STDIN else str(path))
     if before:
-        file.metrics.follow(before.metrics)
+        file.metrics.processes.follow(before.metrics.processes)
     try:
         if path == STDIN:
             return _read(io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)), file)

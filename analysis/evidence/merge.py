@@ -5,12 +5,14 @@ from collections import defaultdict
 from msgspec import structs
 
 from batchscope.analysis.evidence.defaults import apply_defaults
+from batchscope.analysis.evidence.names import name_replicas, share_out_gpus
+from batchscope.analysis.evidence.replica import were_up_together
 from batchscope.analysis.evidence.window import largest
 from batchscope.analysis.servers import SERVERS
 from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.server_settings import Precedence, ServerSettings
 
-_BOOKKEEPING = ("launched", "engine_built", "version", "command")
+_BOOKKEEPING = ("launched", "engine_built", "version", "command", "port", "model_digest")
 _TRITON_ONLY = ("frontend_limit", "frontend_optional", "launched", "streaming")
 
 
@@ -25,16 +27,23 @@ def merge(
     _reassign_shared_runtime(logs)
     logs = _without_runners(logs)
     by_server: dict[ServerKind, list[ServerLog]] = defaultdict(list)
+    beside = [log for log in logs if log.router or (log.server is ServerKind.ANY and not log.samples)]
+    kinds = {log.server for log in logs if not log.router} - {ServerKind.ANY}
     for log in logs:
-        by_server[log.server].append(log)
-    clients = by_server.pop(ServerKind.ANY, [])
+        if not any(log is other for other in beside):
+            if log.server is ServerKind.ANY and len(kinds) == 1:  # a dashboard's legends name no server
+                (log.server,) = kinds
+            by_server[log.server].append(log)
+    name_replicas([log for same in by_server.values() for log in _engines(same)])
     merged = [log for same in by_server.values() for log in _merge_one_kind(same)]
-    gpus = [sample for log in clients for sample in log.gpus]
-    if not merged and (is_loaded or gpus):
+    gpus = [sample for log in beside for sample in log.gpus]
+    routers = [log.router for log in beside if log.router and log.router.workers]
+    if not merged and (is_loaded or gpus or routers):
         merged = [ServerLog(source="", server=server or ServerKind.ANY)]
+    share_out_gpus(merged, gpus)
     for log in merged:
-        log.gpus = gpus
-        for asked in clients:
+        log.router = routers[-1] if routers else None
+        for asked in beside:
             _copy_into(log.settings, asked.settings)
         _drop_contradicted(log)
     return merged
@@ -65,11 +74,26 @@ def _without_runners(logs: list[ServerLog]) -> list[ServerLog]:
     ]
 
 
+def _engines(logs: list[ServerLog]) -> list[ServerLog]:
+    """Those that were observed, and those that served nothing but were up beside one that did."""
+    serving = [log for log in logs if log.samples]
+    return [
+        log
+        for log in logs
+        if log.is_observed
+        or (
+            log.settings.launched
+            and (log.settings.nodes or 1) == 1
+            and any(were_up_together(log, x) for x in serving)
+        )
+    ]
+
+
 def _merge_one_kind(logs: list[ServerLog]) -> list[ServerLog]:
     server = logs[0].server
-    observed = [log for log in logs if log.is_observed]
+    observed = _engines(logs)
     key = "engine_built" if server is ServerKind.TRITON else "launched"
-    bare = [log for log in logs if not log.is_observed]
+    bare = [log for log in logs if not any(log is other for other in observed)]
     # Two launches are alternatives, as before and after a change. Anything else adds to each.
     launches = [log for log in bare if getattr(log.settings, key)]
     launches = launches if len(launches) > 1 else []
@@ -83,7 +107,9 @@ def _merge_one_kind(logs: list[ServerLog]) -> list[ServerLog]:
     for log in observed:
         last = latest.get((log.source, log.engine), log)
         if log.samples and last.samples and log.samples[-1].line < last.samples[0].line:
-            log.notes.append(f"this is an earlier start: the latest runs from line {last.samples[0].line:,}")
+            log.notes.append(
+                f"this is an earlier start: the latest runs from {last.place(last.samples[0].line)}"
+            )
         # One that has its own start-up lines is not described by those of another start.
         has_start = _has_start_up(log)
         _add(
@@ -130,10 +156,10 @@ def _has_start_up(log: ServerLog) -> bool:
 
 
 def _last_start(log: ServerLog, observed: list[ServerLog]) -> ServerLog | None:
-    """Metrics have no start-up lines, and borrow those of a log that came with them."""
+    """Metrics have no start-up lines, and borrow those of their replica's log."""
     if _has_start_up(log) or not log.is_scraped:
         return None
-    return next((other for other in reversed(observed) if not other.is_scraped), None)
+    return next((x for x in reversed(observed) if not x.is_scraped and x.replica == log.replica), None)
 
 
 def _copy_into(settings: ServerSettings, other: ServerSettings) -> None:

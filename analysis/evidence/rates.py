@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, linear_regression, median
@@ -85,7 +86,9 @@ class Rates:
 
     @cached_property
     def backlog_growth_per_s(self) -> float | None:
-        return _backlog_growth(self.window.busy)
+        return backlog_growth(
+            [(s.time_s, s.active) for s in self.window.busy if s.time_s is not None and s.scheduled]
+        )
 
     @cached_property
     def mean_steps(self) -> list[MeanStep]:
@@ -144,9 +147,8 @@ class Rates:
         )
 
 
-def _backlog_growth(busy: list[Sample]) -> float | None:
+def backlog_growth(timed: Sequence[tuple[float, float]]) -> float | None:
     """In requests a second. None for a closed loop, which holds at one number what arrivals let wander."""
-    timed = [(s.time_s, s.active) for s in busy if s.time_s is not None and s.scheduled]
     peak = max((active for _, active in timed), default=0)
     near = [index for index, (_, active) in enumerate(timed) if active >= NEAR * peak]
     if not near:

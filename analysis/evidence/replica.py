@@ -1,6 +1,8 @@
 """One start of one engine: its samples in order, and the facts that hold for all of them."""
 
 import itertools
+import re
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
@@ -10,7 +12,7 @@ from msgspec import structs
 from batchscope.analysis.servers import SERVERS
 from batchscope.analysis.servers.base import ServerDefinition
 from batchscope.records.choices import Policy
-from batchscope.records.server_log import Sample, ServerLog
+from batchscope.records.server_log import EventKind, GpuSample, Sample, ServerLog
 from batchscope.records.server_settings import ServerSettings
 
 STEADY = 1.5  # a batch that changed by less than this factor is one batch
@@ -116,22 +118,43 @@ class Replica:
         fewest = min(timed)[0]
         return fewest, median(ms for tokens, ms in timed if tokens == fewest)
 
-    def is_like(self, other: "Replica") -> bool:
-        """Whether it is another engine that serves the same model in the same phase."""
-        same = [
-            (x.log.server, x.log.is_scraped, x.settings.phase, x.settings.model, x.models)
-            for x in (self, other)
-        ]
-        is_another = (self.log.source, self.log.engine) != (other.log.source, other.log.engine)
-        return bool(other.samples) and is_another and same[0] == same[1]
+    @cached_property
+    def gpus_in_order(self) -> tuple[list[GpuSample], list[float]]:
+        gpus = sorted(self.log.gpus, key=lambda sample: sample.time_s or 0)
+        return gpus, [sample.time_s or 0 for sample in gpus]
 
     @cached_property
-    def models(self) -> list[str]:
-        """As its metrics' labels name them."""
-        return [label for label in self.log.engine.split() if label.startswith("model")]
+    def top_clock_mhz(self) -> float:
+        return max((max(s.max_clock_mhz or 0, s.clock_mhz or 0) for s in self.log.gpus), default=0)
+
+    def between(self, start_s: float, end_s: float) -> list[Sample]:
+        samples = self.samples
+        first = bisect_left(samples, start_s, key=lambda sample: sample.time_s or 0)
+        return samples[first : bisect_right(samples, end_s, key=lambda sample: sample.time_s or 0)]
+
+    @property
+    def name(self) -> str:
+        return self.log.replica
 
     def place(self, line: int) -> str:
-        return f"{self.log.source}:{line}"
+        return self.log.place(line)
+
+
+def were_up_together(quiet: ServerLog, other: ServerLog) -> bool:
+    """Both show their start, and each began before the other's last sign of life."""
+    if not (quiet.life and other.life) or any(event.kind is EventKind.CRASH for event in quiet.events):
+        return False
+    if quiet.source == other.source and not (quiet.engine and host_of(quiet) != host_of(other)):
+        return False
+    ends_s = [
+        max(life.ready_s, life.stopped_s or 0, *(s.time_s or 0 for s in log.samples[-1:]))
+        for log, life in ((quiet, quiet.life), (other, other.life))
+    ]
+    return max(quiet.life.started_s, other.life.started_s) <= min(ends_s)
+
+
+def host_of(log: ServerLog) -> str:
+    return re.sub(r" ?(?:pid=\d+|engine \d+|DP\d+)", "", log.engine)
 
 
 def _oldest_first(samples: list[Sample]) -> list[Sample]:

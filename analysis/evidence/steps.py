@@ -142,3 +142,10 @@ def quickest_step_ms(window: Window) -> float | None:
 
 def decode_times_ms(window: Window) -> list[float]:
     return [ms for s in window.samples if not s.context_requests and (ms := step_ms(window, s))]
+
+
+def hit_rate(samples: list[Sample]) -> float | None:
+    if cached := [(s.cached_tokens, s.context_tokens or 0) for s in samples if s.cached_tokens is not None]:
+        return sum(hits for hits, _ in cached) / max(1, sum(map(sum, cached)))
+    rates = [sample.hit_rate for sample in samples if sample.hit_rate is not None]
+    return fmean(rates) if rates else None

@@ -37,7 +37,7 @@ def windows_of(replica: Replica, context: Context) -> list[Window]:
         own = context
         if 2 * load < peak or (plateaus and load < NEAR * peak):  # what is said of the load is of its top
             own = replace(
-                context, series=None, clients=None if plateaus else context.clients and load * context.engines
+                context, series=None, clients=None, own_clients=None if plateaus else context.clients and load
             )
         if curve and not own.series:
             own = replace(own, series=curve.up_to(load))
@@ -76,6 +76,32 @@ def _readings(samples: list[Sample]) -> Iterator[tuple[int, int, int]]:
 
 
 def _parts(samples: list[Sample], total: int) -> list[list[Sample]]:
+    """A long queue is cut out first, so that its start is exact and a short incident is not averaged away."""
+    if len(even := _even_parts(samples, total)) == 1 or samples[0].iteration is not None:
+        return even
+    edges = [0]
+    for start, end in _long_queues(samples):
+        if start - edges[-1] >= _PLATEAU_READINGS:
+            edges += [start, end]
+        else:  # too little lies between the two
+            edges[max(1, len(edges) - 1) :] = [end]
+    if len(edges) > 1 and len(samples) - edges[-1] < _PLATEAU_READINGS:
+        edges.pop()
+    spans = itertools.pairwise([*edges, len(samples)])
+    return [part for start, end in spans for part in _even_parts(samples[start:end], total)]
+
+
+def _long_queues(samples: list[Sample]) -> list[tuple[int, int]]:
+    runs, start = [], 0
+    for is_queue, run in itertools.groupby(samples, lambda s: (s.waiting or 0) > (1 - NEAR) * s.active):
+        end = start + sum(1 for _ in run)
+        lasted_s = (samples[end - 1].time_s or 0) - (samples[start].time_s or 0)
+        runs += [(start, end)] * (is_queue and end - start >= _PLATEAU_READINGS and lasted_s >= _PART_S)
+        start = end
+    return sorted(sorted(runs, key=lambda run: run[0] - run[1])[: _MOST_PARTS // 4])
+
+
+def _even_parts(samples: list[Sample], total: int) -> list[list[Sample]]:
     has_steps = bool(samples) and samples[0].iteration is not None
     fewest = max(_PART_STEPS if has_steps else _PART_SNAPSHOTS, total // _MOST_PARTS)
     parts: list[list[Sample]] = [[]]

@@ -1,17 +1,21 @@
 """A steady load on one replica, as one source shows it. Every cause is judged from a window."""
 
 import math
-from bisect import bisect_left
-from dataclasses import dataclass, field
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, median_high
 
+import numpy as np
+
+from batchscope.analysis.evidence.fleet import Fleet, Loads
 from batchscope.analysis.evidence.replica import Replica
+from batchscope.analysis.formats.metrics.time_series import Floats
 from batchscope.analysis.servers.base import ServerDefinition
 from batchscope.analysis.stats.curve import Curve, Series
 from batchscope.perf.hints import Hints
 from batchscope.records.load import Level
-from batchscope.records.server_log import Event, EventKind, Sample
+from batchscope.records.server_log import Event, EventKind, GpuSample, Sample
 from batchscope.records.server_settings import Precedence, ServerSettings
 from batchscope.records.slo import Slo
 
@@ -19,7 +23,6 @@ NEAR = 0.9  # a gauge may be read after requests have ended, and before others t
 MANY_SAMPLES = 20  # enough to show a pattern
 SUSTAINED = 0.4  # of the samples. Any server makes a burst of arrivals wait for a few steps
 _LEAST_QUEUED_SHARE = 0.04  # of the requests
-_SAME_MOMENT_S = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +35,10 @@ class Context:
     tables: list[Series] = field(default_factory=list)  # all that were given
     tool: str | None = None  # that measured the levels, if we did not
     clients: int | None = None  # of all the engines
-    engines: int = 1  # that serve side by side
-    fleet: list[Replica] = field(default_factory=list)
+    own_clients: int | None = None  # of this engine, where its load is not the one that was stated
+    engines: int = 1  # that served the clients, where more did than are seen
+    fleet: Fleet | None = None
+    is_one_of_several: bool = False  # so a finding must say which replica it is about
     hints: Hints = field(default_factory=Hints)
     slo: Slo | None = None
 
@@ -83,16 +88,20 @@ class Window:
         log = self.replica.log
         return self.is_from_clients or (self.counts_waiting and log.counts_queue and not log.partial)
 
-    @property
+    @cached_property
     def engines(self) -> int:
-        return max(self.context.engines, self.settings.replicas or 1)
+        return max(
+            self.context.engines, self.settings.replicas or 1, len(self.beside.replicas) if self.beside else 1
+        )
 
     @cached_property
     def clients(self) -> int | None:
-        """The requests that the load means to keep in this engine."""
+        """The requests that the load means to keep in this engine: its share of those in the fleet."""
         is_stated = self.settings.precedence("clients") is not Precedence.DEFAULT
         clients = self.context.clients or (self.settings.clients if is_stated else None)
-        return clients and max(1, clients // self.engines)
+        return self.context.own_clients or (
+            clients and max(1, int(clients * self.load_ratio / self.engines + 1e-6))
+        )
 
     @cached_property
     def demand(self) -> int | None:
@@ -175,32 +184,60 @@ class Window:
             return None
         return max(sum(counts) * self.replica.log.thinning, sum(event.count for event in warned))
 
+    @cached_property
+    def gpus(self) -> list[GpuSample]:
+        """Of its own time, where both have times."""
+        every, times_s = self.replica.log.gpus, [s.time_s for s in self.busy if s.time_s is not None]
+        if not (every and times_s and every[0].time_s):
+            return every
+        gpus, gpu_times_s = self.replica.gpus_in_order
+        first, last = bisect_left(gpu_times_s, min(times_s)), bisect_right(gpu_times_s, max(times_s))
+        return gpus[first:last]
+
     def events_of(self, kind: EventKind) -> list[Event]:
         return [event for event in self.events if event.kind is kind]
 
     @cached_property
-    def peers(self) -> list["Window"]:
-        """The replicas that do the same work, at the same moments."""
-        found = []
-        for peer in self.context.fleet if not self.is_from_clients else []:
-            if self.replica.is_like(peer) and (samples := self._meanwhile(peer)):
-                found.append(Window(peer, self.context, samples, samples))
-        return found
+    def beside(self) -> Loads | None:
+        """The replicas that do the same work, this one too, at the same moments. None if it is alone."""
+        fleet = self.context.fleet
+        if fleet is None or len(fleet.replicas) < 2 or self.is_from_clients or not self.busy:
+            return None
+        loads = fleet.during(self.busy)
+        return loads if len(loads.replicas) > 1 and self.replica in loads.replicas else None
 
-    def _meanwhile(self, peer: Replica) -> list[Sample]:
-        """One file of scrapes shows the moments by their order."""
-        log = self.replica.log
-        is_by_line = log.is_scraped and log.source == peer.log.source
+    @cached_property
+    def row(self) -> int:
+        """Its own, in `beside`."""
+        assert self.beside
+        return self.beside.replicas.index(self.replica)
 
-        def moment(sample: Sample) -> float:
-            return sample.line if is_by_line else sample.time_s or 0
+    @cached_property
+    def load_ratio(self) -> float:
+        """Its requests, over those of the mean replica."""
+        return _over_mean(self.beside.active, self.row) if self.beside else 1.0
 
-        found, asked = [], self.samples[:: 1 + len(self.samples) // MANY_SAMPLES]
-        for at in filter(None, map(moment, asked)):
-            index = bisect_left(peer.samples, at, key=moment)
-            nearest = min(peer.samples[max(0, index - 1) : index + 1], key=lambda s: abs(moment(s) - at))
-            found += [nearest] * (is_by_line or abs(moment(nearest) - at) <= _SAME_MOMENT_S)
-        return found if len(found) > NEAR * len(asked) else []
+    @cached_property
+    def output_ratio(self) -> float:
+        if not self.beside:
+            return 1.0
+        rates = self.beside["output_tokens_per_s"]
+        return _over_mean(self.beside["running"] if np.isnan(rates).any() else rates, self.row)
+
+    def of_peer(self, row: int) -> "Window":
+        assert self.beside
+        assert self.context.fleet
+        peer, moment_of = self.beside.replicas[row], self.context.fleet.moment_of
+        moments = [moment_of(sample) or 0 for sample in self.busy]
+        first, last = min(moments), max(moments)
+        busy = [sample for sample in peer.samples if sample.active]
+        within = [sample for sample in busy if first <= (moment_of(sample) or 0) <= last]
+        within = within or sorted(busy, key=lambda sample: abs((moment_of(sample) or 0) - last))[:1]
+        return Window(peer, replace(self.context, own_clients=None), within, within)
+
+
+def _over_mean(values: Floats, row: int) -> float:
+    return float(values[row] / values.mean()) if values[row] > 0 else 1.0
 
 
 def share_of(some: list[Sample], every: list[Sample]) -> float:

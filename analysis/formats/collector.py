@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from batchscope.analysis.formats.skim import Skim
 from batchscope.analysis.formats.track import Track
-from batchscope.records.server_log import Event, EventKind, Sample, ServerKind, ServerLog
+from batchscope.records.server_log import Event, EventKind, Life, Sample, ServerKind, ServerLog, place
 from batchscope.records.server_settings import Origin, Precedence, ServerSettings
 
 MOST_SAMPLES = 16_000  # in all of a file's logs
-_MOST_TRACKS = 100
+FLEET_SAMPLES = 72_000  # where those are of many engines
+_SAMPLES_EACH = 720  # of such an engine
+_MOST_TRACKS = 1000
 _FEWEST_SAMPLES = 128  # that thinning leaves an engine
 _LIMITS = ("max_batch_size", "max_num_tokens", "kv_blocks", "tokens_per_block")
 Values = Mapping[str, object]
@@ -23,11 +25,14 @@ class _Start:
     settings: ServerSettings = field(default_factory=ServerSettings)
     tracks: dict[str, list[Track]] = field(default_factory=dict)  # by engine, the last used last
     used: Track | None = None
+    host: str = ""
+    life: Life | None = None
 
 
 class Collector:
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, most_samples: int = MOST_SAMPLES) -> None:
+        self.source, self._most_samples = source, most_samples
+        self.reversed_lines = 0
         self._starts: dict[tuple[ServerKind, str], _Start] = {}
         self._every_start: list[tuple[ServerKind, _Start]] = []
         self._tracks: list[Track] = []
@@ -36,7 +41,7 @@ class Collector:
         self.skim = Skim(2 * MOST_SAMPLES)
 
     def origin(self, line: int, precedence: Precedence = Precedence.LOGGED) -> Origin:
-        return Origin(f"{self.source}:{line}", precedence)
+        return Origin(place(self.source, line, self.reversed_lines), precedence)
 
     def start_up(self, server: ServerKind, host: str, values: Values, origin: Origin) -> bool:
         """Settings that a server prints as it starts: after samples, they mean that it started again."""
@@ -48,6 +53,17 @@ class Collector:
             del self._starts[server, host]
             self.skim.begin_run()
         return self.state(server, host, values, origin)
+
+    def note_starting(self, server: ServerKind, host: str, time_s: float | None) -> None:
+        start = self._start(server, host)
+        if time_s is not None:
+            start.life = Life(start.life.started_s if start.life else time_s, time_s)
+
+    def note_stopping(self, host: str, time_s: float | None) -> bool:
+        for server in ServerKind:
+            if (start := self._starts.get((server, host))) and (life := start.life):
+                start.life = Life(life.started_s, life.ready_s, time_s or life.ready_s)
+        return True
 
     def state(self, server: ServerKind, host: str, values: Values, origin: Origin) -> bool:
         """Settings that a server may print at any time."""
@@ -92,9 +108,6 @@ class Collector:
             return start.used
         return self._open(server, host, engine or "")
 
-    def restart(self, server: ServerKind, host: str, engine: str) -> None:
-        self._open(server, host, engine)
-
     def warn(self, server: ServerKind, host: str, event: Event, engine: str | None = None) -> bool:
         track = self.track(server, host, engine)
         track.add_event(event)
@@ -114,9 +127,10 @@ class Collector:
 
     def bound(self) -> None:
         """Thinning at once for the whole file saves building samples that would be dropped later."""
-        most: float = MOST_SAMPLES
+        allowed = max(self._most_samples, min(FLEET_SAMPLES, _SAMPLES_EACH * len(self._tracks)))
+        most: float = allowed
         while sum(len(track.log.samples) for track in self._tracks) > most:
-            most = max(MOST_SAMPLES * self.share_read, _FEWEST_SAMPLES)
+            most = max(allowed * self.share_read, _FEWEST_SAMPLES)
             longest = max(self._tracks, key=lambda track: len(track.log.samples))
             if len(longest.log.samples) <= _FEWEST_SAMPLES:
                 break
@@ -129,19 +143,30 @@ class Collector:
             tracks = [track for group in start.tracks.values() for track in group]
             for track in sorted(tracks, key=self._tracks.index):
                 log = track.snapshot()
+                log.life = start.life
                 for name, origin in start.settings.origins.items():
                     if log.settings.precedence(name) is not Precedence.LOGGED:
                         log.settings.state(name, getattr(start.settings, name), origin)
                 logs.append(log)
             if not tracks and start.settings.origins:
-                logs.append(ServerLog(source=self.source, server=server, settings=start.settings))
+                logs.append(
+                    ServerLog(
+                        source=self.source,
+                        server=server,
+                        settings=start.settings,
+                        life=start.life,
+                        engine=start.host * bool(start.life),
+                    )
+                )
+        for log in logs:
+            log.reversed_lines = self.reversed_lines
         return logs
 
     def _start(self, server: ServerKind, host: str) -> _Start:
         if (server, host) not in self._starts and len(self._every_start) >= 2 * _MOST_TRACKS:
             host = ""
         if (start := self._starts.get((server, host))) is None:
-            start = self._starts[server, host] = _Start()
+            start = self._starts[server, host] = _Start(host=host)
             self._every_start.append((server, start))
         return start
 
@@ -151,7 +176,7 @@ class Collector:
             track = start.used
             start.tracks = {}
         elif start.used and len(self._tracks) >= _MOST_TRACKS:
-            note = f"the file holds over {_MOST_TRACKS} engines and restarts; later ones are judged as one"
+            note = f"the file holds over {_MOST_TRACKS:,} engines and restarts; later ones are judged as one"
             start.used.log.notes[:] = [note]
             return start.used
         else:

@@ -1,8 +1,11 @@
 """What GPUs did: nvidia-smi's CSV, its dmon, its report (-q) and its usual table, and DCGM's metrics."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
+from batchscope.analysis.formats.metrics.grafana import split_name
+from batchscope.analysis.formats.metrics.time_series import TimeSeries, usual_gap
 from batchscope.analysis.formats.skim import GAUGE_RUN, Skim
 from batchscope.records.server_log import POWER_CAP, GpuSample
 
@@ -28,7 +31,10 @@ _IN_REPORT = {
     ("Clocks", "sm"): "clock_mhz",
     ("Max Clocks", "sm"): "max_clock_mhz",
 }
-_DCGM = re.compile(r'(DCGM_FI_DEV_\w+)\{[^}]{0,2000}?\bgpu="(\d+)"[^}]{0,2000}\} (\S+)')
+DCGM_PREFIX = "DCGM_FI_DEV_"
+DCGM_FIELDS = ("GPU_UTIL", "SM_CLOCK", "CLOCK_THROTTLE_REASONS", "CLOCKS_EVENT_REASONS")
+MOST_GPU_SAMPLES = 50_000  # of series over time
+_DCGM = re.compile(DCGM_PREFIX + r"\w+\{[^}]{0,4000}\}(?= (\S+))")
 _TABLE_ROW = re.compile(r"\|.{1,60}\|\s+\d+MiB /\s+\d+MiB \|\s+(\d+)%")
 _NUMBER = re.compile(r"(\d{1,5}(?:[.,]\d+)?) ?(?:%|mhz)?", re.ASCII)
 
@@ -43,7 +49,7 @@ class GpuReader:
         self._columns: list[str | None] = []
         self._separator: str | None = None
         self._section, self._skim = "", Skim(_LEAST_LINES_READ)
-        self._open: dict[str, _Row] = {}  # by GPU, where each field has a line of its own
+        self._open: dict[tuple[str, ...], _Row] = {}  # by GPU, where each field has a line of its own
 
     @property
     def samples(self) -> list[GpuSample]:
@@ -65,7 +71,8 @@ class GpuReader:
 
     def _read(self, number: int, line: str) -> bool:
         if found := _DCGM.search(line):
-            return self._set(number, found[2], _field_of(found[1]), found[3])
+            name, labels = split_name(found[0])
+            return self._set(number, _identity(labels), _field_of(name), found[1])
         if found := _TABLE_ROW.search(line):
             self._rows.append((number, {"busy": found[1]}))
             return True
@@ -85,18 +92,52 @@ class GpuReader:
         self._section = self._section if is_field else key
         field = _IN_REPORT.get((self._section, key.lower()))
         return bool(is_field) and self._set(
-            number, "", field or (_field_of(key) if "Reasons" in self._section else None), value
+            number, {}, field or (_field_of(key) if "Reasons" in self._section else None), value
         )
 
-    def _set(self, number: int, gpu: str, field: str | None, value: str) -> bool:
+    def _set(self, number: int, identity: _Row, field: str | None, value: str) -> bool:
         """A field that comes again begins the next sample. Heat has two lines."""
         if field is None or (field in _REASON_BITS and value != "Active"):
             return field is not None
+        gpu = tuple(identity.values())
         if gpu not in self._open or (field in self._open[gpu] and field not in _REASON_BITS):
-            self._open[gpu] = {"gpu": gpu}
+            self._open[gpu] = dict(identity)
             self._rows.append((number, self._open[gpu]))
         self._open[gpu][field] = value.lower()
         return True
+
+
+def samples_of_series(series: Sequence[TimeSeries]) -> list[GpuSample]:
+    """DCGM's, as Prometheus keeps them."""
+    by_gpu: dict[tuple[str, ...], dict[str, TimeSeries]] = {}
+    for each in series:
+        if field := _field_of(each.name):
+            by_gpu.setdefault(tuple(_identity(each.labels).values()), {})[field] = each
+    samples = []
+    for fields in by_gpu.values():
+        first = next(iter(fields.values()))
+        times_s = first.times_s[:: len(first.times_s) * len(by_gpu) // MOST_GPU_SAMPLES + 1]
+        columns = {
+            name: each.at(times_s, usual_gap(each.times_s) or math.inf).tolist()
+            for name, each in fields.items()
+        }
+        for index, time_s in enumerate(times_s.tolist()):
+            row = _identity(first.labels) | {name: f"{values[index]:.0f}" for name, values in columns.items()}
+            if sample := _sample(first.source, row):
+                sample.time_s = time_s
+                samples.append(sample)
+    return samples
+
+
+def _identity(labels: dict[str, str]) -> _Row:
+    """Prometheus renames the pod that uses a GPU, where it labels the series with the exporter's own."""
+    return {
+        "gpu": labels.get("gpu", ""),
+        "pod": labels.get("exported_pod") or labels.get("pod", ""),
+        "uuid": labels.get("UUID", ""),
+        "node": labels.get("Hostname") or labels.get("node", ""),
+        "instance": labels.get("instance", ""),
+    }
 
 
 def _field_of(heading: str) -> str | None:
@@ -134,4 +175,7 @@ def _sample(place: str, row: _Row) -> GpuSample | None:
         clock_mhz=clock_mhz,
         max_clock_mhz=max_clock_mhz,
         slowed_by=reason,
+        pod=row.get("pod") or None,
+        uuid=row.get("uuid") or None,
+        nodes=tuple(filter(None, [row.get("node"), row.get("instance", "").rpartition(":")[0]])),
     )

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 
-from batchscope.analysis.formats.collector import Collector
+from batchscope.analysis.formats.collector import Collector, Values
 from batchscope.analysis.formats.normalize import normalize
 from batchscope.analysis.formats.options import Options, count, gib
 from batchscope.analysis.formats.scanner import Marker, Record, pattern
@@ -42,7 +42,6 @@ class LogReader:
     def setting(self, marker: str, rest: str = "", *, any_time: bool = False, **implied: object) -> Marker:
         """A line that gives settings. In `rest`, a pattern, <name> stands for the count of that name."""
         whole = _setting_pattern(marker, rest)
-        state = self.collector.state if any_time else self.collector.start_up
 
         def read(record: Record) -> bool:
             if (found := record.match(whole)) is None:
@@ -52,7 +51,7 @@ class LogReader:
                 for name, text in found.groupdict().items()
                 if text
             }
-            return state(self.server, record.host, values | implied, self.collector.origin(record.line))
+            return self._state(record, values | implied, Precedence.LOGGED, any_time=any_time)
 
         return Marker(marker, read, is_weak=True)
 
@@ -66,17 +65,25 @@ class LogReader:
         **implied: object,
     ) -> Marker:
         """The server's options, printed at start-up or served as an object."""
-        state = self.collector.state if in_object else self.collector.start_up
 
         def read(record: Record) -> bool:
             skipped = len(normalize(marker)) if marker.endswith((":", "(", "{")) and not in_object else 0
             values, end = self.options.read_dump(record.text[skipped:])
             values.pop(without, None)
             record.length = max(record.length, skipped + end)
-            origin = self.collector.origin(record.line, precedence)
-            return bool(values or skipped) and state(self.server, record.host, values | implied, origin)
+            return bool(values or skipped) and self._state(
+                record, values | implied, precedence, any_time=in_object
+            )
 
         return Marker(marker, read, in_object)
+
+    def _state(self, record: Record, values: Values, precedence: Precedence, *, any_time: bool) -> bool:
+        collector, origin = self.collector, self.collector.origin(record.line, precedence)
+        if any_time:
+            return collector.state(self.server, record.host, values, origin)
+        if is_read := collector.start_up(self.server, record.host, values, origin):
+            collector.note_starting(self.server, record.host, record.time_s)
+        return is_read
 
     def warning(self, marker: str, kind: EventKind) -> Marker:
         return Marker(

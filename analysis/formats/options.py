@@ -2,6 +2,7 @@
 
 import functools
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -83,6 +84,12 @@ def precision(text: str) -> Precision | None:
 
 DEPLOYMENT: list[Row] = [
     ("model model_path", "model", nearest_name),
+    (
+        "model model_path",
+        "model_digest",
+        lambda name: zlib.crc32(name.rstrip("/").rpartition("/")[2].encode()),
+    ),
+    ("port", "port", count),
     ("tensor_parallel_size tp_size tp", "tp", count),
     ("quantization", "precision", precision),
     ("kv_cache_dtype", "kv_precision", precision),

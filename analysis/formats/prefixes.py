@@ -1,4 +1,4 @@
-"""What the normalized text before a record says: when it was logged, and by which container or process."""
+"""What the normalized text before a record says: when it was logged, and by which process."""
 
 import calendar
 import functools
@@ -21,17 +21,7 @@ _DATES = [
     )
 ]
 _ELAPSED = re.compile(r"(\d{1,7})\.(\d\d)\.(\d{3})\.(\d{3})[DIWE]", re.ASCII)
-_HOSTS = [
-    re.compile(text, re.ASCII)
-    for text in (
-        r"\[pod/([^\]]{1,200})\]",  # kubectl --prefix
-        r"^([A-Za-z][\w.-]{0,80})\|",  # compose
-        r"^([a-z][a-z\d]{0,60}(?:-[a-z\d]{1,60}){2,9})(?=INFO|WARNING|[(\[]|I\d{4})",  # stern
-        rf"(?:{'|'.join(_MONTHS)})[\d{GAP}]{{3,6}}:\d\d:\d\d([\w.-]{{1,80}})\[\d+\]:",  # journald
-        r"^\[(\d{4,5})\]\d+\.\d\d\.",  # the port of a model that llama.cpp's router started
-    )
-]
-_PROCESS = re.compile(r"\((?!Api[Ss]erver_|Engine|Worker|VllmWorker)[\w:.-]{0,120}?(pid=\d+)[,)]")
+_PROCESS = re.compile(r"\(APIServer(pid=\d+)\)")
 
 
 def last_time_s(text: str) -> float | None:
@@ -47,13 +37,8 @@ def last_time_s(text: str) -> float | None:
     return None
 
 
-def host(text: str) -> str:
-    """The container or machine that a collector's prefix names."""
-    return next((found[-1] for pattern in _HOSTS if (found := pattern.findall(text))), "")
-
-
 def process(text: str) -> str:
-    """A Ray actor or an API server. Ranks and engine cores are parts of one server, and give nothing."""
+    """An API server. Ranks and engine cores are parts of one server, and give nothing."""
     return found[-1] if (found := _PROCESS.findall(text)) else ""
 
 

@@ -12,13 +12,14 @@ from msgspec import Struct
 
 from batchscope.analysis.formats import prefixes
 from batchscope.analysis.formats.collector import Collector
+from batchscope.analysis.formats.hosts import Hosts, Seen
 from batchscope.analysis.formats.normalize import GAP, normalize, normalize_lines
 
 _LONGEST_RECORD = 1 << 15  # a server's dump of its arguments runs to many kB
 _LONGEST_PREFIX = 300
 _LONGEST_HEAD = 4096  # from an object's brace to its marker
 _MOST_INSIDE = 8  # markers in a weak one's record, so that no text is read over and over
-_MOST_HOSTS = 1000  # readers keep some state for each
+_PROBED_BYTES = 1 << 19
 _BRACE = re.compile(r"[{}]")
 
 
@@ -26,10 +27,11 @@ _BRACE = re.compile(r"[{}]")
 class Record:
     text: str  # from its marker or its opening brace. Unless a brace closes it, later lines follow
     before: str  # from the record before it, or a few lines
-    own_prefix: str  # the part of `before` that is on its line
+    column: int  # how much of its line stands before it
     line: int
     length: int  # of the text that is its own: a handler raises it as it reads
-    hosts: set[str]  # that its file has named so far
+    marker: str
+    find_host: Callable[[int, str], str]
 
     @cached_property
     def time_s(self) -> float | None:
@@ -37,10 +39,7 @@ class Record:
 
     @cached_property
     def host(self) -> str:
-        host = prefixes.host(self.own_prefix) or prefixes.host(self.before)
-        if len(self.hosts) < _MOST_HOSTS:
-            self.hosts.add(host)
-        return host if host in self.hosts else ""
+        return self.find_host(self.line, self.marker)
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if found := pattern.match(self.text):
@@ -75,9 +74,15 @@ class Scanner:
         self._starts: list[int] = []  # of each line in the text
         self._numbers: list[int] = []
         self._done = 0  # records that start before this offset have been given out
-        self._hosts: set[str] = set()
+        self.hosts = Hosts()
+
+    def has_samples(self, data: bytes) -> bool:
+        text = "".join(normalize_lines(data[:_PROBED_BYTES]))
+        found = self._search.find_matches_as_indexes(text, overlapping=True)
+        return any(self._markers[index].run for index, _, _ in found)
 
     def add(self, data: bytes, line_numbers: Sequence[int]) -> None:
+        self.hosts.add(data, line_numbers)
         lines = normalize_lines(data)
         starts = itertools.accumulate(map(len, lines), initial=len(self._text))
         self._starts += itertools.islice(starts, len(line_numbers))
@@ -95,6 +100,14 @@ class Scanner:
         hits, skim = self._hits(), self._collector.skim
         ends = [start for start, marker, _ in hits if not marker.is_weak] + [len(text) + 1]
         skim.expect(sum(marker.run > 0 for _, marker, _ in hits), self._collector.share_read)
+        unlearned = [hit for hit in hits if hit[0] < limit] if self.hosts.is_learning else []
+
+        def find_host(line: int, marker: str) -> str:
+            if unlearned:  # metrics never ask, and so never pay
+                self.hosts.learn(self._seen(start, each) for start, each, _ in unlearned)
+                unlearned.clear()
+            return self.hosts.name(line, marker)
+
         previous_end, is_in_gap = 0, False
         taken: list[int] = []
         for number, (start, marker, is_object) in enumerate(hits):
@@ -117,10 +130,11 @@ class Scanner:
             record = Record(
                 text=text[start : closed or end],
                 before=text[reach:start],
-                own_prefix=text[self._starts[index] : min(start, self._starts[index] + _LONGEST_PREFIX)],
+                column=start - self._starts[index],
                 line=self._numbers[index],
                 length=closed - start if closed else 1,
-                hosts=self._hosts,
+                marker=marker.text,
+                find_host=find_host,
             )
             before_record(record.line)
             if marker.read(record):
@@ -132,6 +146,10 @@ class Scanner:
             self._collector.end_gap()
         self._forget(limit)
         return taken
+
+    def _seen(self, start: int, marker: Marker) -> Seen:
+        line = self._numbers[bisect_right(self._starts, start) - 1]
+        return Seen(self.hosts.line(line, marker.text), marker.text, marker.run > 0)
 
     def _limit(self, whole_to_line: int | None) -> int:
         index = len(self._numbers) if whole_to_line is None else bisect_right(self._numbers, whole_to_line)
@@ -159,6 +177,7 @@ class Scanner:
         # Empty lines share an offset with the next, and would pile up.
         kept = dict(zip(self._starts[index:], self._numbers[index:], strict=True))
         self._starts, self._numbers = [max(0, start - cut) for start in kept], list(kept.values())
+        self.hosts.forget_before(self._numbers[0] if self._numbers else 0)
 
 
 def _opening(text: str, floor: int, at: int) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from batchscope.analysis.report.figures import activity, latency, throughput, tuning, waterfall
+from batchscope.analysis.report.figures import activity, latency, replicas, throughput, tuning, waterfall
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.servers import SERVERS
@@ -41,10 +41,20 @@ def _activity(subject: Subject) -> list[Chart]:
     charts = []
     for server in servers[:_MOST_OF_A_KIND]:
         log = server.log
-        finding = next((each for each in subject.findings if (each.at or "").startswith(log.source)), None)
-        name = f"{log.source}{f' ({log.engine})' * bool(log.engine)}, from line {log.samples[0].line:,}"
+        about = (x for x in subject.findings if server.name in x.replicas or not x.replicas)
+        finding = next((x for x in about if x.replicas or (x.at or "").startswith(log.source)), None)
+        name = f"{server.name}, from {log.place(log.samples[0].line)}"
         charts.append(activity.draw(server, finding, subject.levels, name * (len(servers) > 1)))
     return charts
+
+
+def _replicas(subject: Subject) -> list[Chart]:
+    fleets = [fleet for fleet in subject.overview.fleets if replicas.can_draw(fleet)]
+    names = [{each.name for each in fleet.replicas} for fleet in fleets]
+    fleets = [
+        fleet for at, fleet in enumerate(fleets) if not any(names[at] <= earlier for earlier in names[:at])
+    ]
+    return [replicas.draw(fleet, subject.finding) for fleet in fleets[:_MOST_OF_A_KIND]]
 
 
 def _waterfall(subject: Subject) -> list[Chart]:
@@ -89,6 +99,11 @@ class Kind(NamedTuple):
 
 
 KINDS = {
+    "replicas": Kind(
+        "The replicas over time",
+        _replicas,
+        lambda _: "It needs two replicas or more. Name each one's log or metrics, or their Prometheus.",
+    ),
     "throughput": Kind(
         "Throughput against the load",
         _throughput,

@@ -6,6 +6,7 @@ from batchscope.analysis.report import settings, tuning
 from batchscope.analysis.report.blocks import Block, Fields, Heading, Page, Pictures, Table, entries
 from batchscope.analysis.report.charts import KINDS
 from batchscope.analysis.report.figures.style import Chart
+from batchscope.analysis.report.fleet import fleet_blocks
 from batchscope.analysis.report.subject import Settings, Subject
 from batchscope.analysis.report.terminal import level_notes, level_rows
 from batchscope.analysis.report.verdict import config_blocks, opening
@@ -31,7 +32,7 @@ def title(subject: Subject) -> str:
 
 
 def tables(subject: Subject) -> list[Block]:
-    blocks: list[Block] = []
+    blocks = fleet_blocks(subject.overview)
     for name, levels in subject.curves.items():
         table = _table(level_rows(levels), level_notes(levels) + _failures(levels))
         blocks += [Heading("Levels" + f" of {name}" * (len(subject.curves) > 1)), table]
@@ -43,7 +44,7 @@ def tables(subject: Subject) -> list[Block]:
 def missing(subject: Subject, charts: Charts) -> list[Block]:
     titles: dict[str, list[str]] = {}
     for name, kind in KINDS.items():
-        if not charts[name]:
+        if not charts[name] and (name != "replicas" or subject.overview.replicas[1:]):
             titles.setdefault(kind.how_to_collect(subject), []).append(kind.title)
     listed = [("; ".join(names), [how]) for how, names in titles.items()]
     return [Heading("Figures left out, and how to collect them"), Fields(listed)] if listed else []

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from batchscope.analysis.report.subject import Subject
+from batchscope.records.fleet import ReplicaRow
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import Goodput, Level, Stats
 from batchscope.records.server_log import Sample
 from batchscope.records.tune import KNOBS
 
 Row = tuple[object, ...]
-TEXT_COLUMNS = ("failure", "error", "policy", "limit")  # of those that may be empty
+TEXT_COLUMNS = ("failure", "error", "policy", "limit", "phase")  # of those that may be empty
 _NESTED = dict.fromkeys(("ttft_ms", "itl_ms", "latency_ms"), Stats.__struct_fields__) | {
     "goodput": Goodput.__struct_fields__
 }
@@ -73,6 +74,15 @@ def _samples(subject: Subject) -> Rows:
     return Rows(["source", "engine", *Sample.__struct_fields__, "thinning", "simulated"], rows)
 
 
+def _replicas(subject: Subject) -> Rows:
+    def flat(value: object) -> object:
+        value = [f"{name}={each}" for name, each in value.items()] if isinstance(value, dict) else value
+        return "; ".join(value) if isinstance(value, list) else value
+
+    rows = (tuple(map(flat, structs.astuple(row))) for row in subject.overview.replicas)
+    return Rows(list(ReplicaRow.__struct_fields__), rows)
+
+
 def _trials(subject: Subject) -> Rows:
     result, rows = subject.tune, []
     others = [name for name in result.grid if name not in KNOBS] if result else []
@@ -103,6 +113,7 @@ TABLES: dict[str, Callable[[Subject], Rows]] = {
     "requests": _requests,
     "iterations": _iterations,
     "samples": _samples,
+    "replicas": _replicas,
 }
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from batchscope.analysis.evidence.merge import merge
+from batchscope.analysis.diagnosis.overview import Overview
 from batchscope.analysis.evidence.replica import Replica
-from batchscope.analysis.stats.curve import Series
+from batchscope.analysis.stats.curve import Series, highest
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import Level, RequestRecord
@@ -59,13 +59,20 @@ class Subject:
         return any(each.simulated for each in self.findings) or bool(self.tune and self.tune.simulated)
 
     @cached_property
+    def overview(self) -> Overview:
+        return Overview(self.logs, self.findings, highest(self.levels) if self.levels else None)
+
+    @cached_property
     def servers(self) -> list[Replica]:
         """Those with samples: first the one that the finding is about, then the more detailed."""
-        logs = [log for log in merge(self.logs) if log.samples]
+        logs = [each.log for each in self.overview.engines if each.log.samples]
         logged = {
             log.server for log in logs if not log.is_scraped and not log.partial and len(log.samples) > 2
         }
         place = self.finding.at or "" if self.finding else ""
+        about = self.finding.replicas[:1] if self.finding else []
         kept = [x for x in logs if not (x.is_scraped and x.server in logged) or place.startswith(x.source)]
-        kept.sort(key=lambda log: (not place.startswith(log.source), -len(log.samples)))
+        kept.sort(
+            key=lambda log: (log.replica not in about, not place.startswith(log.source), -len(log.samples))
+        )
         return [Replica(log) for log in kept]

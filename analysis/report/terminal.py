@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 
+from batchscope.analysis.report.fleet import list_names
 from batchscope.analysis.stats.amounts import rounded_to_total
 from batchscope.records.finding import Finding, Prediction
 from batchscope.records.load import Level, Stats
@@ -82,6 +83,7 @@ def render_finding(finding: Finding, width: int, *, verbose: bool = False) -> st
     candidates = [each.removeprefix(_CANDIDATE) for each in evidence if each.startswith(_CANDIDATE)]
     evidence = [each for each in evidence if not each.startswith(_CANDIDATE)]
     rows: list[tuple[str, Sequence[str | None]]] = [
+        ("on", [list_names(finding.replicas)]),
         ("fix", [finding.fix]),
         ("run", [finding.command]),
         ("gain", _describe_gain(gain) if gain else []),
@@ -134,7 +136,7 @@ def _describe_gain(gain: Prediction) -> list[str]:
 
 
 def describe_spans(finding: Finding) -> str | None:
-    if finding.time_share is None:
+    if finding.time_share is None or (finding.time_share == 1 and not finding.spans[1:]):
         return None
     spans = [
         f"{span.start} to {span.end}"
@@ -144,7 +146,8 @@ def describe_spans(finding: Finding) -> str | None:
     ]
     if len(finding.spans) > _MOST_SPANS:
         spans.append(f"and {len(finding.spans) - _MOST_SPANS:,} more")
-    return f"{finding.time_share:.0%} of the busy time: {'; '.join(spans)}"
+    whose = "the worst one's" if finding.replicas[1:] else "the"
+    return f"{finding.time_share:.0%} of {whose} busy time: {'; '.join(spans)}"
 
 
 def percentiles(stats: Stats, form: str, scale: float = 1.0) -> str:

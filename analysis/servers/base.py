@@ -7,8 +7,8 @@ from enum import Enum, auto
 from typing import Any, Self
 
 from batchscope.analysis.formats.log_reader import LogReader, parse_version
+from batchscope.analysis.formats.metrics.scrape import Metrics
 from batchscope.analysis.formats.options import Options
-from batchscope.analysis.formats.scrape import Metrics
 from batchscope.analysis.servers.knobs import VALUE, Knob, Values, raised
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.server_log import ServerKind
@@ -75,6 +75,8 @@ class ServerDefinition:
     keep_prefixes: Knob | None = None  # other than by a larger pool
     speculation_off: Knob = Knob(None, "turn speculative decoding off")
     max_adapters: Knob = Knob(None, f"let a batch hold {VALUE} adapters")
+    balance_ranks: Knob | None = None
+    balance_workers: Callable[[str | None], Knob | None] = lambda policy: None  # of a router
     # The advice for the options and the version that were seen.
     as_set: Callable[["ServerDefinition", ServerSettings], "ServerDefinition"] = lambda server, _: server
     complete: Callable[[Values, ServerSettings], Values] = lambda values, _: values  # so that it starts

@@ -1,7 +1,7 @@
 """The built-in engine."""
 
+from batchscope.analysis.formats.metrics.scrape import Metrics
 from batchscope.analysis.formats.options import ENGINE_LIMITS, Options, count, fraction, is_off, policy
-from batchscope.analysis.formats.scrape import Metrics
 from batchscope.analysis.servers.base import Job, ServerDefinition, Tuned
 from batchscope.analysis.servers.builtin_log import BuiltinReader
 from batchscope.analysis.servers.knobs import VALUE, Knob, raised, raised_fraction, removed

@@ -1,6 +1,6 @@
 """Dynamo's front end. Its workers are other servers, and are read as those."""
 
-from batchscope.analysis.formats.scrape import Metrics, Reading
+from batchscope.analysis.formats.metrics.scrape import Metrics, Reading
 from batchscope.analysis.servers.base import ServerDefinition
 from batchscope.records.server_log import Role, ServerKind, Stage
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from batchscope.analysis.formats.metrics.scrape import SCRAPE, Metrics, Reading
 from batchscope.analysis.formats.options import (
     TRUE,
     Options,
@@ -14,7 +15,6 @@ from batchscope.analysis.formats.options import (
     set_by,
     when,
 )
-from batchscope.analysis.formats.scrape import SCRAPE, Metrics, Reading
 from batchscope.analysis.servers.base import Default, Job, ServerDefinition, is_before, version_by
 from batchscope.analysis.servers.knobs import (
     VALUE,

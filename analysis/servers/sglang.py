@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from batchscope.analysis.formats.log_reader import VERSION
+from batchscope.analysis.formats.metrics.scrape import USUAL_HISTOGRAMS, Metrics
 from batchscope.analysis.formats.options import (
     DEPLOYMENT,
     OFFLOADING,
@@ -18,7 +19,6 @@ from batchscope.analysis.formats.options import (
     set_by,
     when,
 )
-from batchscope.analysis.formats.scrape import Metrics
 from batchscope.analysis.servers.base import (
     Default,
     Job,
@@ -92,7 +92,7 @@ _METRICS = Metrics(
         "finished": "num_requests_total",
         "prompt_tokens": "prompt_tokens_total",
         "queue_s": "queue_time_seconds_sum",
-        "request_s": "e2e_request_latency_seconds_sum",
+        **USUAL_HISTOGRAMS,
         "kv_queued": "num_decode_prealloc_queue_reqs",
         "transferring": "num_decode_transfer_queue_reqs num_prefill_inflight_queue_reqs",
         "steps": "cuda_graph_passes_total/decode_none cuda_graph_passes_total/decode_cuda_graph",
@@ -105,6 +105,7 @@ _METRICS = Metrics(
         "accepted_length": "spec_accept_length",
     },
     stated=lambda reading: {"phase": _PHASES.get(reading.labels.get("engine_type", ""))},
+    legends=("num running requests", "number queued requests"),
 )
 
 
@@ -220,4 +221,9 @@ SERVER = ServerDefinition(
     keep_prefixes=Knob("--schedule-policy", "use --schedule-policy lpm", {"--schedule-policy": "lpm"}),
     speculation_off=removed("--speculative-algorithm"),
     max_adapters=raised("--max-device-loras"),
+    balance_ranks=Knob(
+        "--load-balance-method",
+        "use --load-balance-method total_tokens",
+        {"--load-balance-method": "total_tokens"},
+    ),
 )

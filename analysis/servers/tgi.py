@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from batchscope.analysis.formats.log_reader import VERSION
+from batchscope.analysis.formats.metrics.scrape import SCRAPE, Metrics, Reading, request_stages
 from batchscope.analysis.formats.options import Options, count, fraction, largest, when
-from batchscope.analysis.formats.scrape import SCRAPE, Metrics, Reading, request_stages
 from batchscope.analysis.servers.base import (
     IMAGE_TAG,
     Default,
@@ -76,6 +76,9 @@ _METRICS = Metrics(
         "queue_s": "request_queue_duration_sum",
         "validation_s": "request_validation_duration_sum",
         "request_s": "request_duration_sum",
+        "requests": "request_duration_count",
+        "itl_s": "request_mean_time_per_token_duration_sum",
+        "itls": "request_mean_time_per_token_duration_count",
     },
     stated=_lengths,
     stages=_stages,

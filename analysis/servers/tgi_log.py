@@ -52,7 +52,7 @@ class TgiReader(LogReader):
         if _TIME.match(record.text[:_LONGEST_TIME].replace(GAP, "")) is None:
             return False
         times_s: dict[str, float] = {}
-        own_line = record.before[-len(record.own_prefix) :] if record.own_prefix else ""
+        own_line = record.before[-record.column :] if record.column else ""
         for text in (record.text[:_LONGEST_TIME], own_line, record.before[-60:], record.text[:_NEARBY]):
             for name, value, unit in _TIME.findall(text.replace(GAP, "")):
                 times_s.setdefault(name, float(value) * _UNITS_S[unit])

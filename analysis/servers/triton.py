@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from batchscope.analysis.formats.log_reader import parse_version
+from batchscope.analysis.formats.metrics.scrape import Metrics, Reading
 from batchscope.analysis.formats.options import Options, count, fraction, is_on, when
-from batchscope.analysis.formats.scrape import Metrics, Reading
 from batchscope.analysis.servers import trtllm
 from batchscope.analysis.servers.base import Default, Job, ServerDefinition, Tuned, is_before
 from batchscope.analysis.servers.exports import uncapped

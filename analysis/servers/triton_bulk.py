@@ -16,13 +16,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from batchscope.analysis.formats import prefixes
-from batchscope.analysis.formats.normalize import normalize_lines
+from batchscope.analysis.formats.hosts import Hosts, Seen
 from batchscope.analysis.servers.triton_log import KEYS, LIMIT_KEYS, TritonReader, build_sample
 from batchscope.records import triton
 from batchscope.records.server_log import Sample
 
 Integers = NDArray[np.int64]
 _MARKER = triton.ACTIVE.encode()
+_PROBED_LINES = 200
 _MOST_LAYOUTS = 8  # in one block: containers and ranks each have their own prefix
 _LEAST_LINES = 64  # below this, the scanner is as quick
 _PAD = 256  # so that a window can start at any byte of the block
@@ -37,7 +38,6 @@ _MOST_DIGITS = 15
 class Rows:
     """Consecutive iterations of one host's engines."""
 
-    host: str
     simulated: bool
     lines: Integers
     columns: dict[str, Integers]
@@ -46,7 +46,7 @@ class Rows:
     def take(self, which: slice | Integers | NDArray[np.bool_]) -> "Rows":
         columns = {key: column[which] for key, column in self.columns.items()}
         stamps = None if self.stamps is None else self.stamps[which]
-        return Rows(self.host, self.simulated, self.lines[which], columns, stamps)
+        return Rows(self.simulated, self.lines[which], columns, stamps)
 
     def counts(self, start: int, end: int) -> list[dict[str, int]]:
         values = zip(*(column[start:end].tolist() for column in self.columns.values()), strict=True)
@@ -66,13 +66,13 @@ class Rows:
     def add_to(self, reader: TritonReader) -> None:
         for run in _runs(self):
             (first,), (counts,) = run.samples(0, 1), run.counts(0, 1)
-            track = reader.add(run.host, first, counts, simulated=run.simulated)
+            track = reader.add("", first, counts, simulated=run.simulated)
             if track.last is first:
                 rest = run.take(slice(1, None))
                 track.add_many(len(rest.lines), rest.samples, rest.extremes())
             else:  # another rank gave it, so it may have given the next ones too
                 for sample in run.samples(1, len(run.lines)):
-                    reader.add(run.host, sample, counts, simulated=run.simulated)
+                    reader.add("", sample, counts, simulated=run.simulated)
             reader.collector.bound()
 
     def _times_s(self, start: int, end: int) -> list[float | None]:
@@ -91,9 +91,15 @@ class Rows:
         return times
 
 
-def split_block(block: bytes, first_line: int) -> tuple[list[Rows], bytes, list[int], int] | None:
+def split_block(
+    block: bytes, first_line: int, hosts: Hosts
+) -> tuple[list[Rows], bytes, list[int], int] | None:
     """The rows, the other lines with their numbers, and the count of lines. None if there is no gain."""
     if not block.endswith(b"\n") or _MARKER not in block:
+        return None
+    probed = (line for line in block.split(b"\n", _PROBED_LINES)[:_PROBED_LINES] if _MARKER in line)
+    hosts.learn(Seen(line.decode(errors="replace"), triton.ACTIVE, is_sample=True) for line in probed)
+    if hosts.keys:  # each line must then be asked whose it is
         return None
     data = np.frombuffer(block + bytes(_PAD), np.uint8)
     ends = np.flatnonzero(data == ord("\n"))
@@ -116,7 +122,7 @@ def split_block(block: bytes, first_line: int) -> tuple[list[Rows], bytes, list[
             left[rows.lines] = False
             rows.lines += first_line
             width = None if rows.stamps is None else rows.stamps.shape[1]
-            groups.setdefault((rows.host, rows.simulated, width, *rows.columns), []).append(rows)
+            groups.setdefault((rows.simulated, width, *rows.columns), []).append(rows)
     if not groups:
         return None
     others = np.flatnonzero(left)
@@ -162,8 +168,7 @@ def _read_like(
     if message is None or not _is_json(message[0]):
         return None
     words = np.ndarray((len(data) - _WORD + 1,), "<u8", data, strides=(1,))
-    host = prefixes.host(normalize_lines(line[: message.start()])[0])
-    matches = _same_prefix(line[: message.start()], host, words, starts)
+    matches = np.ones(len(lines), bool)
     columns, stamps = {}, None
     for position, colon in enumerate(re.finditer(b":", line)):
         key = _KEY.search(line, max(message.start(), colon.start() - 64), colon.start())
@@ -185,7 +190,7 @@ def _read_like(
     if not {triton.ACTIVE, triton.SCHEDULED} <= columns.keys() or not matches.any():
         return None
     simulated = re.search(triton.SIMULATED.encode() + rb'\\*": ?true', message[0]) is not None
-    return Rows(host, simulated, lines, columns, stamps).take(matches)
+    return Rows(simulated, lines, columns, stamps).take(matches)
 
 
 def _is_json(message: bytes) -> bool:
@@ -194,17 +199,6 @@ def _is_json(message: bytes) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _same_prefix(prefix: bytes, host: str, words: NDArray[np.uint64], starts: Integers) -> NDArray[np.bool_]:
-    """Whether each line names the same host. With none, its first byte will do: a prefix would change it."""
-    if not host:
-        digit = prefix[:1].isdigit()
-        return np.ones(len(starts), bool) if digit or not prefix else _same_bytes(words, starts, prefix[:1])
-    name = re.search(
-        rb"\s*".join(re.escape(letter.encode()) for letter in host) + b".", prefix[: _PAD - _WORD]
-    )
-    return _same_bytes(words, starts + name.start(), name[0]) if name else np.zeros(len(starts), bool)
 
 
 def _same_bytes(words: NDArray[np.uint64], at: Integers, expected: bytes) -> NDArray[np.bool_]:
@@ -239,5 +233,5 @@ def _merge(group: list[Rows]) -> Rows:
     lines = np.concatenate([rows.lines for rows in group])
     columns = {key: np.concatenate([rows.columns[key] for rows in group]) for key in first.columns}
     stamps = [rows.stamps for rows in group if rows.stamps is not None]
-    merged = Rows(first.host, first.simulated, lines, columns, np.concatenate(stamps) if stamps else None)
+    merged = Rows(first.simulated, lines, columns, np.concatenate(stamps) if stamps else None)
     return merged.take(np.argsort(lines))

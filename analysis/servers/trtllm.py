@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from batchscope.analysis.formats.log_reader import VERSION
+from batchscope.analysis.formats.metrics.scrape import SCRAPE, USUAL_HISTOGRAMS, Metrics
 from batchscope.analysis.formats.options import (
     DEPLOYMENT,
     ENGINE_LIMITS,
@@ -16,7 +17,6 @@ from batchscope.analysis.formats.options import (
     policy,
     when,
 )
-from batchscope.analysis.formats.scrape import SCRAPE, Metrics
 from batchscope.analysis.servers.base import Default, Job, ServerDefinition, Tuned, version_by
 from batchscope.analysis.servers.exports import uncapped
 from batchscope.analysis.servers.knobs import VALUE, Knob, chosen, raised, raised_fraction, removed
@@ -76,7 +76,7 @@ _METRICS = Metrics(
         "kv_blocks_free": "kv_cache_free_blocks",
         "tokens_per_block": "kv_cache_tokens_per_block",
         "queue_s": "request_queue_time_seconds_sum",
-        "request_s": "e2e_request_latency_seconds_sum",
+        **USUAL_HISTOGRAMS,
         "accepted_length": "spec_decode_acceptance_length",
     },
 )

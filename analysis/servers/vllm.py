@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from batchscope.analysis.formats.log_reader import VERSION
+from batchscope.analysis.formats.metrics.scrape import SCRAPE, USUAL_HISTOGRAMS, Metrics, Reading
 from batchscope.analysis.formats.options import (
     DEPLOYMENT,
     OFFLOADING,
@@ -22,7 +23,6 @@ from batchscope.analysis.formats.options import (
     sizes,
     when,
 )
-from batchscope.analysis.formats.scrape import SCRAPE, Metrics, Reading
 from batchscope.analysis.servers.base import (
     IMAGE_TAG,
     Default,
@@ -104,6 +104,10 @@ _OPTIONS = Options(
         ("max_loras max_lora", "max_adapters", count),
         ("max_cpu_loras", "host_adapters", count),
         ("lora_modules", "adapters", listed),
+        ("kv_transfer_config", "phase", matching(r"kv_role\W+kv_producer", "prefill")),
+        ("kv_transfer_config", "phase", matching(r"kv_role\W+kv_consumer", "decode")),
+        ("kv_role", "phase", {"kv_producer": "prefill", "kv_consumer": "decode"}.get),
+        ("is_prefill_worker", "phase", lambda text: (is_on(text) and "prefill") or None),
         *OFFLOADING,
     ]
 )
@@ -133,7 +137,7 @@ _METRICS = Metrics(
         "computed_tokens": "prompt_tokens_by_source_total/local_compute",
         "output_tokens": "generation_tokens_total",
         "queue_s": "request_queue_time_seconds_sum",
-        "request_s": "e2e_request_latency_seconds_sum",
+        **USUAL_HISTOGRAMS,
         "cache_info": "cache_config_info",
         "deferred": "num_requests_waiting_by_reason/deferred",
         "transferring": "num_requests_kv_fetch_by_stage/in_progress",
@@ -148,6 +152,7 @@ _METRICS = Metrics(
         "lora_info": "lora_requests_info",
     },
     settings=_settings_in,
+    legends=("num running", "num waiting", "gpu cache usage", "generation tokens/sec"),
 )
 
 

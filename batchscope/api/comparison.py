@@ -75,7 +75,10 @@ class Comparison:
 def compare(
     *runs: Run | PathLike, names: Sequence[str] | None = None, tolerance: str | None = None
 ) -> Comparison:
-    """Set runs beside the first, as `diagnose compare` does. A tolerance is like "throughput=5%,ttft=20%"."""
+    """Set runs beside the first, as `diagnose compare` does. A tolerance is like "throughput=5%,ttft=20%".
+
+    For two times of one source, give `analyze(source, since=..., until=...)` of each.
+    """
     tolerances = None if tolerance is None else gate.parse_tolerances(str(tolerance))
     names = checked("names", names, list[str] | None)
     subjects = workflow.gather(

@@ -2,11 +2,22 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Unpack
 
 from batchscope.analysis.evidence.input_file import parse_lines
-from batchscope.api.options import PathLike, SweepOptions, TuneOptions, as_flags, as_name, checked
+from batchscope.api.options import (
+    PathLike,
+    SweepOptions,
+    TuneOptions,
+    as_access,
+    as_flags,
+    as_labels,
+    as_name,
+    as_time,
+    checked,
+)
 from batchscope.api.run import Run
 from batchscope.errors import InputError, as_our_errors
 from batchscope.loadgen.address import shown_name
@@ -14,6 +25,7 @@ from batchscope.perf.hints import Hints
 from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import KNOBS, TuneFolder, Value
 from batchscope.workflows.report import Sources
+from batchscope.workflows.source_options import SourceOptions
 from batchscope.workflows.subjects import read_subject
 
 
@@ -77,11 +89,17 @@ def analyze(
     gpu: PathLike | None = None,
     tp: int | None = None,
     quant: str | None = None,
+    since: str | datetime | None = None,
+    until: str | datetime | None = None,
+    label: Mapping[str, str] | Iterable[str] | None = None,
+    header: Mapping[str, str] | Iterable[str] | None = None,
+    ca_file: PathLike | None = None,
 ) -> Run:
     """Diagnose logs, metrics, configs, tables, load tools' results and folders, as `diagnose analyze` does.
 
     `text` is pasted lines. `concurrency` is how many clients the load meant to run. `api_key_env` names
     the variable with a metrics URL's key. `model`, `gpu`, `tp` and `quant` narrow the range of a gain.
+    Of a Prometheus: `analyze(url, since="12h", label={"namespace": "prod"})`.
     """
     text, concurrency = checked("text", text, str | None), checked("concurrency", concurrency, int | None)
     if concurrency is not None and concurrency < 1:
@@ -90,11 +108,17 @@ def analyze(
     pasted = None if text is None else parse_lines(text.splitlines(), "pasted text")
     told: dict[str, Any] = {"model": model, "gpu": gpu, "quant": quant}
     told = {name: checked(name, value, str | None) for name, value in told.items()}
-    told["tp"], key_variable = checked("tp", tp, int | None), checked("api_key_env", api_key_env, str | None)
-    subject = read_subject(names, concurrency, pasted, key_variable, Hints.parse(**told))
+    told["tp"] = checked("tp", tp, int | None)
+    part: dict[str, Any] = {
+        "since": as_time("since", since),
+        "until": as_time("until", until),
+        "label": as_labels(label),
+    }
+    options = SourceOptions.parse(**part, **as_access(api_key_env, header, ca_file))
+    subject = read_subject(names, concurrency, pasted, options, Hints.parse(**told))
     # The working folder may change before a report is asked for.
     kept = [str(Path(name).absolute()) if os.path.lexists(name) else name for name in names]
-    return Run(subject, Sources([] if pasted else kept, {"concurrency": concurrency, **told}))
+    return Run(subject, Sources([] if pasted else kept, {"concurrency": concurrency, **told, **part}))
 
 
 @as_our_errors()

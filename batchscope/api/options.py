@@ -1,7 +1,9 @@
 """The keywords of `sweep` and `tune`. Each is the flag of that name, and docs/sweep.md explains it."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from enum import Enum
 from typing import Any, TypedDict, TypeVar, cast
 
@@ -40,8 +42,8 @@ class _Shared(TypedDict, total=False):
     header: Mapping[str, str] | Iterable[str]
     extra_body: Mapping[str, Any]
     ca_file: PathLike
-    metrics_url: str | None
-    server_log: PathLike | None
+    metrics_url: str | Iterable[str] | None
+    server_log: PathLike | Iterable[PathLike] | None
     isl: int | str
     osl: int | str
     prefix_tokens: int
@@ -102,11 +104,40 @@ def known_options(options: Mapping[str, object], known: Iterable[str]) -> Flags:
 def as_flags(options: Mapping[str, object], known: Iterable[str]) -> tuple[Flags, Flags]:
     """The load's, and the engine's."""
     given = known_options(options, known)
-    if isinstance(header := given.get("header"), dict | str):
-        given["header"] = [header] if isinstance(header, str) else [f"{k}: {v}" for k, v in header.items()]
+    if "header" in given:
+        given["header"] = _as_lines(given["header"], "{}: {}".format)
     return {k: v for k, v in given.items() if k in _LOAD_KEYS}, {
         k: v for k, v in given.items() if k in _ENGINE_KEYS
     }
+
+
+def as_access(api_key_env: object, header: object, ca_file: object) -> Flags:
+    return {
+        "api_key_env": checked("api_key_env", api_key_env, str | None),
+        "header": checked("header", _as_lines(header, "{}: {}".format), list[str] | None),
+        "ca_file": checked("ca_file", ca_file, str | None),
+    }
+
+
+def as_labels(label: object) -> list[str] | None:
+    """A mapping's values are taken as they are, whatever they hold."""
+
+    def quoted(name: object, value: object) -> str:
+        return '{}="{}"'.format(name, re.sub(r'["\\]', r"\\\g<0>", str(value)))
+
+    return cast("list[str] | None", checked("label", _as_lines(label, quoted), list[str] | None))
+
+
+def as_time(name: str, value: object) -> str | None:
+    return cast(
+        "str | None", checked(name, value.isoformat() if isinstance(value, datetime) else value, str | None)
+    )
+
+
+def _as_lines(given: object, spell: Callable[[object, object], str]) -> object:
+    if isinstance(given, Mapping):
+        return [spell(*pair) for pair in given.items()]
+    return [given] if isinstance(given, str) else given
 
 
 def as_name(path: object) -> str:

@@ -12,6 +12,7 @@ from batchscope.analysis.report.verdict import config_blocks, opening
 from batchscope.api.finding import WIDTH, Finding, shown
 from batchscope.api.options import PathLike, as_name, checked
 from batchscope.errors import InputError, as_our_errors
+from batchscope.records.fleet import Episode
 from batchscope.workflows import report
 from batchscope.workflows.destination import Destination
 
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-FigureKind = Literal["throughput", "latency", "speed", "activity", "waterfall", "tuning"]
-TableName = Literal["levels", "trials", "requests", "iterations", "samples"]
+FigureKind = Literal["throughput", "latency", "speed", "activity", "waterfall", "tuning", "replicas"]
+TableName = Literal["levels", "trials", "requests", "iterations", "samples", "replicas"]
 
 
 class Run:
@@ -81,6 +82,16 @@ class Run:
     def samples(self) -> "DataFrame":
         """What any server's log or metrics showed, in common terms. A long log is thinned."""
         return self._frame("samples")
+
+    @cached_property
+    def replicas(self) -> "DataFrame":
+        """A row for each replica: its load, its speed, and the settings that differ."""
+        return self._frame("replicas")
+
+    @property
+    def timeline(self) -> list[Episode]:
+        """What held when, on which replicas, and what users waited."""
+        return self._subject.overview.timeline
 
     def figure(self, kind: FigureKind, index: int = 0) -> "Figure":
         """A new matplotlib figure. `index` chooses among several engines or curves."""

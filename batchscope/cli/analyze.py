@@ -1,5 +1,6 @@
 """diagnose analyze"""
 
+import contextlib
 import difflib
 import sys
 from datetime import datetime
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, Verbose, option, takes_flags
+from batchscope.cli.flags import HINT_FLAGS, SOURCE_FLAGS, Json, Verbose, option, takes_flags
 from batchscope.errors import GATE_FAILED, InputError
 from batchscope.records.finding import Cause, Finding
 from batchscope.terminal import notify
@@ -16,12 +17,13 @@ _INTERVAL_S = 2.0
 _LONGEST_S = 1e9
 
 
+@takes_flags("source_flags", SOURCE_FLAGS)
 @takes_flags("hint_flags", HINT_FLAGS)
 def analyze(
     paths: Annotated[
         list[str],
         typer.Argument(
-            help="Logs, metrics, configs, scripts, tables, folders, a run folder or a URL; - is stdin."
+            help="Logs, metrics, configs, scripts, tables, folders, a run folder, metrics URLs or a Prometheus; - is stdin."
         ),
     ],
     concurrency: Annotated[
@@ -29,6 +31,7 @@ def analyze(
         typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
     ] = None,
     *,
+    source_flags: dict[str, Any],
     hint_flags: dict[str, Any],
     fail_on: Annotated[
         list[str] | None, option("Exit 1 if any finding has one of these causes.", None, "CAUSE,...")
@@ -40,7 +43,13 @@ def analyze(
     duration: Annotated[
         float | None, option("With --follow, stop after this many seconds.", None, "S")
     ] = None,
-    api_key_env: KeyVariable = None,
+    export_port: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=65535, metavar="N", help="With --follow, serve the findings as Prometheus metrics."
+        ),
+    ] = None,
+    export_host: Annotated[str | None, option("The address to serve them on.", "127.0.0.1", "HOST")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -54,27 +63,42 @@ def analyze(
             raise InputError(f"{name} needs --follow.")
         if seconds is not None and not 0 < seconds < _LONGEST_S:
             raise InputError(f"{name} must be a number of seconds above 0, not {seconds:g}.")
+    for is_wrong, message in (
+        (export_port is not None and not follow, "--export-port needs --follow."),
+        (export_host is not None and export_port is None, "--export-host needs --export-port."),
+        (export_host == "", "--export-host must be an address, such as 127.0.0.1 or 0.0.0.0."),
+        (follow and "until" in source_flags, "--follow goes on from now. Leave out --until."),
+    ):
+        if is_wrong:
+            raise InputError(message)
 
     from batchscope.cli.output import print_finding, print_json, print_line_counts, print_text
     from batchscope.perf.hints import Hints
+    from batchscope.workflows.source_options import SourceOptions
 
-    hints, ended_by = Hints.parse(**hint_flags), None
+    hints, options, ended_by = Hints.parse(**hint_flags), SourceOptions.parse(**source_flags), None
     if follow:
         from batchscope.workflows import follow as watcher
+        from batchscope.workflows.exporter import exporting
 
         def report(finding: Finding) -> None:
             print_finding(finding, f"{datetime.now():%H:%M:%S} ", sys.stderr if as_json else sys.stdout)
 
-        outcome = watcher.follow(
-            paths,
-            watcher.Watch(interval or _INTERVAL_S, duration, concurrency, gate, api_key_env, hints),
-            report,
-        )
+        with contextlib.ExitStack() as stack:
+            exporter = (
+                None
+                if export_port is None
+                else stack.enter_context(exporting(export_host or "127.0.0.1", export_port))
+            )
+            watch = watcher.Watch(
+                interval or _INTERVAL_S, duration, concurrency, gate, options, hints, exporter
+            )
+            outcome = watcher.follow(paths, watch, report)
         analysis, ended_by = outcome.analysis, outcome.ended_by
     else:
         from batchscope.workflows import analyze as workflow
 
-        analysis = workflow.analyze(paths, concurrency, api_key_env, hints)
+        analysis = workflow.analyze(paths, concurrency, options, hints)
     print_line_counts(analysis)
     if as_json:
         inputs = [

@@ -2,20 +2,21 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import Json, KeyVariable, Replace, option
+from batchscope.cli.flags import ACCESS_FLAGS, Json, Replace, option, takes_flags
 from batchscope.errors import GATE_FAILED
 from batchscope.terminal import notify
 
 
+@takes_flags("access_flags", ACCESS_FLAGS)
 def compare(
     runs: Annotated[
         list[str],
         typer.Argument(
-            help="Run folders, load tools' result files or folders of them. The first is the baseline."
+            help="Run folders, load tools' results, logs, folders of those, or a Prometheus. The first is the baseline."
         ),
     ],
     names: Annotated[str | None, option("What to call them.", "their file names", "NAME,NAME,...")] = None,
@@ -37,7 +38,13 @@ def compare(
         Path | None, option("Also write a .html, .md or .csv file; - is Markdown on stdout.", None, "FILE")
     ] = None,
     replace: Replace = False,
-    api_key_env: KeyVariable = None,
+    since: Annotated[
+        list[str] | None,
+        option("Where a run's time begins. Repeat it, to compare times of one source.", None, "TIME"),
+    ] = None,
+    until: Annotated[list[str] | None, option("Where each ends.", "where the next begins", "TIME")] = None,
+    *,
+    access_flags: dict[str, Any],
     as_json: Json = False,
 ) -> None:
     """Set runs side by side: what differs, and whether by more than the noise.
@@ -59,7 +66,7 @@ def compare(
         to.check(runs)
         to.check_beside_json(as_json)
     called = None if names is None else [name.strip() for name in names.split(",")]
-    subjects = workflow.gather(runs, called, api_key_env)
+    subjects = workflow.gather(runs, called, workflow.parse_ranges(since or [], until or [], **access_flags))
     result = comparison.compare(subjects, tolerances)
     if to:
         workflow.write(result, subjects, to)

@@ -11,9 +11,6 @@ from batchscope.records.choices import Backend, Device, Dtype, Policy, Quant, Rm
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout, and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all of each finding.")]
-KeyVariable = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Send the key in this variable to a metrics URL.")
-]
 Replace = Annotated[bool, typer.Option("--replace", help="Write over a file that batchscope did not write.")]
 
 
@@ -64,6 +61,27 @@ HINT_FLAGS: dict[str, tuple[Any, Any]] = {
     ),
     "tp": (int, option("The GPUs of one replica.", "as logged")),
     "quant": (str, option("The weights' precision: bf16, fp8, mxfp4, nvfp4 or int4.", "as logged")),
+}
+
+# Each name is a parameter of SourceOptions.parse.
+ACCESS_FLAGS: dict[str, tuple[Any, Any]] = {
+    "label": (list[str], option("Only series with this label; also !=, =~ and !~.", None, "NAME=VALUE")),
+    "api_key_env": (
+        str,
+        option("Send the key in this variable to each URL, as a bearer token.", None, "NAME"),
+    ),
+    "header": (list[str], option("Send this too, such as a tenant's X-Scope-OrgID.", None, "'NAME: VALUE'")),
+    "ca_file": (str, option("Trust this authority's certificate.", None, "FILE")),
+}
+SOURCE_FLAGS: dict[str, tuple[Any, Any]] = {
+    "since": (
+        str,
+        option(
+            "From so long ago (12h), or from a date, in UTC unless it says.", "1h of a Prometheus", "TIME"
+        ),
+    ),
+    "until": (str, option("Up to this time.", "now", "TIME")),
+    **ACCESS_FLAGS,
 }
 
 # Those that choose a model and how it runs, as against its limits.

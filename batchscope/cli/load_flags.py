@@ -42,8 +42,14 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
     ),
     "extra_body": (str, option("Fields to add to each request; null removes one.", None, "JSON")),
     "ca_file": (str, option("Trust this authority's certificate.", None, "FILE")),
-    "metrics_url": (str, option("The server's metrics.", "/metrics at --url")),
-    "server_log": (str, option("The server's log, to follow during the load.", None, "FILE")),
+    "metrics_url": (
+        list[str],
+        option("The server's metrics. Repeat it for each replica.", "/metrics at --url", "URL"),
+    ),
+    "server_log": (
+        list[str],
+        option("The server's log, to follow during the load. Repeat it for each replica.", None, "FILE"),
+    ),
     "max_connections": (int, option("Hold no more connections; other requests wait.", None)),
     "driver": (DriverKind, option("What sends the load; locust uses several cores.", "asyncio")),
     "processes": (int, option("Locust's workers.", "one a core")),

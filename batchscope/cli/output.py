@@ -7,7 +7,9 @@ from typing import TextIO
 
 import msgspec
 
+from batchscope.analysis.report.fleet import fleet_blocks
 from batchscope.analysis.report.terminal import render_finding, render_levels
+from batchscope.analysis.report.text import to_text
 from batchscope.records.finding import Finding
 from batchscope.terminal import notify, printable
 from batchscope.workflows.analyze import Analysis
@@ -23,6 +25,8 @@ def print_json(analysis: Analysis, **extra: object) -> None:
     result = {
         **levels,
         "findings": analysis.findings,
+        "replicas": analysis.overview.replicas,
+        "timeline": analysis.overview.timeline,
         "breakdown": analysis.breakdown,
         "simulated": analysis.simulated,
         **extra,
@@ -40,6 +44,7 @@ def print_text(analysis: Analysis, *, verbose: bool = False) -> None:
         )
         parts.append(f"{printable(caption)}\n{render_levels(run.levels)}")
     parts += [analysis.found.summary] if analysis.found else []
+    parts += filter(None, [to_text(fleet_blocks(analysis.overview, is_brief=not verbose), terminal_width())])
     parts += [render_finding(finding, terminal_width(), verbose=verbose) for finding in analysis.findings]
     print("\n\n".join(parts))
 
@@ -58,12 +63,12 @@ def print_line_counts(analysis: Analysis) -> None:
     """A folder may hold many files that say nothing, and those share a line."""
     beside = [file for file in analysis.files if file.left_out and not (file.lines_read or file.problems)]
     files = [file for file in analysis.files if file not in beside]
-    unread = [file for file in files if not file.lines_read and not file.problems]
+    unread = [file for file in files if not file.is_read and not file.problems]
     unread = unread if len(unread) > _MOST_UNREAD_NAMED else []
     for file in files:
         if file not in unread:
             problems = "".join(f"; {problem}" for problem in file.problems[:3])
-            notify(f"{file.source}: lines read {file.lines_read:,}, skipped {file.lines_skipped:,}{problems}")
+            notify(f"{file.source}: {file.describe_reading()}{problems}")
     if beside and analysis.imported:
         notify(f"Left out, as by-products of a load tool: {len(beside):,} of {len(analysis.files):,} files")
     elif beside:

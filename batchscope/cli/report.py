@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from batchscope.cli.flags import HINT_FLAGS, Json, KeyVariable, Replace, option, takes_flags
+from batchscope.cli.flags import HINT_FLAGS, SOURCE_FLAGS, Json, Replace, option, takes_flags
 from batchscope.records.choices import ReportFormat
 from batchscope.terminal import notify
 
 
+@takes_flags("source_flags", SOURCE_FLAGS)
 @takes_flags("hint_flags", HINT_FLAGS)
 def report(
     paths: Annotated[
@@ -28,16 +29,18 @@ def report(
     ] = None,
     table: Annotated[
         str | None,
-        option("For CSV: levels, trials, requests, iterations or samples.", "the first it has", "NAME"),
+        option(
+            "For CSV: levels, trials, requests, iterations, samples or replicas.", "the first it has", "NAME"
+        ),
     ] = None,
     concurrency: Annotated[
         int | None,
         typer.Option(min=1, max=10**9, metavar="N", help="How many clients the load meant to run."),
     ] = None,
     *,
+    source_flags: dict[str, Any],
     hint_flags: dict[str, Any],
     replace: Replace = False,
-    api_key_env: KeyVariable = None,
     as_json: Json = False,
 ) -> None:
     """Write one page to attach: the verdict, then the figures. Or export the data.
@@ -49,15 +52,19 @@ def report(
     from batchscope.perf.hints import Hints
     from batchscope.workflows import report as workflow
     from batchscope.workflows.destination import SUFFIXES, Destination
+    from batchscope.workflows.source_options import SourceOptions
     from batchscope.workflows.subjects import read_subject
 
     usual = form or (ReportFormat.CSV if table else ReportFormat.HTML)
     out = out or Path(next(f"report{suffix}" for suffix, each in SUFFIXES.items() if each is usual))
     to = Destination.choose(out, usual if table and str(out) == "-" else form, replace=replace)
     to.check_beside_json(as_json)
-    sources = workflow.Sources(paths, {"concurrency": concurrency, **hint_flags})
+    part = {name: source_flags.get(name) for name in ("since", "until", "label")}
+    sources = workflow.Sources(paths, {"concurrency": concurrency, **part, **hint_flags})
     workflow.check(sources, to, table)
-    subject = read_subject(paths, concurrency, key_variable=api_key_env, hints=Hints.parse(**hint_flags))
+    subject = read_subject(
+        paths, concurrency, options=SourceOptions.parse(**source_flags), hints=Hints.parse(**hint_flags)
+    )
     figures = workflow.write(subject, sources, to, table)
     if as_json:
         result = {

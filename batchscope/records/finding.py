@@ -43,6 +43,9 @@ class Span(Struct, frozen=True, kw_only=True):
     last_line: int
     start: str | None
     end: str | None
+    start_s: float | None = None  # Unix time, where the log has dates
+    end_s: float | None = None
+    replicas: list[str] = []  # where there are several
 
 
 class NextLimit(Struct, frozen=True, kw_only=True):
@@ -110,7 +113,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     basis: str  # how much evidence the confidence rests on
     at: str | None = None  # the file and line of a typical sample
     server: str | None = None
-    replica: str | None = None  # where there are several
+    replica: str | None = None  # where there are several, and it does not hold on all
+    replicas: list[str] = []  # all on which it held
     time_share: float | None = None  # of the busy time, in a log long enough to be judged in parts
     spans: list[Span] = []
     evidence: list[str]

@@ -1,10 +1,13 @@
 """What is known of one server, in common terms. What a source lacks is None, never 0."""
 
+from datetime import UTC, datetime
 from enum import StrEnum, auto
 
 from msgspec import Struct, field
 
 from batchscope.records.server_settings import ServerSettings
+
+FIRST_DATED_S, LAST_DATED_S = 5e8, 1e11  # smaller times count from a start
 
 
 class ServerKind(StrEnum):
@@ -17,6 +20,7 @@ class ServerKind(StrEnum):
     LLAMACPP = "llamacpp"
     OLLAMA = "ollama"
     DYNAMO = "dynamo"
+    SGLANG_ROUTER = "sglang-router"
     ANY = "any"  # an unknown server; what clients ask and GPUs show holds for any
 
 
@@ -56,6 +60,11 @@ class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     hit_rate: float | None = None  # of the prefix cache
     frontend_cores: float | None = None
     steps: int = 1  # that it stands for, in a log whose other lines are single steps
+    # The means of what the server timed since the snapshot before.
+    ttft_ms: float | None = None
+    itl_ms: float | None = None
+    latency_ms: float | None = None
+    requests_per_s: float | None = None  # that ended
 
     @property
     def active(self) -> int:
@@ -114,6 +123,43 @@ class GpuSample(Struct, kw_only=True, gc=False, omit_defaults=True):
     clock_mhz: float | None = None
     max_clock_mhz: float | None = None
     slowed_by: str | None = None  # as the driver reports
+    time_s: float | None = None
+    pod: str | None = None  # that uses it
+    uuid: str | None = None
+    nodes: tuple[str, ...] = ()  # its machine's names
+
+
+class Worker(Struct, kw_only=True):
+    """A replica as its router sees it, summed over the scrapes at which it was healthy."""
+
+    line: int
+    scrapes: int = 0
+    requests: int = 0
+    in_flight: int | None = None
+    is_healthy: bool = True  # at the last scrape
+
+
+class Router(Struct, kw_only=True):
+    server: ServerKind
+    source: str
+    policy: str | None = None
+    workers: dict[str, Worker] = field(default_factory=dict)  # by URL
+
+
+class Histogram(Struct, kw_only=True):
+    """Of requests' times. Row n counts those up to each bound, between times_s[n] and times_s[n + 1]."""
+
+    bounds_s: list[float]
+    times_s: list[float]
+    counts: list[list[float]]
+
+
+class Life(Struct, frozen=True):
+    """An idle server logs nothing, so only its start and its end show when it was up."""
+
+    started_s: float
+    ready_s: float
+    stopped_s: float | None = None
 
 
 class ServerLog(Struct, kw_only=True):
@@ -136,7 +182,30 @@ class ServerLog(Struct, kw_only=True):
     stages: dict[str, Stage] = field(default_factory=dict)
     gpus: list[GpuSample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    replica: str = ""  # its name, the same in all its starts and sources
+    life: Life | None = None
+    router: Router | None = None
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    continues: str | None = None  # the first file with scrapes of this process, if that is another
+    reversed_lines: int = 0  # so many of the file's first lines were newest first, and are numbered backwards
 
     @property
     def is_observed(self) -> bool:
         return bool(self.samples or self.events or self.stages)
+
+    def line_in_file(self, line: int) -> int:
+        return _line_in_file(line, self.reversed_lines)
+
+    def place(self, line: int) -> str:
+        return place(self.source, line, self.reversed_lines)
+
+
+def place(source: str, line: int, reversed_lines: int) -> str:
+    """A series over time has no lines, so its Unix times stand in for them."""
+    if FIRST_DATED_S <= line < LAST_DATED_S:
+        return f"{source} at {datetime.fromtimestamp(line, UTC):%m-%d %H:%M:%S}"
+    return f"{source}:{_line_in_file(line, reversed_lines)}"
+
+
+def _line_in_file(line: int, reversed_lines: int) -> int:
+    return reversed_lines + 1 - line if 0 < line <= reversed_lines else line

@@ -39,6 +39,8 @@ class ServerSettings(Struct, kw_only=True, omit_defaults=True):
     engine_built: bool | None = None  # the same for a TensorRT engine's build
     command: CommandLine | None = None  # that launches the server or, for Triton, builds its engine
     model: str | None = None  # only a name that perf/models.yaml has, as others may be private
+    model_digest: int | None = None  # tells any two models apart
+    port: int | None = None
     card: str | None = None  # likewise, of perf/cards.yaml
     device_gib: int | None = None  # rounded down
     tp: int | None = None

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from batchscope.records.choices import (
     Arrivals,
@@ -91,8 +91,8 @@ class LoadSettings(Struct, frozen=True, kw_only=True):
     header: tuple[str, ...] = ()
     extra_body: dict[str, Any] = {}
     ca_file: str | None = None
-    metrics_url: str | None = None
-    server_log: str | None = None
+    metrics_url: str | tuple[str, ...] | None = None  # one for each replica
+    server_log: str | tuple[str, ...] | None = None
     # The requests. A length is a count, or a distribution in words.
     isl: Length | str | None = None
     osl: Length | str | None = None
@@ -107,9 +107,26 @@ class LoadSettings(Struct, frozen=True, kw_only=True):
     driver: DriverKind = DriverKind.ASYNCIO
     processes: Annotated[int, Meta(ge=1, le=1024)] | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("metrics_url", "server_log"):
+            if len(given := _each(getattr(self, name))) < 2:  # so that one is stored as text
+                structs.force_setattr(self, name, next(iter(given), None))
+
+    @property
+    def metrics_urls(self) -> tuple[str, ...]:
+        return _each(self.metrics_url)
+
+    @property
+    def server_logs(self) -> tuple[str, ...]:
+        return _each(self.server_log)
+
     @property
     def objective(self) -> Slo | None:
         return Slo.parse(self.slo) if self.slo else None
+
+
+def _each(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, [given] if isinstance(given, str) else given or ())))
 
 
 class Scenario(Struct, frozen=True, kw_only=True):

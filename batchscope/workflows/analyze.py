@@ -1,8 +1,9 @@
-"""Diagnose files, folders, run folders and metrics URLs."""
+"""Diagnose files, folders, run folders, metrics URLs and Prometheus servers."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import structs
@@ -15,11 +16,13 @@ from batchscope.analysis.diagnosis.early_end import (
     with_hangs,
 )
 from batchscope.analysis.diagnosis.findings import diagnose, diagnose_curves, with_notes
+from batchscope.analysis.diagnosis.overview import Overview
 from batchscope.analysis.evidence.clocks import line_up
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.evidence.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.formats.load_tools.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
+from batchscope.analysis.stats.curve import highest
 from batchscope.errors import InputError
 from batchscope.loadgen.address import shown_name
 from batchscope.perf.hints import Hints
@@ -33,6 +36,10 @@ from batchscope.records.slo import Slo
 from batchscope.records.tune import TuneFolder
 from batchscope.workflows import search
 from batchscope.workflows.plans import next_value, plan_level
+from batchscope.workflows.selection import select_logs
+from batchscope.workflows.source_options import SourceOptions
+
+_USUAL_SPAN_S = 3600  # of a Prometheus
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class Analysis:
     def breakdown(self) -> list[Part]:
         return next((each.breakdown for each in self.findings if each.breakdown), [Part(UNEXPLAINED, 1.0)])
 
+    @cached_property
+    def overview(self) -> Overview:
+        return Overview(self.logs, self.findings, highest(self.levels) if self.levels else None)
+
     @property
     def simulated(self) -> bool:
         return any(finding.simulated for finding in self.findings)
@@ -60,14 +71,14 @@ class Inputs:
     paths: list[Path] = field(default_factory=list)
     urls: list[str] = field(default_factory=list)
     run: RunFolder | None = None
-    key_variable: str | None = None  # for the URLs
+    options: SourceOptions = field(default_factory=SourceOptions)
     hints: Hints = field(default_factory=Hints)
 
     @classmethod
     def gather(
-        cls, names: Sequence[str | Path], key_variable: str | None = None, hints: Hints | None = None
+        cls, names: Sequence[str | Path], options: SourceOptions | None = None, hints: Hints | None = None
     ) -> "Inputs":
-        inputs = cls(key_variable=key_variable, hints=hints or Hints())
+        inputs = cls(options=options or SourceOptions(), hints=hints or Hints())
         for name in map(str, names):
             if name.lower().startswith(("http://", "https://")):
                 inputs.urls.append(name)
@@ -89,11 +100,9 @@ class Inputs:
         for path in self.paths:
             files.append(read_input_file(path, files[-1] if files else None))
         if self.urls:
-            from batchscope.workflows.live_sources import MetricsUrl
+            from batchscope.workflows.live_sources import open_url
 
-            for url in (MetricsUrl(url, self.key_variable) for url in self.urls):
-                url.poll()
-                files.append(url.file)
+            files += (open_url(url, self.options, _USUAL_SPAN_S).file for url in self.urls)
         return files
 
     def _add(self, path: Path) -> None:
@@ -124,15 +133,19 @@ class Inputs:
 def analyze(
     names: Sequence[str | Path],
     clients: int | None = None,
-    key_variable: str | None = None,
+    options: SourceOptions | None = None,
     hints: Hints | None = None,
 ) -> Analysis:
-    inputs = Inputs.gather(names, key_variable, hints)
+    inputs = Inputs.gather(names, options, hints)
     return conclude(inputs, inputs.read(), clients)
 
 
 def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Analysis:
-    logs = [log for file in files for log in file.logs]
+    if inputs.run and (inputs.options.has_range or inputs.options.matchers):
+        raise InputError(
+            "A run folder has its own time and replicas. Leave out --since, --until and --label."
+        )
+    logs, notes = select_logs(files, inputs.options)
     tables = [table for file in files for table in file.tables]
     evidence = Evidence(logs, tables=tables, clients=clients, hints=inputs.hints)
     imported = imported_curves(files)
@@ -141,9 +154,10 @@ def conclude(inputs: Inputs, files: list[InputFile], clients: int | None) -> Ana
         analysis = _of_run(inputs.run, evidence, files)
         # The server's side is taken to be of the run folder.
         if findings := analysis.findings + diagnose_curves(imported, [], clients, inputs.hints):
-            return replace(analysis, findings=findings, imported=runs)
+            return replace(analysis, findings=with_notes(findings, notes), imported=runs)
         raise InputError(f"{inputs.run.path} holds no request and no iteration.")
     if findings := diagnose_curves(imported, logs, clients, inputs.hints) if imported else diagnose(evidence):
+        findings = with_notes(findings, notes)
         return Analysis(findings, runs[0].levels if len(runs) == 1 else None, files, imported=runs, logs=logs)
     raise InputError(_describe_nothing(files))
 
@@ -206,7 +220,9 @@ def imported_curves(files: list[InputFile]) -> list[Imported]:
 
 
 def _describe_nothing(files: list[InputFile]) -> str:
-    refused = [f"In {file.source}, {why}." for file in files if file.tool_file for why in file.problems]
+    refused = [
+        f"In {file.source}, {why}." for file in files if file.tool_file or file.saved for why in file.problems
+    ]
     left_out = [f"{file.source} is left out: {file.left_out}." for file in files if file.left_out]
     if refused or left_out:
         return "\n".join(refused[:5] or left_out[:1])

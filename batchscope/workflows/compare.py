@@ -1,12 +1,15 @@
 """Name the runs of a comparison, and write it out."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from batchscope.analysis.compare import page
 from batchscope.analysis.compare.comparison import Comparison
+from batchscope.analysis.diagnosis.timeline import clock
 from batchscope.analysis.report.blocks import Block, Heading, Page, Pictures
 from batchscope.analysis.report.csv_text import write_csv
 from batchscope.analysis.report.subject import Subject
@@ -14,6 +17,7 @@ from batchscope.errors import InputError
 from batchscope.loadgen.address import shown_name
 from batchscope.records.choices import ReportFormat
 from batchscope.workflows.destination import Destination
+from batchscope.workflows.source_options import SourceOptions, parse_time
 from batchscope.workflows.subjects import read_each_curve
 
 FORMATS = (ReportFormat.HTML, ReportFormat.MARKDOWN, ReportFormat.CSV)
@@ -21,13 +25,22 @@ _MOST_RUNS = 12
 
 
 def gather(
-    sources: Sequence[str | Path | Subject], names: Sequence[str] | None, key_variable: str | None = None
+    sources: Sequence[str | Path | Subject],
+    names: Sequence[str] | None,
+    options: Sequence[SourceOptions] = (),
 ) -> list[Subject]:
+    """With several `options`, each run has its own time, and one source may serve them all."""
+    if len(options) > 1 and len(sources) not in (1, len(options)):
+        raise InputError(f"Give one source for all {len(options)} times, or one for each.")
+    count = max(len(sources), len(options))
+    each_options = [*options] * (count // len(options)) if options else [SourceOptions()] * count
     found = [
         (source, run)
-        for source in sources
-        for run in ([source] if isinstance(source, Subject) else read_each_curve(source, key_variable))
+        for source, own in zip([*sources] * (count // max(1, len(sources))), each_options, strict=True)
+        for run in ([source] if isinstance(source, Subject) else read_each_curve(source, own))
     ]
+    if names is None and len(sources) == 1 < len(options) == len(found):
+        names = [f"from {clock(each.since_s)}" for each in options]
     if not 2 <= len(found) <= _MOST_RUNS:
         raise InputError(f"A comparison takes 2 to {_MOST_RUNS} runs, and these hold {len(found):,}.")
     if names is None:
@@ -48,6 +61,25 @@ def gather(
             f"{several.name} is a tune, or holds several runs. Compare runs, or result files by their paths."
         )
     return runs
+
+
+def parse_ranges(since: Sequence[str], until: Sequence[str], **flags: Any) -> list[SourceOptions]:
+    """A time with no --until lasts until the next one begins."""
+    if len(until) > max(1, len(since)):
+        raise InputError("Give a --since for each --until.")
+    starts: Sequence[str | None] = since or [None]
+    ends = [*until, *[*starts[1:], None][len(until) :]]
+    if len(until) == 1 < len(since) and not _is_in_order(since, until[0]):
+        ends = [*starts[1:], until[0]]  # it can only be the last one's
+    now_s = time.time()
+    return [
+        SourceOptions.parse(**flags, since=x, until=y, now_s=now_s) for x, y in zip(starts, ends, strict=True)
+    ]
+
+
+def _is_in_order(since: Sequence[str], until: str) -> bool:
+    now_s = time.time()
+    return parse_time(until, "--until", now_s) <= parse_time(since[-1], "--since", now_s)
 
 
 def write(comparison: Comparison, runs: list[Subject], to: Destination) -> None:

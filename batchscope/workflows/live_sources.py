@@ -1,24 +1,27 @@
-"""Inputs that keep giving: a growing file, a pipe, a metrics URL."""
+"""Inputs that keep giving: a growing file, a pipe, a metrics URL, a Prometheus."""
 
-import base64
 import os
 import queue
+import re
 import stat
 import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
-from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from batchscope.analysis.evidence.input_file import STDIN, InputFile, read_input_file
 from batchscope.analysis.formats.blocks import BLOCK_BYTES, Decoder
+from batchscope.analysis.formats.metrics.saved import SavedSeries
+from batchscope.analysis.servers import METRICS
 from batchscope.errors import InputError, ServerError
-from batchscope.loadgen.address import Address, parse_url
-from batchscope.records.settings import LoadSettings
+from batchscope.loadgen.address import Address
 from batchscope.records.text import is_compressed
 from batchscope.workflows.metrics_route import MetricsRoute
+from batchscope.workflows.prometheus import Prometheus
+from batchscope.workflows.source_options import SourceOptions
 from batchscope.workflows.tail import Tail
 
 _TIMEOUT_S = 10
@@ -108,25 +111,53 @@ class Pipe:
             self._reads.put(b"")
 
 
+def open_url(url: str, options: SourceOptions, usual_span_s: float) -> LiveSource:
+    """A server's metrics, or else a Prometheus that has them. It has been polled once."""
+    address = options.address_of(url)
+    history = PrometheusUrl(address, options, usual_span_s)
+    may_be_history = (
+        not re.search(r"/(?:metrics|federate|query(?:_range)?)$", address.parts.path)
+        or address.parts.path == "/query"
+    )
+    if not (may_be_history and (options.has_range or options.matchers)):
+        scraped = MetricsUrl(address)
+        try:
+            scraped.poll()
+        except InputError:
+            if not (may_be_history and history.server.answers()):
+                raise
+        else:
+            if scraped.file.logs or not (may_be_history and history.server.answers()):
+                return scraped
+    history.poll()
+    return history
+
+
+class PrometheusUrl:
+    """Each poll replaces the last, with a time of the same length that ends now."""
+
+    has_ended = False
+
+    def __init__(self, address: Address, options: SourceOptions, usual_span_s: float) -> None:
+        self.server, self._until_s = Prometheus(address, options.matchers), options.until_s
+        self._since_s, self._span_s = options.since_s, usual_span_s
+        self.file = InputFile(self.server.address.url)
+
+    def poll(self) -> None:
+        end_s = self._until_s or time.time()
+        if self._since_s:
+            self._span_s, self._since_s = end_s - self._since_s, None
+        series = self.server.read(end_s - self._span_s, end_s)
+        self.file.saved = SavedSeries(self.file.source, METRICS, series=series, warnings=self.server.warnings)
+
+
 class MetricsUrl:
     has_ended = False
 
-    def __init__(self, url: str, key_variable: str | None = None) -> None:
-        try:
-            parts = urlsplit(url)
-        except ValueError as error:
-            raise InputError("A URL must be an address such as http://127.0.0.1:8000.") from error
-        credentials, _, host = parts.netloc.rpartition("@")
-        bare = parse_url(parts._replace(netloc=host, query="").geturl(), "A URL")
-        token = base64.b64encode(unquote_to_bytes(credentials)).decode()
-        keyed = Address.of(bare.geturl(), LoadSettings(api_key_env=key_variable))
-        address = Address(
-            bare._replace(path=bare.path or "/metrics"),
-            {"Authorization": f"Basic {token}"} if credentials else keyed.headers,
-            query=quote(parts.query, safe="=&%+/:,[]"),
-        )
-        self._route = MetricsRoute(address, is_asked_for=bool(bare.path))
-        self.file, self._has_answered = InputFile(address.url), False
+    def __init__(self, address: Address) -> None:
+        whole = replace(address, parts=address.parts._replace(path=address.parts.path or "/metrics"))
+        self._route = MetricsRoute(whole, is_asked_for=bool(address.parts.path))
+        self.file, self._has_answered = InputFile(whole.url), False
 
     def poll(self) -> None:
         status, body = self._route.get(_TIMEOUT_S)

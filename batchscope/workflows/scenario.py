@@ -145,7 +145,7 @@ def _check_together(load: LoadSettings) -> None:
     """All that can be refused before a server starts."""
     for flag, lengths in (("--isl", load.isl), ("--osl", load.osl)):
         Lengths.parse(lengths or 1, flag)
-    for flag, url in (("--url", load.url), ("--metrics-url", load.metrics_url)):
+    for flag, url in (("--url", load.url), *(("--metrics-url", each) for each in load.metrics_urls)):
         if url:
             parse_url(url, flag)
     slo = load.objective

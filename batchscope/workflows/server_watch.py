@@ -4,24 +4,26 @@ While load runs, bytes are only put aside: parsing them would delay the clients'
 """
 
 import contextlib
+import functools
 import math
 import tempfile
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
 
 from batchscope.analysis.evidence.input_file import InputFile
+from batchscope.analysis.evidence.replica import host_of
 from batchscope.analysis.formats.blocks import Decoder
 from batchscope.analysis.servers import SERVERS
 from batchscope.errors import BatchscopeError, InputError, ServerError, describe
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.loadgen.target import Target
 from batchscope.records.choices import WireProtocol
-from batchscope.records.server_log import Sample, ServerKind, ServerLog
+from batchscope.records.server_log import Life, Sample, ServerKind, ServerLog
 from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 from batchscope.terminal import notify
@@ -67,8 +69,9 @@ class _Feed:
             self._spool.truncate()
         self.file.finish()
         logs = self.file.logs
+        latest = {host_of(log): log for log in logs}
         # An earlier start in the same file is not the server that was loaded.
-        return [self._aligned(log) for log in logs if log is logs[-1] or not self._is_old(log)]
+        return [self._aligned(log) for log in logs if latest[host_of(log)] is log or not self._is_old(log)]
 
     def _parse(self, data: bytes, time_s: float) -> None:
         file = self.file
@@ -109,6 +112,44 @@ class _Feed:
         )
 
 
+class _Scraper:
+    def __init__(self, name: str, route: MetricsRoute, feed: _Feed) -> None:
+        self.name, self._route, self.feed = name, route, feed
+        self._missed: list[str] = []  # why, for each scrape
+        self._asked_s = math.inf  # of the scrape that is under way
+
+    def scrape(self, ticks: Iterator[None]) -> None:
+        for _ in ticks:
+            self._asked_s = now_s()
+            try:
+                status, body = self._route.get(_SCRAPE_TIMEOUT_S)
+            except WouldDisturb as error:
+                notify(f"warning: {error}")
+                return
+            except BatchscopeError as error:  # a busy server may miss a scrape
+                self._missed.append(str(error))
+                continue
+            finally:
+                self._asked_s = math.inf
+            if status == 200:
+                self.feed.put(body, now_s())
+            elif (status < 500 and status != 429) or status == 501:
+                return
+
+    def warn_of_misses(self) -> None:
+        is_stuck = now_s() - self._asked_s > _STUCK_S
+        if missed := self._missed + ["It was still not answering at the end."] * is_stuck:
+            notify(f"warning: {self._route.address.url} missed {len(missed):,} of its scrapes. {missed[0]}")
+
+
+def _short_names(names: Sequence[str]) -> list[str]:
+    """As little of each path as tells them apart, since a run folder is passed around."""
+    parts = [Path(name).absolute().parts for name in names]
+    depths = range(1, max(map(len, parts), default=0))
+    depth = next((n for n in depths if len({each[-n:] for each in parts}) == len(set(parts))), 1)
+    return [str(Path(*each[-depth:])) for each in parts]
+
+
 class ServerWatch:
     def __init__(
         self, stack: contextlib.ExitStack, load: LoadSettings, target: Target, address: Address
@@ -117,24 +158,26 @@ class ServerWatch:
         self._feeds: list[_Feed] = []
         self._stopped = threading.Event()
         self._is_http = target.protocol is not WireProtocol.TRITON_GRPC
-        self._tail: tuple[Tail, _Feed] | None = None
-        self._metrics = self._find_metrics(load.metrics_url)
-        self._metrics_feed = self._feed(self._metrics.address.url, in_replies=True) if self._metrics else None
-        if load.server_log:
-            path = Path(load.server_log)
-            tail, feed = Tail(path), self._feed(path.name, in_replies=False)
+        self._life = Life(now_s(), now_s())
+        routes = {url: self._named_route(url) for url in load.metrics_urls} or self._own_route()
+        self._scrapers = [
+            _Scraper(name, route, self._feed(route.address.url, in_replies=True))
+            for name, route in routes.items()
+        ]
+        self._tails: list[tuple[str, Tail, _Feed]] = []
+        for name, shown in zip(load.server_logs, _short_names(load.server_logs), strict=True):
+            tail, feed = Tail(Path(name)), self._feed(shown, in_replies=False)
             stack.callback(tail.close)
             feed.read_old(tail)
-            self._tail = tail, feed
+            self._tails.append((name, tail, feed))
         self._tail_lock = threading.Lock()
-        self._missed: list[str] = []  # why, for each scrape
-        self._asked_s = math.inf  # of the scrape that is under way
-        for work in (self._scrape, self._follow, self._fetch_settings):
+        scrapes = (functools.partial(each.scrape, self._ticks()) for each in self._scrapers)
+        for work in (*scrapes, self._follow, self._fetch_settings):
             threading.Thread(target=self._quietly, args=(work,), daemon=True).start()
         stack.callback(self._stopped.set)
 
     def logs(self) -> list[ServerLog]:
-        self._read_tail()
+        self._read_tails()
         logs = []
         for feed in list(self._feeds):
             try:
@@ -142,32 +185,36 @@ class ServerWatch:
             except (InputError, OSError) as error:  # the load's own figures are still worth having
                 notify(f"warning: {feed.file.source} is left out from here on. {describe(error)}")
                 self._feeds.remove(feed)
-        return logs
+        # A log that the user named is of a server that is up, though it may have nothing to say.
+        return [
+            log if log.is_scraped or not log.life else structs.replace(log, life=self._life) for log in logs
+        ]
 
-    def warn_of_silence(self, load: LoadSettings) -> None:
+    def warn_of_silence(self) -> None:
         """A source that the user named, and that gave nothing, is most likely the wrong one."""
-        is_stuck = now_s() - self._asked_s > _STUCK_S
-        if self._metrics and (missed := self._missed + ["It was still not answering at the end."] * is_stuck):
-            notify(f"warning: {self._metrics.address.url} missed {len(missed):,} of its scrapes. {missed[0]}")
-        has_samples = any(log.samples or log.stages for log in self.logs())
-        for name, feed in (
-            (load.metrics_url, self._metrics_feed),
-            (load.server_log, self._tail and self._tail[1]),
-        ):
-            if name and feed and feed in self._feeds and not (feed.logs() and has_samples):
+        for scraper in self._scrapers:
+            scraper.warn_of_misses()
+        has_samples = any(log.samples or log.stages or log.router for log in self.logs())
+        named = [(each.name, each.feed) for each in self._scrapers] + [
+            (x, feed) for x, _, feed in self._tails
+        ]
+        for name, feed in named:
+            if name and feed in self._feeds and not (feed.logs() and has_samples):
                 notify(f"warning: {name} showed nothing of the server's batch during the sweep.")
 
-    def _find_metrics(self, url: str | None) -> MetricsRoute | None:
+    def _own_route(self) -> dict[str, MetricsRoute]:
         """A route that may disturb the server shows that here, before any load."""
         own, server = self._address, self._target.server
-        if url is None:
-            path = own.parts.path + (TRTLLM_PATH if server is ServerKind.TRTLLM else "/metrics")
-            route = MetricsRoute(replace(own, parts=own.parts._replace(path=path)), is_asked_for=False)
-            if self._is_http and server in (ServerKind.TRTLLM, None):
-                with contextlib.suppress(ServerError):  # the scrapes will say so
-                    if route.get(_SCRAPE_TIMEOUT_S)[0] == 404 and server:
-                        notify(f"The server's metrics are not read. {HOW_TO_WATCH_TRTLLM}")
-            return route if self._is_http else None
+        path = own.parts.path + (TRTLLM_PATH if server is ServerKind.TRTLLM else "/metrics")
+        route = MetricsRoute(replace(own, parts=own.parts._replace(path=path)), is_asked_for=False)
+        if self._is_http and server in (ServerKind.TRTLLM, None):
+            with contextlib.suppress(ServerError):  # the scrapes will say so
+                if route.get(_SCRAPE_TIMEOUT_S)[0] == 404 and server:
+                    notify(f"The server's metrics are not read. {HOW_TO_WATCH_TRTLLM}")
+        return {"": route} if self._is_http else {}
+
+    def _named_route(self, url: str) -> MetricsRoute:
+        own = self._address
         parts = parse_url(url, "--metrics-url")
         # The key was meant for the server's own address.
         headers = own.headers if parts[:2] == own.parts[:2] else {}
@@ -198,34 +245,15 @@ class ServerWatch:
         while not self._stopped.wait(_INTERVAL_S if now_s() - start_s < _LONG_RUN_S else _LONG_INTERVAL_S):
             yield
 
-    def _scrape(self) -> None:
-        if self._metrics is None or self._metrics_feed is None:
-            return
-        for _ in self._ticks():
-            self._asked_s = now_s()
-            try:
-                status, body = self._metrics.get(_SCRAPE_TIMEOUT_S)
-            except WouldDisturb as error:
-                notify(f"warning: {error}")
-                return
-            except BatchscopeError as error:  # a busy server may miss a scrape
-                self._missed.append(str(error))
-                continue
-            finally:
-                self._asked_s = math.inf
-            if status == 200:
-                self._metrics_feed.put(body, now_s())
-            elif (status < 500 and status != 429) or status == 501:
-                return
-
     def _follow(self) -> None:
-        for _ in self._ticks() if self._tail else ():
-            self._read_tail()
+        for _ in self._ticks() if self._tails else ():
+            self._read_tails()
 
-    def _read_tail(self) -> None:
+    def _read_tails(self) -> None:
         with self._tail_lock:
-            while self._tail and (data := self._tail[0].read()):
-                self._tail[1].put(data, now_s())
+            for _, tail, feed in self._tails:
+                while data := tail.read():
+                    feed.put(data, now_s())
 
     def _fetch_settings(self) -> None:
         server = self._target.server

@@ -61,7 +61,7 @@ def open_session(scenario: Scenario, run: RunFolder) -> Iterator["Session"]:
         finally:  # how a server ended is what its last metrics and lines show
             with contextlib.suppress(OSError):
                 session.store_server_side()
-        session.watch.warn_of_silence(scenario.load)
+        session.watch.warn_of_silence()
 
 
 class Session:

@@ -19,6 +19,7 @@ from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import TuneFolder
 from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude, imported_curves
 from batchscope.workflows.sameness import DATASET
+from batchscope.workflows.source_options import SourceOptions
 
 _MOST_NAMED = 3
 _MOST_LISTED = 12
@@ -28,7 +29,7 @@ def read_subject(
     names: Sequence[str | Path],
     clients: int | None = None,
     pasted: InputFile | None = None,
-    key_variable: str | None = None,
+    options: SourceOptions | None = None,
     hints: Hints | None = None,
 ) -> Subject:
     tunes = [folder for name in names if (folder := _tune_folder(name))]
@@ -36,7 +37,7 @@ def read_subject(
         raise InputError(f"Give one tune folder at a time, not {tunes[0].path} and {tunes[1].path}.")
     others, subject = [name for name in names if not _tune_folder(name)], None
     if others or pasted:
-        inputs = Inputs.gather(others, key_variable, hints)
+        inputs = Inputs.gather(others, options, hints)
         analysis = conclude(inputs, [*inputs.read(), *filter(None, [pasted])], clients)
         subject = _subject_of(analysis, _name(others) or "the pasted text", inputs.run)
     if tunes:
@@ -48,18 +49,14 @@ def read_subject(
 
 def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject:
     logs = analysis.logs
-    read = [
-        f"{f.source}: lines read {f.lines_read:,}, skipped {f.lines_skipped:,}"
-        for f in analysis.files
-        if f.lines_read
-    ]
+    read = [f"{f.source}: {f.describe_reading()}" for f in analysis.files if f.is_read]
     subject = Subject(
         name=name,
         findings=analysis.findings,
         tables=[table for file in analysis.files for table in file.series],
         search_summary=analysis.found.summary if analysis.found else None,
         logs=logs,
-        files=[Path(f.source).absolute() for f in analysis.files if f.lines_read],
+        files=[Path(f.source).absolute() for f in analysis.files if f.is_read],
         server_settings=settings.of_logs(logs),
         inputs=read[:_MOST_LISTED]
         + [f"and {len(read) - _MOST_LISTED:,} more files"] * (len(read) > _MOST_LISTED),
@@ -67,13 +64,13 @@ def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject
     return _with_run(subject, run, analysis) if run else _with_imported(subject, analysis.imported)
 
 
-def read_each_curve(name: str | Path, key_variable: str | None) -> list[Subject]:
+def read_each_curve(name: str | Path, options: SourceOptions | None) -> list[Subject]:
     """A file that holds several runs gives a subject for each."""
     if _tune_folder(name):
         raise InputError(
             f"{name} is a tune, whose trials `diagnose report` sets side by side. Name runs here."
         )
-    analysis = analyze([name], None, key_variable)
+    analysis = analyze([name], None, options)
     whole = _subject_of(analysis, _name([name]), Inputs.gather([name]).run)
     if len(whole.curves) > 1:
         bare = replace(whole, server_settings={})
@@ -100,7 +97,10 @@ def _tune_folder(name: str | Path) -> TuneFolder | None:
 
 def _name(names: Sequence[str | Path]) -> str:
     shown = map(shown_name, map(str, names))
-    short = ["stdin" if name == "-" else Path(name).absolute().name or name for name in shown]
+    short = [
+        "stdin" if name == "-" else name if "://" in name else Path(name).absolute().name or name
+        for name in shown
+    ]
     return ", ".join(short) if len(short) <= _MOST_NAMED else f"{short[0]} and {len(short) - 1:,} more"
 
 

@@ -33,6 +33,7 @@ from batchscope.records.server_log import ServerKind, ServerLog
 from batchscope.records.settings import LoadSettings
 from batchscope.workflows.analyze import Inputs, imported_curves
 from batchscope.workflows.planning import choices
+from batchscope.workflows.selection import select_logs
 
 _FAR_OFF = 2.0
 _MOST_LOADS = 64
@@ -129,7 +130,7 @@ class Measured:
         imported, tables = imported_curves(files), [table for file in files for table in file.tables]
         if (count := len(imported) + len(tables) + bool(run)) > 1:
             raise InputError(f"--measured holds {count} curves. Give one, of one deployment.")
-        logs = merge([log for file in files for log in file.logs] + (run.read_server_logs() if run else []))
+        logs = merge(select_logs(files, inputs.options)[0] + (run.read_server_logs() if run else []))
         log = max(logs, key=lambda log: len(log.samples), default=None)
         window, table = _heaviest(log) if log else None, tables[0] if tables else None
         if not run:

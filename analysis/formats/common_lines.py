@@ -1,4 +1,4 @@
-"""What servers and NCCL print of the link between their GPUs, whichever server it is."""
+"""What any server may print: of the link between its GPUs, and that it stops."""
 
 from collections.abc import Iterator
 
@@ -17,9 +17,13 @@ _SIGNS = {
 }
 
 
-class LinkReader(LogReader):
+class CommonReader(LogReader):
     server = ServerKind.ANY
 
     def markers(self) -> Iterator[Marker]:
         for words, reason in _SIGNS.items():
             yield self.setting(words, any_time=True, slow_link=reason)
+        yield Marker(
+            "Waiting for application shutdown",
+            lambda record: self.collector.note_stopping(record.host, record.time_s),
+        )

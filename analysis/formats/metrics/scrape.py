@@ -2,17 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from batchscope.analysis.formats.collector import Collector
 from batchscope.analysis.formats.fields import MOST_COUNTED, share, step_tokens
 from batchscope.analysis.formats.track import Track
-from batchscope.records.server_log import Event, EventKind, Role, Sample, ServerKind, Stage
+from batchscope.records.server_log import Event, EventKind, Role, Router, Sample, ServerKind, Stage
 
 SCRAPE = "`diagnose analyze --follow http://HOST:PORT/metrics`"
-_HOST = ""
 _SETTINGS = ("max_batch_size", "max_num_tokens", "kv_blocks", "kv_tokens", "tokens_per_block")
 _QUEUES = ("queued", "kv_queued", "swapped")
-_PROGRESS = ("steps", "output_tokens")
+CPU, STARTED = "process_cpu_seconds_total", "process_start_time_seconds"
+PROGRESS = ("steps", "output_tokens")
+# Each histogram of requests' times, with the concepts of its sum and its count.
+HISTOGRAMS = {"ttft": ("ttft_s", "ttfts"), "itl": ("itl_s", "itls"), "latency": ("request_s", "requests")}
+USUAL_HISTOGRAMS = {
+    "ttft_s": "time_to_first_token_seconds_sum",
+    "ttfts": "time_to_first_token_seconds_count",
+    "itl_s": "inter_token_latency_seconds_sum time_per_output_token_seconds_sum",
+    "itls": "inter_token_latency_seconds_count time_per_output_token_seconds_count",
+    "request_s": "e2e_request_latency_seconds_sum",
+    "requests": "e2e_request_latency_seconds_count",
+}
 
 
 @dataclass
@@ -23,10 +34,9 @@ class Reading:
     info: dict[str, str] = field(default_factory=dict)  # the labels of series that only carry settings
     values: dict[str, float] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
-    families: dict[str, str] = field(default_factory=dict)
-    ranks: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
     time_s: float | None = None
     cpu_s: dict[str, float] = field(default_factory=dict)  # of each front-end process
+    started_s: float | None = None  # of the process
 
     @property
     def line(self) -> int:
@@ -36,12 +46,8 @@ class Reading:
         value = self.values.get(concept)
         return None if value is None or value > MOST_COUNTED else round(value)
 
-    def stands_where(self, other: "Reading") -> bool:
-        names = [name for name in _PROGRESS if name in self.values]
-        return bool(names) and all(self.values[name] == other.values.get(name) for name in names)
 
-
-Readings = dict[tuple[ServerKind, str], Reading]
+Readings = dict[str, Reading]  # of one process, by engine
 
 
 def request_stages(reading: Reading, front_end_s: float = 0) -> list[Stage]:
@@ -66,60 +72,54 @@ class Metrics:
     settings: Callable[[Reading], dict[str, object]] = lambda reading: {}  # of the whole server
     stated: Callable[[Reading], dict[str, object]] = lambda reading: {}  # of one engine
     stages: Callable[[Reading], list[Stage]] = request_stages
+    routes: Callable[[Router, Readings, Readings], None] | None = (
+        None  # of a router: a scrape, and the one before
+    )
+    legends: tuple[str, ...] = ()  # that only its own Grafana dashboard has
+
+    @cached_property
+    def concepts(self) -> dict[str, str]:
+        return {name: concept for concept, names in self.names.items() for name in names.split()}
+
+    @cached_property
+    def families(self) -> list[str]:
+        """The longest first."""
+        return sorted({name.partition("/")[0] for name in self.concepts}, key=lambda x: (-len(x), x))
+
+    @cached_property
+    def prefixes(self) -> list[str]:
+        stem, _, separators = self.prefix.rstrip("]").partition("[")
+        return [stem + separator for separator in separators or [""]]
+
+    def concept_of(self, family: str, labels: Mapping[str, str]) -> str | None:
+        names = (family, *(f"{family}/{value}" for value in labels.values()))
+        return next((self.concepts[name] for name in names if name in self.concepts), None)
 
 
-def add_scrape(
-    collector: Collector, metrics: Mapping[ServerKind, Metrics], readings: Readings, previous: Readings
-) -> None:
-    tracks: dict[ServerKind, list[Track]] = {}
-    shared: dict[ServerKind, list[Stage]] = {}  # that stand around all of a server's engines
-    for (server, engine), reading in readings.items():
-        if reading.info:
-            line = min(line for concept, line in reading.lines.items() if concept.endswith("_info"))
-            collector.state(server, _HOST, metrics[server].settings(reading), collector.origin(line))
-        stages = metrics[server].stages(reading)
-        if any(
-            not concept.startswith("stage") and not concept.endswith("_info") for concept in reading.values
-        ):
-            stated = metrics[server].stated(reading)
-            track = _add_reading(collector, (server, engine), reading, previous.get((server, engine)), stated)
-            tracks.setdefault(server, []).append(track)
-            if any(concept.startswith("stage") for concept in reading.values):
-                shared.setdefault(server, []).extend(stages)
-            track.log.stages |= {stage.name: stage for stage in stages}
-        elif stages:
-            shared.setdefault(server, []).extend(stages)
-    for server, stages in shared.items():
-        for track in tracks.get(server) or [collector.track(server, _HOST, "metrics")]:
-            track.log.stages |= {stage.name: stage for stage in stages}
-
-
-def _add_reading(
+def add_reading(
     collector: Collector,
-    key: tuple[ServerKind, str],
+    key: tuple[ServerKind, str, str],
     reading: Reading,
     before: Reading | None,
     stated: dict[str, object],
 ) -> Track:
-    server, engine = key
-    if before and any(reading.values.get(name, 0) < before.values.get(name, 0) for name in _PROGRESS):
-        before = None  # the counters began again
-        collector.restart(server, _HOST, engine)
-    stated = {name: reading.count(name) or None for name in _SETTINGS} | stated
+    """`key` has the server, the process and the engine."""
+    server, process, engine = key
+    stated = {name: reading.count(name) or None for name in _SETTINGS if name in reading.values} | stated
     if drafts := reading.values.get("drafts"):
         stated["draft_tokens"] = round(reading.values.get("drafted_tokens", 0) / drafts) or None
     if sample := _sample(reading, before):
-        track = collector.add(server, _HOST, engine, sample, stated)
+        track = collector.add(server, process, engine, sample, stated)
         track.log.counts_queue = "queued" in reading.values
     else:
-        track = collector.track(server, _HOST, engine)
-        collector.state(server, _HOST, stated, collector.origin(reading.line))
+        track = collector.track(server, process, engine)
+        collector.state(server, process, stated, collector.origin(reading.line))
     log = track.log
     log.is_scraped = True
     log.simulated |= reading.labels.get("simulated") == "true"
     for concept, kind in (("evictions", EventKind.EVICTED), ("refused", EventKind.FRONTEND_FULL)):
-        if count := _growth(reading, before, concept) if before else reading.count(concept):
-            finished = _growth(reading, before, "finished") if before else reading.count("finished")
+        if count := growth(reading, before, concept) if before else reading.count(concept):
+            finished = growth(reading, before, "finished") if before else reading.count("finished")
             track.add_event(Event(kind=kind, line=reading.lines[concept], count=count, finished=finished))
     return track
 
@@ -143,7 +143,7 @@ def _sample(reading: Reading, before: Reading | None) -> Sample | None:
         time_s=reading.time_s,
         scheduled=scheduled,
         waiting=waiting,
-        paused=count("paused") if "paused" in values else _growth(reading, before, "evictions"),
+        paused=count("paused") if "paused" in values else growth(reading, before, "evictions"),
         swapped=count("swapped"),
         deferred=count("deferred"),
         transferring=count("transferring"),
@@ -155,6 +155,7 @@ def _sample(reading: Reading, before: Reading | None) -> Sample | None:
         context_requests=count("context_requests"),
         context_tokens=count("context_tokens"),
         output_tokens_per_s=values.get("output_rate"),
+        prompt_tokens_per_s=values.get("prompt_rate"),
     )
     if before:
         _add_rates(sample, reading, before)
@@ -165,7 +166,7 @@ def _sample(reading: Reading, before: Reading | None) -> Sample | None:
 def _add_ratios(sample: Sample, reading: Reading, before: Reading) -> None:
     """These need no clock. For a first scrape they are of all the time since the server's start."""
     cached, computed, queried, output, steps, drafts, accepted = (
-        _growth(reading, before, concept)
+        growth(reading, before, concept)
         for concept in (
             "cached_tokens",
             "computed_tokens",
@@ -177,15 +178,22 @@ def _add_ratios(sample: Sample, reading: Reading, before: Reading) -> None:
         )
     )
     sample.hit_rate = share(cached, queried or (cached or 0) + (computed or 0))
-    if transfers := _growth(reading, before, "transfers"):
+    if "hit_rate" in reading.values:
+        sample.hit_rate = share(reading.values["hit_rate"], 1)
+    if transfers := growth(reading, before, "transfers"):
         took = {
             name: reading.values.get(name, 0) - before.values.get(name, 0)
             for name in ("transfer_s", "transfer_ms")
         }
         sample.transfer_ms = (1e3 * took["transfer_s"] + took["transfer_ms"]) / transfers
+    for name, (total, count) in HISTOGRAMS.items() if before.lines else ():
+        if (timed := growth(reading, before, count)) and total in reading.values and total in before.values:
+            setattr(
+                sample, f"{name}_ms", max(0.0, 1e3 * (reading.values[total] - before.values[total]) / timed)
+            )
     if drafts and accepted is not None:
         sample.accepted_length = 1 + accepted / drafts
-    prefill_steps = _growth(reading, before, "prefill_steps")
+    prefill_steps = growth(reading, before, "prefill_steps")
     if before.lines and computed is not None and (every := (steps or 0) + (prefill_steps or 0)):
         sample.mean_step_tokens = (computed + (output or 0)) / every
     # Where prefills have steps of their own, the gauge leaves out the requests that one admits.
@@ -199,7 +207,7 @@ def _add_ratios(sample: Sample, reading: Reading, before: Reading) -> None:
 
 
 def _add_rates(sample: Sample, reading: Reading, before: Reading) -> None:
-    progress = [_growth(reading, before, name) for name in (*_PROGRESS, "prompt_tokens", "computed_tokens")]
+    progress = [growth(reading, before, name) for name in (*PROGRESS, "prompt_tokens", "computed_tokens")]
     if progress[:2] != [None, None] and not any(progress):
         sample.prompt_tokens_per_s = sample.output_tokens_per_s = 0.0
         if reading.count("active") == 0:  # an idle server's gauges keep the last step's batch
@@ -207,19 +215,21 @@ def _add_rates(sample: Sample, reading: Reading, before: Reading) -> None:
     if reading.time_s is None or before.time_s is None or reading.time_s <= before.time_s:
         return
     elapsed_s = reading.time_s - before.time_s
-    if (output := _growth(reading, before, "output_tokens")) is not None:
+    if (output := growth(reading, before, "output_tokens")) is not None:
         sample.output_tokens_per_s = output / elapsed_s
-        prompt = _growth(
+        prompt = growth(
             reading, before, "computed_tokens" if "computed_tokens" in reading.values else "prompt_tokens"
         )
         sample.prompt_tokens_per_s = None if prompt is None else prompt / elapsed_s
+    if (ended := growth(reading, before, "requests")) is not None:
+        sample.requests_per_s = ended / elapsed_s
     if processes := reading.cpu_s.keys() & before.cpu_s.keys():
         sample.frontend_cores = (
             max(reading.cpu_s[each] - before.cpu_s[each] for each in processes) / elapsed_s
         )
 
 
-def _growth(reading: Reading, before: Reading | None, concept: str) -> int | None:
+def growth(reading: Reading, before: Reading | None, concept: str) -> int | None:
     if before is None or concept not in reading.values or concept not in before.values:
         return None
     return max(0, round(reading.values[concept] - before.values[concept]))
