@@ -66,7 +66,8 @@ def assess(window: Window) -> Assessment | None:
 def _from_warnings(window: Window, pool: Pool) -> Assessment | None:
     """The server says itself that the pool ran out. A total since its start says nothing of this window."""
     events = window.events_of(EventKind.POOL_FULL)
-    events += [x for x in window.events_of(EventKind.EVICTED) if x.finished is None and not window.is_long]
+    if not (window.is_long or (window.replica.log.is_scraped and window.samples)):
+        events += [x for x in window.events_of(EventKind.EVICTED) if x.finished is None]
     if not events:
         return None
     effect: Capacity | TimeLost = Capacity(window.most_scheduled or None)

@@ -63,6 +63,8 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
         return None
     times_ms = [(s.itl_ms or steps.step_ms(window, s), s) for s in window.samples if not s.context_requests]
     own = [(ms, sample) for ms, sample in times_ms if ms and math.isfinite(ms)]
+    if not own and loads["running"][row] >= _LEAST_BATCH:  # its batch never stood still
+        own = [(float(loads.step_ms[row]), window.typical)]
     is_exact = not math.isnan(loads["itl_ms"][row]) or loads["running"][row] >= _LEAST_BATCH
     least_ratio = STEADY if is_exact and len(own) >= _FEWEST_SAMPLES else 2 * STEADY
     slow = [(ms, sample) for ms, sample in own if ms >= least_ratio * peer_ms]

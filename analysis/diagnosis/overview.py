@@ -92,7 +92,7 @@ class Overview:
                 yield replica, {name: round(float(x), 3) for name, x in values.items() if math.isfinite(x)}
 
     def _judged_columns(self, fleet: Fleet) -> np.ndarray:
-        """The level's time, or the leading fault's, or else that with half the peak load or more."""
+        """The level's time, or else that with half the peak load or more, during the leading fault."""
         level, moments, is_judged = self.level, fleet.moments, np.zeros(len(fleet.moments), bool)
         if level:
             is_judged = (moments >= (level.full_load_start_s or level.start_s)) & (
@@ -101,9 +101,9 @@ class Overview:
         elif self.findings and self.findings[0].cause not in NO_FAULT and self.findings[0].time_share:
             for span in self.findings[0].spans:
                 is_judged |= (moments >= (span.start_s or math.inf)) & (moments <= (span.end_s or 0))
-        if not is_judged.any() and len(moments):
-            total = fleet.active.sum(axis=0)
-            is_judged = 2 * total >= np.percentile(total, 99)
+        if not (level and is_judged.any()) and len(moments):
+            is_judged, total = is_judged | ~is_judged.any(), fleet.active.sum(axis=0)
+            is_judged &= 2 * total >= np.percentile(total[is_judged], 99)
         return np.flatnonzero(is_judged)
 
     def _with_workers(self, rows: list[ReplicaRow]) -> list[ReplicaRow]:

@@ -91,16 +91,12 @@ class Scenario:
             seen = [forecast.latency_ms + added_ms, forecast.ttft_ms + added_ms, None]
         if self.demand.clients and observed.tokens_per_s:  # by the same, and free of a level's ramp
             seen[0] = forecast.latency_ms * forecast.output_tokens_per_s / observed.tokens_per_s
-        if observed.is_uneven and observed.tokens_per_s and observed.mean_tokens_per_s:
+        mean_per_s = (observed.tokens_per_s or forecast.output_tokens_per_s) / observed.window.output_ratio
+        if observed.is_uneven and (self.demand.clients or not level):  # the fleet's, by the same
             mean_active = (self.ran.demand.clients or 0) / observed.window.load_ratio
-            latency_ms = 1e3 * mean_active * self.demand.output.mean / observed.mean_tokens_per_s
-            seen = [
-                seen[0] if level and not self.demand.clients else latency_ms,
-                *(seen[1:] if level else [math.nan] * 2),
-            ]
-        return [
-            each or guess for each, guess in zip([observed.mean_tokens_per_s, *seen], figures, strict=True)
-        ]
+            seen[0] = 1e3 * mean_active * self.demand.output.mean / mean_per_s
+            seen[1:] = seen[1:] if level else [math.nan] * 2
+        return [each or guess for each, guess in zip([mean_per_s, *seen], figures, strict=True)]
 
 
 def scenarios(observed: Observed, hints: Hints) -> list[Scenario]:

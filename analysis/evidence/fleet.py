@@ -213,11 +213,12 @@ def _traits(replica: Replica) -> dict[str, object]:
 
 
 def phase_of(replica: Replica) -> str | None:
-    if replica.settings.phase:
-        return replica.settings.phase
+    settings = replica.settings
     named = set(_PHASE.findall(f"{replica.name} {replica.log.engine}".lower().replace("_", " ")))
-    if len(named) == 1:
+    if len(named) == 1 and settings.precedence("phase") is not Precedence.LOGGED:
         return str(named.pop())
+    if settings.phase:
+        return settings.phase
     prompt = sum(sample.prompt_tokens_per_s or 0 for sample in replica.samples)
     output = sum(sample.output_tokens_per_s or 0 for sample in replica.samples)
     return "prefill" if 0 < _PREFILL_RATIO * output < prompt else None

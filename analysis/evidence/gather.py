@@ -8,6 +8,7 @@ from msgspec import structs
 
 from batchscope.analysis.evidence.fleet import fleets_of
 from batchscope.analysis.evidence.merge import merge
+from batchscope.analysis.evidence.rates import Rates
 from batchscope.analysis.evidence.replica import STEADY, Replica
 from batchscope.analysis.evidence.stretches import windows_of
 from batchscope.analysis.evidence.timings import implied_sample
@@ -155,6 +156,7 @@ def _engines_at_work(window: Window, level: Level) -> float:
         return 1
     running = window.beside["running"].mean() if window.beside else window.most_scheduled
     rates = [rate for sample in window.samples[1:] if (rate := sample.output_tokens_per_s)]
+    rates = rates or list(filter(None, [Rates(window).tokens_per_s]))
     if not rates or level.output_tokens_estimated:
         return 1 if level.effective_batch_estimated else level.effective_batch / max(1, running)
     running = running if window.beside else fmean(sample.scheduled for sample in window.samples)

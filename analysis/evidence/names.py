@@ -1,5 +1,6 @@
 """Name each replica by what sets it apart, and give its log and its metrics the same name."""
 
+import os
 import re
 from collections import defaultdict
 from statistics import fmean
@@ -44,16 +45,29 @@ def _names(logs: list[ServerLog]) -> list[str]:
 
     for key in keys:
         chosen += [key] * (count([*chosen, key]) > count(chosen))
-    words = [set(labels.get("", "").split()) for labels in every]
-    common = set.intersection(*words) if "" in chosen else set()
+    for key in {"", _FILE} & {*chosen}:
+        values = _without_common([labels.get(key, "") for labels in every], keeps_end=key == _FILE)
+        for labels, value in zip(every, values, strict=True):
+            labels[key] = value
 
-    def name(labels: Labels) -> str:
+    def name(log: ServerLog, labels: Labels) -> str:
         labels = {"engine": "0"} | labels  # a log leaves out the first one's number
-        labels[""] = " ".join(word for word in labels.get("", "").split() if word not in common)
         parts = [labels[x] if x in _TELLING else f"{x}={labels[x]}" for x in chosen if labels.get(x)]
-        return " ".join(parts) or next((labels[key] for key in _TELLING if labels.get(key)), "")
+        text = " ".join(parts) or next((labels[key] for key in _TELLING if labels.get(key)), log.source)
+        return text.replace("engine=", "DP") if re.search(r"DP\d+$", log.engine) else text
 
-    return list(map(name, every))
+    return list(map(name, logs, every))
+
+
+def _without_common(texts: list[str], *, keeps_end: bool) -> list[str]:
+    """The words and folders that all begin with, or end with. A URL stays whole."""
+    parts = [re.split("(?<=[ /])", text) for text in texts if text]
+    if any("://" in text for text in texts) or len(set(map(tuple, parts))) < 2:
+        return texts
+    start = len(os.path.commonprefix(parts))
+    end = 0 if keeps_end else len(os.path.commonprefix([each[:start:-1] for each in parts]))
+    kept = ("".join(each[start : len(each) - end]).rstrip(" /") for each in parts)
+    return [text and next(kept) for text in texts]
 
 
 def _has_twin_processes(logs: list[ServerLog], every: list[Labels]) -> bool:

@@ -201,9 +201,9 @@ class Window:
     def beside(self) -> Loads | None:
         """The replicas that do the same work, this one too, at the same moments. None if it is alone."""
         fleet = self.context.fleet
-        if fleet is None or len(fleet.replicas) < 2 or self.is_from_clients or not self.busy:
+        if fleet is None or len(fleet.replicas) < 2 or self.is_from_clients or not self.samples:
             return None
-        loads = fleet.during(self.busy)
+        loads = fleet.during(self.samples)
         return loads if len(loads.replicas) > 1 and self.replica in loads.replicas else None
 
     @cached_property
@@ -228,7 +228,7 @@ class Window:
         assert self.beside
         assert self.context.fleet
         peer, moment_of = self.beside.replicas[row], self.context.fleet.moment_of
-        moments = [moment_of(sample) or 0 for sample in self.busy]
+        moments = [moment_of(sample) or 0 for sample in self.samples]
         first, last = min(moments), max(moments)
         busy = [sample for sample in peer.samples if sample.active]
         within = [sample for sample in busy if first <= (moment_of(sample) or 0) <= last]

@@ -30,8 +30,8 @@ class _Start:
 
 
 class Collector:
-    def __init__(self, source: str, most_samples: int = MOST_SAMPLES) -> None:
-        self.source, self._most_samples = source, most_samples
+    def __init__(self, source: str, *, thins: bool = True) -> None:
+        self.source, self._thins = source, thins
         self.reversed_lines = 0
         self._starts: dict[tuple[ServerKind, str], _Start] = {}
         self._every_start: list[tuple[ServerKind, _Start]] = []
@@ -95,7 +95,7 @@ class Collector:
         track.add(sample)
         start.used = track
         self._added += 1
-        if not self._added % 1024:
+        if self._thins and not self._added % 1024:
             self.bound()
         return track
 
@@ -127,7 +127,7 @@ class Collector:
 
     def bound(self) -> None:
         """Thinning at once for the whole file saves building samples that would be dropped later."""
-        allowed = max(self._most_samples, min(FLEET_SAMPLES, _SAMPLES_EACH * len(self._tracks)))
+        allowed = max(MOST_SAMPLES, min(FLEET_SAMPLES, _SAMPLES_EACH * len(self._tracks)))
         most: float = allowed
         while sum(len(track.log.samples) for track in self._tracks) > most:
             most = max(allowed * self.share_read, _FEWEST_SAMPLES)

@@ -17,7 +17,7 @@ CLOCK = re.compile(r"(?:\d{4}-\d\d-\d\dT)?(?<!\d)\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z
 _OWN = re.compile(
     r"\((?:(?i:APIServer)|Engine|(?:Vllm|Ray)?Worker)|\[?\b[\w/-]{1,80}\.(?:py|cc|cpp|rs|go):\d|\[TRT-LLM\]|\[TensorRT"
     r"|\b[IWE]\d{4} |\b(?:slot|srv|que) +\w+:|\[GIN\]|\bEngine \d|\d+ Engines|\b\w{1,40}\{|\btext_generation"
-    r"|\d\.\d\d\.\d{3}\.\d{3} |\[[\d: /.,-]{8,30}(?:[A-Z_]{2,8}\d{1,3}|gpu)|\[rank\d"
+    r"|\d\.\d\d\.\d{3}\.\d{3} |\[[\d: /.,-]{8,30}(?:[A-Z_]{2,8}\d{1,3}|gpu)|\[rank\d|\d%\|"
 )
 _TOKEN = re.compile(
     r'(?P<key>[A-Za-z_][\w.-]{0,80})="?(?P<value>[^\s",;{}()\]]*)'
@@ -92,7 +92,10 @@ def _cells(line: str, head: str, header: Sequence[str]) -> Fields:
     delimiters = "\t" * ("\t" in line) + ((quoted[1] or ",;") if quoted else "")
     for delimiter in delimiters:
         with contextlib.suppress(csv.Error):
-            cells, *headings = (next(csv.reader([text], delimiter=delimiter), []) for text in (line, *header))
+            readers = (
+                csv.reader([text], delimiter=delimiter, strict=text is line) for text in (line, *header)
+            )
+            cells, *headings = (next(reader, []) for reader in readers)
             names = next((each for each in headings if len(each) == len(cells)), None)
             if len(cells) > 1:
                 return dict(zip(names or (f"cell.{WORD}{n}" for n in range(len(cells))), cells, strict=True))

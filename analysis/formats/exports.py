@@ -104,7 +104,7 @@ def _is_newest_first(block: bytes) -> bool:
     times = [time for line in normalize_lines(b"\n".join(lines)) if (time := _time_of(line))]
     steps = [later - earlier for earlier, later in itertools.pairwise(times)]
     falls, rises = sum(step < 0 for step in steps), sum(step > 0 for step in steps)
-    return len(times) >= _TIMED_SHARE * (len(lines) - 1) and falls > 2 * rises
+    return len(times) >= _TIMED_SHARE * (len(lines) - 1) and falls > max(1, 2 * rises)
 
 
 def _time_of(line: str) -> float | None:

@@ -25,7 +25,7 @@ _SOURCES = [
         "pid|port",
     )
 ]
-_NAME = re.compile(r"[A-Za-z].*[-_./\d].*|[\da-f-]{12,}|\d+(?:\.\d+){3}.*")
+_NAME = re.compile(r"[A-Za-z].*[-/\d].*|[\da-f-]{12,}|\d+(?:\.\d+){3}.*")  # a logger's has dots alone
 _RANK = re.compile(r"(?:TP|PP|(?i:rank)\W{0,3})\d+")
 _MOST_LEARNED, _LEARNED_ONE_BY_ONE = 4000, 64
 _MOST_UNREPEATED = 200  # as when each pod gives its last line
@@ -112,11 +112,12 @@ class Hosts:
 
 
 def _spelled(key: str, value: str) -> str:
-    if NUMBER in key:
-        return f"id={value}"
-    return (
-        value if WORD in key else f"{('pod', 'instance', 'unit', 'host', 'id', 'field')[_rank(key)]}={value}"
+    if WORD in key:
+        return value
+    label = (
+        "process" if NUMBER in key else ("pod", "instance", "unit", "host", "process", "field")[_rank(key)]
     )
+    return f"{label}={value}"
 
 
 def _rank(key: str) -> int:

@@ -101,7 +101,12 @@ def render_finding(finding: Finding, width: int, *, verbose: bool = False) -> st
             ("confirm", [finding.confirm]),
             ("next", [f"{limit.cause}: {limit.summary}" if limit else None]),
         ]
-    lines = textwrap.wrap(printable(f"{finding.cause}: {finding.summary}"), width, subsequent_indent="  ")
+    lines = textwrap.wrap(
+        printable(f"{finding.cause}: {finding.summary}"),
+        width,
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+    )
     for label, items in rows:
         for index, item in enumerate(filter(None, items)):
             lead = f"  {'' if index else label}".ljust(_LABEL_WIDTH)

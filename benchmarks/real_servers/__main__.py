@@ -9,10 +9,16 @@ from pathlib import Path
 
 from benchmarks.commands import print_table
 from benchmarks.real_servers.cases import draw_cases
+from benchmarks.real_servers.fleets import draw_fleets
 from benchmarks.real_servers.loop import close_the_loop
 from benchmarks.real_servers.recording import Store
 from benchmarks.real_servers.score import Answer, answers, scoreboard
 from tests.servers.install import Unavailable
+
+_HEADERS = {
+    False: ["From", "The sweep", "The log alone", "The scrapes alone"],
+    True: ["Fleets, from", "The sweep", "The logs alone", "Prometheus alone"],
+}
 
 
 def main() -> None:
@@ -23,7 +29,11 @@ def main() -> None:
     parser.add_argument("--replay", type=Path, metavar="FOLDER", help="score these recordings; start nothing")
     arguments = parser.parse_args()
     store = Store(arguments.replay or arguments.out or Path(f"runs/real-servers-{arguments.seed}"))
-    cases = {} if arguments.replay else {case.name: case for case in draw_cases(arguments.seed)}
+    cases = (
+        {}
+        if arguments.replay
+        else {case.name: case for draw in (draw_cases, draw_fleets) for case in draw(arguments.seed)}
+    )
     if not (names := fnmatch.filter(cases or store.names(), arguments.only)):
         parser.error(f"no case is named like {arguments.only}" + f" in {store.path}" * (not cases))
     given: list[Answer] = []
@@ -37,8 +47,10 @@ def main() -> None:
         for answer in answers(store, name):
             given.append(answer)
             print(answer, flush=True)
-    print()
-    print_table(["From", "The sweep", "The log alone", "The scrapes alone"], scoreboard(given))
+    for is_fleet, header in _HEADERS.items():
+        if some := [each for each in given if bool(each.recording.case.replicas) is is_fleet]:
+            print()
+            print_table(header, scoreboard(some))
 
 
 if __name__ == "__main__":

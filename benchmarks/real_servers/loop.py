@@ -7,11 +7,12 @@ from pathlib import Path
 from msgspec import structs
 
 from batchscope.records.finding import Change
-from benchmarks.real_servers.measure import Measured, ServedNothing, anonymous, measure
+from benchmarks.real_servers.measure import Measured, ServedNothing, anonymous, measure, measure_fleet
 from benchmarks.real_servers.recording import Attempt, Case, Recording, Store
-from benchmarks.real_servers.score import answers
+from benchmarks.real_servers.score import Answer, answers
+from tests.servers.fleet import running_fleet
 from tests.servers.install import VERSIONS
-from tests.servers.recipes import Setup, UnknownSetting
+from tests.servers.recipes import UnknownSetting
 from tests.servers.rig import DidNotStart, prepared, running
 
 _KEPT_ERROR_CHARACTERS = 600
@@ -20,15 +21,20 @@ _KEPT_ERROR_CHARACTERS = 600
 def close_the_loop(case: Case, store: Store) -> None:
     """What the store holds is not measured again, so after a cause changes only its new advice is."""
     if case.name not in store.names() or store.read(case.name).case != case:
-        measured, server = _run(case, case.setup), case.setup.server
+        measured = _run(case, Change())
         store.write_evidence(case.name, measured.evidence)
-        measured_on = f"{server} {VERSIONS[server]}, on {os.cpu_count()} cores"
-        store.write(Recording(case=case, measured_on=measured_on, figures=measured.figures))
+        servers = dict.fromkeys(each.server for each in (*case.replicas, case.setup))
+        measured_on = f"{', '.join(f'{x} {VERSIONS[x]}' for x in servers)}, on {os.cpu_count()} cores"
+        store.write(
+            Recording(case=case, measured_on=measured_on, figures=measured.figures, ports=measured.ports)
+        )
+        if live := measured.from_prometheus:
+            print(Answer(store.read(case.name), "Prometheus, live", live), flush=True)
     for answer in list(answers(store, case.name)):  # the sweep's comes first, and has the launch command
         if answer.finding and answer.finding.change:
             _try(store, case, answer.finding.change, answer.finding.command)
     recording = store.read(case.name)
-    if case.cure and not any(each.helps(recording.figures) for each in recording.attempts):
+    if case.cure and (case.replicas or not any(each.helps(recording.figures) for each in recording.attempts)):
         _try(store, case, case.cure, None)
 
 
@@ -37,15 +43,17 @@ def _try(store: Store, case: Case, change: Change, command: str | None) -> None:
     if recording.attempt_of(change):
         return
     try:
-        attempt = Attempt(change=change, figures=_run(case, case.setup.changed(change), command).figures)
+        attempt = Attempt(change=change, figures=_run(case, change, command).figures)
     except (UnknownSetting, DidNotStart, ServedNothing) as error:
         attempt = Attempt(change=change, error=str(error)[-_KEPT_ERROR_CHARACTERS:])
     store.write(structs.replace(recording, attempts=[*recording.attempts, attempt]))
 
 
-def _run(case: Case, setup: Setup, command: str | None = None) -> Measured:
+def _run(case: Case, change: Change, command: str | None = None) -> Measured:
     with tempfile.TemporaryDirectory() as scratch:
-        server = prepared(setup, Path(scratch, "server"))
+        if case.replicas:
+            return _run_fleet(case, change, Path(scratch))
+        server = prepared(case.setup.changed(change), Path(scratch, "server"))
         if command:
             server.script.write_text(command + "\n")
         try:
@@ -53,3 +61,12 @@ def _run(case: Case, setup: Setup, command: str | None = None) -> Measured:
                 return measure(server, case, server.log.read_bytes())
         except (DidNotStart, ServedNothing) as error:
             raise type(error)(anonymous(str(error).encode(), server).decode()) from None
+
+
+def _run_fleet(case: Case, change: Change, folder: Path) -> Measured:
+    is_routers = case.at_fault is None or change.where is not None
+    replicas = [
+        x.changed(change) if n == case.at_fault and not is_routers else x for n, x in enumerate(case.replicas)
+    ]
+    with running_fleet(case.setup.changed(change) if is_routers else case.setup, replicas, folder) as fleet:
+        return measure_fleet(fleet, case)

@@ -16,8 +16,13 @@ from tests.servers.recipes import Setup
 RECORDINGS = Path(__file__).parents[2] / "tests" / "data" / "recordings"
 HEALTHY = ("healthy", "compute_saturated")
 SCRIPT, LOG, SCRAPES, RUN = "launch.sh", "server.log", "scrapes.prom", "run"
-EVIDENCE = {"sweep": (RUN, SCRIPT), "log": (LOG,), "scrapes": (SCRAPES,)}
+REPLIES = "scrapes.json"  # of a fleet's Prometheus
+EVIDENCE = {"sweep": (RUN, SCRIPT), "log": ("*.log",), "scrapes": ("scrapes.*",)}
 _LEAST_GAIN, _SOONER = 1.05, 0.8
+
+
+def log_of(replica: int) -> str:
+    return f"replica-{replica}.log"
 
 
 class Case(Struct, frozen=True, kw_only=True):
@@ -27,6 +32,8 @@ class Case(Struct, frozen=True, kw_only=True):
     grpc: bool = False
     causes: tuple[str, ...]  # any of these is right
     cure: Change | None = None  # known beforehand. It proves the fault when no advice does
+    replicas: tuple[Setup, ...] = ()  # of a fleet, whose router `setup` is
+    at_fault: int | None = None  # the replica, which a change is made to. Else the router is
 
     @property
     def is_healthy(self) -> bool:
@@ -71,6 +78,7 @@ class Recording(Struct, frozen=True, kw_only=True):
     measured_on: str
     figures: Figures
     attempts: list[Attempt] = []
+    ports: tuple[int, ...] = ()  # of a fleet's replicas
 
     def attempt_of(self, change: Change) -> Attempt | None:
         return next((each for each in self.attempts if each.change == change), None)
@@ -105,5 +113,8 @@ class Store:
         """The paths of each kind that there is. Ollama has no metrics."""
         with tempfile.TemporaryDirectory() as folder, tarfile.open(self.path / f"{name}.tar.xz") as archive:
             archive.extractall(folder, filter="data")
-            kinds = {kind: [Path(folder, file) for file in files] for kind, files in EVIDENCE.items()}
-            yield {kind: paths for kind, paths in kinds.items() if paths[0].exists()}
+            kinds = {
+                kind: [x for name in names for x in sorted(Path(folder).glob(name))]
+                for kind, names in EVIDENCE.items()
+            }
+            yield {kind: paths for kind, paths in kinds.items() if paths}

@@ -8,7 +8,7 @@ from batchscope.errors import InputError
 from batchscope.perf.hints import Hints
 from batchscope.records.finding import Change, Finding
 from batchscope.workflows.analyze import analyze
-from benchmarks.real_servers.recording import EVIDENCE, Attempt, Recording, Store
+from benchmarks.real_servers.recording import EVIDENCE, Attempt, Recording, Store, log_of
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,24 @@ class Answer:
 
     @property
     def is_right(self) -> bool:
-        return self.finding is not None and self.finding.cause in self.recording.case.causes
+        """Of a fleet with one faulty replica, that must be named too."""
+        case, finding = self.recording.case, self.finding
+        if finding is None or finding.cause not in case.causes:
+            return False
+        if case.at_fault is None:
+            return True
+        return (finding.replica or "").endswith(
+            (log_of(case.at_fault), f":{self.recording.ports[case.at_fault]}")
+        )
 
     @property
     def attempt(self) -> Attempt | None:
-        """The advised change, or else one that leads with the same setting."""
-        if not (self.finding and (change := self.finding.change)):
+        """The advised change, or else one that leads with the same setting. A fleet may be advised in words."""
+        case = self.recording.case
+        change = self.finding and (
+            self.finding.change or (case.cure if case.replicas and self.is_right else None)
+        )
+        if not change:
             return None
         alike = (each for each in self.recording.attempts if _leading(each.change) == _leading(change))
         return self.recording.attempt_of(change) or next(alike, None)
@@ -56,7 +68,11 @@ class Answer:
         return self.range[0] <= self.gain <= self.range[1] if self.range and self.gain else None
 
     def __str__(self) -> str:
-        said = self.finding.cause if self.finding else "refused"
+        said = (
+            " on ".join(filter(None, [self.finding.cause, self.finding.replica]))
+            if self.finding
+            else "refused"
+        )
         parts = [said if self.is_right else f"{said}, not {self.recording.case.causes[0]}"]
         if self.finding and (change := self.finding.change):
             words = [f"{name} {value or ''}".strip() for name, value in change.set.items()]

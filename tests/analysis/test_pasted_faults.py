@@ -220,4 +220,4 @@ def test_a_fraction_that_is_high_already_is_not_to_be_raised():
 def test_a_fault_of_an_earlier_start_says_so():
     start = "GPU KV cache size: 90,000 tokens"
     finding = top(start, *vllm_run(*[(8, 50, 5)] * 3), start, *vllm_run((58, 0, 30), start=99))
-    assert "this is an earlier start: the latest runs from line 6" in finding.evidence
+    assert "this is an earlier start: the latest runs from log:6" in finding.evidence

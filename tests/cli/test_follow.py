@@ -120,4 +120,8 @@ def test_a_server_that_stops_answering_leaves_what_was_read():
 def test_a_url_with_no_metrics_exits_2(status, words):
     with metrics_server(itertools.repeat((status, "hello"))) as (address, asked):
         done = diagnose("analyze", f"http://{address}")
-    assert (done.returncode, words in done.stderr, len(asked)) == (2, True, 1)
+    assert (done.returncode, words in done.stderr, len(asked)) == (
+        2,
+        True,
+        2,
+    )  # and whether it is a Prometheus

@@ -11,6 +11,7 @@ import batchscope
 from batchscope.errors import InputError
 from batchscope.workflows import metrics_route
 from batchscope.workflows.live_sources import MetricsUrl
+from batchscope.workflows.source_options import SourceOptions
 from tests.support.servers import Completions, answering, serving
 
 pytestmark = pytest.mark.usefixtures("virtual_clock", "without_plots")
@@ -107,7 +108,7 @@ def test_a_watch_ends_rather_than_hold_up_the_streams_again(monkeypatch):
     monkeypatch.setattr(metrics_route, "_SLOW_S", 0.05)
     server = Trtllm(delay_s=0.1)
     with serving(*server.routes) as url:
-        (source := MetricsUrl(f"{url}/metrics")).poll()
+        (source := MetricsUrl(SourceOptions().address_of(f"{url}/metrics"))).poll()
         with pytest.raises(InputError, match="is not read again"):
             source.poll()
     assert [path for path, _ in server.asked] == ["/metrics", "/prometheus/metrics"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from batchscope.analysis.formats.collector import Collector
 from batchscope.analysis.formats.metrics.scrape import PROGRESS, Metrics, Readings, add_reading
 from batchscope.analysis.formats.track import Track
-from batchscope.records.server_log import Router, ServerKind, Stage
+from batchscope.records.server_log import Event, Router, ServerKind, Stage
 
 _COUNTERS = (*PROGRESS, "request_s", "served")
 _SETTLED_SCRAPES = 3  # in a row, after which a process is taken to answer alone
@@ -27,6 +27,8 @@ class _Process:
     key: str
     started_s: float | None
     first_source: str
+    scrapes: int = 0
+    totals: list[tuple[Track, Event]] = field(default_factory=list)  # of its first scrape
     readings: Readings = field(default_factory=dict)
     counters: _Counters = field(default_factory=dict)
     tracks: dict[Track, str] = field(default_factory=dict)  # each with its engine
@@ -72,6 +74,7 @@ class Processes:
         tracks = self._add_readings(server, process, readings)
         process.readings |= readings
         process.counters |= counters
+        _forget_totals(process)
         for each in target.behind or [process]:
             self._describe(each, name, target.behind)
         return tracks
@@ -124,6 +127,16 @@ class Processes:
                 track.log.continues = process.first_source
             if behind:
                 track.log.notes[:] = [_BALANCED.format(count=len(behind))]
+
+
+def _forget_totals(process: _Process) -> None:
+    """A first scrape counts events since the start. They may be long past, once later ones can tell."""
+    process.scrapes += 1
+    if process.scrapes == 1:
+        process.totals = [(track, event) for track in process.tracks for event in track.log.events]
+    elif process.scrapes == _SETTLED_SCRAPES:
+        for track, event in process.totals:
+            track.log.events.remove(event)
 
 
 def _recognised(target: _Target, counters: _Counters, started_s: float | None) -> _Process | None:

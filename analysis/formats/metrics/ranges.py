@@ -58,7 +58,7 @@ def logs_of(series: Sequence[TimeSeries], known: Mapping[ServerKind, Metrics]) -
     spans_s = [x.value.times_s[-1] - x.value.times_s[0] for x in meant if x.concept == "scheduled"]
     step_s = max(step_for(max(spans_s, default=0), 1), sum(spans_s) / FLEET_SAMPLES)
     end_s = max((each.times_s[-1] for each in series), default=0)
-    collector = Collector(source, 2 * FLEET_SAMPLES)
+    collector = Collector(source, thins=False)
     processes = Processes(collector, {ServerKind.ANY: Metrics("", {}), **known})
     for (server, target), engines in targets.items():
         first: dict[str, ServerLog] = {}

@@ -1,5 +1,6 @@
 """A file that holds series over time: a saved reply of Prometheus, or a Grafana panel's CSV."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -13,6 +14,7 @@ from batchscope.records.text import LARGEST_JSON_BYTES, spell_size
 
 _HEAD_BYTES = 1 << 20
 _MOST_NAMED = 3
+_METRIC = re.compile(r"[A-Za-z_]\w*:[A-Za-z_][\w:]*")
 _WHAT_IS_READ = (
     'Give a server\'s metrics under their own names, as {__name__=~"vllm:.*"} does, or with legends such as '
     "Running, Waiting and KV cache usage"
@@ -83,7 +85,10 @@ class SavedSeries:
             self.problems += _describe_lack(names) if not any(len(x.times_s) for x in self.series) else []
 
     def _is_known(self, name: str) -> bool:
-        return ranges.is_read(name, self.known) or bool(legends.of_legend(name, self.source, self.known))
+        may_be_legend = not name or (self.header and not _METRIC.fullmatch(name))
+        return ranges.is_read(name, self.known) or bool(
+            may_be_legend and legends.of_legend(name, self.source, self.known)
+        )
 
 
 def _describe_lack(names: list[str]) -> list[str]:

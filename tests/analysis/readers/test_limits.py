@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from batchscope.analysis.evidence import input_file
-from batchscope.analysis.formats import blocks
+from batchscope.analysis.formats import blocks, collector
 from batchscope.analysis.formats.load_tools import result_file
 from batchscope.errors import InputError
 from batchscope.records import text as text_files
@@ -141,7 +141,8 @@ def test_a_flag_that_is_set_to_an_unknown_variable_counts_as_read():
     assert read("run --max-num-seqs $N").lines_read == 1
 
 
-def test_a_hang_after_too_many_engines_is_still_reported():
+def test_a_hang_after_too_many_engines_is_still_reported(monkeypatch):
+    monkeypatch.setattr(collector, "_MOST_TRACKS", 100)
     file = read(*(lines.vllm(8, 30, 20.0, engine=n) for n in range(105)), "Engine iteration timed out")
     assert [[event.kind for event in log.events] for log in file.logs] == [["hang"]] * 100
 

@@ -3,7 +3,8 @@
 import pytest
 
 from batchscope.analysis.evidence.input_file import read_input_file
-from batchscope.analysis.formats import blocks, collector, gpus, prometheus
+from batchscope.analysis.formats import blocks, collector, gpus
+from batchscope.analysis.formats.metrics import text
 from batchscope.records.server_log import EventKind
 from batchscope.workflows.analyze import analyze
 from benchmarks.reader_speed import LOGS, write_log
@@ -13,7 +14,7 @@ from tests.support import lines
 @pytest.fixture
 def short_limits(monkeypatch):
     monkeypatch.setattr(collector, "MOST_SAMPLES", 1500)
-    monkeypatch.setattr(prometheus, "_LEAST_SCRAPES_READ", 20)
+    monkeypatch.setattr(text, "_LEAST_SCRAPES_READ", 20)
     monkeypatch.setattr(gpus, "_LEAST_LINES_READ", 1000)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 18)
 

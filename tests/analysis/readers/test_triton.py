@@ -6,6 +6,7 @@ import pytest
 
 from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.formats import blocks, collector
+from batchscope.analysis.formats.hosts import Hosts
 from batchscope.analysis.servers import triton_bulk
 from batchscope.errors import InputError
 from batchscope.records.server_log import Sample
@@ -85,22 +86,26 @@ def varied_lines(count, first=0):
         lambda lines: [line.replace('"{', "{").replace("\\", "")[:-1] for line in lines],
         lambda lines: [json.dumps({"log": line}) for line in lines],
         lambda lines: [line for line in lines for _ in range(2)],
-        lambda lines: [f"{host}  | {line}" for line in lines for host in ("a-1", "b-1")],
         lambda lines: [part for line in lines for part in (line, "I0712 09:15:02.1 1 other.cc:1] {a:1}")],
         lambda lines: [line[:300] if n % 7 == 3 else line for n, line in enumerate(lines)],
         lambda lines: [*lines[:100], lines[100][:90], lines[100][90:], *lines[101:]],
         lambda lines: [*lines, "[TensorRT-LLM][INFO] TRTGptModel maxNumTokens: 512", *varied_lines(100, 300)],
         lambda lines: lines + varied_lines(100),
     ],
-    ids=["clean", "plain", "json", "ranks", "hosts", "noise", "cut", "wrapped", "start-up", "restart"],
+    ids=["clean", "plain", "json", "ranks", "noise", "cut", "wrapped", "start-up", "restart"],
 )
 def test_the_bulk_reader_agrees_with_the_scanner(monkeypatch, change):
     lines = change(varied_lines(300))
-    assert triton_bulk.split_block("\n".join([*lines, ""]).encode(), 1)
+    assert triton_bulk.split_block("\n".join([*lines, ""]).encode(), 1, Hosts())
     in_bulk = read(*lines)
     monkeypatch.setattr(triton_bulk, "split_block", lambda *_: None)
     scanned = read(*lines)
     assert (in_bulk.logs, in_bulk.lines_read) == (scanned.logs, scanned.lines_read)
+
+
+def test_hosts_with_the_same_counters_are_kept_apart():
+    logs = read(*(f"{host}  | {line}" for line in varied_lines(300) for host in ("a-1", "b-1"))).logs
+    assert [(log.engine, len(log.samples)) for log in logs] == [("a-1", 300), ("b-1", 300)]
 
 
 def test_the_size_of_a_block_changes_nothing(monkeypatch):
