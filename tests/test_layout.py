@@ -5,7 +5,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("loadgen", "engine", "analysis")
-DATA = {"batchscope.notebooks", "batchscope.scenarios", "batchscope.scenarios.causes"}
+DATA = {
+    "batchscope.monitoring",
+    "batchscope.notebooks",
+    "batchscope.scenarios",
+    "batchscope.scenarios.causes",
+}
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -124,7 +124,7 @@ def _shared_share(window: Window, prefill: float | None) -> tuple[float | None, 
         repeats = f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
         return None if settings.prefix_cache is False else 0.5, repeats
     last = window.samples[-1].line if window.samples and settings.shares_prefixes is None else 0
-    best = max((s.hit_rate or 0 for s in window.replica.samples if s.line <= last and s.active), default=0)
+    best = window.replica.best_hit_rate_until(last)
     # With room in the pool, a fall may only be other traffic. It is named if prompts then slow the rest.
     is_felt = pool_of(window).usage >= 0.5 or (prefill or 0) >= MAJOR
     return (best, f"it served {best:.0%} earlier") if best >= 0.5 and is_felt else (None, "")

@@ -22,11 +22,12 @@ from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Router, place
 
 _BY_CHANCE = 0.003  # that random routing alone looks so uneven
+_DEVIATIONS = 3
 _LEAST_BATCH = 4  # with fewer, a replica's rates may hold idle time
 _FEWEST_SAMPLES = 3
 _MOST_LISTED = 8
 _BY_LOAD = "route by load (least requests or least tokens)"
-_CONFIRM = "the replicas hold about as many requests each, and their steps take about as long"
+_CONFIRM = "the replicas hold about as many requests each"
 
 
 @cause(Cause.REPLICA_IMBALANCE, Branch.FLEET)
@@ -65,10 +66,15 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
     own = [(ms, sample) for ms, sample in times_ms if ms and math.isfinite(ms)]
     if not own and loads["running"][row] >= _LEAST_BATCH:  # its batch never stood still
         own = [(float(loads.step_ms[row]), window.typical)]
-    is_exact = not math.isnan(loads["itl_ms"][row]) or loads["running"][row] >= _LEAST_BATCH
-    least_ratio = STEADY if is_exact and len(own) >= _FEWEST_SAMPLES else 2 * STEADY
+    # A rate is of some seconds, and the batch behind it is known only at instants, where it varies by chance.
+    is_timed, requests_seen = not math.isnan(loads["itl_ms"][row]), loads["running"][row] * len(own)
+    least_ratio = STEADY * (
+        1 + _DEVIATIONS / math.sqrt(max(1, requests_seen)) * (not is_timed or len(own) < 2)
+    )
     slow = [(ms, sample) for ms, sample in own if ms >= least_ratio * peer_ms]
-    is_idler = not is_exact and loads.active[row] < loads.active[peer]
+    is_idler = (
+        not is_timed and loads["running"][row] < _LEAST_BATCH and loads.active[row] < loads.active[peer]
+    )
     if (
         2 * len(slow) <= len(own)
         or is_idler
@@ -83,7 +89,7 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
         summary,
         [_describe_loads(loads.active), *evidence],
         Fix(advice, like=window.of_peer(peer)),
-        _CONFIRM,
+        "its steps take as long as the others'",
         samples=[sample for _, sample in slow],
     )
 

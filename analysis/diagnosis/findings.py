@@ -100,9 +100,9 @@ def _worth_pricing(every: list[JoinedWindows]) -> set[int]:
     alike = defaultdict(list)
     for each in every:
         judgement = each.judgement
-        faults = [(x.cause, x.assessment.fix.knob) for x in judgement.faults or [verdict_of(judgement)]]
+        faults = [_kind_of(as_finding(x)) for x in judgement.faults or [verdict_of(judgement)]]
         series = judgement.window.context.series
-        alike[judgement.window.replica.log.server, series and series.name, *faults].append(each)
+        alike[series and series.name, *faults].append(each)
     for same in alike.values():
         same.sort(key=lambda each: -(each.time_share or 1) * each.judgement.window.mean_active)
     return {id(each) for same in alike.values() for each in same[:_MOST_PLACES]}
@@ -215,14 +215,21 @@ def _without_repeats(findings: list[Finding]) -> list[Finding]:
     """Engines and starts with one cause and one fix share a finding, which says where else it held."""
     alike = defaultdict(list)
     for finding in findings:
-        alike[
-            finding.cause,
-            finding.server,
-            finding.knob,
-            finding.summary * (not finding.server and not finding.replica),
-        ].append(finding)
+        alike[_kind_of(finding), finding.summary * (not finding.server and not finding.replica)].append(
+            finding
+        )
     everyone = {name for finding in findings for name in finding.replicas}
     return [_as_one(same, everyone) if same[1:] else same[0] for same in alike.values()]
+
+
+def _kind_of(finding: Finding) -> object:
+    """An imbalance has no knob of its own, and is of speed or of routing."""
+    return (
+        finding.cause,
+        finding.server,
+        finding.knob,
+        finding.cause is Cause.REPLICA_IMBALANCE and finding.confirm,
+    )
 
 
 def _as_one(same: list[Finding], everyone: set[str]) -> Finding:

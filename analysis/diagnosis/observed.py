@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from batchscope.analysis.causes.base import MOST_CLIENTS
 from batchscope.analysis.evidence.rates import Rates, backlog_growth
 from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window
@@ -122,10 +123,21 @@ class Observed:
     def clients(self) -> int | None:
         """The requests that want to be in the engine at once."""
         window = self.window
+        if window.beside and window.shows_queue and not window.lacks_requests(MOST_CLIENTS):
+            return math.ceil(window.mean_active)  # its share wanders, though the fleet's load is steady
         return (
             max(window.demand or 0, window.clients or 0, window.typical.active if window.samples else 0)
             or None
         )
+
+    @property
+    def mean_clients(self) -> float | None:
+        """Of the fleet's mean replica."""
+        window = self.window
+        if not window.beside:
+            return self.clients
+        stated = window.context.clients or 0
+        return max(1.0, float(window.beside.active.mean()), stated / self.engines)
 
     @property
     def hides_its_queue(self) -> bool:
@@ -143,7 +155,7 @@ class Observed:
         return Demand(
             prompt=Tokens.fixed(lengths.prompt),
             output=Tokens.fixed(lengths.output),
-            clients=None if rate_per_s else self.clients and self.clients / self.window.load_ratio,
+            clients=None if rate_per_s else self.mean_clients,
             rate_per_s=rate_per_s,
             hit_rate=shared / lengths.prompt,
             shared_tokens=shared,

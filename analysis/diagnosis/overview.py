@@ -99,7 +99,8 @@ class Overview:
                 moments <= level.full_load_end_s
             )
         elif self.findings and self.findings[0].cause not in NO_FAULT and self.findings[0].time_share:
-            for span in self.findings[0].spans:
+            first = self.findings[0]
+            for span in (x for x in first.spans if first.replica in (None, *x.replicas) or not x.replicas):
                 is_judged |= (moments >= (span.start_s or math.inf)) & (moments <= (span.end_s or 0))
         if not (level and is_judged.any()) and len(moments):
             is_judged, total = is_judged | ~is_judged.any(), fleet.active.sum(axis=0)

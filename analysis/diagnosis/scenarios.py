@@ -49,7 +49,7 @@ class Scenario:
     def after(self, fixes: Sequence[Fix], most_requests: float) -> Load:
         """`most_requests` is of the limits that the model does not know."""
         deployment, demand = self.ran.deployment, self.demand
-        if any(fix.lifts_batch for fix in fixes):
+        if any(fix.lifts_batch or (fix.like and not fix.like.held) for fix in fixes):
             deployment = self.deployment
         server, settings = self.observed.window.server, self.observed.window.settings
         can_rise = not own_graph_limit(server, settings) or (server.graph_size and server.graph_size.sets)
@@ -93,8 +93,7 @@ class Scenario:
             seen[0] = forecast.latency_ms * forecast.output_tokens_per_s / observed.tokens_per_s
         mean_per_s = (observed.tokens_per_s or forecast.output_tokens_per_s) / observed.window.output_ratio
         if observed.is_uneven and (self.demand.clients or not level):  # the fleet's, by the same
-            mean_active = (self.ran.demand.clients or 0) / observed.window.load_ratio
-            seen[0] = 1e3 * mean_active * self.demand.output.mean / mean_per_s
+            seen[0] = 1e3 * (observed.mean_clients or 0) * self.demand.output.mean / mean_per_s
             seen[1:] = seen[1:] if level else [math.nan] * 2
         return [each or guess for each, guess in zip([mean_per_s, *seen], figures, strict=True)]
 

@@ -1,6 +1,6 @@
 """Name each replica by what sets it apart, and give its log and its metrics the same name."""
 
-import os
+import itertools
 import re
 from collections import defaultdict
 from statistics import fmean
@@ -61,13 +61,17 @@ def _names(logs: list[ServerLog]) -> list[str]:
 
 def _without_common(texts: list[str], *, keeps_end: bool) -> list[str]:
     """The words and folders that all begin with, or end with. A URL stays whole."""
-    parts = [re.split("(?<=[ /])", text) for text in texts if text]
+    parts = [re.findall("[ /]?[^ /]*", text)[:-1] for text in texts if text]
     if any("://" in text for text in texts) or len(set(map(tuple, parts))) < 2:
         return texts
-    start = len(os.path.commonprefix(parts))
-    end = 0 if keeps_end else len(os.path.commonprefix([each[:start:-1] for each in parts]))
-    kept = ("".join(each[start : len(each) - end]).rstrip(" /") for each in parts)
+    start = _count_common(parts)
+    end = 0 if keeps_end else _count_common([each[:start:-1] for each in parts])
+    kept = ("".join(each[start : len(each) - end]).strip(" /") for each in parts)
     return [text and next(kept) for text in texts]
+
+
+def _count_common(lists: list[list[str]]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda same: len(set(same)) == 1, zip(*lists, strict=False)))
 
 
 def _has_twin_processes(logs: list[ServerLog], every: list[Labels]) -> bool:

@@ -127,6 +127,16 @@ class Replica:
     def top_clock_mhz(self) -> float:
         return max((max(s.max_clock_mhz or 0, s.clock_mhz or 0) for s in self.log.gpus), default=0)
 
+    def best_hit_rate_until(self, line: int) -> float:
+        return next((rate for at, rate in reversed(self._record_hit_rates) if at <= line), 0.0)
+
+    @cached_property
+    def _record_hit_rates(self) -> list[tuple[int, float]]:
+        records = [(0, 0.0)]
+        for line, rate in sorted((s.line, s.hit_rate) for s in self.samples if s.active and s.hit_rate):
+            records += [(line, rate)] * (rate > records[-1][1])
+        return records
+
     def between(self, start_s: float, end_s: float) -> list[Sample]:
         samples = self.samples
         first = bisect_left(samples, start_s, key=lambda sample: sample.time_s or 0)

@@ -13,7 +13,7 @@ from batchscope.records.server_log import Sample
 
 _PART_S = 60
 _PART_SNAPSHOTS, _PART_STEPS = 6, 200  # at least
-_MOST_PARTS = 120
+_MOST_PARTS, _MOST_PARTS_OF_A_FLEET = 120, 6000
 _PLATEAU_READINGS = 3
 _LEAST_CURVE_BATCH = 8  # a smaller one stays level for a while by chance
 
@@ -22,11 +22,13 @@ def windows_of(replica: Replica, context: Context) -> list[Window]:
     """In order of time. There is always one, if only of the settings."""
     samples = replica.samples
     plateaus = _plateaus(samples)
+    in_fleet = sum(len(each.samples) for each in context.fleet.replicas) if context.fleet else 0
+    shortest = max(len(samples) // _MOST_PARTS, in_fleet // _MOST_PARTS_OF_A_FLEET)
     starts = [0, *(start for start, _ in plateaus[1:]), len(samples)]
     parts: list[tuple[list[Sample], list[Sample]]] = []  # all its samples, and those under load
     for (start, end), plateau in itertools.zip_longest(itertools.pairwise(starts), plateaus):
         steady = set(map(id, samples[slice(*plateau)])) if plateau else None
-        for part in _parts(samples[start:end], len(samples)):
+        for part in _parts(samples[start:end], shortest):
             level = [sample for sample in part if steady and id(sample) in steady]
             parts.append((part, loaded(level or part)))
     curve = _curve(replica, [samples[start:end] for start, end in plateaus])
@@ -75,9 +77,9 @@ def _readings(samples: list[Sample]) -> Iterator[tuple[int, int, int]]:
         yield max(samples[index].active for index in indices), indices[0], indices[-1] + 1
 
 
-def _parts(samples: list[Sample], total: int) -> list[list[Sample]]:
+def _parts(samples: list[Sample], shortest: int) -> list[list[Sample]]:
     """A long queue is cut out first, so that its start is exact and a short incident is not averaged away."""
-    if len(even := _even_parts(samples, total)) == 1 or samples[0].iteration is not None:
+    if len(even := _even_parts(samples, shortest)) == 1 or samples[0].iteration is not None:
         return even
     edges = [0]
     for start, end in _long_queues(samples):
@@ -88,7 +90,7 @@ def _parts(samples: list[Sample], total: int) -> list[list[Sample]]:
     if len(edges) > 1 and len(samples) - edges[-1] < _PLATEAU_READINGS:
         edges.pop()
     spans = itertools.pairwise([*edges, len(samples)])
-    return [part for start, end in spans for part in _even_parts(samples[start:end], total)]
+    return [part for start, end in spans for part in _even_parts(samples[start:end], shortest)]
 
 
 def _long_queues(samples: list[Sample]) -> list[tuple[int, int]]:
@@ -101,9 +103,9 @@ def _long_queues(samples: list[Sample]) -> list[tuple[int, int]]:
     return sorted(sorted(runs, key=lambda run: run[0] - run[1])[: _MOST_PARTS // 4])
 
 
-def _even_parts(samples: list[Sample], total: int) -> list[list[Sample]]:
+def _even_parts(samples: list[Sample], shortest: int) -> list[list[Sample]]:
     has_steps = bool(samples) and samples[0].iteration is not None
-    fewest = max(_PART_STEPS if has_steps else _PART_SNAPSHOTS, total // _MOST_PARTS)
+    fewest = max(_PART_STEPS if has_steps else _PART_SNAPSHOTS, shortest)
     parts: list[list[Sample]] = [[]]
     for sample in samples:
         if len(part := parts[-1]) >= fewest:

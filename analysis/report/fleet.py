@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from batchscope.analysis.diagnosis.overview import Overview
 from batchscope.analysis.report.blocks import Block, Fields, Heading, Table
 from batchscope.analysis.stats.amounts import amount
-from batchscope.records.finding import Cause
+from batchscope.records.finding import Cause, Finding
 from batchscope.records.fleet import Episode, ReplicaRow, Wait
 
 _MOST_NAMED = 4
@@ -23,7 +23,12 @@ def fleet_blocks(overview: Overview, *, is_brief: bool = False) -> list[Block]:
     return blocks + ([Heading("Replicas"), _table(rows, is_brief)] if rows[1:] else [])
 
 
-def list_names(names: Sequence[str]) -> str:
+def describe_replicas(finding: Finding) -> str:
+    is_general = finding.replica is None and len(finding.replicas) > _MOST_NAMED
+    return f"{len(finding.replicas):,} replicas" if is_general else _list_names(finding.replicas)
+
+
+def _list_names(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
 
@@ -35,12 +40,12 @@ def _story(episodes: list[Episode], replicas: int, is_brief: bool) -> Fields:
     kept = list({id(each): each for each in kept}.values())[: _MOST_EPISODES if is_brief else None]
     told = [(each.start, _tell(each, replicas)) for each in sorted(kept, key=lambda each: each.start_s)]
     left_out = len(episodes) - len(kept)
-    return Fields(told + [("", [f"-v adds {left_out:,} shorter spans"])] * bool(left_out))
+    return Fields(told + [("", [f"-v adds the shorter spans: {left_out:,}"])] * bool(left_out))
 
 
 def _tell(episode: Episode, replicas: int) -> list[str]:
     where = (
-        f"all {replicas:,} replicas" if len(episode.replicas) == replicas else list_names(episode.replicas)
+        f"all {replicas:,} replicas" if len(episode.replicas) == replicas else _list_names(episode.replicas)
     )
     load = f"{episode.running or 0:,.0f} running"
     load += "" if episode.waiting is None else f" and {episode.waiting:,.0f} waiting"

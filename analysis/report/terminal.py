@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 
-from batchscope.analysis.report.fleet import list_names
+from batchscope.analysis.report.fleet import describe_replicas
 from batchscope.analysis.stats.amounts import rounded_to_total
 from batchscope.records.finding import Finding, Prediction
 from batchscope.records.load import Level, Stats
@@ -83,7 +83,7 @@ def render_finding(finding: Finding, width: int, *, verbose: bool = False) -> st
     candidates = [each.removeprefix(_CANDIDATE) for each in evidence if each.startswith(_CANDIDATE)]
     evidence = [each for each in evidence if not each.startswith(_CANDIDATE)]
     rows: list[tuple[str, Sequence[str | None]]] = [
-        ("on", [list_names(finding.replicas)]),
+        ("on", [describe_replicas(finding)]),
         ("fix", [finding.fix]),
         ("run", [finding.command]),
         ("gain", _describe_gain(gain) if gain else []),

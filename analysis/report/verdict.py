@@ -2,7 +2,7 @@
 
 from batchscope.analysis.report import tuning
 from batchscope.analysis.report.blocks import Block, Card, Code, Paragraph, entries
-from batchscope.analysis.report.fleet import list_names
+from batchscope.analysis.report.fleet import describe_replicas
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.report.terminal import describe_breakdown, describe_spans
 from batchscope.records.finding import Cause, Finding
@@ -28,7 +28,7 @@ def finding_card(finding: Finding, lead: str = "") -> Card:
     return Card(
         f"{lead}{finding.cause}: {finding.summary}",
         entries(
-            ("Replicas", [list_names(finding.replicas)]),
+            ("Replicas", [describe_replicas(finding)]),
             ("Next step" if is_open else "Fix", [finding.fix]),
             ("Command", [finding.command]),
             ("Predicted gain", [gain.summary] if gain else []),

@@ -38,6 +38,7 @@ def shipped_cards() -> list[Card]:
     return read_yaml(Path(__file__).with_name("cards.yaml"), _CardsFile).cards
 
 
+@functools.lru_cache(maxsize=64)
 def shipped_card(name: str) -> Card | None:
     return next((card for card in shipped_cards() if card.is_called(name)), None)
 

@@ -1,4 +1,4 @@
-"""The Locust file, scenarios and notebooks that are installed with the package."""
+"""The Locust file, scenarios, notebooks, alert rules and dashboard that are installed with the package."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from batchscope.terminal import notify
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a checkout beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "scenarios").is_dir() else _PACKAGE.parent
-_PATTERNS = ("scenarios/*.py", "scenarios/**/*.yaml", "notebooks/*.ipynb")
+_PATTERNS = ("scenarios/*.py", "scenarios/**/*.yaml", "notebooks/*.ipynb", "monitoring/*.*")
 
 
 def find_scenario(path: Path) -> Path:

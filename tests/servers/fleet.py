@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tests.servers.recipes import Setup
+from tests.servers.recipes import Settings, Setup
 from tests.servers.rig import DidNotStart, Running, get, prepared, running
+from tests.support.fleets import Series, write_openmetrics
 
 _READY_S = 60
 
@@ -32,6 +34,25 @@ def running_fleet(router: Setup, replicas: Sequence[Setup], folder: Path) -> Ite
             _wait_until(lambda: _healthy_workers(front) == len(workers), "the router lacks workers")
             _wait_until(lambda: _scraped_targets(prometheus) == len(scraped), "Prometheus lacks targets")
             yield RunningFleet(front, workers, prometheus)
+
+
+def prometheus_holding(
+    parts: Iterable[Iterable[Series]], folder: Path, flags: Settings | None = None
+) -> Running:
+    """Prepared, with those series in its storage. Each part is loaded whole."""
+    server = prepared(Setup("prometheus", {"--storage.tsdb.retention.time": "100y", **(flags or {})}), folder)
+    for series in parts:
+        with (folder / "series.txt").open("w") as stream:
+            write_openmetrics(series, stream)
+        words = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=54h"]
+        subprocess.run(
+            [*words, "series.txt", "data"],
+            cwd=folder,
+            env=server.environment,
+            check=True,
+            capture_output=True,
+        )
+    return server
 
 
 def _healthy_workers(router: Running) -> int:
