@@ -7,6 +7,7 @@ slower, or makes them wait. The last is a limit of its own, which another cause 
 import math
 from dataclasses import replace
 from statistics import NormalDist, fmean, median
+from typing import Literal
 
 import numpy as np
 
@@ -62,24 +63,20 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
     peer_ms, name = float(loads.step_ms[peer]), loads.replicas[peer].name
     if not loads.step_ms[row] >= STEADY * peer_ms or rates[row] >= STEADY * rates[peer]:
         return None
+    is_timed, running = not math.isnan(loads["itl_ms"][row]), loads["running"]
     times_ms = [(s.itl_ms or steps.step_ms(window, s), s) for s in window.samples if not s.context_requests]
     own = [(ms, sample) for ms, sample in times_ms if ms and math.isfinite(ms)]
-    if not own and loads["running"][row] >= _LEAST_BATCH:  # its batch never stood still
+    if not own and running[row] >= _LEAST_BATCH:  # its batch never stood still
         own = [(float(loads.step_ms[row]), window.typical)]
     # A rate is of some seconds, and the batch behind it is known only at instants, where it varies by chance.
-    is_timed, requests_seen = not math.isnan(loads["itl_ms"][row]), loads["running"][row] * len(own)
-    least_ratio = STEADY * (
-        1 + _DEVIATIONS / math.sqrt(max(1, requests_seen)) * (not is_timed or len(own) < 2)
-    )
-    slow = [(ms, sample) for ms, sample in own if ms >= least_ratio * peer_ms]
-    is_idler = (
-        not is_timed and loads["running"][row] < _LEAST_BATCH and loads.active[row] < loads.active[peer]
-    )
-    if (
-        2 * len(slow) <= len(own)
-        or is_idler
-        or (window.held and _is_smaller(window.replica, loads.replicas[peer]))
-    ):
+    noise = math.sqrt((1 / running[[row, peer]]).sum() / max(1, len(own))) if running[row] else math.inf
+    is_sure = (is_timed and len(own) > 1) or _stands_out(loads.active, row, peer)
+    least_ms = STEADY * peer_ms * (1 if is_sure else 1 + _DEVIATIONS * noise)
+    slow = [(ms, sample) for ms, sample in own if ms >= least_ms]
+    is_idler = not is_timed and running[row] < _LEAST_BATCH and loads.active[row] < loads.active[peer]
+    if 2 * len(slow) <= len(own) or is_idler or not _lasts(window, loads.replicas[peer], "step_ms"):
+        return None
+    if window.held and _is_smaller(window.replica, loads.replicas[peer]):
         return None
     own_ms = median(ms for ms, _ in slow)
     summary = f"{window.replica.name} takes {own_ms:,.0f} ms a step, where {name} takes {peer_ms:,.0f}"
@@ -92,6 +89,14 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
         "its steps take as long as the others'",
         samples=[sample for _, sample in slow],
     )
+
+
+def _lasts(window: Window, peer: Replica, figure: Literal["step_ms", "active"]) -> bool:
+    """A window's samples were chosen for their load, so it must show over all of its busy time too."""
+    assert window.context.fleet
+    loads = window.context.fleet.during(window.busy)
+    values = dict(zip(loads.replicas, getattr(loads, figure), strict=True))
+    return not values.get(window.replica, math.inf) < STEADY * values.get(peer, 0)
 
 
 def _why_slower(window: Window, loads: Loads, peer: int) -> tuple[list[str], str]:
@@ -129,7 +134,11 @@ def _busier(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
     own, other = window.replica, loads.replicas[lightest]
     if not _stands_out(active, row, lightest) or loads["running"][row] < STEADY * loads["running"][lightest]:
         return None
-    if _is_smaller(own, other) or (_is_smaller(other, own) and not window.held):
+    if (
+        not _lasts(window, other, "active")
+        or _is_smaller(own, other)
+        or (_is_smaller(other, own) and not window.held)
+    ):
         return None
     evidence = [_describe_loads(active)]
     if not other.samples:

@@ -108,7 +108,11 @@ def _span(windows: list[Window], verdicts: list[Verdict]) -> Span:
     """From the first to the last sample that shows it, where a verdict names those."""
     window, log = windows[0], windows[0].replica.log
     first, last = (
-        ((verdicts[at].window is windows[at] and verdicts[at].assessment.samples) or windows[at].busy)[at]
+        (
+            (verdicts[at].window is windows[at] and verdicts[at].assessment.samples)
+            or windows[at].held
+            or windows[at].busy
+        )[at]
         for at in (0, -1)
     )
     lines = sorted(map(log.line_in_file, (first.line, last.line)))

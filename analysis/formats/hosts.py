@@ -26,7 +26,7 @@ _SOURCES = [
     )
 ]
 _NAME = re.compile(r"[A-Za-z].*[-/\d].*|[\da-f-]{12,}|\d+(?:\.\d+){3}.*")  # a logger's has dots alone
-_RANK = re.compile(r"(?:TP|PP|(?i:rank)\W{0,3})\d+")
+_RANK = re.compile(r"(?:TP|PP|(?i:rank)\W{0,3})[1-9]\d*")
 _MOST_LEARNED, _LEARNED_ONE_BY_ONE = 4000, 64
 _MOST_UNREPEATED = 200  # as when each pod gives its last line
 _MOST_HOSTS = 1000  # readers keep some state for each

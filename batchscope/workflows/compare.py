@@ -9,7 +9,6 @@ from typing import Any
 
 from batchscope.analysis.compare import page
 from batchscope.analysis.compare.comparison import Comparison
-from batchscope.analysis.diagnosis.timeline import clock
 from batchscope.analysis.report.blocks import Block, Heading, Page, Pictures
 from batchscope.analysis.report.csv_text import write_csv
 from batchscope.analysis.report.subject import Subject
@@ -40,7 +39,8 @@ def gather(
         for run in ([source] if isinstance(source, Subject) else read_each_curve(source, own))
     ]
     if names is None and len(sources) == 1 < len(options) == len(found):
-        names = [f"from {clock(each.since_s)}" for each in options]
+        is_in_order = len(options) == 2 and (options[0].since_s or 0) < (options[1].since_s or 0)
+        names = ["before", "after"] if is_in_order else [f"time {n}" for n in range(1, len(options) + 1)]
     if not 2 <= len(found) <= _MOST_RUNS:
         raise InputError(f"A comparison takes 2 to {_MOST_RUNS} runs, and these hold {len(found):,}.")
     if names is None:

@@ -1,5 +1,6 @@
 """Gather what a report or a comparison shows, from run folders, tune folders and files."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from batchscope.records.run_folder import RunFolder
 from batchscope.records.tune import TuneFolder
 from batchscope.workflows.analyze import Analysis, Inputs, analyze, conclude, imported_curves
 from batchscope.workflows.sameness import DATASET
-from batchscope.workflows.source_options import SourceOptions
+from batchscope.workflows.source_options import SourceOptions, spell_range
 
 _MOST_NAMED = 3
 _MOST_LISTED = 12
@@ -72,6 +73,10 @@ def read_each_curve(name: str | Path, options: SourceOptions | None) -> list[Sub
         )
     analysis = analyze([name], None, options)
     whole = _subject_of(analysis, _name([name]), Inputs.gather([name]).run)
+    if options and options.since_s:
+        whole = replace(
+            whole, caption=f"{whole.name} {spell_range(options.since_s, options.until_s or time.time())}"
+        )
     if len(whole.curves) > 1:
         bare = replace(whole, server_settings={})
         parts = [

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tests.servers.install import installed
 from tests.servers.recipes import Settings, Setup
 from tests.servers.rig import DidNotStart, Running, get, prepared, running
 from tests.support.fleets import Series, write_openmetrics
@@ -36,6 +37,13 @@ def running_fleet(router: Setup, replicas: Sequence[Setup], folder: Path) -> Ite
             yield RunningFleet(front, workers, prometheus)
 
 
+def promtool(*words: str | Path, cwd: Path) -> None:
+    done = subprocess.run(
+        [installed("promtool") / "bin" / "promtool", *words], cwd=cwd, capture_output=True, text=True
+    )
+    assert not done.returncode, done.stdout + done.stderr
+
+
 def prometheus_holding(
     parts: Iterable[Iterable[Series]], folder: Path, flags: Settings | None = None
 ) -> Running:
@@ -44,13 +52,14 @@ def prometheus_holding(
     for series in parts:
         with (folder / "series.txt").open("w") as stream:
             write_openmetrics(series, stream)
-        words = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=54h"]
-        subprocess.run(
-            [*words, "series.txt", "data"],
+        promtool(
+            "tsdb",
+            "create-blocks-from",
+            "openmetrics",
+            "--max-block-duration=54h",
+            "series.txt",
+            "data",
             cwd=folder,
-            env=server.environment,
-            check=True,
-            capture_output=True,
         )
     return server
 

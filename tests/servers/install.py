@@ -141,6 +141,17 @@ def _prometheus(folder: Path) -> None:
     _conda(folder, f"prometheus={VERSIONS['prometheus']}")
 
 
+def _promtool(folder: Path) -> None:
+    """conda-forge's Prometheus lacks it. Debian's is only unpacked, as installing it would start a server."""
+    (folder / "bin").mkdir(parents=True)
+    if not (program := shutil.which("promtool")):
+        if not shutil.which("apt-get"):
+            raise Unavailable("promtool is not on the path, and apt-get is missing")
+        _run("sh", "-c", 'cd "$0" && apt-get download prometheus && dpkg -x prometheus*.deb .', folder)
+        program = str(folder / "usr" / "bin" / "promtool")
+    (folder / "bin" / "promtool").symlink_to(program)
+
+
 def _configs(folder: Path) -> None:
     """Models with no weights, for the stand-ins."""
     source = _download(*_TOKENIZER)
@@ -160,5 +171,16 @@ def _gguf(folder: Path) -> None:
 
 _RECIPES = {
     recipe.__name__.lstrip("_"): recipe
-    for recipe in (_vllm, _sglang, _triton, _llamacpp, _ollama, _router, _prometheus, _configs, _gguf)
+    for recipe in (
+        _vllm,
+        _sglang,
+        _triton,
+        _llamacpp,
+        _ollama,
+        _router,
+        _prometheus,
+        _promtool,
+        _configs,
+        _gguf,
+    )
 }

@@ -187,7 +187,8 @@ def _new_points(times_s: Floats, totals: dict[tuple[str, str], Floats], end_s: f
     rates = np.diff(np.nan_to_num(counters[-1])[starts]) / np.diff(times_s[starts])
     interval_s = usual_gap(times_s[starts]) if len(starts) > 2 else gap_s
     lasted_s = times_s[ends] - times_s[starts]
-    before = np.append(math.inf, rates[:-1])[: len(rates)]
+    last_moving = np.maximum.accumulate(np.where(rates > 0, np.arange(len(rates)), 0))
+    before = np.append(math.inf, rates[last_moving])[: len(rates)]
     is_stall = np.append((rates >= 0) & (rates < before / 2), times_s[-1] >= end_s - gap_s)
     is_stall &= np.append(times_s[starts[1:]] - times_s[ends[:-1]] < 2 * gap_s, True)
     is_real = (lasted_s > _LOOKBACK_S) | (is_stall & (lasted_s >= 2 * interval_s))
