@@ -175,9 +175,15 @@ def _fits_the_curve(window: Window, requests: float) -> bool:
     """Throughput rose until about that many ran, and no further than they can give."""
     if not (series := window.context.series) or not series.unit or not series.points[0].concurrency:
         return True
-    first, below = series.points[0], series.up_to(requests * window.engines)
-    streams = series.top.throughput / first.throughput * min(first.concurrency, requests * window.engines)
-    return NEAR**2 * streams <= requests * window.engines and not (below and below.curve and below.curve.flat)
+    first, below = series.points[0], series.up_to(requests * window.engines_of_the_curve)
+    streams = (
+        series.top.throughput
+        / first.throughput
+        * min(first.concurrency, requests * window.engines_of_the_curve)
+    )
+    return NEAR**2 * streams <= requests * window.engines_of_the_curve and not (
+        below and below.curve and below.curve.flat
+    )
 
 
 def wanted(window: Window) -> int:

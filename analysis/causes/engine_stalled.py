@@ -110,6 +110,7 @@ def _stalled(replica: Replica) -> set[int]:
                 or (len(run) >= _LEAST_PASSING_SAMPLES and end.tokens is not None)
             )
         else:
+            seconds = end.time_s - start.time_s if end.time_s and start.time_s else None
             lasts = len(run) >= _LEAST_PASSING_SAMPLES if seconds is None else seconds >= _LEAST_PASSING_S
         stalls.update(id(sample) for _, sample in run if lasts)
     return stalls

@@ -5,9 +5,9 @@ slower, or makes them wait. The last is a limit of its own, which another cause 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import NormalDist, fmean, median
-from typing import Literal
 
 import numpy as np
 
@@ -16,14 +16,14 @@ from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.fleet import Loads, differing_settings
 from batchscope.analysis.evidence.names import are_ranks_of_one
 from batchscope.analysis.evidence.replica import STEADY, Replica
-from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.analysis.evidence.window import MANY_SAMPLES, NEAR, Window
 from batchscope.analysis.formats.metrics.time_series import Floats
 from batchscope.analysis.servers import SERVERS
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.server_log import Router, place
 
 _BY_CHANCE = 0.003  # that random routing alone looks so uneven
-_DEVIATIONS = 3
+_RENEWED_S = 5  # after which a batch holds other requests
 _LEAST_BATCH = 4  # with fewer, a replica's rates may hold idle time
 _FEWEST_SAMPLES = 3
 _MOST_LISTED = 8
@@ -36,15 +36,24 @@ def assess(window: Window) -> Assessment | None:
     if not (loads := window.beside):
         router = window.replica.log.router
         return _by_the_router(window, router) if router else None
-    is_lone = len(window.samples) < _FEWEST_SAMPLES
-    sources = {each.log.source for each in loads.replicas} if is_lone else ()
-    if len(sources) == len(loads.replicas) == 2 and not window.replica.log.is_scraped:
+    is_lone, log = len(window.samples) < _FEWEST_SAMPLES, window.replica.log
+    if (
+        (is_lone or (log.partial and not window.is_long))
+        and len(log.samples) >= MANY_SAMPLES
+        and not window.level
+    ):
+        return None  # some moment of a long log always stands out
+    if (
+        is_lone
+        and not log.is_scraped
+        and len({x.log.source for x in loads.replicas}) == len(loads.replicas) == 2
+    ):
         return None  # two pasted lines need not be of one fleet
     # One that makes requests wait has no room, and one that gives nothing has stalled.
-    has_room = ~(loads["waiting"] > (1 - NEAR) * loads.active + 1)
+    has_room = loads.is_settled & ~(loads["waiting"] > (1 - NEAR) * loads.active + 1)
     has_room &= ~((loads["output_tokens_per_s"] == 0) & (loads["running"] >= 1))
     has_room[window.row] = False
-    if not has_room.any():
+    if not (has_room.any() and loads.is_settled[window.row]):
         return None
     peers = np.flatnonzero(has_room)
     if found := _slower(window, loads, peers) or _busier(window, loads, peers):
@@ -58,32 +67,33 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
     timed = peers[np.isfinite(loads.step_ms[peers]) & (loads["running"][peers] > 0)]
     if not len(timed):
         return None
-    row, rates = window.row, loads["output_tokens_per_s"]
+    row, rates, running = window.row, loads["output_tokens_per_s"], loads["running"]
     peer = int(timed[loads.step_ms[timed].argsort()[len(timed) // 2]])
-    peer_ms, name = float(loads.step_ms[peer]), loads.replicas[peer].name
+    peer_ms, other = float(loads.step_ms[peer]), loads.replicas[peer]
     if not loads.step_ms[row] >= STEADY * peer_ms or rates[row] >= STEADY * rates[peer]:
         return None
-    is_timed, running = not math.isnan(loads["itl_ms"][row]), loads["running"]
     times_ms = [(s.itl_ms or steps.step_ms(window, s), s) for s in window.samples if not s.context_requests]
     own = [(ms, sample) for ms, sample in times_ms if ms and math.isfinite(ms)]
-    if not own and running[row] >= _LEAST_BATCH:  # its batch never stood still
-        own = [(float(loads.step_ms[row]), window.typical)]
-    # A rate is of some seconds, and the batch behind it is known only at instants, where it varies by chance.
-    noise = math.sqrt((1 / running[[row, peer]]).sum() / max(1, len(own))) if running[row] else math.inf
-    is_sure = (is_timed and len(own) > 1) or _stands_out(loads.active, row, peer)
-    least_ms = STEADY * peer_ms * (1 if is_sure else 1 + _DEVIATIONS * noise)
-    slow = [(ms, sample) for ms, sample in own if ms >= least_ms]
-    is_idler = not is_timed and running[row] < _LEAST_BATCH and loads.active[row] < loads.active[peer]
-    if 2 * len(slow) <= len(own) or is_idler or not _lasts(window, loads.replicas[peer], "step_ms"):
+    own = own or [(float(loads.step_ms[row]), window.typical)]  # its batch never stood still
+    slow = [(ms, sample) for ms, sample in own if ms >= STEADY * peer_ms]
+    if 2 * len(slow) <= len(own) or (window.held and _is_smaller(window.replica, other)):
         return None
-    if window.held and _is_smaller(window.replica, loads.replicas[peer]):
+    ratio = _ratio_throughout(window, other, lambda each: each.step_ms)
+    if math.isnan(loads["itl_ms"][row]) or len(own) < _FEWEST_SAMPLES:
+        # The batch behind a rate is known only at instants, where it varies by chance.
+        noise = math.sqrt((1 / np.maximum(running[[row, peer]], 1e-9)).sum() / _independent_samples(window))
+        is_idler = running[row] < _LEAST_BATCH and loads.active[row] <= loads.active[peer]
+        if is_idler or not (
+            math.log(ratio) > _deviations(_trials(window)) * noise or _is_busiest(window, peer)
+        ):
+            return None
+    if ratio < STEADY:
         return None
     own_ms = median(ms for ms, _ in slow)
-    summary = f"{window.replica.name} takes {own_ms:,.0f} ms a step, where {name} takes {peer_ms:,.0f}"
     evidence, advice = _why_slower(window, loads, peer)
     return Assessment(
         TimeLost(1 - peer_ms / own_ms),
-        summary,
+        f"{window.replica.name} takes {own_ms:,.0f} ms a step, where {other.name} takes {peer_ms:,.0f}",
         [_describe_loads(loads.active), *evidence],
         Fix(advice, like=window.of_peer(peer)),
         "its steps take as long as the others'",
@@ -91,12 +101,30 @@ def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | Non
     )
 
 
-def _lasts(window: Window, peer: Replica, figure: Literal["step_ms", "active"]) -> bool:
-    """A window's samples were chosen for their load, so it must show over all of its busy time too."""
+def _ratio_throughout(window: Window, peer: Replica, figure: Callable[[Loads], Floats]) -> float:
+    """A window's samples were chosen for their load, so a difference must show in all of its time too."""
     assert window.context.fleet
-    loads = window.context.fleet.during(window.busy)
-    values = dict(zip(loads.replicas, getattr(loads, figure), strict=True))
-    return not values.get(window.replica, math.inf) < STEADY * values.get(peer, 0)
+    loads = window.context.fleet.throughout(window.busy)
+    values = dict(zip(loads.replicas, figure(loads).tolist(), strict=True))
+    own, theirs = values.get(window.replica, math.nan), values.get(peer, math.nan)
+    return 1.0 if not own > 0 or math.isnan(theirs) else own / max(theirs, 1e-9)
+
+
+def _independent_samples(window: Window) -> float:
+    first_s, last_s = window.samples[0].time_s, window.samples[-1].time_s
+    return min(len(window.samples), 1 + (last_s - first_s) / _RENEWED_S if first_s and last_s else math.inf)
+
+
+def _trials(window: Window) -> float:
+    """How many windows like this one may stand out by chance."""
+    assert window.beside
+    return len(window.beside.replicas) * (
+        1 if window.level else len(window.replica.samples) / len(window.busy)
+    )
+
+
+def _deviations(trials: float) -> float:
+    return NormalDist().inv_cdf(1 - _BY_CHANCE / trials)
 
 
 def _why_slower(window: Window, loads: Loads, peer: int) -> tuple[list[str], str]:
@@ -113,9 +141,7 @@ def _why_slower(window: Window, loads: Loads, peer: int) -> tuple[list[str], str
         return [clocks], f"check its GPUs' cooling and power, or move it to other cards{until}"
     prompts, each = loads["prompt_tokens_per_s"], loads["kv_usage"] / np.maximum(loads["running"], 1e-9)
     if prompts[row] > 2 * prompts[peer] or each[row] > 2 * each[peer] > 0:
-        return [
-            "its requests are far longer"
-        ], "route by tokens, not by requests, or give long prompts their own replicas"
+        return ["its requests are far longer"], "route by tokens, or give long prompts their own replicas"
     return (
         ["it gives no more tokens, so a larger batch does not explain that"],
         f"replace this replica, or find why it is slower: its GPUs' clocks, its CPU, its neighbours{until}",
@@ -129,38 +155,44 @@ def _is_smaller(one: Replica, other: Replica) -> bool:
 
 def _busier(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | None:
     """Replicas of unlike sizes are meant to carry unlike loads."""
-    row, active = window.row, loads.active
+    row, active, running = window.row, loads.active, loads["running"]
     lightest = int(peers[active[peers].argmin()])
     own, other = window.replica, loads.replicas[lightest]
-    if not _stands_out(active, row, lightest) or loads["running"][row] < STEADY * loads["running"][lightest]:
+    if not _is_busiest(window, lightest) or running[row] < STEADY * running[lightest]:
         return None
-    if (
-        not _lasts(window, other, "active")
-        or _is_smaller(own, other)
-        or (_is_smaller(other, own) and not window.held)
-    ):
+    if _is_smaller(own, other) or (_is_smaller(other, own) and not window.held):
         return None
-    evidence = [_describe_loads(active)]
-    if not other.samples:
-        evidence.append(f"{other.name} was up, and logged no request")
+    if _ratio_throughout(window, other, lambda each: each.active) < STEADY:
+        return None
+    doubt = None if other.samples else f"{other.name} was up, and logged no request"
+    if running[lightest] >= 1 and math.isnan(loads.step_ms[row]):
+        doubt = "nothing here shows their speeds, and a slow replica would look the same"
     knob = window.server.balance_ranks if are_ranks_of_one(own.log, other.log) else None
+    held = counted(active[row], "request")
     return Assessment(
         TimeLost(1 - active.mean() / active[row]),
-        f"{own.name} holds {counted(active[row], 'request')} while {other.name} holds {active[lightest]:,.0f}",
-        evidence,
+        f"{own.name} holds {held} while {other.name} holds {active[lightest]:,.0f}",
+        [_describe_loads(active), *filter(None, [doubt])],
         replace(Fix.of(knob) if knob else _rerouting(own.log.router), like=window),
         _CONFIRM,
-        Confidence.CERTAIN if other.samples else Confidence.LIKELY,
+        Confidence.LIKELY if doubt else Confidence.CERTAIN,
     )
 
 
-def _stands_out(active: Floats, row: int, lightest: int) -> bool:
-    """It holds twice as many as the lightest, and one of the two is further from the mean than chance gives."""
-    mean, count = active.mean(), len(active)
+def _is_busiest(window: Window, lightest: int) -> bool:
+    assert window.beside
+    least = _deviations(_trials(window)) / math.sqrt(_independent_samples(window))
+    return _stands_out(window.beside.active, window.row, lightest, least)
+
+
+def _stands_out(active: Floats, row: int, lightest: int, least_deviations: float = 0) -> bool:
+    """It holds twice as many as the lightest, and random routing seldom puts either so far from the mean."""
     if active[row] < 2 * active[lightest] or active[row] < NEAR * active.max():
         return False
-    furthest = max(active[row] - mean, mean - active[lightest])
-    return bool(furthest > NormalDist().inv_cdf(1 - _BY_CHANCE / count) * math.sqrt(mean * (1 - 1 / count)))
+    # The root of a Poisson count varies by a half, whatever its mean.
+    most, mean, least = np.sqrt(np.array([active[row], active.mean(), active[lightest]]) + 3 / 8)
+    deviations = 2 * max(most - mean, mean - least) / math.sqrt(1 - 1 / len(active))
+    return bool(deviations > max(least_deviations, _deviations(len(active))))
 
 
 def _rerouting(router: Router | None) -> Fix:
@@ -192,7 +224,8 @@ def _by_the_router(window: Window, router: Router) -> Assessment | None:
     look = f"give the workers' own metrics, to see whether {urls[busiest]} is slow or full; and {_BY_LOAD}"
     return Assessment(
         TimeLost(1 - active.mean() / active[busiest]),
-        f"the router keeps about {counted(active[busiest], 'request')} at {urls[busiest]}, and {active[lightest]:,.0f} at {urls[lightest]}",
+        f"the router keeps about {active[busiest]:,.0f} requests at {urls[busiest]}, and "
+        f"{active[lightest]:,.0f} at {urls[lightest]}",
         [f"it sent them {workers[urls[busiest]].requests:,} and {workers[urls[lightest]].requests:,} in all"],
         replace(_rerouting(router) if is_routed else Fix(look), needs="the workers' own metrics or logs"),
         _CONFIRM,

@@ -78,8 +78,8 @@ def _highest_load(run: Subject) -> Load:
 def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
     rates = [x for x in some if x.metric == "throughput" and x.verdict is not Verdict.INVALID]
     held = [
-        f"At {x.at}, {name} holds {amount(x.value)} requests against {amount(x.baseline)} for {baseline.name}: "
-        f"{describe_change(x)}, which is {_describe_verdict(x)}."
+        f"At {x.at}, {name} holds {amount(x.value)} requests against {amount(x.baseline)} for "
+        f"{baseline.name}: {describe_change(x)}, which is {_describe_verdict(x)}."
         for x in some
         if x.metric == "in_flight"
     ][-1:]

@@ -47,6 +47,8 @@ def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
     unlike = unlike_loads(baseline, other)
     if unlike := unlike + _unlike_lengths(baseline.levels, other.levels):
         yield f"The workloads differ: in {name}, {'; '.join(unlike)}."
+    for run in (each for each in (baseline, other) if each.partial_by):
+        yield f"Prometheus warned, so data may be missing from {run.name}: {run.partial_by[0][:300]}."
     if baseline.slo != other.slo and baseline.tool == other.tool:
         yield f"{name} and the baseline have different SLOs, so their goodput is not compared."
     if baseline.simulated != other.simulated:
@@ -63,8 +65,8 @@ def warnings(name: str, baseline: Subject, other: Subject) -> Iterator[str]:
         one, two = map(prompt_ratio, (baseline, other))
         if one and two and max(one, two) > _OTHER_MIX * min(one, two):
             yield (
-                f"The work differs: for each output token, {name} computes {two:,.1f} of prompts, not {one:,.1f}. "
-                "Other traffic would do that, and so would another hit rate."
+                f"The work differs: for each output token, {name} computes {two:,.1f} of prompts, not "
+                f"{one:,.1f}. Other traffic would do that, and so would another hit rate."
             )
     elif not before or not after:
         yield f"{name if before else 'The baseline'} has no levels of load, so no figure is compared."

@@ -61,6 +61,7 @@ def regressions(
                     f"{100 * tolerance:g}% is allowed"
                 )
     unlike = unlike_loads(baseline, other, any_server=True) if baseline.tool == other.tool else []
+    unlike += ["Prometheus gave only a part of the data"] * bool(baseline.partial_by or other.partial_by)
     if unlike := unlike + ["only one of the two is simulated"] * (baseline.simulated != other.simulated):
         found.append(f"{name} cannot be held against the baseline: {'; '.join(unlike)}")
     found += [

@@ -1,7 +1,7 @@
 """Figures of servers that were only watched, at the loads that two of them happened to share.
 
-Moments are matched within a tenth in their load, and each such load weighs the same on both sides. A fix shows as
-more throughput from as many requests in flight or, where the arrivals stay the same, as fewer in flight.
+Moments are matched within a tenth in their load, and each such load weighs the same on both sides. A fix
+shows as more throughput from as many requests in flight or, where arrivals stay the same, as fewer in flight.
 """
 
 import math

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from batchscope.analysis.causes.base import Branch, Fix, Match
+from batchscope.analysis.causes.base import NOTABLE, Branch, Fix, Match
 from batchscope.analysis.diagnosis import deployments, wording
 from batchscope.analysis.diagnosis.judge import Judgement, Verdict
 from batchscope.analysis.diagnosis.observed import Observed
@@ -41,7 +41,12 @@ class Pricer:
         allowed = min((each.requests for each in faults if each.requests), default=None)
         is_front_end = any(each.cause is Cause.FRONTEND_SERIALIZED for each in faults)
         window = next(filter(None, (each.assessment.fix.like for each in faults)), self.judgement.window)
-        return Observed(window=window, allowed=allowed, is_front_end=is_front_end)
+        return Observed(
+            window=window,
+            is_peer=window.replica is not self.judgement.window.replica,
+            allowed=allowed,
+            is_front_end=is_front_end,
+        )
 
     def lacks(self, verdict: Verdict) -> str | None:
         """What its fix cannot be priced without."""
@@ -63,7 +68,9 @@ class Pricer:
         """The last one's fix, once those before it are made."""
         observed, fix, useless = self.observed, verdicts[-1].assessment.fix, self._useless_knobs(verdicts[-1])
         if not (fix.is_modelled or fix.needs):
-            return wording.of_share(verdicts[-1].share) if verdicts[-1].branch is Branch.SLOW_STEPS else None
+            # A replica that is slower than its peers has its gain in that finding, for the whole fleet.
+            is_of_all = verdicts[-1].branch is Branch.SLOW_STEPS and not observed.is_peer
+            return wording.of_share(verdicts[-1].share) if is_of_all else None
         if missing := self.lacks(verdicts[-1]):
             return wording.lacking(missing, useless)
         verdicts = [each for each in verdicts if not self.lacks(each)]
@@ -71,6 +78,8 @@ class Pricer:
         assert throughput
         if not fix.bounds_pauses:  # lifting a limit takes no throughput away
             best = max(1.0, throughput.best or 0)
+            if (throughput.best or 1) < 1 - NOTABLE:  # so the model missed, and its times are no better
+                latencies = [Range(1 - NOTABLE, 1 + NOTABLE, 1), None, None]
             least = min(1.0, best * math.exp(-_NOISE[0]))
             throughput = Range(max(least, throughput.low), max(best / least, throughput.high), best)
         main, now = self.scenarios[0], observed.mean_tokens_per_s if len(verdicts) == 1 else None

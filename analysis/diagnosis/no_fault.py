@@ -119,7 +119,9 @@ def _unseen(judgement: Judgement) -> Verdict | None:
             "an idle server shows no limit",
         )
     if log.router:
-        summary = f"the router shows no imbalance among its {len(log.router.workers):,} workers, and not their batches"
+        summary = (
+            f"the router's {len(log.router.workers):,} workers look even, but their batches are not shown"
+        )
         return undetermined(window, summary, SERVERS[log.router.server].collect, ["healthy", *limits])
     seen = (
         "the engine's batch is not shown"
@@ -161,6 +163,13 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
             f"{describe_batch(window)}, and the evidence does not show why",
             collect,
             candidates,
+        )
+    if level and window.context.engines > 1 and level.effective_batch < MOST_CLIENTS * level.concurrency:
+        return undetermined(
+            window,
+            "clients wait, but not at a replica that is seen here",
+            "sweep again with each replica's --metrics-url or --server-log",
+            ["a limit of another replica", "replica_imbalance"],
         )
     if window.lacks_requests(MOST_CLIENTS):
         summary = (

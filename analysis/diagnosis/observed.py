@@ -51,6 +51,7 @@ class Observed:
     window: Window
     allowed: float | None = None  # the requests that its settings let run, where the batch was not seen
     is_front_end: bool = False  # the front end is at fault, so a loaded level may time it and not the engine
+    is_peer: bool = False  # of a slow replica, which a light level timed too
 
     @property
     def level(self) -> Level | None:
@@ -193,7 +194,7 @@ class Observed:
 
         most = (self.batch or 0) / STEADY
         for level in sorted(self.window.context.levels, key=lambda level: level.concurrency):
-            is_light = level.concurrency <= max(1, most) and level is not self.level and not self.is_uneven
+            is_light = level.concurrency <= max(1, most) and level is not self.level and not self.is_peer
             if is_light and level.completed and not (level.rate or level.speedup):
                 return load(
                     level.concurrency, level.output_tokens_per_s, level.ttft_ms.mean, None, level.itl_ms.p50
@@ -227,7 +228,7 @@ class Observed:
 
     @property
     def _growth_per_s(self) -> float | None:
-        """Of the mean replica's backlog. A closed loop holds the fleet's sum steady, but not each replica's part."""
+        """Of the mean replica's backlog. A closed loop holds only the fleet's sum steady."""
         window = self.window
         if not (window.beside and (fleet := window.context.fleet)):
             return self.logged.backlog_growth_per_s

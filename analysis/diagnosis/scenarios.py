@@ -95,6 +95,8 @@ class Scenario:
         if observed.is_uneven and (self.demand.clients or not level):  # the fleet's, by the same
             seen[0] = 1e3 * (observed.mean_clients or 0) * self.demand.output.mean / mean_per_s
             seen[1:] = seen[1:] if level else [math.nan] * 2
+        if observed.is_peer:  # nothing has timed its prompts alone
+            seen[1] = math.nan
         return [each or guess for each, guess in zip([mean_per_s, *seen], figures, strict=True)]
 
 

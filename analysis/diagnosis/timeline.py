@@ -133,7 +133,12 @@ def join_spans(spans: list[Span]) -> list[Span]:
     joined: list[Span] = []
     for span in sorted(spans, key=lambda span: span.start_s or 0):
         last = joined[-1] if joined else None
-        if last and last.end_s and span.start_s and span.start_s <= last.end_s:
+        if (
+            last
+            and last.end_s
+            and span.start_s
+            and span.start_s <= last.end_s + _IDLE_GAP_S * (span.replicas != [])
+        ):
             later = max(last, span, key=lambda each: each.end_s or 0)
             replicas = list(dict.fromkeys([*last.replicas, *span.replicas]))
             joined[-1] = structs.replace(last, end=later.end, end_s=later.end_s, replicas=replicas)

@@ -102,8 +102,9 @@ def assumptions(
 ) -> list[str]:
     """`staying` has the other limits in words, by the requests that they let run."""
     lengths, (after, demand) = observed.lengths, fixed
+    engines = 1 if observed.window.beside else observed.engines
     load = (
-        f"{demand.rate_per_s * (1 if observed.window.beside else observed.engines):,.3g} requests keep arriving each second"
+        f"{demand.rate_per_s * engines:,.3g} requests keep arriving each second"
         if demand.rate_per_s
         else f"{demand.clients:,.0f} requests stay in flight, each followed by another"
     )
@@ -113,7 +114,8 @@ def assumptions(
         + ", which is a guess" * lengths.is_guessed
     )
     if observed.window.beside:
-        alike = f"each of the {observed.engines:,} replicas then has that load, and runs as {observed.window.replica.name} does"
+        name = observed.window.replica.name
+        alike = f"each of the {observed.engines:,} replicas then has that load, and runs as {name} does"
         said.append(alike + " with the fix" * (not verdicts[-1].assessment.fix.like))
     said.append(_describe_basis(observed, hints))
     wanted = demand.clients or math.inf

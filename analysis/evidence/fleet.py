@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from batchscope.analysis.evidence.names import labels_of
+from batchscope.analysis.evidence.names import are_ranks_of_one, labels_of
 from batchscope.analysis.evidence.replica import Replica, were_up_together
 from batchscope.analysis.formats.metrics.time_series import Floats, nearest_of, usual_gap
 from batchscope.records.server_log import Sample
@@ -30,6 +30,8 @@ SIGNALS: dict[str, Callable[[Sample], float | None]] = {
 _ZERO_WHEN_IDLE = [0, 1, 2, 3, 4]
 _MOST_MOMENTS, _MOST_ASKED = 4000, 64
 _LEAST_REACH_S, _LONE_REACH_S = 5, 30  # from a sample to the moments that it stands for
+_SETTLING_S = 180
+_WARM_UP_REQUESTS = 2
 _BURST = 64  # a thinned log's samples come in runs of so many
 _PREFILL_RATIO = 200  # of prompt tokens to output. A server for prefills gives one token a request
 _FEWEST_UNTIMED = 3  # lone scrapes in files of their own. Two may be from before and after a restart
@@ -49,6 +51,7 @@ class Loads:
 
     replicas: list[Replica]
     means: dict[str, Floats]
+    is_settled: NDArray[np.bool_]  # neither just added to the fleet, nor being drained
 
     def __getitem__(self, signal: str) -> Floats:
         return self.means[signal]
@@ -117,6 +120,12 @@ class Fleet:
         asked = np.array([self.moment_of(s) for s in samples[:: len(samples) // _MOST_ASKED + 1]], float)
         return self.loads(nearest_of(self.moments, asked[~np.isnan(asked)]), least_share=0.7)
 
+    def throughout(self, samples: Sequence[Sample]) -> Loads:
+        """At all the moments from the first of them to the last."""
+        ends = np.array([self.moment_of(samples[at]) or 0 for at in (0, -1)], float)
+        first, last = sorted(nearest_of(self.moments, ends).tolist())
+        return self.loads(np.arange(first, last + 1, (last - first) // _MOST_ASKED + 1), least_share=0)
+
     def totals(self, samples: Sequence[Sample]) -> list[tuple[float, float]]:
         """At the time of each, the requests in all the replicas."""
         times_s = [sample.time_s for sample in samples if sample.time_s is not None and self.is_timed]
@@ -128,7 +137,20 @@ class Fleet:
         counts = (~np.isnan(part)).sum(axis=2)
         rows = np.flatnonzero(counts[0] > least_share * len(columns))
         means = np.nansum(part, axis=2)[:, rows] / np.where(counts, counts, math.nan)[:, rows]
-        return Loads([self.replicas[row] for row in rows.tolist()], dict(zip(SIGNALS, means, strict=True)))
+        moments, (settled, drained) = self.moments[columns], self._settled_spans[:, rows]
+        is_settled = (settled <= moments.min(initial=math.inf)) & (moments.max(initial=-math.inf) <= drained)
+        replicas = [self.replicas[row] for row in rows.tolist()]
+        return Loads(replicas, dict(zip(SIGNALS, means, strict=True)), is_settled)
+
+    @cached_property
+    def _settled_spans(self) -> Floats:
+        """Only a long record can tell that a replica came or went."""
+        spans, moments = np.tile([[-math.inf], [math.inf]], len(self.replicas)), self.moments
+        for row, running in enumerate(self.signals["running"] if self.is_timed else []):
+            if len(up := moments[~np.isnan(running)]):
+                spans[0, row] = up[0] + _SETTLING_S if up[0] > moments[0] + _SETTLING_S else -math.inf
+                spans[1, row] = up[-1] - _SETTLING_S if up[-1] < moments[-1] - _SETTLING_S else math.inf
+        return spans
 
     def moment_of(self, sample: Sample) -> float | None:
         """With no times, one file shows the moments by its order, and lone scrapes are of one moment."""
@@ -166,13 +188,22 @@ class Fleet:
 
     def _is_up(self, row: int, moments: Floats) -> NDArray[np.bool_]:
         """Where its silence is idleness. A scrape that is missing says nothing."""
-        log, own = self.replicas[row].log, self._series[row][0]
+        replica, log, own = self.replicas[row], self.replicas[row].log, self._series[row][0]
         if log.is_scraped or not self.is_timed or log.thinning > 1:
             return np.zeros(len(moments), bool)
         first, last = min(own[:1], default=math.inf), max(own[-1:], default=-math.inf)
         if log.life and any(were_up_together(log, x.log) for x in self.replicas if x.name != log.replica):
-            first, last = min(first, log.life.ready_s), max(last, log.life.stopped_s or math.inf)
-        return (first <= moments) & (moments <= last)
+            # One that served a load and then fell silent was most likely taken away.
+            unended_s = math.inf if replica.most_active <= _WARM_UP_REQUESTS else last
+            first, last = min(first, log.life.ready_s), max(last, log.life.stopped_s or unended_s)
+        has_ranks = any(labels_of(each.log).get("engine") for each in self.replicas[:2])
+        for other, (times, _) in zip(self.replicas, self._series, strict=True) if has_ranks else ():
+            is_sibling = other.name != log.replica and other.log.source == log.source
+            if is_sibling and len(times) and times[0] <= last and are_ranks_of_one(log, other.log):
+                last = max(last, times[-1])
+        # One that falls silent under load has hung, or is cut off.
+        was_loaded = np.append(False, self._series[row][1][0] > _WARM_UP_REQUESTS)[own.searchsorted(moments)]
+        return np.array((first <= moments) & (moments <= last) & ~was_loaded, bool)
 
 
 def _output_rate(sample: Sample) -> float | None:

@@ -140,7 +140,7 @@ def _sharing(window: Window, level: Level) -> Window:
     if beside and 2 * beside.active[window.row] < beside.active.max():
         context = replace(context, series=None)  # the busiest replicas shape the curve
     if NEAR**3 * (engines := _engines_at_work(window, level)) > window.engines:
-        context = replace(context, engines=round(engines))
+        context = replace(context, engines=round(engines), own_clients=max(1, int(window.mean_active)))
         note = (
             f"the clients got about {engines / window.engines:,.1f} times the work that is seen here, so "
             "other replicas share the load. Give each one's --metrics-url or --server-log"

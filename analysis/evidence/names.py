@@ -6,12 +6,14 @@ from collections import defaultdict
 from statistics import fmean
 from urllib.parse import urlsplit
 
+from batchscope.analysis.formats.envelope import without_rotation
 from batchscope.records.server_log import GpuSample, ServerLog
 
 _FILE = "file"
 # A name is made of the first of these that tell replicas apart. Their values need no key.
 _TELLING = ("pod", "instance", "", "unit", "host", "field", _FILE)
 _NAMED, _SAME_PORT = -100, -10  # what such a match is worth, beside a difference in load of up to 2
+_LONG_NAME = 50
 _ALIKE = 0.5  # a larger difference in load is no noise
 
 Labels = dict[str, str]
@@ -20,8 +22,10 @@ Labels = dict[str, str]
 def labels_of(log: ServerLog) -> Labels:
     """A collector's bare words are one label, with an empty name."""
     first, *pairs = re.split(r"(?:^| )(\w+)=", re.sub(r"\b(DP|engine )(\d+)$", r"engine=\2", log.engine))
-    labels = dict(zip(pairs[::2], pairs[1::2], strict=True)) | ({"": first} if first else {})
-    return labels | {_FILE: (log.continues or log.source).removesuffix("/metrics")}
+    labels = {
+        name: value.replace("\\=", "=") for name, value in zip(pairs[::2], pairs[1::2], strict=True)
+    } | ({"": first} if first else {})
+    return labels | {_FILE: without_rotation(log.continues or log.source).removesuffix("/metrics")}
 
 
 def name_replicas(logs: list[ServerLog]) -> None:
@@ -61,12 +65,14 @@ def _names(logs: list[ServerLog]) -> list[str]:
 
 def _without_common(texts: list[str], *, keeps_end: bool) -> list[str]:
     """The words and folders that all begin with, or end with. A URL stays whole."""
-    parts = [re.findall("[ /]?[^ /]*", text)[:-1] for text in texts if text]
+    texts = [re.sub(r"-[\da-f]{64}", "", text) for text in texts]  # a container's id, in its log's name
+    marks = " /" if keeps_end or max(map(len, texts)) < _LONG_NAME else " /._"
+    parts = [re.findall(f"[{marks}]?[^{marks}]*", text)[:-1] for text in texts if text]
     if any("://" in text for text in texts) or len(set(map(tuple, parts))) < 2:
         return texts
     start = _count_common(parts)
     end = 0 if keeps_end else _count_common([each[:start:-1] for each in parts])
-    kept = ("".join(each[start : len(each) - end]).strip(" /") for each in parts)
+    kept = ("".join(each[start : len(each) - end]).strip(marks) for each in parts)
     return [text and next(kept) for text in texts]
 
 
@@ -87,7 +93,7 @@ def _has_twin_processes(logs: list[ServerLog], every: list[Labels]) -> bool:
 
 
 def _pair(scraped: list[ServerLog], logged: list[ServerLog]) -> None:
-    """By a name, a port, or their load. Of those that nothing tells apart, by the order in which they came."""
+    """By a name, a port, or their load; and where nothing tells, by the order in which they came."""
     sides: list[dict[str, list[ServerLog]]] = [defaultdict(list), defaultdict(list)]
     for side, logs in zip(sides, (scraped, logged), strict=True):
         for log in logs:

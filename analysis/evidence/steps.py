@@ -101,7 +101,7 @@ def _by_the_curve(window: Window) -> FixedCost | None:
     series = window.context.series
     if not (series and window.samples and series.unit and series.points[0].concurrency):
         return None
-    first, running = series.points[0], window.typical.scheduled * window.engines
+    first, running = series.points[0], window.typical.scheduled * window.engines_of_the_curve
     sits_out = window.held and not window.server.mixes_steps  # of the steps that prefill, whatever their size
     if first.concurrency * _LIGHTER > running or sits_out:
         return None

@@ -94,6 +94,12 @@ class Window:
             self.context.engines, self.settings.replicas or 1, len(self.beside.replicas) if self.beside else 1
         )
 
+    @property
+    def engines_of_the_curve(self) -> int:
+        """A curve that its own log gave is of this engine alone."""
+        series = self.context.series
+        return self.engines if self.level or (series and series.place is not None) else 1
+
     @cached_property
     def clients(self) -> int | None:
         """The requests that the load means to keep in this engine: its share of those in the fleet."""

@@ -62,7 +62,7 @@ class Collector:
     def note_stopping(self, host: str, time_s: float | None) -> bool:
         for server in ServerKind:
             if (start := self._starts.get((server, host))) and (life := start.life):
-                start.life = Life(life.started_s, life.ready_s, time_s or life.ready_s)
+                start.life = Life(life.started_s, life.ready_s, life.stopped_s or time_s or life.ready_s)
         return True
 
     def state(self, server: ServerKind, host: str, values: Values, origin: Origin) -> bool:

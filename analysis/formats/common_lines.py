@@ -23,7 +23,9 @@ class CommonReader(LogReader):
     def markers(self) -> Iterator[Marker]:
         for words, reason in _SIGNS.items():
             yield self.setting(words, any_time=True, slow_link=reason)
-        yield Marker(
+        for words in (
+            "INFO: Shutting down",
             "Waiting for application shutdown",
-            lambda record: self.collector.note_stopping(record.host, record.time_s),
-        )
+            "Application shutdown complete",
+        ):
+            yield Marker(words, lambda record: self.collector.note_stopping(record.host, record.time_s))

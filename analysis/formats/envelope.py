@@ -21,7 +21,7 @@ _OWN = re.compile(
 )
 _TOKEN = re.compile(
     r'(?P<key>[A-Za-z_][\w.-]{0,80})="?(?P<value>[^\s",;{}()\]]*)'
-    r"|(?:^\s*\[?|(?<=\w)\[)(?P<number>\d{1,7})(?:\]|: )"  # a task, a port, or a pid
+    r"|(?:^\s*(?:\[(?=\d{4}))?|(?<=\w)\[)(?P<number>\d{1,7})(?:\]|: )"  # a task, a port, or a pid
     r"|(?P<word>[\w./@-]+)"
 )
 _NO_NAME = re.compile(
@@ -29,6 +29,7 @@ _NO_NAME = re.compile(
     r"|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun"
     r"|\S*\.py|\d{8,}|(?!\d+$|\d+(?:\.\d+){3}(?::\d+)?$)[\W\d_]*"
 )
+_ROTATED = re.compile(r"(?<=\.log)(?:\.\d{1,2}|[.-]\d{4}-?\d\d-?\d\d[\d-]{0,12})(?:\.[a-z]\w{1,2})?$")
 _CELL_START = re.compile(r'(?:^|([,;]))"')
 _OBJECT = re.compile(r'\{\s*"')
 _LONGEST_HEAD, _LONGEST_VALUE, _LONGEST_LINE = 2000, 200, 1 << 16
@@ -62,9 +63,13 @@ def fields_of(line: str, marker: str, header: Sequence[str] = (), depth: int = 0
     return _words(head[: brace.start()] if brace else head)
 
 
+def without_rotation(name: str) -> str:
+    return _ROTATED.sub("", name)
+
+
 def _named(parts: Fields) -> Fields:
     return {
-        key: "_".join(value.split())
+        key: without_rotation("_".join(value.strip("\"'").split()))
         for key, value in parts.items()
         if len(value) <= _LONGEST_VALUE and not _NO_NAME.fullmatch(value) and not CLOCK.search(value)
     }
@@ -82,7 +87,7 @@ def _words(head: str) -> Fields:
             fields.setdefault(f"{NUMBER}1", number)
         elif not word.isdigit() and not _NO_NAME.fullmatch(word):
             count += 1
-            fields[f"{WORD}{count}"] = word[:_LONGEST_VALUE].removeprefix("pod/")
+            fields[f"{WORD}{count}"] = without_rotation(word[:_LONGEST_VALUE].removeprefix("pod/"))
     return fields
 
 
@@ -113,5 +118,8 @@ def _flattened(node: object, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(node, dict):
         for key, value in node.items():
             yield from _flattened(value, f"{path}.{key}".lstrip("."))
+    elif isinstance(node, list):  # of tags
+        tags = (each.partition(":") for each in node if isinstance(each, str))
+        yield from ((f"{path}.{name}", value) for name, _, value in tags if value)
     elif isinstance(node, str | int):
         yield path, str(node)

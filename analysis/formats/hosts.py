@@ -1,7 +1,7 @@
 """Tell apart the replicas whose lines share a file, whichever collector put them there.
 
-A field around a line names its replica if lines of one kind come with several values of it. A field that follows
-from the line itself, as a logger's name or a rank's machine does, names none. Nor does one that never repeats.
+A field around a line names its replica if lines of one kind come with several values of it. One that follows
+from the line itself, as a logger's name or a rank's machine does, names none. Nor does one that never recurs.
 """
 
 import re
@@ -12,7 +12,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from batchscope.analysis.formats.envelope import CLOCK, NUMBER, WORD, Fields, fields_of, finder_of
+from batchscope.analysis.formats.envelope import (
+    CLOCK,
+    NUMBER,
+    WORD,
+    Fields,
+    fields_of,
+    finder_of,
+    without_rotation,
+)
 
 # Keys that say where a line is from, the most telling first.
 _SOURCES = [
@@ -26,6 +34,11 @@ _SOURCES = [
     )
 ]
 _NAME = re.compile(r"[A-Za-z].*[-/\d].*|[\da-f-]{12,}|\d+(?:\.\d+){3}.*")  # a logger's has dots alone
+_NO_SOURCE = re.compile(
+    r"(?i)logger|thread|trace|span|request|partition|shard|index|splunk|level|severity|status|type"
+)
+_HASH = re.compile(r"[\da-f-]{24,}")
+_FILE_HEADING = re.compile(rb"(?m)^==> (.{1,200}) <==$")  # of tail and head
 _RANK = re.compile(r"(?:TP|PP|(?i:rank)\W{0,3})[1-9]\d*")
 _MOST_LEARNED, _LEARNED_ONE_BY_ONE = 4000, 64
 _MOST_UNREPEATED = 200  # as when each pod gives its last line
@@ -50,6 +63,7 @@ class _Row(NamedTuple):
 class _Block:
     data: bytes
     numbers: Sequence[int]
+    headings: list[tuple[int, str]]  # the files that its lines are from, each with its first line
 
     @cached_property
     def lines(self) -> list[bytes]:
@@ -62,16 +76,25 @@ class Hosts:
         self.header: list[str] = []  # the file's first line, which may name columns
         self._blocks: deque[_Block] = deque()
         self._rows: list[_Row] = []
-        self._chosen_at = 0
+        self._chosen_at, self._heading = 0, ""
         self._names: set[str] = set()
+
+    @property
+    def are_named(self) -> bool:
+        return bool(self.keys or self._heading)
 
     @property
     def is_learning(self) -> bool:
         return len(self._rows) < _MOST_LEARNED
 
     def add(self, data: bytes, numbers: Sequence[int]) -> None:
+        headings, index, at = [(0, self._heading)], 0, 0
+        for found in _FILE_HEADING.finditer(data) if b"==> " in data else ():
+            index, at = index + data.count(b"\n", at, found.start()), found.start()
+            self._heading = without_rotation("_".join(found[1].decode(errors="replace").split()))
+            headings.append((numbers[index], self._heading))
         if numbers:
-            self._blocks.append(_Block(data, numbers))
+            self._blocks.append(_Block(data, numbers, headings))
 
     def forget_before(self, number: int) -> None:
         while self._blocks and self._blocks[0].numbers[-1] < number:
@@ -79,8 +102,7 @@ class Hosts:
 
     def line(self, number: int, marker: str) -> str:
         """With the lines above it, where wrapping parted a record from its time."""
-        block = next((each for each in self._blocks if each.numbers[-1] >= number), None)
-        if block is None:
+        if (block := self._block_of(number)) is None:
             return ""
         index, finder = bisect_left(block.numbers, number), finder_of(marker)
         text = own = block.lines[index].decode(errors="replace")
@@ -102,13 +124,19 @@ class Hosts:
             self.keys, self._chosen_at = _choose_keys(self._rows), count
 
     def name(self, number: int, marker: str) -> str:
-        if not self.keys:
+        if not self.are_named or (block := self._block_of(number)) is None:
             return ""
-        fields = fields_of(self.line(number, marker), marker, self.header)
-        name = " ".join(_spelled(key, fields[key]) for key in self.keys if key in fields)
+        fields = fields_of(self.line(number, marker), marker, self.header) if self.keys else {}
+        heading = block.headings[bisect_left(block.headings, (number, "")) - 1][1]
+        name = " ".join(
+            [heading, *(_spelled(key, fields[key]) for key in self.keys if key in fields)]
+        ).strip()
         if len(self._names) < _MOST_HOSTS:
             self._names.add(name)
         return name if name in self._names else ""
+
+    def _block_of(self, number: int) -> _Block | None:
+        return next((each for each in self._blocks if each.numbers[-1] >= number), None)
 
 
 def _spelled(key: str, value: str) -> str:
@@ -158,7 +186,9 @@ def _standing(key: str, rows: list[_Row]) -> tuple[int, ...] | None:
         if is_name and row.is_sample:  # a server for prefills and one for decodes share no kind of line
             by_kind[row.ranks].add(row.fields[key])
     if any(len(seen) > 1 for seen in by_kind.values()):
-        return (0, rank, -len(values)) if is_name else (2, -len(values))
+        if is_name:
+            return 0, all(map(_HASH.fullmatch, values)), rank, -len(values)
+        return None if _NO_SOURCE.search(key) else (2, -len(values))
     return (3, rank) if is_name and len(values) == 1 else None
 
 

@@ -35,6 +35,7 @@ class Subject:
     tune: TuneResult | None = None
     tune_slo: Slo | None = None
     logs: list[ServerLog] = field(default_factory=list)
+    partial_by: list[str] = field(default_factory=list)  # Prometheus's warnings
     load_settings: Settings = field(default_factory=dict)
     dataset_digest: str | None = None
     server_settings: Settings = field(default_factory=dict)

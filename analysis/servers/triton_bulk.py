@@ -99,7 +99,7 @@ def split_block(
         return None
     probed = (line for line in block.split(b"\n", _PROBED_LINES)[:_PROBED_LINES] if _MARKER in line)
     hosts.learn(Seen(line.decode(errors="replace"), triton.ACTIVE, is_sample=True) for line in probed)
-    if hosts.keys:  # each line must then be asked whose it is
+    if hosts.are_named or b"==> " in block:  # each line must then be asked whose it is
         return None
     data = np.frombuffer(block + bytes(_PAD), np.uint8)
     ends = np.flatnonzero(data == ord("\n"))

@@ -23,7 +23,7 @@ def analyze(
     paths: Annotated[
         list[str],
         typer.Argument(
-            help="Logs, metrics, configs, scripts, tables, folders, a run folder, metrics URLs or a Prometheus; - is stdin."
+            help="Logs, metrics, configs, tables, folders, a run, metrics URLs or a Prometheus; - is stdin."
         ),
     ],
     concurrency: Annotated[

@@ -16,7 +16,7 @@ def compare(
     runs: Annotated[
         list[str],
         typer.Argument(
-            help="Run folders, load tools' results, logs, folders of those, or a Prometheus. The first is the baseline."
+            help="Runs, load tools' results, logs, folders, or a Prometheus. The first is the baseline."
         ),
     ],
     names: Annotated[str | None, option("What to call them.", "their file names", "NAME,NAME,...")] = None,

@@ -64,22 +64,19 @@ def gather(
 
 
 def parse_ranges(since: Sequence[str], until: Sequence[str], **flags: Any) -> list[SourceOptions]:
-    """A time with no --until lasts until the next one begins."""
-    if len(until) > max(1, len(since)):
-        raise InputError("Give a --since for each --until.")
+    """A time with no --until of its own lasts until the next one begins."""
+    if len(until) not in (0, 1, len(since)):
+        raise InputError("Give an --until for each --since, or one for the last.")
+    now_s = time.time()
     starts: Sequence[str | None] = since or [None]
-    ends = [*until, *[*starts[1:], None][len(until) :]]
-    if len(until) == 1 < len(since) and not _is_in_order(since, until[0]):
-        ends = [*starts[1:], until[0]]  # it can only be the last one's
-    now_s = time.time()
-    return [
-        SourceOptions.parse(**flags, since=x, until=y, now_s=now_s) for x, y in zip(starts, ends, strict=True)
-    ]
-
-
-def _is_in_order(since: Sequence[str], until: str) -> bool:
-    now_s = time.time()
-    return parse_time(until, "--until", now_s) <= parse_time(since[-1], "--since", now_s)
+    ends: Sequence[str | None] = until
+    if len(until) != len(starts):
+        starts_s = [parse_time(each, "--since", now_s) for each in since]
+        if starts_s != sorted(set(starts_s)):
+            raise InputError("Give the earliest --since first, or an --until for each.")
+        ends = [*starts[1:], until[0] if until else None]
+    pairs = zip(starts, ends, strict=True)
+    return [SourceOptions.parse(**flags, since=start, until=end, now_s=now_s) for start, end in pairs]
 
 
 def write(comparison: Comparison, runs: list[Subject], to: Destination) -> None:

@@ -91,9 +91,8 @@ def exporting(host: str, port: int) -> Iterator[Exporter]:
             f"Cannot export on {host}, port {port}: {getattr(error, 'strerror', error)}."
         ) from error
     reach = "" if is_loopback(host) else " Anyone who can reach that sees the replicas' names."
-    notify(
-        f"Serving the findings at http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics.{reach}"
-    )
+    shown = f"[{host}]" if ":" in host else host
+    notify(f"Serving the findings at http://{shown}:{server.server_port}/metrics.{reach}")
     try:
         yield exporter
     finally:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from msgspec import structs
 
 from batchscope.analysis.diagnosis.findings import diagnose
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.evidence.input_file import InputFile
+from batchscope.analysis.formats.metrics.time_series import usual_gap
 from batchscope.errors import BatchscopeError, ServerError
 from batchscope.perf.hints import Hints
 from batchscope.records.finding import Cause, Finding
@@ -24,6 +26,7 @@ from batchscope.workflows.source_options import SourceOptions
 _WINDOW_S = 60  # what "now" means
 _HISTORY_S = 300  # that a Prometheus is asked for, as its scrapes may be a minute apart
 _FEWEST_SAMPLES = 4
+_DOWN_S = 15
 _POLLS_TO_TRIP = 3  # so that a burst of arrivals does not end the watch
 _FAILURES_TO_GIVE_UP = 5
 _MOST_AT_ONCE = 16
@@ -132,7 +135,15 @@ class _Present:
             if now_s - heard[key][1] <= 2 * max(_WINDOW_S, interval_s):  # else it is idle, or gone
                 present.append(_last_minute(log))
         self._heard = heard
-        return present
+        # Scrapes share a clock, so one that has fallen behind is of a replica that is down.
+        scraped = [log for log in present if log.is_scraped and log.samples]
+        newest_s = max((log.samples[-1].time_s or 0 for log in scraped), default=0)
+        return [log for log in present if not (log.is_scraped and log.samples and _is_behind(log, newest_s))]
+
+
+def _is_behind(log: ServerLog, newest_s: float) -> bool:
+    times_s = np.array([sample.time_s or 0 for sample in log.samples])
+    return bool(times_s[-1] and newest_s - times_s[-1] > max(_DOWN_S, _FEWEST_SAMPLES * usual_gap(times_s)))
 
 
 def _last_minute(log: ServerLog) -> ServerLog:

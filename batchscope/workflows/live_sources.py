@@ -115,10 +115,8 @@ def open_url(url: str, options: SourceOptions, usual_span_s: float) -> LiveSourc
     """A server's metrics, or else a Prometheus that has them. It has been polled once."""
     address = options.address_of(url)
     history = PrometheusUrl(address, options, usual_span_s)
-    may_be_history = (
-        not re.search(r"/(?:metrics|federate|query(?:_range)?)$", address.parts.path)
-        or address.parts.path == "/query"
-    )
+    is_a_query = address.query and re.search(r"/api/v1/query(?:_range)?$", address.parts.path)
+    may_be_history = not (is_a_query or address.parts.path.endswith(("/metrics", "/federate")))
     if not (may_be_history and (options.has_range or options.matchers)):
         scraped = MetricsUrl(address)
         try:

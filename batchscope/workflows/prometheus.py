@@ -26,12 +26,13 @@ _PAGE_SAMPLES, _SERIES_EACH = 1_000_000, 80
 _TOO_MUCH = re.compile(r"(?i)too many|exceed|limit|resolution|too large|timed? ?out")
 _USUAL_INTERVAL_S = 15
 _TIMEOUT_S = 120
-_USER_INTERFACE = re.compile(r"/(?:graph|query|api/v1)$")
+_RETRY_PAUSES_S = (1, 3)
+_USER_INTERFACE = re.compile(r"/(?:graph|query|api/v1(?:/query(?:_range)?)?)$")
 _HINTS = {
     (
         401,
         403,
-    ): " Name the variable with its token with --api-key-env, and a tenant with --header 'X-Scope-OrgID: NAME'.",
+    ): " Name its token's variable with --api-key-env, and a tenant with --header 'X-Scope-OrgID: NAME'.",
     (
         301,
         302,
@@ -72,7 +73,7 @@ class Prometheus:
             only = f" with {', '.join(map(str, self._matchers))}" * bool(self._matchers)
             raise InputError(
                 f"{self.address.url} has no series of a known server{only} {spell_range(start_s, end_s)}. "
-                "Check that it scrapes the servers, and widen --since."
+                f"Check that it scrapes the servers, and widen --since.{self._warned}"
             )
         if len(found) > MOST_ENGINES:
             raise InputError(
@@ -90,6 +91,11 @@ class Prometheus:
             return self._ask_in_pages(query, start_s, end_s, math.ceil(step_s), len(found))
 
         series = ask(_selector([*_names(servers), CPU, STARTED, f"sglang:{CPU}"], jobs), step_s)
+        if not series:
+            raise InputError(
+                f"{self.address.url} lists serving jobs, but gave no points of them "
+                f"{spell_range(start_s, end_s)}.{self._warned}"
+            )
         series += (replace(each, name=ranges.SCRAPED_AT) for each in ask(f"timestamp({leading})", step_s))
         counts = _names(servers, [count for _, count in HISTOGRAMS.values()])
         if buckets := [name.removesuffix("_count") + histograms.BUCKET for name in counts]:
@@ -141,7 +147,8 @@ class Prometheus:
         try:
             series, warnings = replies.read_reply(body, self.address.url, lambda _: True)
         except replies.Refused as error:
-            raise InputError(
+            is_its_own = str(error).startswith(("internal", "unavailable", "timeout"))
+            raise (ServerError if is_its_own else InputError)(
                 f"{self.address.url} answered with an error: {self._quote(str(error))}"
             ) from None
         except replies.Unreadable:
@@ -151,6 +158,10 @@ class Prometheus:
 
     def _ask(self, route: str, parameters: Mapping[str, object]) -> bytes:
         status, body = self._get(route, parameters)
+        for pause_s in _RETRY_PAUSES_S:  # a long read must not be lost to one busy moment
+            if status in (429, 502, 503, 504):
+                time.sleep(pause_s)
+                status, body = self._get(route, parameters)
         if len(body) >= LARGEST_REPLY_BYTES:
             raise _TooMuch(f"{self.address.url} gives too large a reply. Choose a deployment with --label.")
         if status == 200:
@@ -175,6 +186,10 @@ class Prometheus:
 
     def _warn(self, warnings: list[str]) -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *map(self._quote, warnings)]))
+
+    @property
+    def _warned(self) -> str:
+        return "".join(f" It warned: {each}." for each in self.warnings[:3])
 
     def _quote(self, text: str) -> str:
         return " ".join(self.address.redact(text[:4000]).split())[:300].rstrip(".")

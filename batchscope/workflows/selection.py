@@ -21,6 +21,7 @@ from batchscope.workflows.source_options import SourceOptions, spell_range
 
 _MISSED_SCRAPES = 4
 _MOST_TOLD = 3
+_COARSE_STEP_S = 100
 
 
 class NothingSelected(InputError):
@@ -42,7 +43,7 @@ def select_logs(files: Sequence[InputFile], options: SourceOptions) -> tuple[lis
         if file.saved
         for warning in file.saved.warnings[:_MOST_TOLD]
     ]
-    return logs + of_series, notes + _describe_gaps(of_series)
+    return logs + of_series, notes + _describe_step(of_series) + _describe_gaps(of_series)
 
 
 def _matching(
@@ -65,7 +66,7 @@ def _within(
     series: list[TimeSeries], logs: list[ServerLog], start_s: float, end_s: float
 ) -> tuple[list[TimeSeries], list[ServerLog]]:
     def inside(samples: list[Sample]) -> list[Sample]:
-        return [sample for sample in samples if start_s <= (sample.time_s or -1) <= end_s]
+        return [sample for sample in samples if start_s <= (sample.time_s or -1) < end_s]
 
     def cut_log(log: ServerLog) -> ServerLog:
         lists = {name: inside(getattr(log, name)) for name in ("samples", "recent", "spikes", "spread")}
@@ -74,7 +75,7 @@ def _within(
         return structs.replace(log, **lists, events=[x for x in log.events if min(lines) <= x.line <= last])
 
     def cut_series(each: TimeSeries) -> TimeSeries:
-        is_inside = (each.times_s >= start_s) & (each.times_s <= end_s)
+        is_inside = (each.times_s >= start_s) & (each.times_s < end_s)
         return replace(each, times_s=each.times_s[is_inside], values=each.values[is_inside])
 
     kept_series = [each for each in map(cut_series, series) if len(each.times_s)]
@@ -90,6 +91,13 @@ def _within(
         )
         raise NothingSelected(f"None of the evidence is between --since and --until. {has}.")
     return kept_series, kept_logs + [log for log in logs if not log.samples]
+
+
+def _describe_step(logs: list[ServerLog]) -> list[str]:
+    longest = max((log.samples for log in logs), key=len, default=[])
+    step_s = usual_gap(np.array([sample.time_s or 0 for sample in longest]))
+    note = f"the points are {step_s / 60:,.0f} min apart, so a shorter incident may be blurred or missed"
+    return [note] * (step_s >= _COARSE_STEP_S)
 
 
 def _describe_gaps(logs: list[ServerLog]) -> list[str]:

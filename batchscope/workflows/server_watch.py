@@ -23,7 +23,7 @@ from batchscope.errors import BatchscopeError, InputError, ServerError, describe
 from batchscope.loadgen.address import Address, parse_url
 from batchscope.loadgen.target import Target
 from batchscope.records.choices import WireProtocol
-from batchscope.records.server_log import Life, Sample, ServerKind, ServerLog
+from batchscope.records.server_log import LAST_DATED_S, Life, Sample, ServerKind, ServerLog
 from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
 from batchscope.terminal import notify
@@ -158,7 +158,7 @@ class ServerWatch:
         self._feeds: list[_Feed] = []
         self._stopped = threading.Event()
         self._is_http = target.protocol is not WireProtocol.TRITON_GRPC
-        self._life = Life(now_s(), now_s())
+        self._life = Life(now_s(), now_s(), LAST_DATED_S)
         routes = {url: self._named_route(url) for url in load.metrics_urls} or self._own_route()
         self._scrapers = [
             _Scraper(name, route, self._feed(route.address.url, in_replies=True))

@@ -57,6 +57,7 @@ def _subject_of(analysis: Analysis, name: str, run: RunFolder | None) -> Subject
         tables=[table for file in analysis.files for table in file.series],
         search_summary=analysis.found.summary if analysis.found else None,
         logs=logs,
+        partial_by=[warning for f in analysis.files if f.saved for warning in f.saved.warnings],
         files=[Path(f.source).absolute() for f in analysis.files if f.is_read],
         server_settings=settings.of_logs(logs),
         inputs=read[:_MOST_LISTED]

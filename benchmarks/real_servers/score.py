@@ -33,7 +33,7 @@ class Answer:
 
     @property
     def attempt(self) -> Attempt | None:
-        """The advised change, or else one that leads with the same setting. A fleet may be advised in words."""
+        """The advised change, or one that leads with the same setting. A fleet's advice may be in words."""
         case = self.recording.case
         change = self.finding and (
             self.finding.change or (case.cure if case.replicas and self.is_right else None)

@@ -12,6 +12,7 @@ import yaml
 from batchscope.errors import InputError
 from batchscope.workflows.analyze import analyze
 from benchmarks.real_servers.cases import draw_cases
+from benchmarks.real_servers.fleets import draw_fleets
 from benchmarks.real_servers.recording import RECORDINGS, Store
 from benchmarks.real_servers.score import answers
 
@@ -88,9 +89,9 @@ def test_a_recorded_fault_has_a_change_that_cures_it(name):
 
 
 def test_a_seed_gives_the_same_cases_and_another_gives_others():
-    cases = list(draw_cases(0))
+    cases = [*draw_cases(0), *draw_fleets(0)]
     assert {case.name: case for case in cases} == {
         Path(name).name: recording_of(name).case for name in RECORDED if name.startswith("cpu/")
     }
     assert sum(case.is_healthy for case in cases) >= 10 and sum(not case.is_healthy for case in cases) >= 30
-    assert all(one != other for one, other in zip(cases, draw_cases(1), strict=True))
+    assert all(one != other for one, other in zip(cases, [*draw_cases(1), *draw_fleets(1)], strict=True))

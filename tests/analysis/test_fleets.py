@@ -40,6 +40,21 @@ def test_random_loads_are_healthy(count, running, seed):
     assert (finding.cause, finding.replica, len(finding.replicas)) == ("healthy", None, count)
 
 
+def test_each_replicas_own_curve_is_not_held_against_the_fleets_load():
+    pods = (Pod(f"a-{n}", 40).during(0, 20, running=18).during(20, running=24) for n in range(12))
+    assert faults(judged(*pods)) == []
+
+
+@pytest.mark.parametrize("change", ["added", "drained"])
+def test_a_replica_that_comes_or_goes_is_no_imbalance(change):
+    pods = [Pod(f"a-{n}", 80, 30) for n in range(3)]
+    if change == "added":
+        pods[0].during(0, 40, is_up=False).during(40, 48, running=1)
+    else:
+        pods[0].during(32, 40, running=1).during(40, is_up=False)
+    assert faults(judged(*pods)) == []
+
+
 def test_a_slow_replica_and_the_gain_of_its_repair():
     first = judged(steady("a-0", 5), steady("a-1", 27, slowdown=5))[0]
     assert (first.cause, first.replica, "ms a step" in first.summary) == ("replica_imbalance", "a-1", True)
@@ -107,6 +122,7 @@ def test_two_models_are_not_compared():
         (started(-300), False),  # an earlier attempt
         (started(-300) + lines.vllm_run(*[(3, 0, 9)] * 4, start=-200), False),  # before a restart
         (lines.vllm_run(*[(3, 0, 9)] * 2, start=10), False),  # it may have been scaled down
+        (started(5) + lines.vllm_run(*[(40, 0, 9)] * 2, start=60), False),
     ],
 )
 def test_a_silent_replica_is_idle_only_if_it_was_up(other, is_idle):
@@ -139,7 +155,7 @@ def test_scrapes_through_a_load_balancer_are_no_restarts(by_start_time):
     def scrape(at):
         n = at % 3
         tokens = 240 * at + (0 if by_start_time else (90_000, 500, 40_000)[n])
-        start = f"process_start_time_seconds {17e8 + 60 * n}\n" * by_start_time
+        start = f"process_start_time_seconds {17e8 + 0.37 * n}\n" * by_start_time
         return f"# 2026-09-20 {lines.clock(at)}\n{start}" + lines.vllm_metrics(8, 0, 0.1, tokens=tokens)
 
     logs = read(*map(scrape, range(30))).logs

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("without_plots", "virtual_clock")
 
 class Replica(Completions):
     def __init__(self, **options):
-        super().__init__(**{"token_s": 0.02, **options})
+        super().__init__(**{"token_s": 0.05, **options})
         self.tokens, sleep = 0, self._sleep
 
         async def step(seconds):
@@ -45,7 +45,7 @@ def sweep(tmp_path, replicas, named, order=None):
     ]
     with serving(*routes) as url:
         flags = [word for n in named for word in ("--metrics-url", f"{url}/{n}/metrics")]
-        load = ("--concurrency", "1,32", "--duration", 10, "--isl", 8, "--osl", 30)
+        load = ("--concurrency", "1,32", "--duration", 5, "--isl", 8, "--osl", 12)
         return diagnose_json("sweep", "--url", url, *flags, *load, "--out", tmp_path)
 
 
@@ -57,11 +57,16 @@ def test_healthy_replicas_are_healthy_however_few_are_seen(tmp_path, named):
     assert (finding["cause"], bool(finding["warnings"])) == ("healthy", len(named) < 4)
 
 
+def test_a_queue_at_a_replica_out_of_sight_is_not_health(tmp_path):
+    first = sweep(tmp_path, [Replica(), Replica(slots=2), Replica()], [0])["findings"][0]
+    assert (first["cause"], "each replica's --metrics-url" in first["fix"]) == ("undetermined", True)
+
+
 @pytest.mark.parametrize(
     ("odd", "order", "cause"),
     [
         ({"slots": 2}, None, "batch_size_cap"),
-        ({"token_s": 0.1}, None, "replica_imbalance"),
+        ({"token_s": 0.2}, None, "replica_imbalance"),
         ({}, [1] * 6 + [0], "replica_imbalance"),
     ],
     ids=["capped", "slow", "skewed"],

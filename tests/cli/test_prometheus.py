@@ -1,6 +1,7 @@
 """`analyze`, `report` and `compare` of a Prometheus that is scripted. tests/servers has a real one."""
 
 import io
+import itertools
 import json
 import re
 import time
@@ -11,6 +12,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 import batchscope
+from batchscope.workflows import prometheus
 from tests.support import lines
 from tests.support.fleets import START_S, Pod, log_lines, series_of, write_reply
 from tests.support.in_process import diagnose, diagnose_json
@@ -19,7 +21,7 @@ from tests.support.servers import answering, serving
 
 TOKEN = "s3cr3t-t0ken-value"
 HOUR = ("--since", START_S, "--until", START_S + 3585)
-ODD = '<b>"a" \\ $x$'
+ODD = '<b x=1>"a" \\ $x$'
 
 
 class Prometheus:
@@ -54,8 +56,7 @@ def test_the_story_is_told_however_small_the_pages(most_points):
     with serving(*incident(most_points=most_points).routes) as url:
         text = " ".join(diagnose("analyze", url, *HOUR).stdout.split())
     assert (
-        "09-21 14:33:20 kv_pool_exhausted on a-0 for 10 min, with 12 running and 40 waiting users waited 15.0 s"
-        in text
+        "14:33:20 kv_pool_exhausted on a-0 for 10 min, with 12 running and 40 waiting users waited 15" in text
     )
 
 
@@ -80,7 +81,7 @@ def test_the_token_and_the_tenant_are_sent_and_labels_stay_text(monkeypatch, tmp
     assert (result["findings"][0]["replica"], "replicas" in result["figures"]) == (ODD, True)
     assert (
         "no store for (hidden)" in page
-        and "<b>" not in page
+        and "<b x" not in page
         and TOKEN not in page + done.stdout + done.stderr
     )
 
@@ -88,7 +89,7 @@ def test_the_token_and_the_tenant_are_sent_and_labels_stay_text(monkeypatch, tmp
 @pytest.mark.parametrize(
     ("status", "body", "exit_status", "words"),
     [
-        (401, f"no org id for {TOKEN}", 2, "401: no org id for (hidden). Name the variable"),
+        (401, f"no org id for {TOKEN}", 2, "401: no org id for (hidden). Name its token"),
         (
             422,
             '{"status":"error","errorType":"execution","error":"too many samples"}',
@@ -106,10 +107,38 @@ def test_the_token_and_the_tenant_are_sent_and_labels_stay_text(monkeypatch, tmp
     ],
 )
 def test_what_goes_wrong_is_told_as_what_it_is(monkeypatch, status, body, exit_status, words):
+    monkeypatch.setattr(prometheus, "_RETRY_PAUSES_S", (0, 0))
     monkeypatch.setenv("KEY", TOKEN)
     with serving(web.get("/api/v1/{route}", answering(status, body.encode()))) as url:
         done = diagnose("analyze", url, *HOUR, "--api-key-env", "KEY")
     assert (done.returncode, words in done.stderr) == (exit_status, True), done.stderr
+
+
+def test_a_busy_moment_is_waited_out(monkeypatch):
+    monkeypatch.setattr(prometheus, "_RETRY_PAUSES_S", (0, 0))
+    server, turns = incident(), itertools.cycle([429, 502, None])
+
+    async def answer(request):
+        return web.Response(status=status) if (status := next(turns)) else await server.answer(request)
+
+    with serving(web.get("/api/v1/{route}", answer)) as url:
+        assert diagnose_json("analyze", url, *HOUR)["findings"][0]["replica"] == "a-0"
+
+
+def test_jobs_with_no_points_are_told_with_the_warning():
+    with serving(*incident(warnings=["all stores are down"]).routes) as url:
+        done = diagnose("analyze", url, "--since", "1h")
+    assert (done.returncode, "gave no points" in done.stderr, "stores are down" in done.stderr) == (
+        2,
+        True,
+        True,
+    )
+
+
+def test_a_partial_reply_does_not_pass_the_gate():
+    with serving(*Prometheus(Pod("a-0"), warnings=["a store is down"]).routes) as url:
+        done = diagnose("compare", url, *HOUR, "--since", START_S + 1800, "--fail-on-regression")
+    assert (done.returncode, "a store is down" in done.stdout) == (1, True)
 
 
 def changes_of(result):

@@ -49,9 +49,7 @@ def history(tmp_path_factory):
 
 
 def whole(server, **options):
-    return batchscope.analyze(
-        server.url, since=str(START_S), until=str(START_S + 15 * (POINTS - 1)), **options
-    )
+    return batchscope.analyze(server.url, since=str(START_S), until=str(START_S + 15 * POINTS), **options)
 
 
 def test_a_long_history_is_read_in_pages(history):

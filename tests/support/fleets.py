@@ -12,8 +12,10 @@ import numpy as np
 START_S = 1_790_000_000  # 09-21 14:13:20
 OUTPUT_TOKENS, PROMPT_TOKENS, POOL_REQUESTS = 200, 450, 200
 BOUNDS_S = {
-    "time_to_first_token_seconds": "0.001 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.25 0.5 0.75 1 2.5 5 7.5 10 20 40 80 160 640",
-    "inter_token_latency_seconds": "0.01 0.025 0.05 0.075 0.1 0.15 0.2 0.3 0.4 0.5 0.75 1 2.5 5 7.5 10 20 40 80",
+    "time_to_first_token_seconds": "0.001 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.25 0.5 0.75 1 2.5 5 7.5 10 "
+    "20 40 80 160 640",
+    "inter_token_latency_seconds": "0.01 0.025 0.05 0.075 0.1 0.15 0.2 0.3 0.4 0.5 0.75 1 2.5 5 7.5 10 "
+    "20 40 80",
     "e2e_request_latency_seconds": "0.3 0.5 0.8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960",
 }
 Series = tuple[dict[str, str], Any, Any]  # labels, times and values
@@ -133,9 +135,10 @@ def log_lines(*pods: Pod) -> Iterator[tuple[str, datetime, str]]:
                 time = datetime.fromtimestamp(pod.times_s[at], UTC)
                 line = (
                     f"(APIServer pid=1) INFO {time:%m-%d %H:%M:%S} [loggers.py:271] Engine 000: Avg prompt "
-                    f"throughput: {PROMPT_TOKENS / OUTPUT_TOKENS * rate[at]:.1f} tokens/s, Avg generation throughput: {rate[at]:.1f} tokens/s, "
-                    f"Running: {pod.batch[at]:.0f} reqs, Waiting: {pod.waiting[at]:.0f} reqs, GPU KV cache usage: "
-                    f"{100 * pod.kv[at]:.1f}%, Prefix cache hit rate: 10.0%"
+                    f"throughput: {PROMPT_TOKENS / OUTPUT_TOKENS * rate[at]:.1f} tokens/s, Avg generation "
+                    f"throughput: {rate[at]:.1f} tokens/s, Running: {pod.batch[at]:.0f} reqs, Waiting: "
+                    f"{pod.waiting[at]:.0f} reqs, GPU KV cache usage: {100 * pod.kv[at]:.1f}%, Prefix cache "
+                    "hit rate: 10.0%"
                 )
                 yield pod.name, time, line
 

@@ -32,8 +32,13 @@ class Key(NamedTuple):
     engine: str
 
 
+def _pair(name: str, labels: Mapping[str, str]) -> str:
+    """Only a label's own sign is left bare, so that pairs can be split again."""
+    return f"{name}=" + labels[name].replace("=", "\\=")
+
+
 def target_of(labels: Mapping[str, str]) -> str:
-    return " ".join(f"{name}={labels[name]}" for name in _TARGET_LABELS if name in labels)
+    return " ".join(_pair(name, labels) for name in _TARGET_LABELS if name in labels)
 
 
 class Engines:
@@ -75,7 +80,7 @@ class Engines:
         return found
 
     def _labels_of(self, series: Series[Value]) -> tuple[str, ...]:
-        return tuple(f"{name}={series.labels[name]}" for name in self._labels if name in series.labels)
+        return tuple(_pair(name, series.labels) for name in self._labels if name in series.labels)
 
     def _count(self, labels: tuple[str, ...]) -> None:
         self._seen.add(labels)

@@ -5,7 +5,7 @@ import io
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ _NAMED = re.compile(r"([^{]*)\{(.*)\}\s*", re.DOTALL)
 _LABEL = re.compile(r'(\w+) ?= ?"((?:[^"\\]|\\.)*)"')
 _MOST_TITLE_LINES = 10
 _FACTORS = {"k": 1e3, "m": 1e6, "mil": 1e6, "bil": 1e9, "tri": 1e12}
+_DAYS_BEFORE_1970 = 25_569
 _FIRST_MS = 1e11  # a larger time is in ms
 
 
@@ -58,10 +59,14 @@ def read_panel(text: str, header: Header, source: str) -> list[TimeSeries]:
         for index, legend in enumerate(columns[0]):
             rows_of[legend].append(index)
         return [TimeSeries.of(source, *split_name(x), times_s[at], values[at]) for x, at in rows_of.items()]
-    return [
-        TimeSeries.of(source, *split_name(legend), times_s, _values(cells))
-        for legend, cells in zip(header.cells[1:], columns, strict=False)
-    ]
+    series, seen = [], Counter[str]()
+    for legend, cells in zip(header.cells[1:], columns, strict=False):
+        name, labels = split_name(legend)
+        seen[legend] += 1
+        # A fixed legend comes once for each replica, in the same order for each query.
+        labels |= {"series": str(seen[legend])} if header.cells.count(legend) > 1 else {}
+        series.append(TimeSeries.of(source, name, labels, times_s, _values(cells)))
+    return series
 
 
 def _cells(reader: Iterable[list[str]]) -> list[list[str]]:
@@ -78,6 +83,9 @@ def _times_s(stamps: Sequence[str]) -> Floats:
     if all(re.fullmatch(r"\d{9,13}(?:\.\d+)?", stamp) for stamp in stamps):
         times = np.array(stamps, float)
         return np.where(times > _FIRST_MS, times / 1e3, times)
+    if all(re.fullmatch(r"[3-6]\d{4}(?:[.,]\d+)?", stamp) for stamp in stamps):  # a spreadsheet's days
+        days = np.array([stamp.replace(",", ".") for stamp in stamps], float)
+        return np.array(np.round((days - _DAYS_BEFORE_1970) * 86_400), float)
     is_day_first = any(re.match(r"\d\d?\.|(?:1[3-9]|[23]\d)[-/]", stamp) for stamp in stamps)
     dates = pandas.to_datetime(list(stamps), utc=True, format="mixed", dayfirst=is_day_first, errors="coerce")
     times_s = np.array((dates - pandas.Timestamp(0, tz="UTC")).total_seconds(), float)

@@ -16,7 +16,7 @@ _CONCEPTS = {
         "scheduled": rf"{_REQUESTS}running(?: requests?| reqs?)?",
         "swapped": rf"{_REQUESTS}swapped(?: requests?| reqs?)?",
         "queued": rf"{_REQUESTS}(?:waiting|queued|pending|queue (?:size|length|depth))(?: requests?| reqs?)?",
-        "kv_usage": r"(?:(?:gpu )?kv(?: cache)?|gpu cache|token) (?:usage|used|utili[sz]ation)(?: perc(?:ent)?)?",
+        "kv_usage": r"(?:(?:gpu )?kv(?: cache)?|gpu cache|token) (?:usage|used|utili[sz]ation)(?: perc)?",
         "prompt_rate": rf"(?:prompt|input) {_PER_SECOND}",
         "output_rate": rf"(?:token )?(?:generation|generated|gen|output) {_PER_SECOND}",
         "hit_rate": r"(?:prefix )?cache hit rat(?:e|io)",

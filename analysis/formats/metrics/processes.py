@@ -1,7 +1,7 @@
 """Follow each scraped process by its counters.
 
-Counters that fall belong to another process. If the earlier one never comes back, it was restarted. If it does,
-the scrapes come through a load balancer.
+Counters that fall belong to another process. If the earlier one never comes back, it was restarted. If it
+does, the scrapes come through a load balancer.
 """
 
 from collections.abc import Mapping
@@ -35,7 +35,8 @@ class _Process:
 
     def growth_to(self, counters: _Counters, started_s: float | None) -> float | None:
         """None if those cannot be its own."""
-        if started_s and self.started_s and abs(started_s - self.started_s) > 1:  # the boot time jitters
+        # The machine's boot time, which a start is counted from, may jitter by a whole second.
+        if started_s and self.started_s and round(abs(started_s - self.started_s), 2) not in (0, 1):
             return None
         steps = [counters[name] - self.counters[name] for name in counters.keys() & self.counters.keys()]
         return None if any(step < 0 for step in steps) else sum(steps)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -19,6 +20,7 @@ from batchscope.records.server_log import ServerKind, ServerLog
 
 SCRAPED_AT = "scraped_at"  # a series of when each point of a target was really taken
 _LOOKBACK_S = 300  # for so long, Prometheus answers with the last value that it has
+_OF_ALL = re.compile(r"(?i)|total|sum|all|avg|average|mean|max|min|fleet|cluster|overall")  # as a legend
 _SHARES = ("kv_usage", "hit_rate")
 _Engine = dict[str, list[Series[TimeSeries]]]
 
@@ -104,7 +106,10 @@ def _meant(series: list[TimeSeries], known: Mapping[ServerKind, Metrics]) -> Ite
             )
     named = {meaning.server for meaning, _ in found} - {ServerKind.ANY}
     usual = named.pop() if len(named) == 1 else ServerKind.ANY
+    has_parts = {x.concept for x, _ in found if not _OF_ALL.fullmatch(x.rest)}
     for (server, concept, family, rest), each in found:
+        if concept in has_parts and not each.labels and _OF_ALL.fullmatch(rest):
+            continue
         labels = each.labels | ({"instance": rest} if rest else {})
         yield Series(usual if server is ServerKind.ANY else server, concept, family, labels, each, 0)
 
@@ -175,8 +180,8 @@ def _scrapes(
 def _new_points(times_s: Floats, totals: dict[tuple[str, str], Floats], end_s: float) -> np.ndarray:
     """The indices of those that do not just repeat a scrape, which would look like a stall.
 
-    A scrape is repeated at steps shorter than its interval, and while later ones are missing. Then the counter
-    catches up, or the series ends. A stall is longer, or it costs progress, or it lasts to the end of the data.
+    A scrape is repeated at steps shorter than its interval, and while later ones are missing. Then the
+    counter catches up, or the series ends. A stall is longer, costs progress, or lasts to the data's end.
     """
     counters = [values for (_, concept), values in totals.items() if concept in PROGRESS]
     if not counters or len(times_s) < 2:

@@ -72,7 +72,10 @@ def parse_matchers(texts: Sequence[str]) -> list[Matcher]:
         rest = text[1:-1] if text.startswith("{") and text.endswith("}") else text
         while rest.strip():
             if (found := _MATCHER.match(rest)) is None:
-                raise InputError(f"--label must be like namespace=prod or pod=~'llm-.*', not {text!r}.")
+                raise InputError(
+                    f"--label must be like namespace=prod or pod=~llm-.*, not {text!r}. "
+                    'Put a value with a comma or a quote in double quotes, and write its quotes as \\".'
+                )
             value = found[4] if found[3] is None else re.sub(r'\\(["\\])', r"\1", found[3])
             try:
                 re.compile(value * ("~" in found[2]))

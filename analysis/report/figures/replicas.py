@@ -7,13 +7,14 @@ from datetime import UTC, datetime
 import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from batchscope.analysis.diagnosis.timeline import clock
 from batchscope.analysis.evidence.fleet import SIGNALS, Fleet
 from batchscope.analysis.formats.metrics.time_series import Floats
+from batchscope.analysis.report.blocks import one_line
 from batchscope.analysis.report.figures import style
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.records.finding import Finding
 from batchscope.records.server_log import FIRST_DATED_S
-from batchscope.terminal import printable
 
 _BINS, _MOMENTS_A_BIN = 120, 6
 _LEAST_MOMENTS = 3
@@ -57,6 +58,7 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
     for axes, (title, values) in zip(every, panels.items(), strict=True):
         known = values[np.isfinite(values)]
         top = max(1.0, float(np.percentile(known, 99.9))) if len(known) else 1.0
+        top = 100 if "%" in title else top
         image = axes.imshow(
             values,
             cmap="viridis",
@@ -96,11 +98,10 @@ def _label_time(chart: Chart, fleet: Fleet, first: float, last: float) -> None:
         )
     else:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
-    axes.set_xlabel("Time" if fleet.is_timed else "Line of the log")
+    axes.set_xlabel(f"Time, from {clock(first)}" if fleet.is_timed else "Line of the log")
 
 
 def _short(name: str) -> str:
     """Names differ at their ends."""
-    return printable(
-        name if len(name) <= _LONGEST_LABEL else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LONGEST_LABEL :]}"
-    )
+    name = one_line(name)
+    return name if len(name) <= _LONGEST_LABEL else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LONGEST_LABEL :]}"

@@ -91,6 +91,9 @@ EXPORTS = {
         }
     ),
     "loki-json": loki,
+    "tags": each_line(
+        lambda pod, _, line: json.dumps({"message": line, "tags": ["env:prod", f"pod_name:{pod}"]})
+    ),
 }
 BY_NUMBER = {
     "slurm": each_line(lambda pod, _, line: f" {number(pod)}: {line}"),
@@ -117,12 +120,14 @@ def test_the_starved_pod_is_named(export, order):
         lambda n, line: json.dumps(
             {"log": line, "trace_id": f"ab-{n}", "offset": 300 * n, "size": len(line) + n % 2}
         ),
-        lambda n, line: f"{n}:{line}",
+        lambda n, line: f"vllm.log{'.1' * (n < 6)}:{n}:{line}",
+        lambda n, line: json.dumps({"msg": line, "thread": f"pool-{n % 3}", "host": "gpu1"}),
+        lambda n, line: f'[{n % 3}] kube.llm-0: {{"log"=>"{line}"}}',
         lambda n, line: f"Sep 21 14:{n:02}:00 gpu1 python[{800 + n // 6}]: {line}",
         lambda n, line: f"{('stdout', 'stderr')[n % 2]} {('INFO', 'WARN')[n % 2]} {line}",
         lambda n, line: line if n else f"See my-log: {line}",
     ],
-    ids=["ids-and-sizes", "grep", "restarts", "levels", "prose"],
+    ids=["ids-and-sizes", "grep", "threads", "index", "restarts", "levels", "prose"],
 )
 def test_one_replica_stays_one(spell):
     own = [line for pod, _, line in ENTRIES if pod == FULL]
@@ -133,6 +138,11 @@ def test_a_loggers_name_parts_no_start_from_its_samples():
     start = "INFO vllm.entry non-default args: {'max_num_seqs': 8}"
     (log,) = read(start, *(f"vllm.loggers {line}" for line in lines.vllm_run(*[(8, 9, 5)] * 3))).logs
     assert (log.settings.max_batch_size, len(log.samples)) == (8, 3)
+
+
+def test_the_headings_of_tail_name_replicas():
+    text = [f"==> logs/{pod}.log <==\n{line}\n" for pod, _, line in ENTRIES]
+    assert findings_of(*text)[0].replica == f"{FULL}.log"
 
 
 def test_ranks_on_two_machines_are_one_engine():

@@ -160,6 +160,23 @@ def test_panels_whose_legends_are_only_pods(tmp_path):
     assert (analysis.findings[0].cause, analysis.overview.replicas[0].name) == ("kv_pool_exhausted", "llm-0")
 
 
+@pytest.mark.parametrize(
+    "legends",
+    [["Running", "Waiting"] * 2, ["Running a", "Waiting a", "Running b", "Waiting b", "Running total"]],
+)
+def test_repeated_legends_are_replicas_and_a_total_is_none(tmp_path, legends):
+    rows = [
+        ["Time", *legends],
+        *([f"{46_286.5 + n / 1440}", *["8", "40", "9", "0", "17"][: len(legends)]] for n in range(9)),
+    ]
+    (tmp_path / "panel.csv").write_text("\n".join(map(",".join, rows)))
+    overview = analyze([tmp_path / "panel.csv"]).overview
+    assert ([row.waiting for row in overview.replicas], overview.timeline[0].start) == (
+        [40, 0],
+        "09-21 12:00:00",
+    )
+
+
 def vector(**metric):
     return json.dumps(
         {
