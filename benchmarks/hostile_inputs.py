@@ -116,6 +116,7 @@ _DOCUMENTS: dict[str, Callable[[int], str]] = {
     "table columns": lambda n: "users" + repeated(",tps", n // 33) + "\n" + repeated("1,1\n", n),
     "accents": lambda n: "a" + repeated("\u0301\u0316", n // 2),
 }
+_REPLY = '{"status":"success","data":{"resultType":"vector","result":['
 _LOGS: dict[str, Callable[[int], str]] = {
     "empty lines": lambda n: "a" + repeated("\n", 16 * n),
     "bare markers": partial(repeated, ",state:{"),
@@ -127,6 +128,16 @@ _LOGS: dict[str, Callable[[int], str]] = {
     "cache labels": partial(numbered, 'vllm:cache_config_info{a@="1"} 1\n'),
     "long labels": partial(repeated, "vllm:num_requests_running{" + "a" * 3900 + "} 1\n"),
     "llama.cpp tasks": partial(numbered, "slot release: id 1 | task @ | stop processing: n_past = 1\n"),
+    "fields around lines": partial(numbered, '{"k@":"a-@","pod":"b","log":"' + _VLLM[:-1] + '"}\n'),
+    "headings of files": partial(numbered, "==> f@ <==\n" + _VLLM),
+    "series": lambda n: (
+        _REPLY
+        + numbered('{"metric":{"__name__":"vllm:num_requests_running","pod":"@"},"value":[1e9,"1"]},', n)
+        + "{}]}}"
+    ),
+    "legends": lambda n: (
+        "Time" + repeated(",Running", n // 2) + "\n1790000000" + repeated(",1", n // 8) + "\n"
+    ),
     "results": partial(repeated, _RESULT + '"a":1}\n'),
 }
 

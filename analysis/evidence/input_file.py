@@ -125,7 +125,7 @@ class InputFile:
 
     def _add_text(self, block: bytes) -> None:
         if not self._bytes_read:
-            self._scanner.hosts.header = [self._export.first_line.decode(errors="replace")]
+            self._scanner.hosts.header = [x[:4000].decode(errors="replace") for x in self._export.first_lines]
             self._collector.reversed_lines = self._export.reversed_lines
         self._bytes_read += len(block)
         self._collector.share_read = min(1.0, self._bytes_read / (self.size_bytes or 1))

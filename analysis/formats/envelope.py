@@ -1,6 +1,5 @@
 """What a log collector put around a server's line, as fields: of JSON, of CSV, or the words before it."""
 
-import contextlib
 import csv
 import functools
 import json
@@ -31,6 +30,7 @@ _NO_NAME = re.compile(
 )
 _ROTATED = re.compile(r"(?<=\.log)(?:\.\d{1,2}|[.-]\d{4}-?\d\d-?\d\d[\d-]{0,12})(?:\.[a-z]\w{1,2})?$")
 _CELL_START = re.compile(r'(?:^|([,;]))"')
+_HEADING = re.compile(r"[^\d,][^,]{0,79}")
 _OBJECT = re.compile(r'\{\s*"')
 _LONGEST_HEAD, _LONGEST_VALUE, _LONGEST_LINE = 2000, 200, 1 << 16
 _DEEPEST = 3
@@ -92,19 +92,29 @@ def _words(head: str) -> Fields:
 
 
 def _cells(line: str, head: str, header: Sequence[str]) -> Fields:
-    """A line has commas, so its cell is quoted, unless tabs set it apart."""
+    """A line has commas, so its cell is quoted, unless tabs or semicolons set it apart."""
     quoted = _CELL_START.search(head) if not line.lstrip().startswith("{") else None
-    delimiters = "\t" * ("\t" in line) + ((quoted[1] or ",;") if quoted else "")
-    for delimiter in delimiters:
-        with contextlib.suppress(csv.Error):
-            readers = (
-                csv.reader([text], delimiter=delimiter, strict=text is line) for text in (line, *header)
-            )
-            cells, *headings = (next(reader, []) for reader in readers)
-            names = next((each for each in headings if len(each) == len(cells)), None)
-            if len(cells) > 1:
-                return dict(zip(names or (f"cell.{WORD}{n}" for n in range(len(cells))), cells, strict=True))
+    sure = "\t" * ("\t" in line) + ((quoted[1] or ",;") if quoted else "")
+    for delimiter in sure + ";" * (";" in line):
+        cells = _split(line, delimiter)
+        names = _names(tuple(header), delimiter).get(len(cells))
+        if len(cells) > 1 and (names or delimiter in sure):
+            return dict(zip(names or (f"cell.{WORD}{n}" for n in range(len(cells))), cells, strict=True))
     return {}
+
+
+@functools.lru_cache(maxsize=8)
+def _names(header: tuple[str, ...], delimiter: str) -> dict[int, list[str]]:
+    """By their count. Titles may stand above them, and units below."""
+    rows = (_split(line, delimiter) for line in reversed(header))
+    return {len(row): row for row in rows if len({*filter(_HEADING.fullmatch, row)}) == len(row)}
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, strict=True), [])
+    except csv.Error:
+        return []
 
 
 def _leaves(line: str, brace: re.Match[str] | None) -> Fields:

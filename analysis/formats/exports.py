@@ -18,6 +18,7 @@ _LINE_KEY = re.compile(rb'(?i)"(?:@?message|line|log|text_?payload|values?|body|
 _BYTES_OF_A_LINE = re.compile(rb'("MESSAGE"\s*:\s*)(\[[\d,\s]*\])')  # journald's, for one with colours
 _EPOCH = re.compile(r"(?<![\d.])1\d{9}(?:\d{3}){0,3}(?![\d.])")
 _TIMED_SHARE = 0.8
+_HEADER_LINES = 8
 _MOST_PROBED = 2000
 
 HasRecords = Callable[[bytes], bool]
@@ -41,7 +42,7 @@ class Export:
         self._document: bytearray | None = None
         self._newest_first: _Spool | None = None
         self._is_new = self._has_no_line = True
-        self.first_line = b""
+        self.first_lines: list[bytes] = []
         self.reversed_lines = 0
 
     def add(self, block: bytes) -> Iterator[bytes]:
@@ -70,7 +71,7 @@ class Export:
 
     def _in_order(self, block: bytes) -> Iterator[bytes]:
         if self._has_no_line:
-            self._has_no_line, self.first_line = False, block[: block.find(b"\n")]
+            self._has_no_line, self.first_lines = False, block.split(b"\n", _HEADER_LINES)[:_HEADER_LINES]
             if self._has_records(block) and _is_newest_first(block):
                 self._newest_first = _Spool()
         if self._newest_first:

@@ -73,7 +73,7 @@ class _Block:
 class Hosts:
     def __init__(self) -> None:
         self.keys: list[str] = []
-        self.header: list[str] = []  # the file's first line, which may name columns
+        self.header: list[str] = []  # the file's first lines, which may name columns
         self._blocks: deque[_Block] = deque()
         self._rows: list[_Row] = []
         self._chosen_at, self._heading = 0, ""

@@ -12,10 +12,10 @@ from msgspec import Raw, Struct
 
 from batchscope.analysis.formats.metrics.time_series import TimeSeries
 
-# Keys may come in any order, as after `jq -S`.
+# A paste may have a command or a fence above it, and keys may come in any order, as after `jq -S`.
 SIGN = re.compile(
-    rb'\s*\{\s*"(?:status|data|error|errorType|warnings|isPartial)"\s*:.{0,600}?'
-    rb'(?:"resultType"\s*:\s*"(?:matrix|vector|scalar|string)"|"errorType"|"metric"\s*:)',
+    rb'(?:[^\n]{0,1000}\n){0,8}?\s*(\{\s*"(?:status|data|error|errorType|warnings|isPartial)"\s*:).{0,600}?'
+    rb'(?:"resultType"\s*:\s*"(?:matrix|vector|scalar|string)"|"errorType"|"metric"\s*:|"values?"\s*:[\s\[]+\d)',
     re.DOTALL,
 )
 _BETWEEN_REPLIES = re.compile(rb'(?<=\})\s*(?=\{\s*"status")')
@@ -57,6 +57,8 @@ class Unreadable(Exception):
 
 def read_reply(data: bytes | bytearray, source: str, is_wanted: Callable[[str], bool]) -> Reply:
     """`is_wanted` is asked of each metric's name. A file may hold several replies, one after another."""
+    start, end = found.start(1) if (found := SIGN.match(data)) else 0, data.rfind(b"}") + 1
+    data = data[start:end] if start or data[end:].strip() else data
     try:
         try:
             replies = [msgspec.json.decode(data, type=_Reply)]

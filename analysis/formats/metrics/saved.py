@@ -43,8 +43,8 @@ class SavedSeries:
         except replies.Unreadable:
             return None
         saved = cls(source, known, header)
-        cells = header.cells[1:] if header else []
-        is_panel = "-data-" in source or [cell.lower() for cell in cells] == ["metric", "value"]
+        cells = header.legends if header else []
+        is_panel = "-data-" in source or (header and header.has_a_row_for_each_point)
         # A log or a load test's table may have a column of times too.
         is_other = any(
             cell.lower() in ("line", "message", "log", "concurrency", "clients", "users") for cell in cells
@@ -72,7 +72,9 @@ class SavedSeries:
 
         try:
             if self.header:
-                series = grafana.read_panel(data.decode(errors="replace"), self.header, self.source)
+                series = grafana.read_panel(
+                    data.decode(errors="replace"), self.header, self.source, self.problems
+                )
                 self.series = [each for each in series if is_wanted(each.name)]
             else:
                 self.series, self.warnings = replies.read_reply(data, self.source, is_wanted)

@@ -9,7 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from batchscope.analysis.formats.fields import MOST_COUNTED
 from batchscope.errors import InputError
+from batchscope.records.server_log import FIRST_DATED_S, LAST_DATED_S
 
 Floats = NDArray[np.float64]
 _MATCHER = re.compile(
@@ -27,8 +29,10 @@ class TimeSeries:
 
     @classmethod
     def of(cls, source: str, name: str, labels: dict[str, str], times_s: Floats, values: Floats) -> Self:
-        """From points in any order, some of which may be repeated or have no value."""
-        is_known = np.isfinite(values) & np.isfinite(times_s)
+        """From points in any order, some of which may be repeated or have no possible value."""
+        is_known = (
+            (values >= 0) & (values <= MOST_COUNTED) & (times_s >= FIRST_DATED_S) & (times_s < LAST_DATED_S)
+        )
         times_s, first = np.unique(times_s[is_known], return_index=True)
         return cls(source, name, labels, times_s, values[is_known][first])
 

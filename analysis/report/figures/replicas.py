@@ -49,16 +49,11 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
     chart, every = style.new_chart(
         title or f"{len(names):,} replicas over time", len(panels), stretch=min(1.0, 0.25 + 0.06 * len(names))
     )
-    labelled = sorted(
-        {
-            *map(names.index, concerned[: _MOST_LABELS // 2] if is_marked else []),
-            *range(0, len(names), -(-len(names) // _MOST_LABELS)),
-        }
-    )
+    labelled: list[int] = []  # those that have the finding come first, and no two may touch
+    for row in (*map(names.index, concerned if is_marked else []), *range(len(names))):
+        labelled += [row] * all(abs(row - other) >= len(names) / _MOST_LABELS for other in labelled)
     for axes, (title, values) in zip(every, panels.items(), strict=True):
-        known = values[np.isfinite(values)]
-        top = max(1.0, float(np.percentile(known, 99.9))) if len(known) else 1.0
-        top = 100 if "%" in title else top
+        top = 100 if "%" in title else values[np.isfinite(values)].max(initial=1)
         image = axes.imshow(
             values,
             cmap="viridis",

@@ -72,6 +72,9 @@ EXPORTS = {
     "csv-of-json": lambda entries: as_csv(
         [("time", "message"), *((x[1], fluent_bit(*x)) for x in entries)], ";"
     ),
+    "titled-csv": lambda entries: as_csv(
+        [("Logs", "", ""), ("when", "line", "pod"), *((t, x, p) for p, t, x in entries)], ";"
+    ),
     "tsv": lambda entries: as_csv([(time, "info", pod, line) for pod, time, line in entries], "\t"),
     "aws-json": lambda entries: json.dumps(
         {

@@ -1,8 +1,12 @@
 """Prometheus's saved replies, and Grafana's CSV."""
 
+import contextlib
 import json
+import random
+import re
 from datetime import UTC, datetime
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -136,6 +140,9 @@ PANELS = {
     "american": panel(LEGENDS, "{:%m/%d/%Y %I:%M:%S %p}".format),
     "german": "sep=;\r\n"
     + panel(LEGENDS, "{:%d.%m.%Y %T}".format, ";", lambda share: f"{share:.1%}".replace(".", ",")),
+    "reordered": "".join(
+        ",".join(row.split(",")[::-1]) + "\n" for row in panel(LEGENDS, "{:%F %T}".format).splitlines()
+    ),
     "titled": "Scheduler\n\n"
     + panel({name.upper(): x for name, x in LEGENDS.items()}, "{:%F %T}".format, "\t"),
 }
@@ -177,6 +184,19 @@ def test_repeated_legends_are_replicas_and_a_total_is_none(tmp_path, legends):
     )
 
 
+@pytest.mark.parametrize(
+    ("stamps", "start", "is_noted"),
+    [
+        (("01/02/2026 23:59", "02/02/2026 00:00"), "02-01", False),
+        (("01/02/2026 10:00", "01/02/2026 10:01"), "01-02", True),
+    ],
+)
+def test_a_date_that_could_have_its_day_first(tmp_path, stamps, start, is_noted):
+    (tmp_path / "panel.csv").write_text("Time,Running,Waiting\n" + "".join(f"{x},8,0\n" for x in stamps))
+    analysis = analyze([tmp_path / "panel.csv"])
+    assert (analysis.overview.timeline[0].start[:5], bool(analysis.files[0].problems)) == (start, is_noted)
+
+
 def vector(**metric):
     return json.dumps(
         {
@@ -204,6 +224,12 @@ def test_what_gives_nothing_says_why(tmp_path, text, words):
     (tmp_path / "file").write_text(text)
     with pytest.raises(InputError, match=words):
         analyze([tmp_path / "file"])
+
+
+@pytest.mark.parametrize("form", ["$ curl -s URL\n{}\n$", "```json\n{}\n```", "{0}\n{0}"])
+def test_a_pasted_reply(tmp_path, form):
+    (tmp_path / "paste").write_text(form.format(vector(__name__="vllm:num_requests_running")))
+    assert analyze([tmp_path / "paste"]).overview.replicas[0].running == 3
 
 
 def test_a_partial_reply_says_so(saved):
@@ -246,3 +272,26 @@ def test_times_as_people_type_them(text, ago_s):
 def test_an_unclear_time_is_refused(text):
     with pytest.raises(InputError, match="--since must be"):
         parse_time(text, "--since", START_S)
+
+
+def test_damaged_series_give_findings_or_a_clear_error(saved, tmp_path):
+    series = list(
+        series_of(Pod("a-0", 8).during(3, running=9, waiting=30), Pod("a-1", 8, restarts_at=4), buckets=False)
+    )
+    texts = [saved(series, write=write).read_text() for write in (write_reply, write_panel)]
+    draw, with_findings = random.Random(0), 0
+    for _ in range(150):
+        parts = re.split(r"(\d[\d.]*)", draw.choice(texts))
+        for _ in range(draw.randint(1, 12)):
+            parts[draw.randrange(1, len(parts), 2)] = draw.choice(
+                ["0", "-3", "1e300", "NaN", "+Inf", "9" * 15, "1e-9"]
+            )
+        (tmp_path / "file").write_text("".join(parts))
+        with contextlib.suppress(InputError):
+            overview = analyze([tmp_path / "file"]).overview
+            json.dumps(
+                msgspec.to_builtins([overview.findings, overview.replicas, overview.timeline]),
+                allow_nan=False,
+            )
+            with_findings += 1
+    assert with_findings > 50
