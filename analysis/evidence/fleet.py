@@ -104,6 +104,8 @@ class Fleet:
                     known = own[is_known]
                     nearest = nearest_of(known, moments)
                     is_near = abs(known[nearest] - moments) <= self._reach(self.replicas[row], known)
+                    if self.replicas[row].log.is_scraped and self.is_timed and len(known) > 2:
+                        is_near &= moments <= known[-1] + 1.5 * usual_gap(known)  # it went out of sight
                     table[index, row, is_near] = values[is_known][nearest[is_near]]
             is_idle = np.isnan(table[0, row]) & self._is_up(row, moments)
             table[np.ix_(_ZERO_WHEN_IDLE, [row], is_idle)] = 0
