@@ -105,7 +105,7 @@ class Observed:
     @property
     def is_uneven(self) -> bool:
         """Then the clients' timings are not this replica's."""
-        return not NEAR**2 < self.window.load_ratio < NEAR**-2
+        return not all(NEAR**2 < x < NEAR**-2 for x in (self.window.load_ratio, self.window.output_ratio))
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -202,8 +202,8 @@ class Observed:
         if self.table and (point := self.table.points[0]).concurrency <= most:
             rate = self._rate_of(point, point.concurrency / self.engines)
             return load(point.concurrency, rate and rate * self.engines, point.ttft_s and 1e3 * point.ttft_s)
-        # Under arrivals a light batch comes and goes, and its rate holds idle time.
-        found = self.logged.lightest_rate(most) if demand.clients else None
+        # Under arrivals, or behind a router, a light batch comes and goes, and its rate holds idle time.
+        found = self.logged.lightest_rate(most) if demand.clients and not self.window.beside else None
         return load(*found) if found else None
 
     def _rate_of(self, point: Point, batch: float) -> float | None:
