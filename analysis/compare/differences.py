@@ -9,7 +9,16 @@ from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.load import Level
 
-_WORKLOAD = ("dataset", "prefix_tokens", "prefixes", "reuse_prompts", "arrivals", "stream")
+_WORKLOAD = (
+    "dataset",
+    "prefix_tokens",
+    "prefixes",
+    "turns",
+    "think_time",
+    "reuse_prompts",
+    "arrivals",
+    "stream",
+)
 _BY_SERVER = ("model", "extra_body")
 _STATED_LENGTHS = ("isl", "osl")
 _OTHER_LENGTH, _OTHER_MIX = 1.1, 1.3

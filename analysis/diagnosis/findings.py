@@ -142,7 +142,11 @@ def _of_lighter_levels(evidence: Evidence, findings: list[Finding]) -> list[Find
         for window, *_ in gather(evidence, level):
             judgement = Judgement(window)
             sure = [x for x in judgement.faults if x.assessment.confidence is Confidence.CERTAIN]
-            if window.level is level and any(x.cause not in known for x in sure):
+            if (
+                window.level
+                and window.level.start_s == level.start_s
+                and any(x.cause not in known for x in sure)
+            ):
                 added += [each for each in rank(judgement) if each.cause not in (*known, *_LAST)]
                 known |= {each.cause for each in added}
     return added

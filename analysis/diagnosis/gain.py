@@ -189,7 +189,7 @@ def _stall_ms(scenario: Scenario, after: Deployment) -> Range:
 def _curve(scenario: Scenario, after: Deployment, ratio: Range, now: float) -> list[PredictedPoint]:
     """From today's batch up to the load. The doubt grows with the gain."""
     top, start = scenario.demand.clients, scenario.observed.batch
-    if not (top and start and ratio.best):
+    if not (top and start and ratio.best) or scenario.demand.think_s:
         return []
     loads = sorted({math.ceil(load) for load in np.linspace(min(start, top), top, _CURVE_STEPS + 1)})
     rates: Array = np.array(

@@ -7,6 +7,7 @@ from functools import cached_property
 from batchscope.analysis.causes.base import MOST_CLIENTS
 from batchscope.analysis.evidence.rates import Rates, backlog_growth
 from batchscope.analysis.evidence.replica import STEADY
+from batchscope.analysis.evidence.steps import hit_rate_under
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.analysis.stats.curve import Point, Series
 from batchscope.perf.demand import Demand, Tokens
@@ -153,20 +154,25 @@ class Observed:
         settings = self.window.settings
         cached = (settings.shared_tokens or 0) * (settings.prefix_cache is not False) * bool(self.level)
         shared, rate_per_s = min(cached, max(0, lengths.prompt - 1)), self._rate_per_s(lengths)
+        level, population = self.level, self.window.context.population
+        clients = population / self.engines if population else self.mean_clients
         return Demand(
             prompt=Tokens.fixed(lengths.prompt),
             output=Tokens.fixed(lengths.output),
-            clients=None if rate_per_s else self.mean_clients,
+            clients=None if rate_per_s else clients,
             rate_per_s=rate_per_s,
-            hit_rate=shared / lengths.prompt,
+            hit_rate=hit_rate_under(self.window, level)
+            if level and level.conversations
+            else shared / lengths.prompt,
             shared_tokens=shared,
+            think_s=level.mean_think_s if level else 0,
         )
 
     def as_it_ran(self, deployment: Deployment, demand: Demand) -> MeasuredLoad:
         """The load under judgement. Unless the budget explains its batch, a limit of that size stands in."""
         batch, clients = self.batch or math.inf, max(self.clients or 1, self.batch or 1)
         evictions = self.evictions_each(demand.output.mean)
-        closed = replace(demand, clients=clients, rate_per_s=None, evictions_each=evictions)
+        closed = replace(demand, clients=clients, rate_per_s=None, think_s=0, evictions_each=evictions)
         life = predict(deployment, closed, PRIOR).life
         samples = self.window.samples * (not self.window.is_from_clients)
         is_budget = life.gaps.mixed_share == 1 and life.decodes <= _EXPLAINED * batch
@@ -190,12 +196,14 @@ class Observed:
 
     def _lightest(self, deployment: Deployment, demand: Demand) -> MeasuredLoad | None:
         def load(clients: float, *figures: float | None) -> MeasuredLoad:
-            return MeasuredLoad(deployment, replace(demand, clients=clients, rate_per_s=None), *figures)
+            return MeasuredLoad(
+                deployment, replace(demand, clients=clients, rate_per_s=None, think_s=0), *figures
+            )
 
         most = (self.batch or 0) / STEADY
         for level in sorted(self.window.context.levels, key=lambda level: level.concurrency):
             is_light = level.concurrency <= max(1, most) and level is not self.level and not self.is_peer
-            if is_light and level.completed and not (level.rate or level.speedup):
+            if is_light and level.completed and not (level.rate or level.speedup or level.thinking):
                 return load(
                     level.concurrency, level.output_tokens_per_s, level.ttft_ms.mean, None, level.itl_ms.p50
                 )

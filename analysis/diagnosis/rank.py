@@ -107,7 +107,11 @@ def as_finding(verdict: Verdict) -> Finding:
     notes = [window.curve.describe()] if window.curve else []
     if level and level.valid:
         estimated = " (estimated from the quickest replies)" * level.effective_batch_estimated
-        whom = "requests" if level.rate or level.speedup else f"of {level.concurrency:,} clients"
+        whom = (
+            "requests"
+            if level.rate or level.speedup
+            else f"of {window.context.population or level.concurrency:,} clients"
+        )
         batch = min(level.effective_batch, level.concurrency)
         notes.append(f"on average {batch:,.1f} {whom} were generating{estimated}")
     change = fix.change and changes.completed(fix.change, window.server, window.settings)
@@ -164,7 +168,11 @@ def _describe_samples(window: Window, own: list[Sample]) -> tuple[str, str]:
         basis += f", an even 1 in {thinning:,} of those logged"
     if window.level:
         load = load_of(window.level)
-        basis += f" at concurrency {window.level.concurrency:,}" if load.kind == "clients" else f" at {load}"
+        basis += (
+            f" at concurrency {window.context.population or window.level.concurrency:,}"
+            if load.kind == "clients"
+            else f" at {load}"
+        )
     place = window.replica.place(sample.line)
     return place if sample.iteration is None else f"{place}, iteration {sample.iteration}", basis
 

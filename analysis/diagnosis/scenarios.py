@@ -89,10 +89,14 @@ class Scenario:
             waiting = fmean([sample.waiting for sample in observed.window.busy if sample.waiting] or [0])
             added_ms = 1e3 * waiting / forecast.requests_per_s - forecast.queue_ms
             seen = [forecast.latency_ms + added_ms, forecast.ttft_ms + added_ms, None]
-        if self.demand.clients and observed.tokens_per_s:  # by the same, and free of a level's ramp
+        if (
+            self.demand.clients and observed.tokens_per_s and not self.demand.think_s
+        ):  # by the same, and free of a level's ramp
             seen[0] = forecast.latency_ms * forecast.output_tokens_per_s / observed.tokens_per_s
         mean_per_s = (observed.tokens_per_s or forecast.output_tokens_per_s) / observed.window.output_ratio
-        if observed.is_uneven and (self.demand.clients or not level):  # the fleet's, by the same
+        if (
+            observed.is_uneven and (self.demand.clients or not level) and not self.demand.think_s
+        ):  # the fleet's, by the same
             seen[0] = 1e3 * (observed.mean_clients or 0) * self.demand.output.mean / mean_per_s
             seen[1:] = seen[1:] if level else [math.nan] * 2
         if observed.is_peer:  # nothing has timed its prompts alone

@@ -106,6 +106,8 @@ def assumptions(
     load = (
         f"{demand.rate_per_s * engines:,.3g} requests keep arriving each second"
         if demand.rate_per_s
+        else f"{demand.clients:,.0f} clients pause for {demand.think_s:,.1f} s between requests"
+        if demand.think_s
         else f"{demand.clients:,.0f} requests stay in flight, each followed by another"
     )
     said = ["the fix above is made first"] * (len(verdicts) > 1)

@@ -10,6 +10,7 @@ from batchscope.analysis.evidence.fleet import fleets_of
 from batchscope.analysis.evidence.merge import merge
 from batchscope.analysis.evidence.rates import Rates
 from batchscope.analysis.evidence.replica import STEADY, Replica
+from batchscope.analysis.evidence.steps import hit_rate_under
 from batchscope.analysis.evidence.stretches import windows_of
 from batchscope.analysis.evidence.timings import implied_sample
 from batchscope.analysis.evidence.window import NEAR, Context, Window
@@ -50,10 +51,16 @@ def gather(evidence: Evidence, level: Level | None = None) -> list[list[Window]]
     )
     level = level or (highest(evidence.levels) if evidence.levels else None)
     levels = [each for each in evidence.levels if level and each.concurrency <= level.concurrency]
+    population = level.concurrency if level and level.thinking else None
+    if level and population:  # a lighter level that is often idle tells nothing of a request's speed
+        lighter = [_in_flight(x) for x in levels if x is not level and x.concurrency - x.thinking > NEAR]
+        level = _in_flight(level)
+        levels = [*(each for each in lighter if each.concurrency < level.concurrency), level]
     series = Series.of(levels) if levels else evidence.tables[0] if len(evidence.tables) == 1 else None
     whole = Context(
         level=level,
         levels=levels,
+        population=population,
         series=series,
         tables=evidence.tables,
         tool=evidence.tool,
@@ -92,6 +99,11 @@ def gather(evidence: Evidence, level: Level | None = None) -> list[list[Window]]
     return found
 
 
+def _in_flight(level: Level) -> Level:
+    """The server sees only the clients that do not pause, as it does under arrivals."""
+    return structs.replace(level, concurrency=max(1, round(level.concurrency - level.thinking)))
+
+
 def _clients_of(series: Series | None) -> int | None:
     return (series.top.concurrency or None) if series else None
 
@@ -102,7 +114,9 @@ def _of_the_load(evidence: Evidence) -> list[ServerLog]:
     if (shared := evidence.prefix_tokens) is not None:
         origin = Origin("--prefix-tokens", Precedence.LOGGED, "by")
         log.settings.state("shared_tokens", shared, origin)
-        log.settings.state("shares_prefixes", shared > 0, origin)
+        log.settings.state(
+            "shares_prefixes", shared > 0 or any(x.conversations for x in evidence.levels), origin
+        )
     for table in evidence.tables if len(evidence.tables) == 1 else []:
         for name in table.top.gauges.keys() & {"prompt_tokens", "output_tokens"}:
             origin = Origin(table.place or "", Precedence.ASKED, "in the table at")
@@ -191,6 +205,8 @@ def _with_timings(windows: list[Window]) -> list[Window]:
     """Clients' timings stand in where the server shows no batch, a part of its queue, or a lighter load."""
     top = max(windows, key=lambda window: window.mean_active)
     cached = (top.settings.shared_tokens or 0) * (top.settings.prefix_cache is not False)
+    if top.level and top.level.conversations:
+        cached = hit_rate_under(top, top.level) * (top.level.mean_input_tokens or 0)
     if top.beside or top.context.engines > 1 or not (sample := implied_sample(top.context, cached)):
         return windows
     has_missed_it = not top.level and sample.scheduled > STEADY * top.most_active

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from batchscope.analysis.evidence.replica import STEADY
 from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.records.load import Level
 from batchscope.records.server_log import Sample
 
 # A step of this many tokens computes for as long as it reads its weights, on the quickest cards.
@@ -149,3 +150,11 @@ def hit_rate(samples: list[Sample]) -> float | None:
         return sum(hits for hits, _ in cached) / max(1, sum(map(sum, cached)))
     rates = [sample.hit_rate for sample in samples if sample.hit_rate is not None]
     return fmean(rates) if rates else None
+
+
+def hit_rate_under(window: Window, level: Level) -> float:
+    """By the replies' counts, or else by the server's. With neither, a cache is taken to hit all it can."""
+    if window.settings.prefix_cache is False:
+        return 0.0
+    seen = hit_rate(window.samples) if level.prefix_hit_rate is None else None
+    return level.usual_hit_rate if seen is None else seen

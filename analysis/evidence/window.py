@@ -35,6 +35,7 @@ class Context:
     tables: list[Series] = field(default_factory=list)  # all that were given
     tool: str | None = None  # that measured the levels, if we did not
     clients: int | None = None  # of all the engines
+    population: int | None = None  # all the clients, where they pause. The levels then count those in flight
     own_clients: int | None = None  # of this engine, where its load is not the one that was stated
     engines: int = 1  # that served the clients, where more did than are seen
     fleet: Fleet | None = None

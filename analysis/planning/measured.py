@@ -27,6 +27,9 @@ def of_levels(levels: list[Level], deployment: Deployment, demand: Demand) -> It
             continue
         prompt = Tokens.fixed(level.mean_input_tokens) if level.mean_input_tokens else demand.prompt
         load = replace(demand, prompt=prompt, output=Tokens.fixed(level.output_tokens / level.completed))
+        load = replace(load, has_turns=False, think_s=level.mean_think_s)
+        if level.conversations:
+            load = replace(load, hit_rate=level.usual_hit_rate)
         if (level.rate or level.speedup) and not level.overloaded:
             load = replace(load, rate_per_s=level.output_tokens_per_s / load.output.mean)
             yield MeasuredLoad(deployment, load, None, level.ttft_ms.mean, level.itl_ms.mean)

@@ -13,7 +13,7 @@ from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import GIB, Deployment
 from batchscope.perf.fit import Array, PerfModel
 from batchscope.perf.percentiles import sample_requests
-from batchscope.perf.predict import pool_requests, predict
+from batchscope.perf.predict import as_cached, pool_requests, predict
 from batchscope.perf.prior import Constants
 from batchscope.records.finding import Cause, Range
 from batchscope.records.load import Stats
@@ -42,7 +42,8 @@ class Planner:
 
     def level(self, *, clients: int | None = None, rate_per_s: float | None = None) -> PlannedLevel:
         deployment, constants = self.deployment, self.model.constants
-        demand = replace(self.demand, clients=clients, rate_per_s=rate_per_s)
+        asked = replace(self.demand, clients=clients, rate_per_s=rate_per_s)
+        demand = as_cached(deployment, asked, constants)
         forecast = predict(deployment, demand, constants)
         # Under overload the batch is full, as it is with more clients than it holds.
         shown = forecast._replace(ttft_ms=0, queue_ms=0) if forecast.is_overloaded else forecast
@@ -63,7 +64,7 @@ class Planner:
             latency_ms=_stats(forecast.latency_ms, requests.latency_ms),
             prefix_hit_rate=round(demand.hit_rate, 4),
             overloaded=forecast.is_overloaded,
-            limit=capacity.binding_limit(deployment, demand, constants),
+            limit=capacity.binding_limit(deployment, asked, constants),
             slo_share=capacity.share_within(deployment, demand, constants, self.slo)["all"]
             if self.slo
             else None,

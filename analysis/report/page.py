@@ -5,6 +5,7 @@ from collections import Counter
 from batchscope.analysis.report import settings, tuning
 from batchscope.analysis.report.blocks import Block, Fields, Heading, Page, Pictures, Table, entries
 from batchscope.analysis.report.charts import KINDS
+from batchscope.analysis.report.conversations import conversation_blocks
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.fleet import fleet_blocks
 from batchscope.analysis.report.subject import Settings, Subject
@@ -36,6 +37,7 @@ def tables(subject: Subject) -> list[Block]:
     for name, levels in subject.curves.items():
         table = _table(level_rows(levels), level_notes(levels) + _failures(levels))
         blocks += [Heading("Levels" + f" of {name}" * (len(subject.curves) > 1)), table]
+        blocks += conversation_blocks(levels)
     blocks += _trials(subject.tune) if subject.tune else []
     config = config_blocks(subject)
     return blocks + ([Heading("The recommendation as settings"), *config] if config else [])

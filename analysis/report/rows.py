@@ -1,5 +1,6 @@
 """A run's records as flat tables, for CSV and for pandas. docs/reports.md lists their columns."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any, NamedTuple
@@ -15,17 +16,23 @@ from batchscope.records.tune import KNOBS
 
 Row = tuple[object, ...]
 TEXT_COLUMNS = ("failure", "error", "policy", "limit", "phase")  # of those that may be empty
-_NESTED = dict.fromkeys(("ttft_ms", "itl_ms", "latency_ms"), Stats.__struct_fields__) | {
+_NESTED = dict.fromkeys(("ttft_ms", "itl_ms", "latency_ms", "first_answer_ms"), Stats.__struct_fields__) | {
     "goodput": Goodput.__struct_fields__
 }
 _LEVEL_FIELDS = [
-    name for name in Level.__struct_fields__ if name not in (*_NESTED, "failures", "audit", "capped_rate")
+    name
+    for name in Level.__struct_fields__
+    if name not in (*_NESTED, "failures", "audit", "capped_rate", "conversations")
 ]
 _LEVEL_COLUMNS = [*_LEVEL_FIELDS, *(f"{name}_{part}" for name, parts in _NESTED.items() for part in parts)]
 _REQUEST_FIELDS = """
 level client start_s end_s send_delay_ms input_tokens input_tokens_estimated output_tokens
 output_tokens_estimated
 """.split()  # noqa: SIM905
+
+_OF_TURNS = ("conversation", "turn", "think_s", "cached_tokens", "reusable_tokens", "first_answer_ms")
+
+_SUMMED = ("input_tokens", "output_tokens", "cached_tokens", "reusable_tokens")
 
 
 class Rows(NamedTuple):
@@ -50,11 +57,41 @@ def _requests(subject: Subject) -> Rows:
             itl_ms = record.mean_itl_ms
             times_ms = ttft_ms, itl_ms and round(itl_ms, 3), round(latency_ms, 3)
             stored = (getattr(record, name) for name in _REQUEST_FIELDS)
-            yield *stored, *times_ms, plain(record.failure), record.error, is_simulated
+            more = (getattr(record, name) for name in _OF_TURNS)
+            yield *stored, *times_ms, plain(record.failure), record.error, is_simulated, *more
 
     is_simulated = any(level.simulated for level in subject.levels)
     return Rows(
-        [*_REQUEST_FIELDS, "ttft_ms", "itl_ms", "latency_ms", "failure", "error", "simulated"], rows()
+        [*_REQUEST_FIELDS, "ttft_ms", "itl_ms", "latency_ms", "failure", "error", "simulated", *_OF_TURNS],
+        rows(),
+    )
+
+
+def _conversations(subject: Subject) -> Rows:
+    def rows() -> Iterator[Row]:
+        turns = defaultdict(list)
+        has_turns = any(level.conversations for level in subject.levels)
+        for record in subject.requests() if subject.requests and has_turns else ():
+            turns[record.level, record.conversation].append(
+                structs.replace(record, chunks_ms=record.chunks_ms[:1])
+            )
+        for key, every in turns.items():
+            counts = ([getattr(each, name) for each in every] for name in _SUMMED)
+            yield (
+                *key,
+                every[0].turn,
+                len(every),
+                sum(bool(each.failure) for each in every),
+                *(sum(filter(None, each)) if any(x is not None for x in each) else None for each in counts),
+                round(sum(each.end_s - each.start_s for each in every), 3),
+                round(every[-1].end_s - every[0].start_s, 3),
+                max((ms for each in every for ms in each.chunks_ms), default=None),
+                any(level.simulated for level in subject.levels),
+            )
+
+    times = ("waited_s", "lasted_s", "worst_ttft_ms")
+    return Rows(
+        ["level", "conversation", "first_turn", "turns", "failed", *_SUMMED, *times, "simulated"], rows()
     )
 
 
@@ -111,6 +148,7 @@ TABLES: dict[str, Callable[[Subject], Rows]] = {
     "levels": _levels,
     "trials": _trials,
     "requests": _requests,
+    "conversations": _conversations,
     "iterations": _iterations,
     "samples": _samples,
     "replicas": _replicas,

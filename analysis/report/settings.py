@@ -13,7 +13,7 @@ from batchscope.records.server_settings import Precedence
 from batchscope.records.settings import EngineSettings, LoadSettings
 
 _LOAD = """
-isl osl prefix_tokens prefixes arrivals requests duration_s warmup slo protocol stream
+isl osl prefix_tokens prefixes turns think_time arrivals requests duration_s warmup slo protocol stream
 max_connections driver seed reuse_prompts
 """.split()  # noqa: SIM905
 _SERVER = """

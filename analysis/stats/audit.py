@@ -19,7 +19,7 @@ def is_distorted(audit: Audit, ttft: Stats, latency: Stats) -> bool:
 
 
 def judge_delivery(
-    plan: Plan, audit: Audit, counted: Columns, in_flight: float, ttft: Stats, latency: Stats
+    plan: Plan, audit: Audit, counted: Columns, in_flight: float, thinking: float, ttft: Stats, latency: Stats
 ) -> Audit:
     problems, late_share = [], None
     # A reply that waits to be read has left the server, and the next request has not yet come.
@@ -27,8 +27,9 @@ def judge_delivery(
     if plan.concurrency:
         # A client pauses after a quick failure, and failures are reported in their own right.
         is_served = counted.done.mean() >= _DELIVERED_SHARE
-        if is_served and delivered < min(_DELIVERED_SHARE * plan.concurrency, plan.concurrency - 0.5):
-            problems.append(f"only {delivered:,.1f} of {plan.concurrency:,} requests were in flight")
+        wanted = plan.concurrency - thinking
+        if is_served and delivered < min(_DELIVERED_SHARE * wanted, wanted - 0.5):
+            problems.append(f"only {delivered:,.1f} of {wanted:,.0f} requests were in flight")
     else:
         late_ms = max(_LEAST_LATE_MS, _LATE_SHARE * (latency.p50 or 0))
         late_share = round(float(((counted.sent_s - counted.start_s) * 1e3 > late_ms).mean()), 4)

@@ -39,7 +39,8 @@ def full_load(every: Columns, plan: Plan, served_s: Floats) -> tuple[Interval, M
         _, clients = np.unique(every.client, return_inverse=True)
         first_starts, last_ends = np.full(clients.max() + 1, np.inf), np.zeros(clients.max() + 1)
         np.minimum.at(first_starts, clients, starts_s)
-        np.maximum.at(last_ends, clients, every.end_s)
+        np.maximum.at(last_ends, clients, every.end_s + every.think_s)
+        last_ends = np.minimum(last_ends, every.end_s.max())
         start_s, end_s = float(first_starts.max()), float(last_ends.min())
     else:
         # Both edges are arrivals, so that even ones fill it exactly.

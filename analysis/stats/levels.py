@@ -1,5 +1,6 @@
 """Sum up a level's requests. docs/metrics.md defines each figure."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from msgspec import structs
 from batchscope.analysis.stats import statistics
 from batchscope.analysis.stats.audit import judge_delivery
 from batchscope.analysis.stats.backlog import judge_backlog
+from batchscope.analysis.stats.conversations import describe_conversations, share_of_prompts
 from batchscope.analysis.stats.full_load import Interval, full_load, is_steady_state
 from batchscope.analysis.stats.statistics import SLICES, Histogram
 from batchscope.analysis.stats.tally import Columns, Floats, Tally
@@ -53,9 +55,12 @@ def summarize_level(
     is_overloaded = bool(plan.rate and judge_backlog(every, plan.rate).grows)
     if is_overloaded and is_steady and arrived is not None:  # its requests speed up in the drain
         tokens_per_s, ci95 = float(arrived.mean()), statistics.half_width(arrived)
+    thinking = loaded.mean_count(every.end_s, every.end_s + every.think_s) if plan.concurrency else 0.0
     audit = judge_delivery(
-        plan, structs.replace(audit, resent=tally.resent), counted, in_flight, ttft, latency
+        plan, structs.replace(audit, resent=tally.resent), counted, in_flight, thinking, ttft, latency
     )
+    reasons = (timed.answer_s != 0).any() or timed.unstreamed_tokens.any()
+    answer_ms = ttft_ms + 1e3 * timed.answer_s[order] if reasons else None
     requests_per_s = tokens_per_s * len(done.tokens) / total_tokens if total_tokens else 0.0
     least_ttft_s = float(np.nanmin(done.first_s - done.sent_s)) if is_streamed else None
     level = Level(
@@ -76,7 +81,7 @@ def summarize_level(
         requests_per_s=round(requests_per_s, 3),
         effective_batch=round(running, 3),
         effective_batch_estimated=not is_streamed,
-        decoding=round(loaded.mean_count(done.first_s, done.last_s), 3) if is_streamed else None,
+        decoding=round(loaded.mean_count(done.decoding_s, done.last_s), 3) if is_streamed else None,
         peak_batch=_peak(done, loaded) if is_streamed else None,
         ttft_ms=ttft,
         itl_ms=itl,
@@ -90,6 +95,12 @@ def summarize_level(
         end_s=whole.end_s,
         audit=audit,
         simulated=simulated,
+        first_answer_ms=None if answer_ms is None else statistics.describe(answer_ms[np.isfinite(answer_ms)]),
+        unstreamed_tokens=int(done.unstreamed_tokens.sum()),
+        prefix_hit_rate=share_of_prompts(timed.cached_tokens, timed),
+        prefix_hit_ceiling=share_of_prompts(timed.reusable_tokens, timed),
+        thinking=round(thinking, 3),
+        conversations=describe_conversations(every, timed, loaded),
     )
     return structs.replace(level, goodput=_goodput(slo, counted, level)) if slo else level
 
@@ -98,15 +109,20 @@ def _admitted_s(done: Columns) -> Floats:
     """When each request stopped queueing, at the earliest.
 
     The first requests, and the quickest, waited for no other. One with n times their tokens takes at most n
-    times as long, to its first token or, where replies come whole, to its end.
+    times as long, to its first token or, where replies come whole, to its end. Cached tokens may be free.
     """
     is_whole = np.isnan(done.first_s)
-    seen_s = np.where(is_whole, done.end_s, done.first_s)
+    seen_s = np.where(is_whole, done.end_s, done.decoding_s)
     taken_s = seen_s - done.sent_s
-    sizes = (done.prompt_tokens, np.where(is_whole, np.maximum(done.tokens, 1), 1))
+    sizes = [done.prompt_tokens, np.where(is_whole, np.maximum(done.tokens, 1), 1)]
+    sizes += (
+        np.maximum(done.prompt_tokens - np.nan_to_num(spared), 1)
+        for spared in (done.cached_tokens, done.reusable_tokens)
+        if (spared > 0).any()
+    )
     least_s = taken_s.copy()
     for index in {*np.argsort(done.sent_s)[:_YARDSTICKS], *np.argsort(taken_s)[:_YARDSTICKS]}:
-        times = np.maximum(1, np.maximum(*(size / size[index] for size in sizes)))
+        times = functools.reduce(np.maximum, (size / size[index] for size in sizes), np.ones(1))
         np.minimum(least_s, taken_s[index] * times, out=least_s)
     return seen_s - least_s
 
@@ -135,7 +151,8 @@ def _token_gaps(records: Iterable[RequestRecord], window: Interval) -> tuple[Sta
         arrived += np.bincount(slices[inside], np.repeat(counts / sizes, sizes)[inside], SLICES)
         inside[np.cumsum(sizes) - sizes] = False
         # Chunks are not tokens. Scaled so, a request's gaps average (last - first) / (tokens - 1).
-        scales = np.repeat((sizes - 1) / np.maximum(counts - 1, 1), sizes)
+        streamed = np.array([record.streamed_tokens for record in batch])
+        scales = np.repeat((sizes - 1) / np.maximum(streamed - 1, 1), sizes)
         gaps.add((np.diff(chunks_ms, prepend=0) * scales)[inside], slices[inside])
     return gaps.describe(), arrived * SLICES / window.seconds
 
@@ -155,7 +172,7 @@ def _batches(records: Iterable[RequestRecord]) -> Iterator[list[RequestRecord]]:
 
 def _peak(done: Columns, window: Interval) -> int:
     streamed = np.isfinite(done.first_s)
-    times_s = np.concatenate([done.first_s[streamed], done.last_s[streamed]])
+    times_s = np.concatenate([done.decoding_s[streamed], done.last_s[streamed]])
     order = np.argsort(times_s, kind="stable")
     counts = np.cumsum(np.where(order < streamed.sum(), 1, -1), dtype=np.int32)[:-1]
     held_s = np.diff(np.clip(times_s[order], window.start_s, window.end_s))
@@ -168,7 +185,7 @@ def _goodput(slo: Slo, counted: Columns, level: Level) -> Goodput:
     good = counted.done & (not level.overloaded)
     for limit_ms, seconds in (
         (slo.ttft_ms, counted.first_s - counted.start_s),
-        (slo.itl_ms, (counted.last_s - counted.first_s) / np.maximum(counted.tokens - 1, 1)),
+        (slo.itl_ms, counted.itl_s),
         (slo.latency_ms, counted.end_s - counted.start_s),
     ):
         good = good & (seconds * 1e3 <= limit_ms) if limit_ms else good

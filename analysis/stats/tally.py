@@ -24,18 +24,63 @@ class Columns:
     end_s: Floats
     tokens: Floats  # NaN if it failed
     prompt_tokens: Floats
+    # These are the same for every request of a plain load, and then take no memory.
+    unstreamed_tokens: Floats
+    answer_s: Floats  # after the first chunk; NaN if no answer came
+    cached_tokens: Floats  # NaN, here and below, where it is not known
+    reusable_tokens: Floats
+    conversation: Floats
+    turn: Floats
+    think_s: Floats
+
+    @property
+    def itl_s(self) -> Floats:
+        gaps = np.maximum(self.tokens - self.unstreamed_tokens - 1, 1)
+        return (self.last_s - self.first_s) / gaps
+
+    @property
+    def decoding_s(self) -> Floats:
+        """When its first token was made. Reasoning that was not sent is taken to be as fast as the rest."""
+        if not self.unstreamed_tokens.any():
+            return self.first_s
+        return np.maximum(self.first_s - self.unstreamed_tokens * self.itl_s, self.sent_s)
 
     @property
     def done(self) -> Mask:
         return ~np.isnan(self.tokens)
 
     def take(self, which: Mask) -> Self:
-        return self if which.all() else type(self)(*(getattr(self, f.name)[which] for f in fields(self)))
+        if which.all():
+            return self
+        columns, count = (getattr(self, field.name) for field in fields(self)), int(which.sum())
+        return type(self)(*(column[which] if any(column.strides) else column[:count] for column in columns))
+
+
+class _RareColumn:
+    """It holds one value, until a second comes."""
+
+    def __init__(self) -> None:
+        self._first: float | None = None
+        self._count, self._values = 0, array("d")
+
+    def add(self, value: float | None) -> None:
+        self._first = self._first if self._count else value
+        if not self._values and value != self._first:
+            self._values = array("d", [np.nan if self._first is None else self._first]) * self._count
+        if self._values:
+            self._values.append(np.nan if value is None else value)
+        self._count += 1
+
+    def values(self) -> Floats:
+        if self._values:
+            return np.frombuffer(self._values)
+        return np.broadcast_to(np.array(self._first, float), self._count)
 
 
 class Tally:
     def __init__(self) -> None:
         self._values = array("d")
+        self._rare = [_RareColumn() for _ in range(7)]
         self.count = self.resent = self.input_tokens = self.output_tokens = 0
         self.asked_input_tokens = self.asked_output_tokens = 0
         self.failures: Counter[Failure] = Counter()
@@ -75,7 +120,20 @@ class Tally:
         sent_s = start_s + record.send_delay_ms / 1e3
         times_s = (start_s, sent_s, first_s, last_s, record.end_s)
         self._values.extend((record.client, *times_s, tokens, record.input_tokens or 1))
+        answer_ms = record.first_answer_ms if record.reasoning_chunks else None
+        rare = (
+            record.unstreamed_tokens,
+            record.reasoning_chunks and answer_ms and (answer_ms - record.chunks_ms[0]) / 1e3,
+            record.cached_tokens,
+            record.reusable_tokens,
+            record.conversation,
+            record.turn,
+            record.think_s,
+        )
+        for column, value in zip(self._rare, rare, strict=True):
+            column.add(value)
 
     def columns(self) -> Columns:
         """They share this tally's memory, so add nothing while they are in use."""
-        return Columns(*np.frombuffer(self._values).reshape(self.count, -1).T)
+        rare = (column.values() for column in self._rare)
+        return Columns(*np.frombuffer(self._values).reshape(self.count, -1).T, *rare)

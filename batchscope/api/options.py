@@ -48,6 +48,9 @@ class _Shared(TypedDict, total=False):
     osl: int | str
     prefix_tokens: int
     prefixes: int
+    turns: int | str
+    think_time: float | str
+    session_header: str
     dataset: PathLike | None
     tokenizer: PathLike
     seed: int

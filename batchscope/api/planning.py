@@ -52,6 +52,8 @@ class PlanOptions(TypedDict, total=False):
     osl: int | str
     prefix_tokens: int
     prefixes: int
+    turns: int | str
+    think_time: float | str
     dataset: PathLike
     arrivals: str
     requests: int

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 FigureKind = Literal["throughput", "latency", "speed", "activity", "waterfall", "tuning", "replicas"]
-TableName = Literal["levels", "trials", "requests", "iterations", "samples", "replicas"]
+TableName = Literal["levels", "trials", "requests", "conversations", "iterations", "samples", "replicas"]
 
 
 class Run:
@@ -72,6 +72,11 @@ class Run:
     def requests(self) -> "DataFrame":
         """A row for each measured request of a sweep."""
         return self._frame("requests")
+
+    @cached_property
+    def conversations(self) -> "DataFrame":
+        """A row for each conversation, of its turns within a level."""
+        return self._frame("conversations")
 
     @cached_property
     def iterations(self) -> "DataFrame":

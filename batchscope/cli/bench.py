@@ -9,7 +9,10 @@ from batchscope.cli.flags import ENGINE_FLAGS, Json, Replace, option, takes_flag
 from batchscope.cli.load_flags import LOAD_FLAGS
 from batchscope.errors import InputError
 
-_LENGTH_FLAGS = {key: LOAD_FLAGS[key] for key in ("isl", "osl", "prefix_tokens", "prefixes", "dataset")}
+_LENGTH_FLAGS = {
+    key: LOAD_FLAGS[key]
+    for key in ("isl", "osl", "prefix_tokens", "prefixes", "turns", "think_time", "dataset")
+}
 # trtllm-bench's names for our flags and their values.
 _SPELLINGS = {
     "num_requests": "requests",

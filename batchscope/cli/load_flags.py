@@ -22,11 +22,30 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
     "stagger": (float, option("Seconds over which a level's clients start.", "5% of the level")),
     "isl": (str, option("Tokens in each prompt: 128, 64-256, lognormal:512,400...", _BY_DEVICE, "LENGTH")),
     "osl": (str, option("Tokens in each reply, likewise.", _BY_DEVICE, "LENGTH")),
-    "prefix_tokens": (int, option("How much of each prompt is a shared prefix.", "0")),
+    "prefix_tokens": (
+        int,
+        option("How much of each prompt is a shared prefix; with --turns, the system prompt.", "0"),
+    ),
     "prefixes": (int, option("How many different prefixes there are.", "1")),
+    "turns": (
+        str,
+        option("Hold conversations of so many turns, each adding --isl tokens: 8, 2-20...", None, "COUNT"),
+    ),
+    "think_time": (
+        str,
+        option(
+            "Seconds from a reply to its client's next request: 2, exponential:5...",
+            "0, or the dataset's",
+            "SECONDS",
+        ),
+    ),
+    "session_header": (
+        str,
+        option("Send each conversation's id in this header, for sticky routing.", None, "NAME"),
+    ),
     "dataset": (
         str,
-        option("Prompts (JSONL, ShareGPT, trtllm-bench) or a trace (Azure, Mooncake).", None, "FILE"),
+        option("Prompts, chats (OpenAI, ShareGPT, AIPerf) or a trace (Azure, Mooncake, Weka).", None, "FILE"),
     ),
     "tokenizer": (str, option("A hub id, folder or file, to count what the server does not.", None)),
     "seed": (int, option("Chooses the lengths and arrivals.", "0")),

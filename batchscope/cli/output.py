@@ -7,6 +7,7 @@ from typing import TextIO
 
 import msgspec
 
+from batchscope.analysis.report.conversations import conversation_blocks
 from batchscope.analysis.report.fleet import fleet_blocks
 from batchscope.analysis.report.terminal import render_finding, render_levels
 from batchscope.analysis.report.text import to_text
@@ -44,7 +45,10 @@ def print_text(analysis: Analysis, *, verbose: bool = False) -> None:
         )
         parts.append(f"{printable(caption)}\n{render_levels(run.levels)}")
     parts += [analysis.found.summary] if analysis.found else []
-    parts += filter(None, [to_text(fleet_blocks(analysis.overview, is_brief=not verbose), terminal_width())])
+    blocks = conversation_blocks(analysis.levels or []) + fleet_blocks(
+        analysis.overview, is_brief=not verbose
+    )
+    parts += filter(None, [to_text(blocks, terminal_width())])
     parts += [render_finding(finding, terminal_width(), verbose=verbose) for finding in analysis.findings]
     print("\n\n".join(parts))
 

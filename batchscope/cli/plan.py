@@ -49,7 +49,10 @@ _LOAD_FLAGS = {
     "slo": (str, option("Bounds on each request, as in ttft=1s,itl=50ms.", None)),
     "isl": (str, option("Tokens in each prompt: 128, 64-256, lognormal:512,400...", "128", "LENGTH")),
     "osl": (str, option("Tokens in each reply, likewise.", "128", "LENGTH")),
-    **{name: LOAD_FLAGS[name] for name in ("prefix_tokens", "prefixes", "dataset", "arrivals")},
+    **{
+        name: LOAD_FLAGS[name]
+        for name in ("prefix_tokens", "prefixes", "turns", "think_time", "dataset", "arrivals")
+    },
     "requests": (int, option("With no other levels, send so many at once.", None)),
     **{name: (LOAD_FLAGS[name][0], option(_UNUSED, None)) for name in ("duration", "warmup", "seed")},
 }

@@ -9,7 +9,7 @@ from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import GIB, Deployment, usual_kv_precision
 from batchscope.perf.hints import MOST_GPUS
 from batchscope.perf.percentiles import sample_requests
-from batchscope.perf.predict import predict
+from batchscope.perf.predict import as_cached, predict
 from batchscope.perf.prior import Constants
 from batchscope.perf.shape import ModelShape
 from batchscope.records.choices import Precision
@@ -76,6 +76,7 @@ def with_cached_prefixes(deployment: Deployment, demand: Demand) -> Demand:
 
 def share_within(deployment: Deployment, demand: Demand, constants: Constants, slo: Slo) -> dict[str, float]:
     """Of the requests: for each bound, and for "all" of them."""
+    demand = as_cached(deployment, demand, constants)
     forecast = predict(deployment, demand, constants)
     if forecast.is_overloaded:
         return {"all": 0.0}
@@ -86,7 +87,8 @@ def most_rate_per_s(
     deployment: Deployment, demand: Demand, constants: Constants, slo: Slo
 ) -> tuple[float, str]:
     """The highest rate that meets the SLO, which may be 0; and the bound that fails beyond it."""
-    high = predict(deployment, replace(demand, clients=None, rate_per_s=math.inf), constants).requests_per_s
+    flooded = replace(demand, clients=None, rate_per_s=math.inf, has_turns=False)
+    high = predict(deployment, flooded, constants).requests_per_s
     low = _LEAST_RATE_SHARE * high
     failing = "ttft" if slo.ttft_ms else "latency" if slo.latency_ms else "rate"
 
@@ -133,7 +135,7 @@ def binding_limit(deployment: Deployment, demand: Demand, constants: Constants) 
     clients = max(1.0, now.requests_per_s * now.latency_ms / 1e3)
     unlimited = replace(deployment, kv_tokens=math.inf, max_batch_size=math.inf)
     once, twice = (
-        predict(unlimited, replace(demand, clients=n, rate_per_s=None), constants)
+        predict(unlimited, replace(demand, clients=n, rate_per_s=None, think_s=0), constants)
         for n in (clients, 2 * clients)
     )
     return Cause.COMPUTE_SATURATED if twice.requests_per_s < _FLAT * once.requests_per_s else Cause.HEALTHY

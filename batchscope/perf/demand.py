@@ -41,6 +41,8 @@ class Demand:
     hit_rate: float = 0.0  # the share of prompt tokens that the prefix cache serves
     shared_tokens: float = 0.0  # of each prompt, that the running requests hold one copy of
     prefixes: int = 1  # different ones of that length
+    has_turns: bool = False  # the other hits need the pool to keep each conversation between its turns
+    think_s: float = 0.0  # from a reply to its client's next request
     evictions_each: float = 0.0  # the youngest go, so each costs about a prompt
 
     @property

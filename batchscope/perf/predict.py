@@ -5,6 +5,7 @@ lengthen its wait for a first token, and the rest lengthen its decode steps.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from batchscope.perf.demand import Demand
@@ -88,7 +89,43 @@ def _least_window(deployment: Deployment) -> float:
     return min(group.window_tokens or math.inf for group in deployment.shape.attention)
 
 
+def as_cached(deployment: Deployment, demand: Demand, constants: Constants) -> Demand:
+    """With more live conversations than the pools hold, each is taken to be evicted before its next turn."""
+    if not demand.has_turns:
+        return demand
+    kept = replace(demand, has_turns=False)
+    live = demand.clients or 0.0
+    if not live:
+        forecast = predict(deployment, kept, constants)
+        live = forecast.requests_per_s * (forecast.latency_ms / 1e3 + demand.think_s)
+    if live <= deployment.replicas * pool_requests(deployment, demand, constants.pool_share):
+        return kept
+    return replace(kept, hit_rate=min(demand.hit_rate, demand.shared_tokens / demand.prompt.mean))
+
+
 def predict(deployment: Deployment, demand: Demand, constants: Constants) -> Forecast:
+    demand = as_cached(deployment, demand, constants)
+    if not (demand.clients and demand.think_s):
+        return _without_pauses(deployment, demand, constants)
+    from scipy.optimize import brentq
+
+    def at(in_flight: float) -> Forecast:
+        return _without_pauses(deployment, replace(demand, clients=max(1.0, in_flight)), constants)
+
+    def excess(in_flight: float) -> float:
+        """By Little's law, the clients in flight are to the others as the latency is to the pause."""
+        return in_flight * (1 + 1e3 * demand.think_s / at(in_flight).latency_ms) - (demand.clients or 0)
+
+    in_flight = brentq(excess, 0, demand.clients, xtol=1e-6, rtol=1e-5)
+    busy, share = at(in_flight), min(1.0, in_flight)
+    return busy._replace(
+        requests_per_s=share * busy.requests_per_s,
+        output_tokens_per_s=share * busy.output_tokens_per_s,
+        batch=share * busy.batch,
+    )
+
+
+def _without_pauses(deployment: Deployment, demand: Demand, constants: Constants) -> Forecast:
     replica = _Replica(deployment, demand, constants)
     front_ms = constants.slowdown * (
         constants.front_end_ms + constants.front_end_token_ms * demand.prompt.mean

@@ -31,6 +31,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     stagger_s: float = 0.0
     is_warmup: bool = False
     first_row: int = 0  # of the dataset, counting on through its laps
+    opens: "Plan | None" = None  # the level whose conversations this warm-up begins
     added_tokens: int = 0  # what the server adds to a prompt, such as a chat template
     # Of the workers that share the load, this is for one.
     part: int = 0
@@ -56,12 +57,27 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     asked_input_tokens: int | None = None
     asked_output_tokens: int | None = None
     resent: bool = False  # the server had closed the connection that it was first written to
+    cached_tokens: int | None = None  # of the prompt, by the server's count
+    reusable_tokens: int | None = None  # of the prompt, that it had been sent before
+    unstreamed_tokens: int = 0  # of the output: reasoning that the server counted and did not send
+    reasoning_chunks: int = 0  # that came before the answer
+    conversation: int | None = None
+    turn: int | None = None  # from 1
+    think_s: float = 0.0  # for which its client then meant to pause
+
+    @property
+    def streamed_tokens(self) -> int:
+        return self.output_tokens - self.unstreamed_tokens
+
+    @property
+    def first_answer_ms(self) -> float | None:
+        return next(iter(self.chunks_ms[self.reasoning_chunks :]), None)
 
     @property
     def mean_itl_ms(self) -> float | None:
-        if len(self.chunks_ms) < 2 or self.output_tokens < 2:
+        if len(self.chunks_ms) < 2 or self.streamed_tokens < 2:
             return None
-        return (self.chunks_ms[-1] - self.chunks_ms[0]) / (self.output_tokens - 1)
+        return (self.chunks_ms[-1] - self.chunks_ms[0]) / (self.streamed_tokens - 1)
 
 
 class Stats(Struct, frozen=True):
@@ -100,6 +116,25 @@ class Goodput(Struct, frozen=True, kw_only=True):
     meets_slo: bool
     share_ci95: float | None = None
     requests_per_s_ci95: float | None = None
+
+
+class TurnFigures(Struct, frozen=True, kw_only=True):
+    """Of the requests that were one of these turns of their conversations."""
+
+    first_turn: int
+    last_turn: int
+    completed: int
+    mean_input_tokens: float
+    prefix_hit_rate: float | None
+    prefix_hit_ceiling: float | None
+    ttft_ms: Stats
+    latency_ms: Stats
+
+
+class Conversations(Struct, frozen=True, kw_only=True):
+    count: int  # that had a turn in the level
+    live: float  # at once
+    turns: list[TurnFigures]
 
 
 def are_failing(failed: int, completed: int) -> bool:
@@ -144,6 +179,12 @@ class Level(Struct, frozen=True, kw_only=True):
     audit: Audit | None = None
     simulated: bool
     capped_rate: float | None = None  # that another tool was asked for, and its limit on clients cut
+    first_answer_ms: Stats | None = None  # where replies reason first
+    unstreamed_tokens: Count = 0
+    prefix_hit_rate: float | None = None
+    prefix_hit_ceiling: float | None = None
+    thinking: float = 0.0  # the mean number of a closed loop's clients that were pausing
+    conversations: Conversations | None = None
 
     def __post_init__(self) -> None:
         """Equal requests end in waves, which widen the intervals of slices in time but not that of latencies.
@@ -155,18 +196,26 @@ class Level(Struct, frozen=True, kw_only=True):
         latency, ttft, itl, ci95 = self.latency_ms, self.ttft_ms, self.itl_ms, self.output_tokens_per_s_ci95
         if not latency.mean or latency.ci95 is None:
             return
-        if ci95 and not (self.rate or self.speedup):
+        if ci95 and not (self.rate or self.speedup or self.thinking):
             implied = round(self.output_tokens_per_s * latency.ci95 / latency.mean, 3)
             structs.force_setattr(self, "output_tokens_per_s_ci95", min(ci95, implied))
-        if itl.ci95 and ttft.ci95 is not None and self.output_tokens > self.completed > 0:
-            implied = round(
-                math.hypot(latency.ci95, ttft.ci95) / (self.output_tokens / self.completed - 1), 3
-            )
+        streamed = self.output_tokens - self.unstreamed_tokens
+        if itl.ci95 and ttft.ci95 is not None and streamed > self.completed > 0:
+            implied = round(math.hypot(latency.ci95, ttft.ci95) / (streamed / self.completed - 1), 3)
             structs.force_setattr(self, "itl_ms", structs.replace(itl, ci95=min(itl.ci95, implied)))
 
     @property
     def sent(self) -> int:
         return self.completed + self.failed
+
+    @property
+    def mean_think_s(self) -> float:
+        return self.thinking / self.requests_per_s if self.requests_per_s else 0.0
+
+    @property
+    def usual_hit_rate(self) -> float:
+        """Where the server does not count its hits, it is taken to have them all."""
+        return (self.prefix_hit_ceiling or 0.0) if self.prefix_hit_rate is None else self.prefix_hit_rate
 
     @property
     def is_failing(self) -> bool:

@@ -98,6 +98,9 @@ class LoadSettings(Struct, frozen=True, kw_only=True):
     osl: Length | str | None = None
     prefix_tokens: Annotated[int, Meta(ge=0, le=10_000_000)] = 0
     prefixes: Positive = 1
+    turns: Annotated[int, Meta(ge=1, le=10_000)] | str | None = None
+    think_time: Annotated[float, Meta(ge=0, lt=1e6)] | str | None = None  # in seconds
+    session_header: str | None = None
     dataset: str | None = None
     tokenizer: str | None = None
     seed: Count | None = None

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from msgspec import structs
 
@@ -18,8 +19,9 @@ from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import InputError
 from batchscope.loadgen.target import Target
-from batchscope.loadgen.workloads.datasets import Dataset, read_dataset
-from batchscope.loadgen.workloads.lengths import Lengths
+from batchscope.loadgen.workloads.datasets import read_dataset
+from batchscope.loadgen.workloads.lengths import Lengths, Pauses
+from batchscope.loadgen.workloads.rows import Dataset
 from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
 from batchscope.perf.cards import find_card
 from batchscope.perf.deployment import Deployment
@@ -31,7 +33,7 @@ from batchscope.records.load import Plan
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.runtime import old_objects_frozen
 from batchscope.terminal import notify
-from batchscope.workflows.in_process import InProcessLoad
+from batchscope.workflows.in_process import InProcessLoad, InProcessTalks
 
 _USUAL_REQUESTS = 100
 _USUAL_ROUNDS = 5  # of requests for each client
@@ -46,6 +48,14 @@ class BenchLoad:
     warmup: int = 2
     eos_id: int | None = None
     max_seq_len: int | None = None
+
+    @property
+    def usual_requests(self) -> int:
+        return self.requests or _USUAL_ROUNDS * self.clients or _USUAL_REQUESTS
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        return frozenset([] if self.eos_id is None else [self.eos_id])
 
 
 @dataclass(frozen=True)
@@ -72,8 +82,9 @@ def bench(variants: list[tuple[str, EngineSettings]], load: BenchLoad) -> Iterat
 def _read_load(load: BenchLoad) -> Dataset | None:
     """Refuses what it can before a model loads."""
     lengths = load.lengths
-    for flag, spec in (("--isl", lengths.isl), ("--osl", lengths.osl)):
+    for flag, spec in (("--isl", lengths.isl), ("--osl", lengths.osl), ("--turns", lengths.turns)):
         Lengths.parse(spec or 1, flag)
+    Pauses.parse(lengths.think_time or 0, "--think-time")
     if not lengths.dataset:
         return None
     if lengths.isl or lengths.prefix_tokens:
@@ -81,8 +92,8 @@ def _read_load(load: BenchLoad) -> Dataset | None:
     dataset = read_dataset(Path(lengths.dataset))
     for notice in dataset.notices(lengths.dataset, has_osl=lengths.osl is not None):
         notify(notice)
-    if load.requests > len(dataset.rows):
-        notify(f"{lengths.dataset} ends after request {len(dataset.rows):,}, and none is sent twice.")
+    if load.requests > dataset.num_requests:
+        notify(f"{lengths.dataset} ends after request {dataset.num_requests:,}, and none is sent twice.")
     return dataset
 
 
@@ -94,12 +105,18 @@ def _measure(
     info = core.info
     notify(describe_memory(info))
     requests = make_requests(core, checkpoint, load, dataset)
-    clients = min(load.clients or len(requests), len(requests))
     warm_up(core, requests, load.warmup)
-    notify(f"Running the requests: {len(requests):,} in all, {clients:,} at once.")
-    run = InProcessLoad(core, iter(requests), clients, keeps_tokens=True)
+    run = _talks(core, checkpoint, load, dataset) or InProcessLoad(
+        core, iter(requests), min(load.clients or len(requests), len(requests)), keeps_tokens=True
+    )
+    clients, count = run.clients, run.most_requests if isinstance(run, InProcessTalks) else len(requests)
+    notify(f"Running the requests: {count:,} in all, {clients:,} at once.")
     with old_objects_frozen():
         steps = list(run.steps())
+    if refused := next((each for each in run.sent if each.refusal), None):
+        raise InputError(
+            f"Turn {refused.job and refused.job.turn} of a conversation cannot run. {refused.refusal}"
+        )
     served = [Served(each.input_tokens, each.start_s, each.tokens, each.times_s) for each in run.sent]
     del core, model, run
     release_device_memory(info.device)
@@ -130,23 +147,49 @@ def _deployment_of(checkpoint: Checkpoint, info: EngineInfo) -> Deployment:
     )
 
 
+def _workload(info: EngineInfo, checkpoint: Checkpoint, load: BenchLoad, dataset: Dataset | None) -> Workload:
+    target = Target(base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info)
+    encode = tokenizer_for(checkpoint.folder, info.vocab_size).encode
+    return Workload(load.lengths, target, load.lengths.seed or 0, dataset=dataset, encode=encode)
+
+
+def _talks(
+    core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, dataset: Dataset | None
+) -> InProcessTalks | None:
+    """Each conversation is held from its first turn, and no more are begun than make up the requests."""
+    workload = _workload(core.info, checkpoint, load, dataset)
+    if not (workload.has_turns or workload.usual_pause_s):
+        return None
+    workload.refuse_longer_than(min(load.max_seq_len or core.info.max_seq_len, core.info.max_seq_len))
+    crowd, conversations, turns = workload.clients(Plan(level=0)), [], 0
+    wanted = load.requests or (dataset.num_requests if dataset else load.usual_requests)
+    for conversation in itertools.islice(crowd.conversations, len(dataset.rows) if dataset else None):
+        conversations.append(conversation)
+        if (turns := turns + len(conversation.rows)) >= wanted and len(conversations) >= load.clients:
+            break
+    crowd.conversations, crowd.is_staggered = iter(conversations), False
+    return InProcessTalks(
+        core,
+        clients=min(load.clients or len(conversations), len(conversations)),
+        crowd=crowd,
+        most_requests=min(load.requests or turns, turns),
+        stop_token_ids=load.stop_token_ids,
+        checks_token_ids=True,
+        keeps_replies=True,
+    )
+
+
 def make_requests(
     core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, dataset: Dataset | None
 ) -> list[Request]:
     info = core.info
     if load.eos_id is not None and load.eos_id >= info.vocab_size:
         raise InputError(f"--eos-id {load.eos_id} is outside the vocabulary of {info.vocab_size}.")
-    count = load.requests or _USUAL_ROUNDS * load.clients or _USUAL_REQUESTS
-    if dataset:
-        count = len(dataset.rows[: load.requests or None])
-    target = Target(base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info)
-    workload = Workload(load.lengths, target, load.lengths.seed or 0, dataset=dataset, is_cache_empty=True)
-    jobs = workload.jobs(Plan(level=0))
-    tokenizer = tokenizer_for(checkpoint.folder, info.vocab_size)
-    stop_token_ids = frozenset([] if load.eos_id is None else [load.eos_id])
+    count = len(dataset.rows[: load.requests or None]) if dataset else load.usual_requests
+    jobs = _workload(info, checkpoint, load, dataset).jobs(Plan(level=0))
     requests = []
     for number, job in enumerate(itertools.islice(jobs, count)):
-        prompt = tokenizer.encode(job.prompt) if isinstance(job.prompt, str) else job.prompt
+        prompt = cast(list[int], job.prompt)
         try:
             core.scheduler.limits.check(len(prompt), job.max_tokens)
             check_token_ids(prompt, info.vocab_size)
@@ -159,7 +202,7 @@ def make_requests(
                 else f"Request {number + 1}"
             )
             raise InputError(f"{which} cannot run. {error}") from error
-        requests.append(Request(number, prompt, job.max_tokens, stop_token_ids=stop_token_ids))
+        requests.append(Request(number, prompt, job.max_tokens, stop_token_ids=load.stop_token_ids))
     return requests
 
 

@@ -7,6 +7,7 @@ from msgspec import structs
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.scheduling.limits import Limits, RequestRefused
 from batchscope.engine.scheduling.request import Request, Sampling
+from batchscope.engine.text.chat import Chat
 from batchscope.engine.text.detokenizer import Detokenizer
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import InputError
@@ -33,7 +34,7 @@ class Generation:
         self._tokenizer = tokenizer = tokenizer_for(checkpoint.folder, checkpoint.config.vocab_size)
         try:
             tokens = (
-                tokenizer.encode_chat([{"role": "user", "content": prompt}])
+                tokenizer.encode_chat(Chat([{"role": "user", "content": prompt}]))
                 if is_chat
                 else tokenizer.encode(prompt)
             )

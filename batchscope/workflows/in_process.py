@@ -1,9 +1,10 @@
 """Offer a load to an engine in this process, on that engine's clock."""
 
+import heapq
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from msgspec import Struct, structs
 
@@ -11,7 +12,10 @@ from batchscope.engine.core import EngineCore
 from batchscope.engine.fast_forward import FastForwardCore
 from batchscope.engine.scheduling.limits import RequestRefused, check_token_ids
 from batchscope.engine.scheduling.request import Request, Sequence
+from batchscope.loadgen.protocols.base import Job
+from batchscope.loadgen.workloads.clients import Client, Clients
 from batchscope.records.iteration import Iteration
+from batchscope.records.load import Failure, RequestRecord
 
 _REFUSAL_S = 0.05  # taken off a client's --duration for each, or refusals alone would never end a level
 
@@ -24,6 +28,31 @@ class Sent(Struct, gc=False):
     entered_s: float = 0.0
     refusal: str | None = None
     sequence: Sequence | None = None
+    cached_tokens: int = 0
+    job: Job | None = None  # of a conversation's turn, less its prompt
+    think_s: float = 0.0
+
+    def record(self, level: int, *, every_token: bool = False, is_delayed: bool = False) -> RequestRecord:
+        """A tally reads only the first token's time and the last's."""
+        start_s, job = self.start_s, self.job
+        times_s = self.times_s if every_token else self.times_s[:1] + self.times_s[-1:]
+        return RequestRecord(
+            level=level,
+            client=self.client,
+            start_s=start_s,
+            end_s=times_s[-1] if times_s else max(start_s, self.entered_s),
+            chunks_ms=[(time_s - start_s) * 1e3 for time_s in times_s],
+            input_tokens=self.input_tokens,
+            output_tokens=len(self.times_s),
+            failure=Failure.REFUSED if self.refusal else None,
+            error=self.refusal,
+            send_delay_ms=(self.entered_s - start_s) * 1e3 if is_delayed else 0.0,
+            cached_tokens=self.cached_tokens,
+            reusable_tokens=job.reusable_tokens if job else None,
+            conversation=job.conversation if job else None,
+            turn=job.turn if job else None,
+            think_s=self.think_s,
+        )
 
     @property
     def tokens(self) -> list[int]:
@@ -50,22 +79,25 @@ class InProcessLoad:
         self.sent: list[Sent] = []
         self.lacked_connections = False
         self._outside: deque[tuple[int, Request]] = deque()
+        self._pausing: list[tuple[float, int]] = []  # when each client sends again
 
     def steps(self) -> Iterator[Iteration]:
         core, clock, sent = self.core, self.core.clock, self.sent
         start_s = clock.now_s()
         self._stop_s = start_s + self.duration_s
-        firsts = (self.stagger_s * client / self.clients for client in range(self.clients))
-        arrivals = iter(firsts if self.clients else self.times_s)
-        clients = iter(range(self.clients))
-        next_s = start_s + next(arrivals, math.inf)
+        arrivals, never = self._arrivals(start_s), (math.inf, 0)
+        arrival = next(arrivals, never)
         while True:
             now_s = clock.now_s()
-            while next_s <= now_s:
-                self._send(next(clients, 0), next_s)
-                next_s = start_s + next(arrivals, math.inf)
+            while arrival[0] <= now_s:
+                self._send(arrival[1], arrival[0])
+                arrival = next(arrivals, never)
+            while self._pausing and self._pausing[0][0] <= now_s:
+                due_s, client = heapq.heappop(self._pausing)
+                self._send(client, due_s)
             if self._outside:
                 self._let_in(now_s)
+            next_s = min([arrival, *self._pausing[:1]])[0]
             if not core.busy:
                 if next_s == math.inf:
                     return
@@ -80,8 +112,15 @@ class InProcessLoad:
                 for output in step.outputs:
                     sent[output.request_id].times_s.append(now_s)
                     if output.finish_reason:
+                        sent[output.request_id].cached_tokens = output.cached_tokens
                         self._finish(sent[output.request_id], now_s)
                 yield step.iteration
+
+    def _arrivals(self, start_s: float) -> Iterator[tuple[float, int]]:
+        """Each with its client."""
+        if self.clients:
+            return ((start_s + self.stagger_s * each / self.clients, each) for each in range(self.clients))
+        return ((start_s + time_s, 0) for time_s in self.times_s)
 
     def _send(self, client: int, start_s: float) -> None:
         if request := next(self.requests, None):
@@ -111,3 +150,49 @@ class InProcessLoad:
                 self._stop_s -= _REFUSAL_S / (self.clients or 1)
                 self._finish(sent, now_s)
         self.lacked_connections |= bool(self._outside) and most == self.connections
+
+
+@dataclass(kw_only=True)
+class InProcessTalks(InProcessLoad):
+    """Its requests come from clients that hear each reply, and may then pause."""
+
+    requests: Iterator[Request] = field(default_factory=lambda: iter(()))
+    crowd: Clients
+    arrivals: Callable[[float], Iterator[tuple[float, Client]]] | None = None  # of an open loop
+    most_requests: float = math.inf
+    stop_token_ids: frozenset[int] = frozenset()
+    keeps_tokens: bool = True  # until they are heard
+    keeps_replies: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._by_number = {number: self.crowd.numbered(number) for number in range(self.clients)}
+
+    def _arrivals(self, start_s: float) -> Iterator[tuple[float, int]]:
+        yield from super()._arrivals(start_s)
+        for due_s, client in self.arrivals(start_s) if self.arrivals else ():
+            self._by_number[client.number] = client
+            yield due_s, client.number
+
+    def _send(self, client: int, start_s: float) -> None:
+        try:
+            job = self._by_number[client].job() if len(self.sent) < self.most_requests else None
+        except StopIteration:  # of conversations
+            return
+        if job is None:
+            self._pausing.clear()
+            return
+        prompt = job.prompt
+        assert isinstance(prompt, list)
+        self._outside.append(
+            (len(self.sent), Request(0, prompt, job.max_tokens, stop_token_ids=self.stop_token_ids))
+        )
+        self.sent.append(Sent(client, start_s, len(prompt), [], job=replace(job, prompt="")))
+
+    def _finish(self, sent: Sent, now_s: float) -> None:
+        self.on_finished()
+        client, record = self._by_number[sent.client], sent.record(0)
+        client.hear([] if sent.refusal else sent.tokens, record)
+        sent.think_s, sent.sequence = record.think_s, sent.sequence if self.keeps_replies else None
+        if client.goes_on and client.ready_s < self._stop_s:
+            heapq.heappush(self._pausing, (max(now_s, client.ready_s), sent.client))

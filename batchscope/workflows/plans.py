@@ -6,6 +6,7 @@ from msgspec import structs
 
 from batchscope.analysis.stats.backlog import Backlog, judge_backlog
 from batchscope.analysis.stats.tally import Tally
+from batchscope.loadgen.workloads.workload import Workload
 from batchscope.records.load import Level, Plan
 from batchscope.records.settings import MOST_CLIENTS, LoadSettings
 from batchscope.records.slo import Slo
@@ -13,6 +14,7 @@ from batchscope.terminal import notify
 from batchscope.workflows import search
 
 LEAST_GAP_S = 0.0006  # between two starts: about what a request costs the client and the server to begin
+ROUNDS_AT_LEAST = 4  # in a level's time. Clients that pause start over one of them
 _ROUNDS, _LEAST_REQUESTS = 3, 8
 _CPU_ROUNDS, _CPU_LEAST_REQUESTS = 2, 4
 _OPEN_LOOP_S = 20
@@ -68,6 +70,22 @@ def confirming_plan(load: LoadSettings, plan: Plan, earlier: Level) -> Plan:
     times = _LONGER**2 if plan.rate and not (load.requests or load.duration_s) else _LONGER
     requests = plan.requests and max(times * plan.requests, 2 * earlier.sent)
     return structs.replace(plan, requests=requests, duration_s=plan.duration_s and times * plan.duration_s)
+
+
+def opening_plan(load: LoadSettings, plan: Plan, workload: Workload, service_s: float) -> Plan | None:
+    """One turn of each conversation that is under way when the level begins, so that caches hold it."""
+    if not workload.has_turns or plan.speedup or load.warmup == 0:
+        return None
+    live = math.ceil((plan.rate or 0) * (service_s + workload.usual_pause_s))
+    clients = plan.concurrency or max(1, min(live, plan.requests or live, MOST_CLIENTS))
+    return Plan(
+        level=plan.level,
+        concurrency=clients,
+        requests=clients,
+        stagger_s=LEAST_GAP_S * clients,
+        is_warmup=True,
+        opens=plan,
+    )
 
 
 def repeating_plan(level: Level, first_row: int) -> Plan:

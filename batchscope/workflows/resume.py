@@ -10,7 +10,7 @@ from batchscope.analysis.stats.curve import load_of
 from batchscope.errors import InputError
 from batchscope.loadgen.secrecy import HIDDEN, without_secrets
 from batchscope.loadgen.target import Target
-from batchscope.loadgen.workloads.datasets import Dataset
+from batchscope.loadgen.workloads.rows import Dataset
 from batchscope.records import stored
 from batchscope.records.run_folder import Manifest, RunFolder
 from batchscope.records.server_log import ServerKind

@@ -9,7 +9,7 @@ import msgspec
 
 from batchscope.errors import InputError
 from batchscope.loadgen.address import is_loopback, parse_url, variables_of
-from batchscope.loadgen.workloads.lengths import Lengths
+from batchscope.loadgen.workloads.lengths import Lengths, Pauses
 from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
 from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
 from batchscope.records.validation import read_yaml, validated
@@ -143,8 +143,9 @@ def _check_variables(stored: LoadSettings, load: LoadSettings, typed: Flags, sou
 
 def _check_together(load: LoadSettings) -> None:
     """All that can be refused before a server starts."""
-    for flag, lengths in (("--isl", load.isl), ("--osl", load.osl)):
+    for flag, lengths in (("--isl", load.isl), ("--osl", load.osl), ("--turns", load.turns)):
         Lengths.parse(lengths or 1, flag)
+    Pauses.parse(load.think_time or 0, "--think-time")
     for flag, url in (("--url", load.url), *(("--metrics-url", each) for each in load.metrics_urls)):
         if url:
             parse_url(url, flag)
@@ -158,6 +159,15 @@ def _check_together(load: LoadSettings) -> None:
         (
             load.dataset and (load.isl or load.prefix_tokens),
             "--dataset gives the prompts: leave out --isl and --prefix-tokens.",
+        ),
+        (
+            load.think_time and load.rate and not (load.turns or load.dataset),
+            "--rate sets when requests leave, so --think-time needs --turns or --concurrency.",
+        ),
+        (
+            load.session_header is not None
+            and not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", load.session_header),
+            "--session-header takes a header's name, such as X-Session-ID.",
         ),
         (load.processes and load.driver is not DriverKind.LOCUST, "--processes needs --driver locust."),
         (

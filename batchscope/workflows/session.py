@@ -18,7 +18,8 @@ from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.address import HOW_TO_PASS_A_KEY, variables_of
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.loadgen.secrecy import without_secrets
-from batchscope.loadgen.target import NO_REDIRECTS, discover
+from batchscope.loadgen.target import NO_REDIRECTS, discover, split_url
+from batchscope.loadgen.workloads.datasets import read_dataset
 from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Audit, Failure, Level, Plan
 from batchscope.records.run_folder import FORMAT_VERSION, Manifest, RunFolder
@@ -81,9 +82,18 @@ class Session:
             self._url = engine.grpc_url or engine.url
         target = discover(self._url, load)
         earlier = run.read_manifest() if run.exists() else None
+        dataset = read_dataset(Path(load.dataset)) if load.dataset else None
+        is_unstated = not (load.protocol or split_url(self._url)[1])
+        if (
+            dataset
+            and dataset.needs_chat
+            and is_unstated
+            and target.protocol is WireProtocol.OPENAI_COMPLETIONS
+        ):
+            target = structs.replace(target, protocol=WireProtocol.OPENAI_CHAT)
         # A sweep must not find another's prompts in a cache, unless the user asks for that.
         self.setup = Setup(load, target, (load.seed or 0) if load.reuse_prompts else secrets.randbits(48))
-        self.requester = Requester(self.setup)
+        self.requester = Requester(self.setup, dataset=dataset)
         self._check_lengths()
         self.watch = ServerWatch(stack, load, target, self.requester.address)
         self._earlier_logs = run.read_server_logs()
@@ -172,10 +182,16 @@ class Session:
         info, workload = self.setup.target.engine_info, self.requester.workload
         for notice in workload.dataset.notices(str(self.load.dataset), has_osl=self.load.osl is not None):
             notify(notice)
+        if described := workload.describe():
+            notify(f"{self.load.dataset}: {described}.")
         if self.load.speedup and not workload.is_trace:
             raise InputError("--speedup needs a --dataset in which every request has a time.")
+        if self.load.session_header and (self.requester.grpc_protocol or not workload.has_turns):
+            raise InputError("--session-header needs HTTP, and --turns or a --dataset of conversations.")
+        context = self.setup.target.listing.get("max_model_len")
+        workload.refuse_longer_than(context if isinstance(context, int) else None)
         if info and not workload.rows:
-            isl, osl = (lengths.most or round(lengths.mean) for lengths in (workload.isl, workload.osl))
+            isl, osl = (round(lengths.most or lengths.mean) for lengths in (workload.isl, workload.osl))
             try:
                 Limits.of(info).check(isl, osl)
             except RequestRefused as error:
@@ -185,10 +201,12 @@ class Session:
         load, target, workload = self.load, self.setup.target, self.requester.workload
         load = structs.replace(without_secrets(load), protocol=target.protocol, model=target.model)
         if load.dataset:
-            requests = f"the {len(workload.rows):,} requests of {Path(load.dataset).name}"
+            kind = "conversations" if workload.has_turns else "requests"
+            requests = f"the {len(workload.rows):,} {kind} of {Path(load.dataset).name}"
         else:
-            load = structs.replace(load, isl=load.isl or workload.isl.most, osl=load.osl or workload.osl.most)
-            requests = f"{load.isl} tokens in and {load.osl} out"
+            isl, osl = load.isl or round(workload.isl.mean), load.osl or round(workload.osl.mean)
+            load = structs.replace(load, isl=isl, osl=osl)
+            requests = f"{load.turns} turns of " * bool(load.turns) + f"{isl} tokens in and {osl} out"
         place = f"on {target.engine_info.device_name}" if target.engine_info else f"at {target.base_url}"
         caption = f"{target.model} {place}, {requests}, {target.protocol}" + ", not streamed" * (
             not load.stream
@@ -217,6 +235,8 @@ class Session:
             return f"\n{NO_REDIRECTS}"
         if error.startswith("HTTP 429"):
             return "\nThe server, or a gateway before it, limits its load. Send less, or raise that limit."
+        if "chat template" in error.lower() and self.setup.target.protocol is WireProtocol.OPENAI_CHAT:
+            return "\nWith --protocol openai-completions, a dataset's messages go as one text."
         if error.startswith("HTTP 404"):
             only_chats = " A server that only chats needs --protocol openai-chat."
             is_plain = self.setup.target.protocol is WireProtocol.OPENAI_COMPLETIONS
@@ -240,7 +260,7 @@ class Session:
             ("Prompts", tally.input_tokens, tally.asked_input_tokens),
             ("Replies", level.output_tokens, tally.asked_output_tokens),
         ):
-            is_guess = noun == "Prompts" and self.load.dataset
+            is_guess = noun == "Prompts" and (self.load.dataset or self.load.turns)
             if abs(counted - asked) > _SAME_LENGTH * asked and not is_guess:
                 means = (f"{total / tally.completed:,.1f}" for total in (counted, asked))
                 notify(f"  {noun} averaged {' tokens, not '.join(means)}.")

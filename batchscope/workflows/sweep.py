@@ -17,9 +17,11 @@ from batchscope.terminal import notify
 from batchscope.workflows.outcome import OnEarlyEnd, Sweep, claim_folder, conclude
 from batchscope.workflows.plans import (
     LEAST_GAP_S,
+    ROUNDS_AT_LEAST,
     confirming_plan,
     longer_plan,
     next_value,
+    opening_plan,
     plan_level,
     repeating_plan,
 )
@@ -135,6 +137,8 @@ class Levels:
             service_s * plan.requests / plan.concurrency if plan.requests else math.inf,
         )
         least_s = LEAST_GAP_S * plan.concurrency
+        if think_s := self._session.requester.workload.usual_pause_s:
+            return max(least_s, min(service_s + think_s, (plan.duration_s or math.inf) / ROUNDS_AT_LEAST))
         return min(max(least_s, _RAMP_SHARE * level_s), service_s or least_s)
 
     def _warm_up(self, plan: Plan) -> None:
@@ -164,6 +168,8 @@ class Levels:
 
     def _measure(self, plan: Plan) -> Level:
         session, tally = self._session, Tally()
+        if opening := opening_plan(self._load, plan, session.requester.workload, self._service_s or 0):
+            self._send_unmeasured(opening, "opening the conversations")
         from_byte = session.run.requests_bytes
         label = session.label(plan) + (f", for {plan.duration_s:g} s" if plan.duration_s else "")
         with progress_bar(label, plan.requests or math.inf) as advance:

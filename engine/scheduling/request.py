@@ -42,6 +42,7 @@ class Sequence:
         "id",
         "max_blocks",
         "max_len",
+        "num_cached",
         "num_computed",
         "num_in_flight",
         "request",
@@ -58,6 +59,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []  # the prefix cache's
         self.num_computed = 0
+        self.num_cached: int | None = None  # of its prompt's tokens, when it was first scheduled
         self.num_in_flight = 0  # of the last tokens
         self.generating = False
         self.ended = False

@@ -18,6 +18,7 @@ class Output(Struct, array_like=True, gc=False):
     request_id: int
     token: int
     finish_reason: FinishReason | None
+    cached_tokens: int = 0  # of the prompt; given with the last token
 
 
 class Scheduler:
@@ -109,7 +110,7 @@ class Scheduler:
             else:
                 outputs.append(Output(sequence.id, token, None))
                 continue
-            outputs.append(Output(sequence.id, token, finish_reason))
+            outputs.append(Output(sequence.id, token, finish_reason, sequence.num_cached or 0))
             self._end(sequence)
         return outputs
 
@@ -181,6 +182,8 @@ class Scheduler:
                     self.pool.share(sequence.blocks, found)
                     self._blocks_owed += blocks_owed(sequence)
                     self._grow(sequence, len(sequence.tokens))
+                if sequence.num_cached is None:
+                    sequence.num_cached = start
                 sequence.num_computed, sequence.generating = start + size, size == remaining
                 self._cache.remember(sequence, start)
                 chunks.append(Chunk(sequence, start, start + size, yields_token=size == remaining))

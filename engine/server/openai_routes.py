@@ -1,10 +1,12 @@
 """OpenAI's completions and chat routes, with the extensions that load tools rely on."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
@@ -29,6 +31,7 @@ from batchscope.engine.server.service import (
     TopP,
     make_sampling,
 )
+from batchscope.engine.text.chat import Chat, Message
 
 routes = web.RouteTableDef()
 
@@ -73,9 +76,36 @@ class _TextPart(Struct):
     text: str
 
 
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _ToolCall(Struct):
+    function: _Function
+    id: str = ""
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates expect the arguments as an object."""
+        arguments = self.function.arguments
+        if isinstance(arguments, str):
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                arguments = msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
 class _Message(Struct):
     role: str
     content: str | list[_TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Message:
+        calls = [call.for_template() for call in self.tool_calls or ()]
+        more = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
+        return {"role": self.role, "content": self.text} | {key: x for key, x in more.items() if x}
 
     @property
     def text(self) -> str:
@@ -86,6 +116,7 @@ class _Message(Struct):
 
 class _Chat(_Options, kw_only=True):
     messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
 
 
 _Body = TypeVar("_Body", _Completion, _Chat)
@@ -126,8 +157,8 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
         body = _parse(values, _Chat, service)
         if not body.messages:
             raise RequestRefused("messages is empty.")
-        messages = (fields.parse(message, _Message) for message in body.messages)
-        token_ids = await service.tokenize([{"role": m.role, "content": m.text} for m in messages])
+        messages = [fields.parse(message, _Message).for_template() for message in body.messages]
+        token_ids = await service.tokenize(Chat(messages, body.tools or []))
         return await _answer(request, service, body, token_ids, _CHAT_MAX_TOKENS)
 
 
@@ -197,11 +228,8 @@ def _choices(content: dict[str, Any], generation: Generation) -> dict[str, objec
 
 
 def _usage(job: Job, generation: Generation) -> dict[str, object]:
-    prompt, completion = len(job.prompt), generation.num_tokens
+    prompt, completion, cached = len(job.prompt), generation.num_tokens, generation.cached_tokens
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
     return {
-        "usage": {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
+        "usage": counts | ({} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}})
     }

@@ -17,8 +17,9 @@ from batchscope.engine.server.guards import MOST_OPEN_BODY_BYTES, MOST_OPEN_PROM
 from batchscope.engine.server.idle import IdleConnections
 from batchscope.engine.server.messages import Ready
 from batchscope.engine.server.metrics import Metrics
+from batchscope.engine.text.chat import Chat
 from batchscope.engine.text.detokenizer import Detokenizer
-from batchscope.engine.text.tokenizer import Message, Tokenizer, tokenizer_for
+from batchscope.engine.text.tokenizer import Tokenizer, tokenizer_for
 from batchscope.errors import ServerError
 from batchscope.records.access import Access
 
@@ -50,6 +51,7 @@ class Generation:
 
     def __init__(self, job: Job, mailbox: Mailbox, tokenizer: Tokenizer) -> None:
         self.num_tokens = 0
+        self.cached_tokens: int | None = None  # known once the engine has ended it
         self.finish_reason: FinishReason | None = None
         self._mailbox = mailbox
         self._detokenizer = Detokenizer(
@@ -73,6 +75,7 @@ class Generation:
         text = "" if is_stop_token else self._detokenizer.push(output.token)
         if output.finish_reason:
             text += self._detokenizer.flush()
+            self.cached_tokens = output.cached_tokens
         self.finish_reason = FinishReason.STOP if self._detokenizer.stopped else output.finish_reason
         return text
 
@@ -94,7 +97,7 @@ class Service:
         self._prompt_tokens = Budget(MOST_OPEN_PROMPT_TOKENS, "tokens of prompts")
         self._slots = asyncio.Semaphore(ready.info.frontend_limit or sys.maxsize)
 
-    async def tokenize(self, prompt: str | list[Message]) -> list[int]:
+    async def tokenize(self, prompt: str | Chat) -> list[int]:
         def encode() -> list[int]:
             return (
                 self.tokenizer.encode(prompt)
@@ -102,7 +105,7 @@ class Service:
                 else self.tokenizer.encode_chat(prompt)
             )
 
-        characters = len(prompt) if isinstance(prompt, str) else sum(len(m["content"]) + 1 for m in prompt)
+        characters = len(prompt) if isinstance(prompt, str) else prompt.characters
         # Tokenizing megabytes only to refuse them would take seconds and gigabytes.
         if characters > _MOST_CHARACTERS_PER_TOKEN * self.info.max_seq_len:
             raise RequestRefused(

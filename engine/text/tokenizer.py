@@ -11,16 +11,15 @@ import jinja2.sandbox
 import tokenizers
 
 from batchscope.engine.scheduling.limits import RequestRefused
+from batchscope.engine.text.chat import Chat
 from batchscope.errors import InputError
 from batchscope.records.model_files import read_json
-
-Message = dict[str, str]
 
 
 class Tokenizer(Protocol):
     def encode(self, text: str) -> list[int]: ...
 
-    def encode_chat(self, messages: list[Message]) -> list[int]: ...
+    def encode_chat(self, chat: Chat) -> list[int]: ...
 
     def decode(self, token_ids: list[int], *, skip_special: bool) -> str: ...
 
@@ -38,8 +37,8 @@ class WordTokenizer:
     def encode(self, text: str) -> list[int]:
         return [self._token(word) % self._vocab_size for word in text.split()]
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        return self.encode(" ".join(message["content"] for message in messages))
+    def encode_chat(self, chat: Chat) -> list[int]:
+        return self.encode(" ".join(message["content"] for message in chat.as_text))
 
     def decode(self, token_ids: list[int], *, skip_special: bool) -> str:
         return "".join([f" t{token}" for token in token_ids])
@@ -61,7 +60,11 @@ class CheckpointTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         config = read_json(folder / "tokenizer_config.json", optional=True)
-        self._template = _load_template(folder, config)
+        source = _template_source(folder, config)
+        self._template, self._knows_tools = (
+            _compiled(source, folder) if source else None,
+            "tool_calls" in source,
+        )
         self._special_tokens = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in config.items()
@@ -71,14 +74,15 @@ class CheckpointTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
+    def encode_chat(self, chat: Chat) -> list[int]:
         if self._template is None:
             raise RequestRefused("This model has no chat template. Use /v1/completions.")
+        messages, tools = (chat.messages, chat.tools or None) if self._knows_tools else (chat.as_text, None)
         try:
             text = self._template.render(
-                messages=messages, tools=None, add_generation_prompt=True, **self._special_tokens
+                messages=messages, tools=tools, add_generation_prompt=True, **self._special_tokens
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise RequestRefused(f"The model's chat template refused these messages: {error}") from error
         return self._encode(text, add_special_tokens=False)  # the template adds them
 
@@ -90,14 +94,15 @@ class CheckpointTokenizer:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
-def _load_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
+def _template_source(folder: Path, config: dict[str, Any]) -> str:
     path = folder / "chat_template.jinja"
     source = path.read_text("utf-8") if path.is_file() else config.get("chat_template")
     if isinstance(source, list):
         source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
-    if not source:
-        return None
+    return str(source or "")
 
+
+def _compiled(source: str, folder: Path) -> jinja2.Template:
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 

@@ -6,6 +6,7 @@ from batchscope.loadgen.drivers.asyncio_transports import GrpcTransport, HttpTra
 from batchscope.loadgen.drivers.progress import TICK_S, OnRecord, Progress
 from batchscope.loadgen.drivers.requester import Requester
 from batchscope.loadgen.protocols.base import Job
+from batchscope.loadgen.workloads.clients import Client
 from batchscope.records.load import Audit, Plan
 from batchscope.runtime import now_s, old_objects_frozen, run_network_loop
 
@@ -26,7 +27,7 @@ class _LevelRun:
         self._requester, self._plan, self._on_record = requester, plan, on_record
         self._progress = Progress(plan, requester)
         self._connections = asyncio.Semaphore(self._progress.connections)
-        self._jobs = requester.workload.jobs(plan)
+        self._clients = requester.workload.clients(plan)
 
     async def run(self) -> Audit:
         progress, kind = self._progress, GrpcTransport if self._requester.grpc_protocol else HttpTransport
@@ -41,7 +42,7 @@ class _LevelRun:
                 for client in progress.clients:
                     for pause_s in progress.pauses_s(client):
                         await asyncio.sleep(pause_s)
-                    tasks.create_task(self._client(client))
+                    tasks.create_task(self._talk(self._clients.numbered(client)))
                 if not self._plan.concurrency:
                     await self._pace(tasks)
             return progress.audit()
@@ -51,20 +52,24 @@ class _LevelRun:
             watcher.cancel()
             await self._transport.close()
 
-    async def _client(self, client: int) -> None:
-        await self._send(client, next(self._jobs), None)
-        while self._progress.take_another():
-            await self._send(client, next(self._jobs), None)
+    async def _talk(self, client: Client, job: Job | None = None, due_s: float | None = None) -> None:
+        await self._send(client, job or client.job(), due_s)
+        while client.goes_on:
+            for pause_s in self._progress.thinks_s(client):
+                await asyncio.sleep(pause_s)
+            if not self._progress.take_another():
+                return
+            await self._send(client, client.job(), None)
 
     async def _pace(self, tasks: asyncio.TaskGroup) -> None:
-        for offset_s, job in self._requester.workload.arrivals(self._plan):
-            due_s = self._progress.start_s + offset_s
+        for due_s, client in self._requester.workload.arrivals(self._clients, self._progress.start_s):
+            job = client.job()
             await asyncio.sleep(max(0.0, due_s - now_s()))  # even when late, so that replies are read
-            if self._progress.is_hopeless:
+            if not self._progress.take_arrival():
                 return
-            tasks.create_task(self._send(0, job, due_s))
+            tasks.create_task(self._talk(client, job, due_s))
 
-    async def _send(self, client: int, job: Job, due_s: float | None) -> None:
+    async def _send(self, client: Client, job: Job, due_s: float | None) -> None:
         start_s = now_s() if due_s is None else min(due_s, now_s())
         if self._connections.locked():
             self._progress.lacks_connection()

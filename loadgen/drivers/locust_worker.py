@@ -18,6 +18,7 @@ from batchscope.loadgen.drivers.gevent_transports import GrpcTransport, HttpTran
 from batchscope.loadgen.drivers.progress import TICK_S, Progress
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.loadgen.protocols.base import Job
+from batchscope.loadgen.workloads.clients import Client
 from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Plan, RequestRecord
 from batchscope.records.settings import LoadSettings
@@ -62,7 +63,11 @@ class Worker:
         if not self._users_may_send.wait(1):
             return
         user.client_id = user.client_id or next(self._client_ids)
-        self._send(user.client_id, next(self._jobs), None)
+        client = self._clients.numbered(user.client_id)
+        if (left_s := client.ready_s - now_s()) > 0:
+            gevent.sleep(left_s)
+        if self._users_may_send.is_set():
+            self._send(client, client.job(), None)
 
     def _answer(self, question: dict[str, Any]) -> None:
         answer: dict[str, Any] = {"id": question["id"]}
@@ -85,7 +90,7 @@ class Worker:
     def _begin(self, plan: Plan) -> Progress:
         self._plan, self._progress = plan, Progress(plan, self._requester)
         self._connections = BoundedSemaphore(self._progress.connections)
-        self._jobs = self._requester.workload.jobs(plan)
+        self._clients = self._requester.workload.clients(plan)
         return self._progress
 
     def _run(self, plan: dict[str, Any], start_s: float) -> object:
@@ -96,23 +101,27 @@ class Worker:
             for client in progress.clients:
                 for pause_s in progress.pauses_s(client):
                     gevent.sleep(pause_s)
-                requests.spawn(self._client, client)
-            for offset_s, job in (
-                [] if self._plan.concurrency else self._requester.workload.arrivals(self._plan)
-            ):
-                gevent.sleep(max(0.0, start_s + offset_s - now_s()))
-                if progress.is_hopeless:
+                requests.spawn(self._talk, self._clients.numbered(client))
+            workload = self._requester.workload
+            for due_s, arrived in [] if self._plan.concurrency else workload.arrivals(self._clients, start_s):
+                job = arrived.job()
+                gevent.sleep(max(0.0, due_s - now_s()))
+                if not progress.take_arrival():
                     break
-                requests.spawn(self._send, 0, job, start_s + offset_s)
+                requests.spawn(self._talk, arrived, job, due_s)
             requests.join(raise_error=True)
         finally:
             requests.kill()
         return progress.audit()
 
-    def _client(self, client: int) -> None:
-        self._send(client, next(self._jobs), None)
-        while self._progress.take_another():
-            self._send(client, next(self._jobs), None)
+    def _talk(self, client: Client, job: Job | None = None, due_s: float | None = None) -> None:
+        self._send(client, job or client.job(), due_s)
+        while client.goes_on:
+            for pause_s in self._progress.thinks_s(client):
+                gevent.sleep(pause_s)
+            if not self._progress.take_another():
+                return
+            self._send(client, client.job(), None)
 
     def _free(self) -> None:
         self._users_may_send.set()
@@ -142,7 +151,7 @@ class Worker:
         if self._transport:
             self._transport.close()
 
-    def _send(self, client: int, job: Job, due_s: float | None) -> None:
+    def _send(self, client: Client, job: Job, due_s: float | None) -> None:
         assert self._transport
         start_s = now_s() if due_s is None else min(due_s, now_s())
         if self._connections.locked():

@@ -8,11 +8,13 @@ from typing import Protocol
 from msgspec import structs
 
 from batchscope.loadgen.drivers.requester import Requester
+from batchscope.loadgen.workloads.clients import Client
 from batchscope.records.load import Audit, Failure, Plan, RequestRecord
 from batchscope.runtime import now_s, raise_open_files_limit
 
 TICK_S = 0.02
 _TIMER_GRAIN_S = 0.001
+_LONGEST_SLEEP_S = 0.25
 _OTHER_FILES = 48
 _MOST_OPEN_REQUESTS = 25_000  # of an open loop; one address has about 28,000 ports to call from
 # A level stops after this many failures in a row, for each client, of the kinds that a dead server gives.
@@ -62,13 +64,15 @@ class Progress:
         elif not plan.concurrency:
             self.connections = min(self.connections, _MOST_OPEN_REQUESTS)
         self._lacked_connections = self._has_record = self._has_completed = False
-        self._chose_stagger = load.stagger_s is None
+        self._chose_stagger = load.stagger_s is None and not requester.workload.usual_pause_s
         self._failure_streak = 0.0
         self._left: float = math.inf
         if plan.requests and plan.concurrency:
             # In proportion to the clients, so that workers run out together.
             rounds, extra = divmod(plan.requests, plan.concurrency)
             self._left = rounds * len(self.clients) + plan.share_of(extra)
+        elif plan.requests:
+            self._left = plan.share_of(plan.requests)
         self._left -= len(self.clients)  # each client's first request is its own
         self.begin(now_s())
 
@@ -85,11 +89,23 @@ class Progress:
             if is_over or due_s - now_s() < _TIMER_GRAIN_S:
                 return
 
+    def thinks_s(self, client: Client) -> Iterator[float]:
+        """To sleep before its next request. A pause may outlast the level."""
+        while (left_s := client.ready_s - now_s()) > _TIMER_GRAIN_S and not self._is_over:
+            yield min(left_s, _LONGEST_SLEEP_S)
+
     def take_another(self) -> bool:
-        """Whether a closed loop's client sends again."""
+        """Whether a client sends again."""
+        return not self._is_over and self.take_arrival()
+
+    def take_arrival(self) -> bool:
         self._left -= 1
-        is_over = now_s() >= self.start_s + (self._plan.duration_s or math.inf)
-        return self._left >= 0 and not is_over and not self.is_hopeless
+        return self._left >= 0 and not self.is_hopeless
+
+    @property
+    def _is_over(self) -> bool:
+        is_late = now_s() >= self.start_s + (self._plan.duration_s or math.inf)
+        return is_late or self._left <= 0 or self.is_hopeless
 
     def lacks_connection(self) -> None:
         self._lacked_connections = True

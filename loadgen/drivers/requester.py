@@ -1,6 +1,7 @@
 """What every driver does before and after its I/O: build a request, and turn its answer into a record."""
 
 import re
+import zlib
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -14,6 +15,8 @@ from batchscope.loadgen.protocols.openai import OpenAiProtocol
 from batchscope.loadgen.protocols.tgi import TgiProtocol
 from batchscope.loadgen.protocols.triton import TritonProtocol
 from batchscope.loadgen.target import Target
+from batchscope.loadgen.workloads.clients import Client
+from batchscope.loadgen.workloads.rows import Dataset
 from batchscope.loadgen.workloads.workload import Workload
 from batchscope.records.choices import Device, WireProtocol
 from batchscope.records.load import Failure, Plan, RequestRecord
@@ -38,10 +41,10 @@ class Setup(Struct, frozen=True):
 
 
 class Requester:
-    def __init__(self, setup: Setup, lane: int = 0, lanes: int = 1) -> None:
+    def __init__(self, setup: Setup, lane: int = 0, lanes: int = 1, dataset: Dataset | None = None) -> None:
         self.load, target = setup.load, setup.target
         self.address = Address.of(target.base_url, setup.load)
-        self.workload = Workload(setup.load, target, setup.prompt_seed, lane, lanes)
+        self.workload = Workload(setup.load, target, setup.prompt_seed, lane, lanes, dataset)
         on_cpu = target.engine_info is not None and target.engine_info.device is Device.CPU
         self.deadlines = Deadlines(self.load, is_slow=on_cpu)
         self._extra_tokens = _most_tokens_in(self.load.extra_body)
@@ -58,10 +61,14 @@ class Requester:
         else:
             self._protocol, parts = _json_protocol(target, self.load), self.address.parts
             self._head = post_head(parts.path + self._protocol.path, parts.netloc, self.address.headers)
+            # Ids differ between sweeps, so that a router does not remember them.
+            name, sweep = self.load.session_header, zlib.crc32(b"%d" % setup.prompt_seed)
+            self._session = f"\r\n{name}: {sweep:08x}-".encode() if name else b""
 
     def http_request(self, job: Job) -> bytes:
         body = self._protocol.body(job)
-        return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
+        session = b"%b%d" % (self._session, job.conversation or 0) if self._session else b""
+        return b"%b%d%b\r\n\r\n%b" % (self._head, len(body), session, body)
 
     def response_to(self, job: Job, request: bytes) -> Response:
         return Response(self._most_tokens(job), len(request), self.deadlines, self._protocol.advances)
@@ -104,16 +111,16 @@ class Requester:
         return failed(Failure.CONNECTION, reason_of(error))
 
     def record(
-        self, plan: Plan, client: int, job: Job, times_s: tuple[float, float, float], reply: Reply
+        self, plan: Plan, client: Client, job: Job, times_s: tuple[float, float, float], reply: Reply
     ) -> RequestRecord:
-        """The times are when it was due, when it left and when it ended."""
+        """The times are when it was due, when it left and when it ended. The client hears the reply."""
         start_s, sent_s, end_s = times_s
         reply = self._with_credible_counts(job, reply)
         chunks_s = reply.chunk_times_s if self.load.stream else []
         succeeded = reply.failure is None
-        return RequestRecord(
+        record = RequestRecord(
             level=plan.level,
-            client=client,
+            client=client.number,
             start_s=round(start_s, 6),
             end_s=round(end_s, 6),
             chunks_ms=[round((time_s - start_s) * 1e5) / 100 for time_s in chunks_s],
@@ -127,7 +134,15 @@ class Requester:
             asked_input_tokens=job.input_tokens,
             asked_output_tokens=job.max_tokens,
             resent=reply.resent,
+            cached_tokens=reply.cached_tokens,
+            unstreamed_tokens=reply.unstreamed_tokens if chunks_s else 0,
+            reasoning_chunks=reply.reasoning_chunks if chunks_s else 0,
+            conversation=job.conversation,
+            turn=job.turn,
+            reusable_tokens=job.reusable_tokens,
         )
+        client.hear(reply.answer if job.turn else "", record)
+        return record
 
     def _redact(self, error: str, job: Job, failure: Failure | None) -> str:
         """Searching a long prompt takes time, and a server that sheds load gives one error to many."""
@@ -135,7 +150,9 @@ class Requester:
             if len(self._redacted) >= _MOST_KEPT_ERRORS:
                 self._redacted.clear()
             may_echo = self.workload.rows and failure not in (Failure.TIMEOUT, Failure.CONNECTION)
-            self._redacted[error] = self.address.redact(error, str(job.prompt) if may_echo else "")
+            self._redacted[error] = self.address.redact(
+                error, str(job.chat or job.prompt) if may_echo else ""
+            )
         return self._redacted[error]
 
     def _most_tokens(self, job: Job) -> int:

@@ -19,9 +19,13 @@ _LARGEST_ERROR_BYTES = 1 << 20  # it may echo the prompt
 
 @dataclass(slots=True)
 class Job:
-    prompt: Prompt
+    prompt: Prompt  # empty if it has messages
     max_tokens: int
     input_tokens: int  # as far as the client can tell
+    chat: dict[str, Any] | None = None  # its messages and its tools, for a chat route
+    reusable_tokens: int | None = None  # that were sent before, where the client can tell
+    conversation: int | None = None
+    turn: int | None = None  # from 1
 
 
 @dataclass(slots=True)
@@ -30,6 +34,9 @@ class Reply:
     texts: list[str] = field(default_factory=list)
     input_tokens: int | None = None
     output_tokens: int | None = None  # None when the server gave no count
+    cached_tokens: int | None = None
+    reasoning_tokens: int = 0  # as the server counts them
+    reasoning_chunks: int = 0  # the first so many hold no part of the answer
     finished: bool = False
     failure: Failure | None = None
     error: str | None = None
@@ -38,6 +45,16 @@ class Reply:
     def add_chunk(self, time_s: float, text: str) -> None:
         self.chunk_times_s.append(time_s)
         self.texts.append(text)
+
+    @property
+    def answer(self) -> str:
+        return "".join(self.texts[self.reasoning_chunks :])
+
+    @property
+    def unstreamed_tokens(self) -> int:
+        """Reasoning that was counted and not sent. Each chunk holds a token at least."""
+        unsent = max(0, (self.output_tokens or 0) - len(self.texts))
+        return 0 if self.reasoning_chunks else min(self.reasoning_tokens, unsent)
 
 
 def failed(failure: Failure, error: str) -> Reply:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import Event, Job, JsonProtocol, Reply, Tokens
+from batchscope.loadgen.protocols.base import MOST_TOKENS, Event, Job, JsonProtocol, Reply, Tokens
 from batchscope.records.load import Failure
 
 
@@ -22,14 +22,27 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: Tokens | None = None
+    reasoning_tokens: Tokens | None = None
+
+
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: Tokens | None = None
     completion_tokens: Tokens | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    reasoning_tokens: Tokens | None = None  # SGLang's
+
+
+class _Timings(msgspec.Struct, gc=False):
+    cache_n: int | None = None  # llama.cpp's count of cached tokens, or -1
 
 
 class _Chunk(Event, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    timings: _Timings | None = None
     # Until late 2024, llama.cpp answered in its own format.
     content: str | None = None
     stop: bool = False
@@ -49,12 +62,14 @@ class OpenAiProtocol(JsonProtocol[_Chunk]):
         if self._stream:
             fields["stream_options"] = {"include_usage": True}
         if self._chat:
-            return fields | {"messages": [{"role": "user", "content": job.prompt}]}
+            return fields | (job.chat or {"messages": [{"role": "user", "content": job.prompt}]})
         return fields | {"prompt": job.prompt}
 
     def _read(self, event: _Chunk, time_s: float, reply: Reply) -> None:
-        if event.usage:  # cumulative where it is continuous, so the last one counts
-            reply.input_tokens, reply.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
+        if event.usage:
+            _count(event.usage, reply)
+        if event.timings and (cached := event.timings.cache_n) is not None and 0 <= cached <= MOST_TOKENS:
+            reply.cached_tokens = cached
         if not event.choices:
             if event.content:
                 reply.add_chunk(time_s, event.content)
@@ -63,17 +78,29 @@ class OpenAiProtocol(JsonProtocol[_Chunk]):
                 reply.input_tokens, reply.output_tokens = event.tokens_evaluated, event.tokens_predicted
             return
         choice = event.choices[0]
-        text, calls_tool = choice.text, False
+        text, calls_tool, reasons = choice.text, False, False
         if part := choice.delta or choice.message:
-            texts = [x for x in (part.reasoning_content or part.reasoning, part.content) if x is not None]
-            text, calls_tool = "".join(texts) if texts else None, bool(part.tool_calls)
+            reasoning, calls_tool = part.reasoning_content or part.reasoning, bool(part.tool_calls)
+            reasons = bool(reasoning) and not (part.content or calls_tool)
+            text = part.content or (reasoning if reasoning is not None and not calls_tool else part.content)
         # Once text has come, an empty text is a token that prints as nothing, as those past EOS do.
         is_blank_token = (
             text == "" and reply.chunk_times_s and not choice.finish_reason and event.usage is None
         )
         if text or calls_tool or is_blank_token:
+            is_before_the_answer = reply.reasoning_chunks == len(reply.texts)
+            reply.reasoning_chunks += is_before_the_answer and not calls_tool and (reasons or not text)
             reply.add_chunk(time_s, text or "")
         if choice.finish_reason:
             reply.finished = True
             if choice.finish_reason in ("abort", "error"):
                 reply.failure, reply.error = Failure.STREAM_ERROR, "the server aborted the request"
+
+
+def _count(usage: _Usage, reply: Reply) -> None:
+    """It is cumulative where it is continuous, so the last one counts."""
+    reply.input_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
+    if (details := usage.prompt_tokens_details) and details.cached_tokens is not None:
+        reply.cached_tokens = details.cached_tokens
+    details = usage.completion_tokens_details
+    reply.reasoning_tokens = (details and details.reasoning_tokens) or usage.reasoning_tokens or 0

@@ -5,15 +5,17 @@ from pathlib import Path
 from statistics import fmean
 
 from batchscope.errors import InputError
-from batchscope.loadgen.workloads.datasets import Row, read_dataset
+from batchscope.loadgen.workloads.datasets import read_dataset
 from batchscope.loadgen.workloads.lengths import Lengths
+from batchscope.loadgen.workloads.rows import CHARACTERS_PER_TOKEN, Dataset, Row
+from batchscope.loadgen.workloads.sizes import Size, sizes_of, usual_pause_s
+from batchscope.loadgen.workloads.workload import MOST_TURNS
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.records.choices import Arrivals
 from batchscope.records.settings import LoadSettings
 
 _USUAL_TOKENS = 128
 _DRAWS = 2000
-_CHARACTERS_PER_TOKEN = 4
 
 
 def demand_of(load: LoadSettings, hit_rate: float | None, notes: list[str]) -> Demand:
@@ -24,17 +26,19 @@ def demand_of(load: LoadSettings, hit_rate: float | None, notes: list[str]) -> D
     if load.arrivals is Arrivals.CONSTANT:
         notes.append("arrivals are taken to be random; evenly spaced ones wait less")
     prompt, output = _drawn(load.isl, "--isl"), _drawn(load.osl, "--osl")
-    if load.dataset:
-        rows = read_dataset(Path(load.dataset)).rows
-        rows = random.Random(0).sample(rows, min(len(rows), _DRAWS))
-        prompt = Tokens(tuple(map(_prompt_tokens, rows)))
-        if not load.osl:
-            output = Tokens(tuple(row.output_tokens or _estimate(row.reply) or _USUAL_TOKENS for row in rows))
-        if any(isinstance(row.prompt, str) for row in rows):
-            notes.append(f"the dataset's text is counted as {_CHARACTERS_PER_TOKEN} characters a token")
+    dataset = read_dataset(Path(load.dataset)) if load.dataset else None
+    reusable, has_turns = float(load.prefix_tokens), dataset.has_turns if dataset else bool(load.turns)
+    if dataset or load.turns:
+        sizes = _sizes(load, dataset, prompt, output)
+        prompt, reusable = Tokens(tuple(x.prompt for x in sizes)), fmean(x.reusable for x in sizes)
+        output = output if load.osl or not dataset else Tokens(tuple(x.output for x in sizes))
+    if dataset:
+        if any(row.messages or isinstance(row.prompt, str) for row in dataset.rows):
+            notes.append(f"the dataset's text is counted as {CHARACTERS_PER_TOKEN} characters a token")
         if hit_rate is None:
+            whose = "conversations" if has_turns else "prompts"
             notes.append(
-                "prefixes that the dataset's prompts share are not counted: --prefix-hit-rate gives them"
+                f"prefixes that the dataset's {whose} share are not counted: --prefix-hit-rate gives them"
             )
     elif not (load.isl and load.osl):
         notes.append(f"--isl and --osl are {_USUAL_TOKENS} unless given, and nothing changes the answer more")
@@ -43,10 +47,31 @@ def demand_of(load: LoadSettings, hit_rate: float | None, notes: list[str]) -> D
     return Demand(
         prompt=prompt,
         output=output,
-        hit_rate=load.prefix_tokens / prompt.mean if hit_rate is None else hit_rate,
+        hit_rate=reusable / prompt.mean if hit_rate is None else hit_rate,
         shared_tokens=load.prefix_tokens,
         prefixes=load.prefixes,
+        think_s=usual_pause_s(load, dataset),
+        has_turns=has_turns and hit_rate is None,
     )
+
+
+def _sizes(load: LoadSettings, dataset: Dataset | None, added: Tokens, output: Tokens) -> list[Size]:
+    """Of a sample of the turns."""
+    rng, turns = random.Random(0), Lengths.parse(load.turns or MOST_TURNS, "--turns")
+    if dataset:
+        rows = rng.sample(dataset.rows, min(len(dataset.rows), _DRAWS))
+        sizes = [x for row in rows for x in sizes_of(row.turns[: turns.draw(rng)], _USUAL_TOKENS)]
+    else:
+        sizes, shared = [], load.prefix_tokens
+        while len(sizes) < _DRAWS:
+            made_up = [
+                Row(
+                    new_tokens=round(rng.choice(added.values)), output_tokens=round(rng.choice(output.values))
+                )
+                for _ in range(min(MOST_TURNS, turns.draw(rng)))
+            ]
+            sizes += (Size(x.prompt + shared, x.output, x.reusable + shared) for x in sizes_of(made_up, 1))
+    return sizes
 
 
 def describe_load(load: LoadSettings, demand: Demand) -> str:
@@ -61,13 +86,3 @@ def _drawn(spec: int | str | None, flag: str) -> Tokens:
     values = [lengths.draw(rng) for _ in range(1 if lengths.most == lengths.mean else _DRAWS)]
     scale = 1 if lengths.most else lengths.mean / fmean(values)  # a long tail is seldom drawn in proportion
     return Tokens(tuple(scale * value for value in values))
-
-
-def _prompt_tokens(row: Row) -> float:
-    return (
-        row.input_tokens or (len(row.prompt) if isinstance(row.prompt, list) else _estimate(row.prompt)) or 1
-    )
-
-
-def _estimate(text: str | None) -> float:
-    return max(1, len(text) / _CHARACTERS_PER_TOKEN) if text else 0

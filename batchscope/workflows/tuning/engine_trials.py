@@ -2,7 +2,10 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, cast
 
 import msgspec
 from msgspec import structs
@@ -18,20 +21,19 @@ from batchscope.engine.core import EngineCore
 from batchscope.engine.scheduling.request import Request
 from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import DoesNotFit
-from batchscope.loadgen.protocols.base import Job
 from batchscope.loadgen.target import Target
-from batchscope.loadgen.workloads.datasets import Dataset
+from batchscope.loadgen.workloads.rows import CHARACTERS_PER_TOKEN, Dataset
 from batchscope.loadgen.workloads.workload import Workload
 from batchscope.records.choices import Device, WireProtocol
 from batchscope.records.finding import Finding
 from batchscope.records.iteration import ITERATION_LOG_VERSION, EngineInfo, Iteration, IterationLogHeader
-from batchscope.records.load import Audit, Failure, Level, Plan, RequestRecord
+from batchscope.records.load import Audit, Level, Plan, RequestRecord
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.tune import Outcome, Trial, Tuned, as_trials_compare
 from batchscope.runtime import old_objects_frozen
-from batchscope.workflows.in_process import InProcessLoad
-from batchscope.workflows.plans import longer_plan, plan_level
+from batchscope.workflows.in_process import InProcessLoad, InProcessTalks
+from batchscope.workflows.plans import longer_plan, opening_plan, plan_level
 from batchscope.workflows.progress import progress_bar
 from batchscope.workflows.tuning.request import with_rounds
 
@@ -75,7 +77,8 @@ class EngineTrials:
             ), None
         workload, tally = self._workload(core.info), Tally()
         light_steps = self._warm_up(core, workload)
-        total = plan.requests or (len(workload.rows) if load.speedup else math.inf)
+        self._open_conversations(core, workload, plan)
+        total = plan.requests or (workload.dataset.num_requests if load.speedup else math.inf)
         with progress_bar("requests", total) as advance, old_objects_frozen():
             run = self._offer(core, workload, plan, advance)
             steps, thinning = _thinned(run.steps())
@@ -99,40 +102,47 @@ class EngineTrials:
         target = Target(
             base_url="", protocol=WireProtocol.OPENAI_COMPLETIONS, model=info.model, engine_info=info
         )
-        return Workload(self._load, target, self._load.seed or 0, dataset=self._dataset, is_cache_empty=True)
+        return Workload(self._load, target, self._load.seed or 0, dataset=self._dataset, encode=self._encode)
 
     def _offer(
         self, core: EngineCore, workload: Workload, plan: Plan, on_finished: Callable[[], None]
     ) -> InProcessLoad:
-        clients = plan.concurrency or 0
-        timed, sent = itertools.tee(() if clients else workload.arrivals(plan))
-        jobs = itertools.islice(workload.jobs(plan), plan.requests and max(clients, plan.requests))
-        requests = (
-            Request(0, self._encode(job), job.max_tokens)
-            for job in (jobs if clients else (job for _, job in sent))
-        )
+        clients, crowd = plan.concurrency or 0, workload.clients(plan)
+        most = plan.requests and max(clients, plan.requests)
+        common: dict[str, Any] = {
+            "clients": clients,
+            "stagger_s": plan.stagger_s,
+            "duration_s": plan.duration_s or math.inf,
+            "connections": self._load.max_connections or math.inf,
+            "checks_token_ids": any(isinstance(row.prompt, list) for row in workload.rows),
+            "on_finished": on_finished,
+        }
+        if crowd.has_turns or (clients and crowd.pauses):
+            arrivals = None if clients else partial(workload.arrivals, crowd)
+            return InProcessTalks(
+                core, crowd=crowd, arrivals=arrivals, most_requests=most or math.inf, **common
+            )
+        jobs = (conversation.job() for conversation in itertools.islice(crowd.conversations, most))
+        requests = (Request(0, cast(list[int], job.prompt), job.max_tokens) for job in jobs)
         # A real engine would stand still while prompts are made, so those that can be are made ahead.
         ahead = 0 if core.info.simulated or not clients else plan.requests or clients
-        return InProcessLoad(
-            core,
-            itertools.chain(list(itertools.islice(requests, ahead)), requests),
-            clients,
-            times_s=(at_s for at_s, _ in timed),
-            stagger_s=plan.stagger_s,
-            duration_s=plan.duration_s or math.inf,
-            connections=self._load.max_connections or math.inf,
-            checks_token_ids=any(isinstance(row.prompt, list) for row in workload.rows),
-            on_finished=on_finished,
-        )
+        times_s = () if clients else (at_s for at_s, _ in workload.arrivals(crowd))
+        requests_ahead = itertools.chain(list(itertools.islice(requests, ahead)), requests)
+        return InProcessLoad(core, requests_ahead, times_s=times_s, **common)
 
-    def _encode(self, job: Job) -> list[int]:
-        if isinstance(job.prompt, list):
-            return job.prompt
-        tokens = self._tokenizer.encode(job.prompt)
+    def _encode(self, text: str) -> list[int]:
+        tokens = self._tokenizer.encode(text)
         if self.model.checkpoint.folder:
             return tokens
         # With no vocabulary a word is a token, which would make text a quarter too short.
-        return list(itertools.islice(itertools.cycle(tokens or [0]), job.input_tokens))
+        return list(
+            itertools.islice(itertools.cycle(tokens or [0]), max(1, len(text) // CHARACTERS_PER_TOKEN))
+        )
+
+    def _open_conversations(self, core: EngineCore, workload: Workload, plan: Plan) -> None:
+        if opening := opening_plan(self._load, plan, workload, 0):
+            deque(self._offer(core, workload, opening, lambda: None).steps(), 0)
+            core.clock.sleep_until(core.clock.now_s() + 1e-3)
 
     def _warm_up(self, core: EngineCore, workload: Workload) -> list[Iteration]:
         """One request at a time, whose steps also show the diagnosis what a light step takes."""
@@ -168,21 +178,10 @@ def _thinned(steps: Iterable[Iteration]) -> tuple[list[Iteration], int]:
 
 
 def _records(run: InProcessLoad, plan: Plan, *, every_token: bool = True) -> Iterator[RequestRecord]:
-    """A tally reads only the first token's time and the last's."""
-    for sent in run.sent:
-        start_s, times_s = sent.start_s, sent.times_s if every_token else sent.times_s[:1] + sent.times_s[-1:]
-        yield RequestRecord(
-            level=plan.level,
-            client=sent.client,
-            start_s=start_s,
-            end_s=sent.times_s[-1] if sent.times_s else max(start_s, sent.entered_s),
-            chunks_ms=[(time_s - start_s) * 1e3 for time_s in times_s],
-            input_tokens=sent.input_tokens,
-            output_tokens=len(sent.times_s),
-            failure=Failure.REFUSED if sent.refusal else None,
-            error=sent.refusal,
-            send_delay_ms=(sent.entered_s - start_s) * 1e3 if run.lacked_connections else 0.0,
-        )
+    return (
+        each.record(plan.level, every_token=every_token, is_delayed=run.lacked_connections)
+        for each in run.sent
+    )
 
 
 def _diagnose(info: EngineInfo, steps: list[Iteration], thinning: int, level: Level) -> Finding:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import msgspec
 from msgspec import structs
 
 from batchscope.errors import InputError
-from batchscope.loadgen.workloads.datasets import Dataset, read_dataset
+from batchscope.loadgen.workloads.datasets import read_dataset
+from batchscope.loadgen.workloads.rows import Dataset, Row
+from batchscope.loadgen.workloads.sizes import usual_pause_s
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.records.tune import KNOBS, Grid, Tuned
 from batchscope.terminal import notify
-from batchscope.workflows.plans import LEAST_GAP_S
+from batchscope.workflows.plans import LEAST_GAP_S, ROUNDS_AT_LEAST
 from batchscope.workflows.sameness import DATASET, Fingerprints, digest, of_files
 from batchscope.workflows.scenario import Flags, flag_of, settle
 from batchscope.workflows.search import describe_load
@@ -28,7 +31,10 @@ _ROUNDS = 10  # of requests a client. At a sweep's three, the drain favours some
 _MOST_TRIALS = 1000
 _NEED_A_SERVER = """
 url protocol stream timeout api_key_env header extra_body ca_file metrics_url server_log driver processes
+session_header
 """.split()  # noqa: SIM905
+_LOAD_FIELDS_ADDED = ("reuse_prompts", "turns", "think_time", "session_header")
+_ROW_FIELDS_ADDED = Row.__struct_fields__[Row.__struct_fields__.index("entry") + 1 :]
 _SOME_URL = "http://127.0.0.1"  # until a trial has its port
 
 
@@ -64,10 +70,8 @@ class TuneRequest:
     def fingerprint(self, profile: object) -> str:
         """A digest, since a command or a header may hold a key. The lists are left out, so they may grow."""
         engine = self.engine and structs.replace(self.engine, **dict.fromkeys(KNOBS))
-        load = msgspec.to_builtins(self.load)
-        if not self.load.reuse_prompts:  # stored digests are of settings without this key
-            del load["reuse_prompts"]
-        parts = [load, engine, self.command, profile, self.dataset and self.dataset.rows]
+        rows = self.dataset and [_as_first_stored(row, _ROW_FIELDS_ADDED) for row in self.dataset.rows]
+        parts = [_as_first_stored(self.load, _LOAD_FIELDS_ADDED), engine, self.command, profile, rows]
         return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
 
     def fingerprints(self, profile: object) -> Fingerprints:
@@ -80,6 +84,14 @@ class TuneRequest:
         return found | of_files(
             self.command.files if self.command else self.engine.files if self.engine else []
         )
+
+
+def _as_first_stored(record: msgspec.Struct, added: Iterable[str]) -> dict[str, object]:
+    """Stored digests are of records without these fields, so one that is not set is left out."""
+    values, unset = msgspec.to_builtins(record), type(record)()
+    for name in (name for name in added if getattr(record, name) == getattr(unset, name)):
+        del values[name]
+    return dict(values)
 
 
 def settle_tune(
@@ -155,5 +167,7 @@ def _one_level(load: LoadSettings, dataset: Dataset | None) -> LoadSettings:
         notify(f"A tune has one level of load: taking the highest {key}, {max(levels):g}.")
     load = structs.replace(load, **{key: (max(levels),)}, search=None, seed=load.seed or 0)
     if load.concurrency and load.stagger_s is None:
-        return structs.replace(load, stagger_s=round(LEAST_GAP_S * load.concurrency[0], 6))
+        think_s = usual_pause_s(load, dataset)
+        spread_s = min(think_s, (load.duration_s or math.inf) / ROUNDS_AT_LEAST)
+        return structs.replace(load, stagger_s=round(max(spread_s, LEAST_GAP_S * load.concurrency[0]), 6))
     return load
