@@ -90,6 +90,7 @@ def _of_conversations(window: Window, level: Level, ceiling: float, prefill: flo
     lost = prefill and prefill * (ceiling - hit_rate) / max(1e-6, 1 - hit_rate)
     if missed < NOTABLE * (1 - hit_rate) or (lost is not None and lost < NOTABLE):
         return Assessment(RuledOut("; ".join([f"the prefix cache: it {served}", *cliff])))
+    times = (1 - hit_rate) / max(1e-3, 1 - ceiling)
     is_full = bool(held and live > NEAR**2 * held)
     if is_full or (not held and window.engines == 1 and hit_rate and not window.server.has_slots):
         fix = enlarge(pool, math.ceil(_ROOM * live * own_tokens / window.engines))
@@ -105,7 +106,7 @@ def _of_conversations(window: Window, level: Level, ceiling: float, prefill: flo
         f"the prefix cache {served}",
         [
             *cliff,
-            f"the server computes {(1 - hit_rate) / max(1e-3, 1 - ceiling):,.1f} times the tokens that are new",
+            f"the server computes {times:,.1f} times the tokens that are new",
         ],
         replace(fix, demand=_with_turns_cached(ceiling), lifts_batch=False),
         _CONFIRM,

@@ -204,7 +204,7 @@ def _detail(windows: list[Window]) -> tuple[bool, bool, int]:
 def _with_timings(windows: list[Window]) -> list[Window]:
     """Clients' timings stand in where the server shows no batch, a part of its queue, or a lighter load."""
     top = max(windows, key=lambda window: window.mean_active)
-    cached = (top.settings.shared_tokens or 0) * (top.settings.prefix_cache is not False)
+    cached: float = (top.settings.shared_tokens or 0) * (top.settings.prefix_cache is not False)
     if top.level and top.level.conversations:
         cached = hit_rate_under(top, top.level) * (top.level.mean_input_tokens or 0)
     if top.beside or top.context.engines > 1 or not (sample := implied_sample(top.context, cached)):

@@ -16,7 +16,7 @@ _UNCOUNTED = (
 def conversation_blocks(levels: Sequence[Level]) -> list[Block]:
     """Only the columns that some level has."""
     reuses = any(level.prefix_hit_ceiling or level.prefix_hit_rate for level in levels)
-    columns = {
+    columns: dict[str, list[object]] = {
         "conversations": [x.conversations and f"{x.conversations.live:,.1f}" for x in levels],
         "pausing": [x.thinking and f"{x.thinking:,.1f}" for x in levels],
         "cache hits": [reuses and _share(x.prefix_hit_rate) for x in levels],

@@ -91,6 +91,10 @@ class Conversation:
 
     def hear(self, answer: Prompt, record: RequestRecord) -> None:
         """A request that failed leaves nothing to go on from."""
+        if self._surplus is None and record.reusable_tokens and record.asked_input_tokens:
+            # Until the server has counted a prompt, its text's length is an estimate.
+            counted = record.input_tokens or record.asked_input_tokens
+            record.reusable_tokens = round(record.reusable_tokens * counted / record.asked_input_tokens)
         if record.failure:
             self.turns_taken = len(self.rows)
         if self.next_row:
@@ -109,7 +113,11 @@ class Conversation:
     def _added_tokens(self) -> int:
         if self._surplus is not None:
             return self._surplus
-        return 0 if self.rows[0].prompt else self.wording.added_tokens
+        return 0 if self.rows[0].prompt else self.wording.added_tokens + self._tools_tokens
+
+    @property
+    def _tools_tokens(self) -> int:
+        return self.wording.count(str(self._options)) if self._options and self.wording.is_chat else 0
 
     def _add(self, row: Row) -> None:
         wording = self.wording
@@ -204,7 +212,8 @@ class Conversation:
             known += known == at and beginning in sent
             sent.add(beginning)
         reused = sum(piece.tokens for piece in self.pieces[: max(known, self._cached)])
-        return min(tokens - 1, reused + max(0, self._surplus or 0) * bool(reused))
+        around = self._tools_tokens if self._surplus is None else self._surplus
+        return max(0, min(tokens - 1, reused + around * bool(reused)))
 
 
 def _joined(pieces: Sequence[Piece]) -> Prompt:

@@ -172,6 +172,17 @@ def test_workers_step_through_levels_with_their_own_prompts_on_one_clock(shared_
     assert len({body["prompt"] for body in server.bodies}) == len(server.bodies)
 
 
+def test_workers_hold_their_own_conversations_from_the_opening_turn_on(shared_clock, tmp_path):
+    server = Completions(sleep=shared_clock.sleep)
+    load = ("--concurrency", 6, "--turns", 3, "--think-time", 0.2, "--session-header", "X-Talk")
+    with serving(*server.routes) as url, master_and_workers(tmp_path, url, *load) as (master, _):
+        output, _ = master.communicate()
+    (level,) = RunFolder(tmp_path / "run").read_levels()
+    assert (level.completed, level.audit.workers, level.valid) == (18, 2, True), output
+    later = [x for x in RunFolder(tmp_path / "run").iter_requests() if x.turn > 1]
+    assert (len(later) >= 10, all(x.reusable_tokens for x in later)) == (True, True)
+
+
 def test_a_level_of_users_whose_server_died_is_unfinished(shared_clock, tmp_path):
     class Dying(Completions):
         async def complete(self, request):

@@ -114,7 +114,8 @@ def test_a_field_that_is_taken_has_its_effect(sim, fields, text):
         ({"model": "gpt-4"}, 404, "'gpt-4' is not served here: llama-3.1-8b is"),
         ({"min_tokens": 3, "stop": "t12"}, 400, "min_tokens"),
         ({"stop_token_ids": [-1]}, 400, "stop_token_ids"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, 400, "tool_calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, 400, "function"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, 400, "tool_choice"),
     ],
 )
 def test_a_chat_that_cannot_be_served_as_asked(sim, fields, status, words):

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from batchscope.engine.scheduling.limits import RequestRefused
+from batchscope.engine.text.chat import Chat
 from batchscope.engine.text.detokenizer import Detokenizer
 from batchscope.engine.text.tokenizer import CheckpointTokenizer, WordTokenizer
 
@@ -41,7 +42,7 @@ def test_text_and_chat_encode_as_in_transformers(smol, tokenizer):
     messages = [{"role": "user", "content": TEXT}, {"role": "assistant", "content": "{{ 7 * 7 }}"}]
     assert tokenizer.encode("Héllo 世界, twice.") == reference.encode("Héllo 世界, twice.")
     rendered = reference.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    assert tokenizer.decode(tokenizer.encode_chat(messages), skip_special=False) == rendered
+    assert tokenizer.decode(tokenizer.encode_chat(Chat(messages)), skip_special=False) == rendered
 
 
 def test_no_piece_holds_half_a_character(tokenizer):
@@ -95,10 +96,28 @@ def test_the_presets_tokenizer_counts_words_and_reads_its_own_output():
 )
 def test_a_chat_that_cannot_be_rendered_is_refused(tmp_path, template, message):
     with pytest.raises(RequestRefused, match=message):
-        sentencepiece_like(tmp_path, chat_template=template).encode_chat([{"role": "user", "content": "hi"}])
+        sentencepiece_like(tmp_path, chat_template=template).encode_chat(
+            Chat([{"role": "user", "content": "hi"}])
+        )
 
 
 def test_a_template_gets_the_special_tokens(tmp_path):
     templates = [{"name": "tools", "template": "?"}, {"name": "default", "template": "{{ bos_token }}"}]
     tokenizer = sentencepiece_like(tmp_path, chat_template=templates, bos_token={"content": "<s>"})
-    assert tokenizer.encode_chat([]) == [3]
+    assert tokenizer.encode_chat(Chat([])) == [3]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages }}{% if tools %}{{ tools }}{% endif %}{# tool_calls #}",
+        "{% for m in messages %}{{ m.content }}{% endfor %}",
+    ],
+    ids=["knows-tools", "does-not"],
+)
+def test_tools_and_their_calls_reach_the_prompt_whatever_the_template(tmp_path, template):
+    tokenizer, seen = sentencepiece_like(tmp_path, chat_template=template), []
+    tokenizer._encode = lambda text, **_: seen.append(text)
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "called"}}]}
+    tokenizer.encode_chat(Chat([call, {"role": "tool", "content": "result"}], [{"name": "offered"}]))
+    assert [seen[0].count(word) for word in ("offered", "called", "result")] == [1, 1, 1]

@@ -41,7 +41,7 @@ def rows(tmp_path):
     def read(data):
         (tmp_path / "data").write_bytes(data.encode() if isinstance(data, str) else data)
         found = datasets.read_dataset(tmp_path / "data").rows
-        return [(row.prompt or row.input_tokens, row.offset_s) for row in found]
+        return [(row.prompt or row.input_tokens or row.messages[-1].text, row.offset_s) for row in found]
 
     return read
 
@@ -115,7 +115,7 @@ def test_endless_and_huge_files_are_refused(rows, monkeypatch):
     monkeypatch.setattr(datasets, "LARGEST_JSON_BYTES", 50)
     with pytest.raises(InputError, match="data is over 50 bytes, the limit for a JSON array"):
         rows(FILES["sharegpt"][0])
-    monkeypatch.setattr(datasets, "_row", lambda *_: bytearray(1 << 62))
+    monkeypatch.setattr(datasets, "read_entry", lambda *_: bytearray(1 << 62))
     with pytest.raises(InputError, match="data does not fit in memory"):
         rows(FILES["jsonl"][0])
 

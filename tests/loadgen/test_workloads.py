@@ -31,6 +31,10 @@ def jobs(source, count, level=0):
     return list(itertools.islice(source.jobs(Plan(level=level)), count))
 
 
+def arrivals(source, plan):
+    return [(due_s, client.job()) for due_s, client in source.arrivals(source.clients(plan))]
+
+
 def saved(tmp_path, *entries):
     (tmp_path / "data").write_text("\n".join(map(json.dumps, entries)))
     return str(tmp_path / "data")
@@ -87,7 +91,7 @@ def test_a_bad_length_shows_the_forms(spec):
 def test_arrivals_have_the_rate_and_workers_share_one_schedule(kind, variation):
     def offsets(**part):
         source = workload(isl=1, arrivals=Arrivals(kind))
-        return [offset for offset, _ in source.arrivals(Plan(level=0, rate=50, requests=20_000, **part))]
+        return [offset for offset, _ in arrivals(source, Plan(level=0, rate=50, requests=20_000, **part))]
 
     gaps = [later - earlier for earlier, later in itertools.pairwise(offsets())]
     assert statistics.mean(gaps) == pytest.approx(0.02, rel=0.06)
@@ -107,7 +111,7 @@ def test_arrivals_have_the_rate_and_workers_share_one_schedule(kind, variation):
                 "messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "Hi"}],
                 "max_tokens": 3,
             },
-            "Hi",
+            "s\nHi",
             3,
         ),
         (
@@ -121,7 +125,7 @@ def test_arrivals_have_the_rate_and_workers_share_one_schedule(kind, variation):
                 },
                 {"conversations": []},
             ],
-            "Hi",
+            "x\nHi",
             10,
         ),
     ],
@@ -139,7 +143,7 @@ def test_each_kind_of_dataset(tmp_path, entry, prompt, max_tokens):
 
 @pytest.mark.parametrize("kind", list(Arrivals))
 def test_a_short_level_has_its_rate_too(kind):
-    due = [offset for offset, _ in workload(arrivals=kind).arrivals(Plan(level=0, rate=2, duration_s=10))]
+    due = [offset for offset, _ in arrivals(workload(arrivals=kind), Plan(level=0, rate=2, duration_s=10))]
     assert len(due) >= 16
     assert len(set(due)) >= 4
     assert due[-1] > 5
@@ -171,7 +175,7 @@ def test_token_ids_become_words_where_the_protocol_takes_none(tmp_path):
 )
 def test_a_trace_is_replayed_in_order_at_its_speed(tmp_path, data):
     (tmp_path / "trace").write_bytes(data)
-    due = workload(dataset=str(tmp_path / "trace")).arrivals(Plan(level=0, speedup=3))
+    due = arrivals(workload(dataset=str(tmp_path / "trace")), Plan(level=0, speedup=3))
     assert [(offset, len(job.prompt.split()), job.max_tokens) for offset, job in due] == [
         (0, 40, 10),
         (0.5, 1200, 8),
@@ -182,7 +186,7 @@ def test_mooncakes_blocks_are_shared_within_a_level_only(tmp_path):
     rows = [{"timestamp": 0, "input_length": 900, "output_length": 4, "hash_ids": [0, n]} for n in (1, 2)]
     source = workload(dataset=saved(tmp_path, *rows))
     one, two, later, _ = (
-        job.prompt.split() for n in (0, 1) for _, job in source.arrivals(Plan(level=n, speedup=1))
+        job.prompt.split() for n in (0, 1) for _, job in arrivals(source, Plan(level=n, speedup=1))
     )
     assert (one[:512] == two[:512], one[512:518] == two[512:518], one[:6] == later[:6]) == (
         True,
