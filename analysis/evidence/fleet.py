@@ -129,9 +129,13 @@ class Fleet:
         return self.loads(np.arange(first, last + 1, (last - first) // _MOST_ASKED + 1), least_share=0)
 
     def totals(self, samples: Sequence[Sample]) -> list[tuple[float, float]]:
-        """At the time of each, the requests in all the replicas."""
+        """At the time of each, the requests in all the replicas, as the median of three moments.
+
+        Replicas are read at different instants, so a client that moves may be counted twice, or not at all.
+        """
         times_s = [sample.time_s for sample in samples if sample.time_s is not None and self.is_timed]
         active = self.active[:, nearest_of(self.moments, np.array(times_s))].sum(axis=0)
+        active[1:-1] = np.median([active[:-2], active[1:-1], active[2:]], axis=0)
         return list(zip(times_s, active.tolist(), strict=True))
 
     def loads(self, columns: NDArray[np.intp], least_share: float) -> Loads:
