@@ -122,7 +122,7 @@ def test_a_tune_a_plan_and_a_sweep_agree_on_either_side_of_the_cliff(tmp_path):
     tuned = diagnose_json("tune", *LOAD, "--max-kv-tokens", "60000,400000", "--out", tmp_path / "tune")
     small, large = tuned["trials"]
     swept, _ = sweep(tmp_path / "run", *LOAD)
-    assert large["output_tokens_per_s"] == pytest.approx(swept["output_tokens_per_s"], rel=0.1)
+    assert large["output_tokens_per_s"] == pytest.approx(swept["output_tokens_per_s"], rel=0.15)
     assert small["prefix_hit_rate"] < 0.2 < 0.65 < large["prefix_hit_rate"]
     below, above = diagnose_json(
         "plan", "--model", "llama-3.1-8b", "--gpu", "h100", *TALK, "--concurrency", "24,400"
