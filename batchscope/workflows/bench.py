@@ -170,7 +170,7 @@ def _talks(
     crowd.conversations, crowd.is_staggered = iter(conversations), False
     return InProcessTalks(
         core,
-        clients=min(load.clients or len(conversations), len(conversations)),
+        clients=min(load.clients or len(conversations), len(conversations), wanted),
         crowd=crowd,
         most_requests=min(load.requests or turns, turns),
         stop_token_ids=load.stop_token_ids,

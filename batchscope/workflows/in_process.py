@@ -13,10 +13,11 @@ from batchscope.engine.fast_forward import FastForwardCore
 from batchscope.engine.scheduling.limits import RequestRefused, check_token_ids
 from batchscope.engine.scheduling.request import Request, Sequence
 from batchscope.loadgen.protocols.base import Job
-from batchscope.loadgen.workloads.clients import Client, Clients
+from batchscope.loadgen.workloads.clients import Clients
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import Failure, RequestRecord
 
+_ANYONE = -1  # the client of an arrival
 _REFUSAL_S = 0.05  # taken off a client's --duration for each, or refusals alone would never end a level
 
 
@@ -120,12 +121,12 @@ class InProcessLoad:
         """Each with its client."""
         if self.clients:
             return ((start_s + self.stagger_s * each / self.clients, each) for each in range(self.clients))
-        return ((start_s + time_s, 0) for time_s in self.times_s)
+        return ((start_s + time_s, _ANYONE) for time_s in self.times_s)
 
     def _send(self, client: int, start_s: float) -> None:
         if request := next(self.requests, None):
             self._outside.append((len(self.sent), request))
-            self.sent.append(Sent(client, start_s, len(request.prompt), []))
+            self.sent.append(Sent(max(0, client), start_s, len(request.prompt), []))
 
     def _finish(self, sent: Sent, now_s: float) -> None:
         self.on_finished()
@@ -158,7 +159,6 @@ class InProcessTalks(InProcessLoad):
 
     requests: Iterator[Request] = field(default_factory=lambda: iter(()))
     crowd: Clients
-    arrivals: Callable[[float], Iterator[tuple[float, Client]]] | None = None  # of an open loop
     most_requests: float = math.inf
     stop_token_ids: frozenset[int] = frozenset()
     keeps_tokens: bool = True  # until they are heard
@@ -168,13 +168,10 @@ class InProcessTalks(InProcessLoad):
         super().__post_init__()
         self._by_number = {number: self.crowd.numbered(number) for number in range(self.clients)}
 
-    def _arrivals(self, start_s: float) -> Iterator[tuple[float, int]]:
-        yield from super()._arrivals(start_s)
-        for due_s, client in self.arrivals(start_s) if self.arrivals else ():
-            self._by_number[client.number] = client
-            yield due_s, client.number
-
     def _send(self, client: int, start_s: float) -> None:
+        if client == _ANYONE:
+            arrived = self.crowd.arriving(start_s)
+            self._by_number[client := arrived.number] = arrived
         try:
             job = self._by_number[client].job() if len(self.sent) < self.most_requests else None
         except StopIteration:  # of conversations

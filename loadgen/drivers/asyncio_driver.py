@@ -52,8 +52,8 @@ class _LevelRun:
             watcher.cancel()
             await self._transport.close()
 
-    async def _talk(self, client: Client, job: Job | None = None, due_s: float | None = None) -> None:
-        await self._send(client, job or client.job(), due_s)
+    async def _talk(self, client: Client, due_s: float | None = None) -> None:
+        await self._send(client, client.job(), due_s)
         while client.goes_on:
             for pause_s in self._progress.thinks_s(client):
                 await asyncio.sleep(pause_s)
@@ -62,12 +62,13 @@ class _LevelRun:
             await self._send(client, client.job(), None)
 
     async def _pace(self, tasks: asyncio.TaskGroup) -> None:
-        for due_s, client in self._requester.workload.arrivals(self._clients, self._progress.start_s):
-            job = client.job()
-            await asyncio.sleep(max(0.0, due_s - now_s()))  # even when late, so that replies are read
+        for offset_s in self._requester.workload.arrivals_s(self._plan):
+            due_s, ahead = self._progress.start_s + offset_s, self._clients.ahead()
+            for pause_s in self._progress.sleeps_s(due_s):
+                await asyncio.sleep(pause_s)
             if not self._progress.take_arrival():
                 return
-            tasks.create_task(self._talk(client, job, due_s))
+            tasks.create_task(self._talk(ahead or self._clients.arriving(due_s), due_s))
 
     async def _send(self, client: Client, job: Job, due_s: float | None) -> None:
         start_s = now_s() if due_s is None else min(due_s, now_s())

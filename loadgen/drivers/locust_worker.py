@@ -102,20 +102,20 @@ class Worker:
                 for pause_s in progress.pauses_s(client):
                     gevent.sleep(pause_s)
                 requests.spawn(self._talk, self._clients.numbered(client))
-            workload = self._requester.workload
-            for due_s, arrived in [] if self._plan.concurrency else workload.arrivals(self._clients, start_s):
-                job = arrived.job()
-                gevent.sleep(max(0.0, due_s - now_s()))
+            for offset_s in [] if self._plan.concurrency else self._requester.workload.arrivals_s(self._plan):
+                due_s, ahead = start_s + offset_s, self._clients.ahead()
+                for pause_s in progress.sleeps_s(due_s):
+                    gevent.sleep(pause_s)
                 if not progress.take_arrival():
                     break
-                requests.spawn(self._talk, arrived, job, due_s)
+                requests.spawn(self._talk, ahead or self._clients.arriving(due_s), due_s)
             requests.join(raise_error=True)
         finally:
             requests.kill()
         return progress.audit()
 
-    def _talk(self, client: Client, job: Job | None = None, due_s: float | None = None) -> None:
-        self._send(client, job or client.job(), due_s)
+    def _talk(self, client: Client, due_s: float | None = None) -> None:
+        self._send(client, client.job(), due_s)
         while client.goes_on:
             for pause_s in self._progress.thinks_s(client):
                 gevent.sleep(pause_s)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from msgspec import structs
@@ -89,10 +89,14 @@ class Progress:
             if is_over or due_s - now_s() < _TIMER_GRAIN_S:
                 return
 
-    def thinks_s(self, client: Client) -> Iterator[float]:
-        """To sleep before its next request. A pause may outlast the level."""
-        while (left_s := client.ready_s - now_s()) > _TIMER_GRAIN_S and not self._is_over:
-            yield min(left_s, _LONGEST_SLEEP_S)
+    def sleeps_s(self, due_s: float) -> Iterator[float]:
+        """Until then, or the level's end. The last may be 0, so that replies are still read."""
+        while due_s - now_s() > _LONGEST_SLEEP_S and not self._is_over:
+            yield _LONGEST_SLEEP_S
+        yield 0.0 if self._is_over else max(0.0, due_s - now_s())
+
+    def thinks_s(self, client: Client) -> Iterable[float]:
+        return self.sleeps_s(client.ready_s) if client.ready_s - now_s() > _TIMER_GRAIN_S else ()
 
     def take_another(self) -> bool:
         """Whether a client sends again."""

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -151,7 +152,7 @@ class Requester:
                 self._redacted.clear()
             may_echo = self.workload.rows and failure not in (Failure.TIMEOUT, Failure.CONNECTION)
             self._redacted[error] = self.address.redact(
-                error, str(job.chat or job.prompt) if may_echo else ""
+                error, " ".join(_texts_in(job.chat or job.prompt)) if may_echo else ""
             )
         return self._redacted[error]
 
@@ -173,6 +174,15 @@ class Requester:
         if self.workload.tokenizer:
             return min(job.max_tokens, self.workload.count_tokens("".join(reply.texts)))
         return len(reply.texts) if self.load.stream else job.max_tokens
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list) and not all(isinstance(each, int) for each in value):
+        yield from (text for each in value for text in _texts_in(each))
+    else:
+        yield str(value)
 
 
 def _most_tokens_in(fields: dict[str, Any]) -> int:

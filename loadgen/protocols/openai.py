@@ -23,8 +23,8 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: Tokens | None = None
-    reasoning_tokens: Tokens | None = None
+    cached_tokens: Any = None
+    reasoning_tokens: Any = None
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -32,11 +32,11 @@ class _Usage(msgspec.Struct, gc=False):
     completion_tokens: Tokens | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
-    reasoning_tokens: Tokens | None = None  # SGLang's
+    reasoning_tokens: Any = None  # SGLang's
 
 
 class _Timings(msgspec.Struct, gc=False):
-    cache_n: int | None = None  # llama.cpp's count of cached tokens, or -1
+    cache_n: Any = None  # llama.cpp's count of cached tokens
 
 
 class _Chunk(Event, gc=False):
@@ -68,7 +68,7 @@ class OpenAiProtocol(JsonProtocol[_Chunk]):
     def _read(self, event: _Chunk, time_s: float, reply: Reply) -> None:
         if event.usage:
             _count(event.usage, reply)
-        if event.timings and (cached := event.timings.cache_n) is not None and 0 <= cached <= MOST_TOKENS:
+        if event.timings and (cached := _credible(event.timings.cache_n)) is not None:
             reply.cached_tokens = cached
         if not event.choices:
             if event.content:
@@ -81,6 +81,9 @@ class OpenAiProtocol(JsonProtocol[_Chunk]):
         text, calls_tool, reasons = choice.text, False, False
         if part := choice.delta or choice.message:
             reasoning, calls_tool = part.reasoning_content or part.reasoning, bool(part.tool_calls)
+            if reasoning and part.content:
+                reply.reasoning_chunks += reply.reasoning_chunks == len(reply.texts)
+                reply.add_chunk(time_s, reasoning)
             reasons = bool(reasoning) and not (part.content or calls_tool)
             text = part.content or (reasoning if reasoning is not None and not calls_tool else part.content)
         # Once text has come, an empty text is a token that prints as nothing, as those past EOS do.
@@ -100,7 +103,12 @@ class OpenAiProtocol(JsonProtocol[_Chunk]):
 def _count(usage: _Usage, reply: Reply) -> None:
     """It is cumulative where it is continuous, so the last one counts."""
     reply.input_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
-    if (details := usage.prompt_tokens_details) and details.cached_tokens is not None:
-        reply.cached_tokens = details.cached_tokens
+    if (details := usage.prompt_tokens_details) and (cached := _credible(details.cached_tokens)) is not None:
+        reply.cached_tokens = cached
     details = usage.completion_tokens_details
-    reply.reasoning_tokens = (details and details.reasoning_tokens) or usage.reasoning_tokens or 0
+    reply.reasoning_tokens = _credible((details and details.reasoning_tokens) or usage.reasoning_tokens) or 0
+
+
+def _credible(count: object) -> int | None:
+    """A detail that makes no sense does not fail its reply."""
+    return count if isinstance(count, int) and 0 <= count <= MOST_TOKENS else None

@@ -20,6 +20,7 @@ class Client:
     conversation: Conversation | None = None
     ready_s: float = 0.0
     depth: float = 0.0  # the share of its first conversation that has gone by
+    prepared: Job | None = None
 
     @property
     def goes_on(self) -> bool:
@@ -28,6 +29,9 @@ class Client:
         return bool(self.conversation and self.conversation.next_row) if plan.speedup else not plan.rate
 
     def job(self) -> Job:
+        if job := self.prepared:
+            self.prepared = None
+            return job
         if not (self.conversation and self.conversation.next_row):
             self.conversation = next(self.crowd.conversations)
             self.conversation.skip(int(self.depth * len(self.conversation.rows)))
@@ -70,6 +74,14 @@ class Clients:
         if number not in self._numbered:
             self._numbered[number] = Client(number, self, depth=number * _GOLDEN % 1 * self.is_staggered)
         return self._numbered[number]
+
+    def ahead(self) -> Client | None:
+        """The next to arrive, with its request made so that it leaves on time. None if that is still open."""
+        if self.plan.rate and self.has_turns:
+            return None
+        client = self.arriving(0)
+        client.prepared = client.job()
+        return client
 
     def arriving(self, due_s: float) -> Client:
         """The one that has been ready for longest, or else a new one."""

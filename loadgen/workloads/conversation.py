@@ -70,7 +70,7 @@ class Conversation:
         for row in self.rows[:turns]:
             if not (row.blocks and self.rows[self.turns_taken + 1].blocks):
                 self._add(row)
-                self._add_reply(row, row.reply if not row.tool_calls else "", row.output_tokens or 1)
+                self._add_reply(row, row.reply if not row.calls else "", row.output_tokens or 1)
             self.turns_taken += 1
 
     def job(self) -> Job:
@@ -106,7 +106,7 @@ class Conversation:
             tokens = record.output_tokens
             if has_reasoned and answer and isinstance(answer, str):  # clients send only the answer back
                 tokens = self.wording.count(answer)
-            self._cached = len(self.pieces) + bool(answer and not (has_reasoned or row.tool_calls))
+            self._cached = len(self.pieces) + bool(answer and not (has_reasoned or row.calls))
             self._add_reply(row, answer, max(1, tokens))
 
     @property
@@ -148,10 +148,10 @@ class Conversation:
     def _add_reply(self, row: Row, answer: Prompt | None, tokens: int) -> None:
         """Later messages answer the recorded tool calls, so those stay."""
         wording = self.wording
-        if row.tool_calls and wording.is_chat:
-            piece = wording.written("assistant", f"{answer}{msgspec.json.encode(row.tool_calls).decode()}")
-            piece.whole = {"role": "assistant", "content": answer or "", "tool_calls": row.tool_calls}
-        elif row.tool_calls:
+        if row.calls and wording.is_chat:
+            piece = wording.written("assistant", f"{answer}{msgspec.json.encode(row.calls).decode()}")
+            piece.whole = {"role": "assistant", "content": answer or "", **row.calls}
+        elif row.calls:
             piece = wording.written("assistant", row.reply or "")
         elif answer and isinstance(answer, str) and wording.encode:
             piece = wording.written("assistant", answer)
@@ -181,7 +181,9 @@ class Conversation:
         """What is kept of the last prompt, then the reply if there is room, then new words."""
         reply = self.pieces.pop() if self.pieces and self.pieces[-1].role == "assistant" else None
         before = len(self.pieces)
-        kept = tokens - 1 if kept_tokens is None else min(kept_tokens - self._added_tokens, tokens - 1)
+        kept = (
+            tokens - 1 if kept_tokens is None else min(max(0, kept_tokens - self._added_tokens), tokens - 1)
+        )
         total = sum(piece.tokens for piece in self.pieces)
         if total > kept:
             while self.pieces and total > kept:

@@ -41,7 +41,10 @@ def _conversations(entries: list[Row]) -> tuple[list[Row], int]:
         for turn in turns:
             turn.entry = number
         # A chat request holds its whole history, whatever session it names.
-        is_alone = entry.session is None or any(each.role == "assistant" for each in entry.messages)
+        roles = {message.role for message in entry.messages}
+        is_alone = entry.session is None or bool(
+            roles & {"assistant"} or (roles & {"system"} and entry.session in sessions)
+        )
         sessions.setdefault(number if is_alone else entry.session or "", []).extend(turns)
         num_empty += not turns
     rows = []
@@ -62,14 +65,19 @@ def _settle_lengths(rows: list[Row]) -> None:
         if turn.input_tokens and not turn.blocks and turn.kept_tokens is None
     ]
     growing = sum((before.input_tokens or 0) < (turn.input_tokens or 0) for before, turn in pairs)
-    for _, turn in pairs if growing < _GROWING_SHARE * len(pairs) else ():
-        turn.new_tokens, turn.input_tokens = turn.input_tokens, None
+    for before, turn in reversed(pairs):
+        if growing < _GROWING_SHARE * len(pairs) and not turn.is_whole:
+            turn.new_tokens, turn.input_tokens = turn.input_tokens, None
+        elif (turn.input_tokens or 0) <= (before.input_tokens or 0):
+            turn.kept_tokens = 0
 
 
 def _settle_times(rows: list[Row]) -> None:
     """Conversations that all begin at once have each a clock of their own, and so no arrival times."""
     starts_s = {row.offset_s for row in rows}
-    is_timed = None not in starts_s and (len(starts_s) > 1 or not any(row.later for row in rows))
+    is_timed = None not in starts_s and (
+        len(starts_s) > 1 or len(rows) == 1 or not any(row.later for row in rows)
+    )
     if is_timed:
         rows.sort(key=lambda row: row.offset_s or 0)
     first_s = rows[0].offset_s or 0

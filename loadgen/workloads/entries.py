@@ -16,8 +16,13 @@ _Ids = list[Annotated[int, Meta(ge=0, lt=1 << 32)]]
 _KINDS = "prompt, input_ids, conversations, messages, turns, requests or input_length"
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call", "tool_call"), "assistant"
+    ),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "function_response", "tool_response", "tool_result", "ipython"),
+        "tool",
+    ),
     **{role: role for role in ("system", "developer")},
 }
 _OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "response_format")
@@ -61,16 +66,18 @@ class _Entry(Struct, gc=False):
     logits: _Ids | None = None  # trtllm-bench's older name for input_ids
     conversations: list[dict[str, Any]] | None = None
     messages: list[dict[str, Any]] | None = None
-    system: str | None = None
-    turns: "list[_Entry | str] | None" = None  # AIPerf's
-    requests: list[_Traced] | None = None
-    body: "_Entry | None" = None  # of a line in an OpenAI batch
+    system: Any = None
+    role: Any = None
+    # Other datasets use these names too, so they are read only where nothing else is the request.
+    turns: Any = None  # AIPerf's
+    requests: Any = None  # Weka's
+    body: Any = None  # of a line in an OpenAI batch
     input_length: _Count | None = None
     output_tokens: _Count | None = None
     output_length: _Count | None = None
     max_completion_tokens: _Count | None = None
     max_tokens: _Count | None = None
-    session_id: str | int | None = None
+    session_id: Any = None
     timestamp: _Time | str | None = None  # in ms, or a date and time
     delay: _Time | None = None  # in ms
     hash_ids: list[int] = []
@@ -112,28 +119,38 @@ def read_entry(text: Any, place: str) -> Row:
 
 
 def _turns(entry: _Entry, place: str) -> list[Row]:
-    entry = entry.body or entry
     for name, what in _CANNOT_SEND.items():
         if getattr(entry, name):
             raise InputError(f"{place} has {name}: {what} cannot be sent.")
     row = _row(entry, place)
-    if entry.requests is not None:
-        rows = [_traced(each, entry, place) for each in entry.requests]
-    elif entry.turns is not None:
-        given = (_Entry(text=turn) if isinstance(turn, str) else turn for turn in entry.turns)
-        rows = [_as_message(each) for turn in given for each in _turns(turn, place)]
-    elif (said := entry.messages if entry.conversations is None else entry.conversations) is not None:
-        messages = [Message("system", entry.system)] if entry.system else []
-        messages += (_message(each, place) for each in said)
+    said = entry.messages if entry.conversations is None else entry.conversations
+    if said is None and isinstance(row.prompt, str) and (entry.system or row.options):
+        said = [{"role": "user", "content": row.prompt}]
+    if said is not None:
+        system = [{"role": "system", "content": entry.system}] if entry.system else []
+        messages = [_message(each, place) for each in (*system, *said)]
         rows = _chat(messages, row, is_recorded=entry.conversations is not None)
-    elif all(value is None for value in (row.prompt, entry.prompt, entry.input_ids, entry.input_length)):
-        raise InputError(f"{place} has no {_KINDS}.")
-    else:
+    elif any(value is not None for value in (row.prompt, entry.prompt, entry.input_ids, entry.input_length)):
         return [row]
+    elif entry.body is not None:
+        return _turns(_convert(entry.body, _Entry, place), place)
+    elif entry.requests is not None:
+        rows = [_traced(each, entry, place) for each in _convert(entry.requests, list[_Traced], place)]
+    elif entry.turns is not None:
+        rows = _listed_turns(_convert(entry.turns, list[_Entry | str], place), place)
+    else:
+        raise InputError(f"{place} has no {_KINDS}.")
     for first in rows[:1]:
         first.session, first.options = row.session, first.options or row.options
         first.offset_s = first.offset_s if row.offset_s is None else row.offset_s
     return rows
+
+
+def _convert(value: Any, kind: Any, place: str) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{place} is not a request in JSON: {error}.") from error
 
 
 def _row(entry: _Entry, place: str) -> Row:
@@ -153,7 +170,7 @@ def _row(entry: _Entry, place: str) -> Row:
         block_tokens=entry.block_size or MOONCAKE_BLOCK_TOKENS,
         options={name: x for name in _OPTIONS if (x := getattr(entry, name)) not in (None, [])} or None,
         think_s=None if entry.delay is None else entry.delay / 1e3,
-        session=None if entry.session_id is None else str(entry.session_id),
+        session=None if entry.session_id in (None, "") else str(entry.session_id),
     )
 
 
@@ -173,18 +190,29 @@ def _traced(request: _Traced, entry: _Entry, place: str) -> Row:
     )
 
 
-def _as_message(row: Row) -> Row:
-    if isinstance(row.prompt, str):
-        row.messages, row.prompt = (Message("user", row.prompt),), None
-    row.new_tokens, row.input_tokens = (None, row.input_tokens) if row.blocks else (row.input_tokens, None)
-    return row
+def _listed_turns(turns: list[_Entry | str], place: str) -> list[Row]:
+    """Each adds to the conversation. A system's message goes with the next, and an assistant's is a reply."""
+    rows, ahead = list[Row](), tuple[Message, ...]()
+    for turn in (_Entry(text=each) if isinstance(each, str) else each for each in turns):
+        for row in _turns(turn, place):
+            if isinstance(row.prompt, str):
+                message = _message({"role": turn.role or "user", "content": row.prompt}, place)
+                row.messages, row.prompt = (message,), None
+            elif not row.blocks:
+                row.new_tokens, row.input_tokens = row.input_tokens, None
+            role = row.messages[-1].role if row.messages else "user"
+            if role == "assistant" and rows:
+                rows[-1].reply = row.messages[-1].text
+            elif role in ("user", "tool"):
+                row.messages, ahead = (*ahead, *row.messages), ()
+                rows.append(row)
+            else:
+                ahead += row.messages
+    return rows
 
 
 def _message(values: dict[str, Any], place: str) -> Message:
-    try:
-        said = msgspec.convert(values, _Said)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{place} has a message that is not one: {error}.") from error
+    said: _Said = _convert(values, _Said, place)
     if not (role := _ROLES.get(name := (said.speaker or said.role or "").strip().lower())):
         raise InputError(f"{place} has a message from {name[:40]!r}, which is no role that a server knows.")
     parts = said.content if isinstance(said.content, list) else [_Part(text=said.value or said.content or "")]
@@ -211,8 +239,10 @@ def _chat(messages: Sequence[Message], row: Row, *, is_recorded: bool) -> list[R
     rows, new = list[Row](), list[Message]()
     for message in messages:
         if message.role == "assistant" and any(each.role in ("user", "tool") for each in new):
-            calls = message.whole and message.whole.get("tool_calls")
-            rows.append(Row(messages=tuple(new), reply=message.text, tool_calls=calls or None))
+            calls = {
+                x: call for x in ("tool_calls", "function_call") if (call := (message.whole or {}).get(x))
+            }
+            rows.append(Row(messages=tuple(new), reply=message.text, calls=calls or None))
             new = []
         else:
             new.append(message)

@@ -29,10 +29,11 @@ class Row(Struct, gc=False):
     entry: int = 0  # its place in the file, from 1
     block_tokens: int = MOONCAKE_BLOCK_TOKENS
     has_own_blocks: bool = False  # another conversation's ids mean other text
+    is_whole: bool = False  # its format never gives input_tokens as what a turn adds
     new_tokens: int | None = None  # that it adds to its conversation
     kept_tokens: int | None = None  # of the last turn's prompt and reply. None is all
     messages: tuple[Message, ...] = ()  # that it adds
-    tool_calls: list[Any] | None = None  # of the recorded reply, which later messages answer
+    calls: dict[str, Any] | None = None  # of tools, in the recorded reply, which later messages answer
     options: dict[str, Any] | None = None  # its tools
     think_s: float | None = None  # before it
     session: str | None = None
@@ -74,6 +75,8 @@ class Dataset(NamedTuple):
     def notices(self, name: str, *, has_osl: bool) -> Iterator[str]:
         if self.num_empty:
             yield f"{name}: left out {self.num_empty:,} entries with no prompt or no output."
+        if any(turn.new_tokens and turn.session for row in self.rows for turn in row.later):
+            yield f"{name}: its sessions' lengths do not grow, so each is taken to be what that turn adds."
         bare = [row.entry for row in self.rows if not all(x.output_tokens or x.reply for x in row.turns)]
         if bare and not has_osl:
             yield (

@@ -22,7 +22,8 @@ class Size(NamedTuple):
     reusable: float  # of its own conversation's earlier turns
 
 
-def sizes_of(turns: Sequence[Row], usual_output: float) -> Iterator[Size]:
+def sizes_of(turns: Sequence[Row], usual_output: float, *, is_fixed: bool = False) -> Iterator[Size]:
+    """`is_fixed` says that every reply has the usual length, whatever was recorded."""
     said, before = 0.0, Row()
     for row in turns:
         characters = sum(len(message.text) for message in row.messages) + len(str(row.options or ""))
@@ -37,15 +38,24 @@ def sizes_of(turns: Sequence[Row], usual_output: float) -> Iterator[Size]:
         output = row.output_tokens or (
             max(1, len(row.reply) / CHARACTERS_PER_TOKEN) if row.reply else usual_output
         )
+        output = usual_output if is_fixed else output
         yield Size(prompt, output, min(said, prompt - 1))
         said, before = prompt + output, row
 
 
+def mean_pause_s(load: LoadSettings, dataset: Dataset | None) -> float:
+    """After each request."""
+    if load.think_time is not None:
+        return Pauses.parse(load.think_time, "--think-time").mean
+    return sum(x.pause_s for row in dataset.rows for x in row.later) / dataset.num_requests if dataset else 0
+
+
 def usual_pause_s(load: LoadSettings, dataset: Dataset | None) -> float:
-    """The mean between a client's requests, less the longest tenth: some users leave for hours."""
+    """For pacing a level's start. The longest tenth is left out: some users leave for hours."""
     if load.think_time is not None:
         pauses, rng = Pauses.parse(load.think_time, "--think-time"), random.Random(0)
         pauses_s = [pauses.draw_s(rng) for _ in range(_DRAWS)]
     else:
         pauses_s = [turn.pause_s for row in (dataset.rows[:_DRAWS] if dataset else ()) for turn in row.later]
-    return fmean(sorted(pauses_s)[: math.ceil(_USUAL_SHARE * len(pauses_s))] or [0]) or fmean(pauses_s or [0])
+    usual_s = sorted(pauses_s)[: math.ceil(_USUAL_SHARE * len(pauses_s))]
+    return fmean(usual_s or [0]) or mean_pause_s(load, dataset)

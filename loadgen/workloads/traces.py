@@ -104,7 +104,7 @@ def _trace_row(cells: list[str], at: dict[str, int], width: int, clock: _Clock, 
         offset_s=clock.read(cell["time"], place) if "time" in cell else None,
     )
     if session := cell.get("session"):
-        row.session = session
+        row.session, row.is_whole = session, True
         row.kept_tokens = _count(cell["kept"], place) if cell.get("kept") else None
         if (think := cell.get("think")) and not SECONDS.fullmatch(think):
             raise InputError(f"{place}: {think[:40]!r} is not a pause in seconds.")

@@ -15,7 +15,7 @@ from batchscope.errors import InputError
 from batchscope.loadgen.protocols.base import Job
 from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads import arrivals
-from batchscope.loadgen.workloads.clients import Client, Clients
+from batchscope.loadgen.workloads.clients import Clients
 from batchscope.loadgen.workloads.conversation import Conversation, Wording
 from batchscope.loadgen.workloads.datasets import read_dataset
 from batchscope.loadgen.workloads.lengths import Lengths, Pauses
@@ -64,6 +64,10 @@ class Workload:
         self.rows = self.dataset.rows
         self.usual_pause_s = usual_pause_s(load, self.dataset)
         self.has_turns = self.dataset.has_turns if self.rows else bool(self.turns)
+        if self.turns and self.turns.mean > 1 and not self.has_turns:
+            raise InputError(
+                f"{load.dataset} holds lone requests, which --turns cannot make into conversations."
+            )
         if load.prefix_tokens >= self.isl.mean and not self.turns:
             raise InputError(f"--prefix-tokens is part of --isl, so it must be below {self.isl.mean:,.0f}.")
         for turn in (turn for row in self.rows for turn in row.turns) if not self._is_chat else ():
@@ -113,9 +117,9 @@ class Workload:
         """For ever, each conversation's first."""
         return (conversation.job() for conversation in self.clients(plan).conversations)
 
-    def arrivals(self, clients: Clients, start_s: float = 0) -> Iterator[tuple[float, Client]]:
+    def arrivals_s(self, plan: Plan) -> Iterator[float]:
         """This worker's part of an open loop. All the workers draw one schedule."""
-        load, plan = self._load, clients.plan
+        load = self._load
         if plan.speedup:
             offsets_s: Iterator[float] = ((row.offset_s or 0) / plan.speedup for row in self.rows)
         else:
@@ -125,7 +129,7 @@ class Workload:
         for offset_s in itertools.islice(offsets_s, plan.part, plan.requests, plan.parts):
             if plan.duration_s and offset_s >= plan.duration_s:
                 return
-            yield start_s + offset_s, clients.arriving(start_s + offset_s)
+            yield offset_s
 
     def describe(self) -> str | None:
         """How many conversations the file has, how long they are, and how long it takes."""
@@ -177,8 +181,8 @@ class Workload:
     def longest_tokens(self, row: Row) -> int:
         """Of any of its turns, with the reply."""
         turns = row.turns[: round(self.turns.most) if self.turns and self.turns.most else None]
-        fixed = self._load.osl and round(self.osl.mean)
-        return round(max(x.prompt + (fixed or x.output) for x in sizes_of(turns, self.osl.mean)))
+        sizes = sizes_of(turns, self.osl.mean, is_fixed=self._load.osl is not None)
+        return round(max(size.prompt + size.output for size in sizes))
 
     def count_tokens(self, text: str) -> int:
         return max(1, self.tokenizer.count(text) if self.tokenizer else len(text) // CHARACTERS_PER_TOKEN)

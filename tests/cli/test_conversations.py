@@ -163,3 +163,58 @@ def test_reasoning_does_not_shrink_the_gaps_between_tokens(tmp_path, deltas, ttf
     times_ms = [level[name]["mean"] for name in ("itl_ms", "ttft_ms", "first_answer_ms")]
     assert times_ms == pytest.approx([10, ttft_ms, 410], abs=1)
     assert (level["goodput"]["share"], level["prefix_hit_rate"], level["decoding"] > 7) == (0, 0.25, True)
+
+
+def test_a_replay_ends_with_its_last_request_and_a_ready_conversation_takes_the_next_arrival(tmp_path):
+    rows = [
+        {"session_id": x, "timestamp": ms, "prompt": "a b"} for x, ms in (("a", 0), ("a", 0), ("b", 3.6e6))
+    ]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    with serving(*Completions().routes) as url:
+        flags, started_s = ("sweep", "--url", url, "--osl", 4), batchscope.runtime.now_s()
+        diagnose_json(*flags, "--dataset", tmp_path / "trace", "--requests", 2, "--out", tmp_path / "a")
+        assert batchscope.runtime.now_s() - started_s < 60
+        diagnose_json(
+            *flags,
+            "--turns",
+            4,
+            "--rate",
+            4,
+            "--arrivals",
+            "constant",
+            "--requests",
+            8,
+            "--warmup",
+            0,
+            "--out",
+            tmp_path / "b",
+        )
+    assert list(batchscope.load(tmp_path / "b").requests.turn) == [1, 2, 3, 4] * 2
+
+
+def test_a_message_that_an_error_repeats_is_not_kept(tmp_path):
+    secret = "Ann Lee\nDOB 1970\nHIV positive\nSSN 123"
+    (tmp_path / "data").write_text(json.dumps({"messages": [{"role": "user", "content": secret}]}))
+
+    async def echo(request):
+        return web.Response(status=400, text=(await request.json())["messages"][0]["content"])
+
+    with serving(Completions().routes[0], web.post("/v1/chat/completions", echo)) as url:
+        done = diagnose(
+            "sweep", "--url", url, "--dataset", tmp_path / "data", "--warmup", 0, "--out", tmp_path / "run"
+        )
+    kept = done.stderr + (tmp_path / "run" / "requests.jsonl").read_text()
+    assert ("(hidden)" in kept, "HIV" in kept, "Ann" in kept) == (True, False, False)
+
+
+def test_a_plan_takes_the_mean_pause_and_the_replies_that_are_asked_for(tmp_path):
+    plan = ("plan", "--model", "llama-3.1-8b", "--gpu", "h100", "--concurrency", 64, "--osl", 30)
+    rates = {
+        diagnose_json(*plan, "--think-time", x)["levels"][0]["output_tokens_per_s"]
+        for x in ("10", "1:9,91:1")
+    }
+    assert list(rates) == [pytest.approx(64 * 30 / 10, rel=0.05)]
+    (tmp_path / "data").write_text(json.dumps({"turns": [{"input_length": 10, "output_length": 1}] * 3}))
+    assert "50 tokens in and 30 out" in " ".join(
+        diagnose(*plan, "--dataset", tmp_path / "data").stdout.split()
+    )

@@ -30,9 +30,9 @@ def words_of(job):
     )
 
 
-def talk(source, count, client=0, fails_at=None):
+def talk(source, count, client=0, fails_at=None, added=0):
     """Each job with its record. Reply n is the word rn, as often as it was asked for."""
-    talker, said = source.clients(Plan(level=0, concurrency=1)).numbered(client), []
+    talker, said = source.clients(Plan(level=0, concurrency=1, added_tokens=added)).numbered(client), []
     for number in range(count):
         job = talker.job()
         record = RequestRecord(
@@ -41,7 +41,7 @@ def talk(source, count, client=0, fails_at=None):
             start_s=0,
             end_s=1,
             chunks_ms=[],
-            input_tokens=len(words_of(job)),
+            input_tokens=len(words_of(job)) + added,
             asked_input_tokens=job.input_tokens,
             output_tokens=job.max_tokens,
             reusable_tokens=job.reusable_tokens,
@@ -144,6 +144,7 @@ TRACES = {
         (50, 130, 70, 0.25),
     ),
     "table": (TABLE + "7,0,300,20,0,0\n7,1,400,9,256,12.5", (300, 400, 256, 12.5)),
+    "shrinking": ("session,input_tokens,output_tokens\n7,300,20\n7,100,9", (300, 100, 0, 0)),
     "saved": (
         "Agents\n" + TABLE.replace(",", ";").upper() + "7;1;400;9;256;12,5\n;;;;;\n7;0;300;20;0;0",
         (300, 400, 256, 12.5),
@@ -161,6 +162,46 @@ def test_a_traces_turns_have_its_lengths_and_share_what_it_says(tmp_path, name, 
     reused = shared([*before, *["r0"] * first.max_tokens], after)
     assert (len(before), len(after), reused, heard.think_s) == expected
     assert record.reusable_tokens == reused
+
+
+@pytest.mark.parametrize("name", TRACES)
+def test_what_the_server_adds_is_part_of_a_stated_length(tmp_path, name):
+    (tmp_path / "data").write_text(TRACES[name][0])
+    lengths = [x.input_tokens for _, x in talk(workload(dataset=str(tmp_path / "data")), 2, added=3)]
+    assert lengths == pytest.approx(TRACES[name][1][:2], abs=3 * (name == "aiperf" or name == "adding"))
+
+
+SYSTEM, ASKS = AGENT[:2]
+OLD_CALL = {"role": "assistant", "function_call": CALL["function"]}
+
+
+@pytest.mark.parametrize(
+    ("entries", "last"),
+    [
+        ([{"session_id": 1, "messages": [SYSTEM, ASKS]}] * 2, [SYSTEM, ASKS]),
+        ([{"session_id": "", "messages": [ASKS]}] * 2, [ASKS]),
+        ([{"system": "rules", "prompt": "list", "body": "a post", "turns": 1}] * 2, [SYSTEM, ASKS]),
+        (
+            [
+                {
+                    "turns": [
+                        {"role": "system", "text": "rules"},
+                        "list",
+                        {"role": "assistant", "text": "a"},
+                        "list",
+                    ]
+                }
+            ],
+            [SYSTEM, ASKS, {"role": "assistant", "content": " r0"}, ASKS],
+        ),
+        (
+            [{"messages": [ASKS, OLD_CALL, ASKS, OLD_CALL]}],
+            [ASKS, OLD_CALL | {"content": " r0"}, ASKS],
+        ),
+    ],
+)
+def test_each_message_goes_once_in_its_own_role(tmp_path, entries, last):
+    assert talk(workload(dataset=saved(tmp_path, *entries), osl=1, **CHAT), 2)[1][0].chat["messages"] == last
 
 
 def test_local_blocks_are_not_shared_between_conversations(tmp_path):

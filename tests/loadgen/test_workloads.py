@@ -32,7 +32,7 @@ def jobs(source, count, level=0):
 
 
 def arrivals(source, plan):
-    return [(due_s, client.job()) for due_s, client in source.arrivals(source.clients(plan))]
+    return list(zip(source.arrivals_s(plan), source.jobs(plan), strict=False))
 
 
 def saved(tmp_path, *entries):

@@ -8,7 +8,7 @@ from batchscope.errors import InputError
 from batchscope.loadgen.workloads.datasets import read_dataset
 from batchscope.loadgen.workloads.lengths import Lengths
 from batchscope.loadgen.workloads.rows import CHARACTERS_PER_TOKEN, Dataset, Row
-from batchscope.loadgen.workloads.sizes import Size, sizes_of, usual_pause_s
+from batchscope.loadgen.workloads.sizes import Size, mean_pause_s, sizes_of
 from batchscope.loadgen.workloads.workload import MOST_TURNS
 from batchscope.perf.demand import Demand, Tokens
 from batchscope.records.choices import Arrivals
@@ -50,7 +50,7 @@ def demand_of(load: LoadSettings, hit_rate: float | None, notes: list[str]) -> D
         hit_rate=reusable / prompt.mean if hit_rate is None else hit_rate,
         shared_tokens=load.prefix_tokens,
         prefixes=load.prefixes,
-        think_s=usual_pause_s(load, dataset),
+        think_s=mean_pause_s(load, dataset),
         has_turns=has_turns and hit_rate is None,
     )
 
@@ -60,7 +60,11 @@ def _sizes(load: LoadSettings, dataset: Dataset | None, added: Tokens, output: T
     rng, turns = random.Random(0), Lengths.parse(load.turns or MOST_TURNS, "--turns")
     if dataset:
         rows = rng.sample(dataset.rows, min(len(dataset.rows), _DRAWS))
-        sizes = [x for row in rows for x in sizes_of(row.turns[: turns.draw(rng)], _USUAL_TOKENS)]
+        sizes = [
+            x
+            for row in rows
+            for x in sizes_of(row.turns[: turns.draw(rng)], output.mean, is_fixed=bool(load.osl))
+        ]
     else:
         sizes, shared = [], load.prefix_tokens
         while len(sizes) < _DRAWS:

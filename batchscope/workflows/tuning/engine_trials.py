@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, cast
 
 import msgspec
@@ -111,6 +110,7 @@ class EngineTrials:
         most = plan.requests and max(clients, plan.requests)
         common: dict[str, Any] = {
             "clients": clients,
+            "times_s": () if clients else workload.arrivals_s(plan),
             "stagger_s": plan.stagger_s,
             "duration_s": plan.duration_s or math.inf,
             "connections": self._load.max_connections or math.inf,
@@ -118,17 +118,14 @@ class EngineTrials:
             "on_finished": on_finished,
         }
         if crowd.has_turns or (clients and crowd.pauses):
-            arrivals = None if clients else partial(workload.arrivals, crowd)
-            return InProcessTalks(
-                core, crowd=crowd, arrivals=arrivals, most_requests=most or math.inf, **common
-            )
+            return InProcessTalks(core, crowd=crowd, most_requests=most or math.inf, **common)
         jobs = (conversation.job() for conversation in itertools.islice(crowd.conversations, most))
         requests = (Request(0, cast(list[int], job.prompt), job.max_tokens) for job in jobs)
         # A real engine would stand still while prompts are made, so those that can be are made ahead.
         ahead = 0 if core.info.simulated or not clients else plan.requests or clients
-        times_s = () if clients else (at_s for at_s, _ in workload.arrivals(crowd))
-        requests_ahead = itertools.chain(list(itertools.islice(requests, ahead)), requests)
-        return InProcessLoad(core, requests_ahead, times_s=times_s, **common)
+        return InProcessLoad(
+            core, itertools.chain(list(itertools.islice(requests, ahead)), requests), **common
+        )
 
     def _encode(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text)
