@@ -13,12 +13,16 @@ from aiohttp import web
 
 from benchmarks.commands import print_table
 from benchmarks.cost import Cost, run_python
-from tests.support.servers import Completions, serving
+from tests.support.servers import serving
 
 _CLIENTS, _TURNS, _NEW_TOKENS = 256, 16, 100
 _HISTORY_TOKENS = (25_000, 50_000, 100_000)
 _ROUNDS = (2, 8)
 _REPLY = b'data: {"choices":[{"delta":{"content":" a"},"finish_reason":"length"}]}\n\n'
+
+
+async def models(_: web.Request) -> web.Response:
+    return web.json_response({"data": [{"id": "m"}]})
 
 
 async def chat(request: web.Request) -> web.Response:
@@ -46,7 +50,7 @@ def row(url: str, history_tokens: int) -> list[str]:
 
 
 def main() -> None:
-    with serving(Completions().routes[0], web.post("/v1/chat/completions", chat)) as url:
+    with serving(web.get("/v1/models", models), web.post("/v1/chat/completions", chat)) as url:
         rows = (row(f"{url}/v1/chat/completions", tokens) for tokens in _HISTORY_TOKENS)
         print_table(["Tokens of history", "CPU ms a turn", "Peak MB"], rows)
 

@@ -47,7 +47,9 @@ def mean_pause_s(load: LoadSettings, dataset: Dataset | None) -> float:
     """After each request."""
     if load.think_time is not None:
         return Pauses.parse(load.think_time, "--think-time").mean
-    return sum(x.pause_s for row in dataset.rows for x in row.later) / dataset.num_requests if dataset else 0
+    if not (dataset and dataset.rows):
+        return 0.0
+    return sum(turn.pause_s for row in dataset.rows for turn in row.later) / dataset.num_requests
 
 
 def usual_pause_s(load: LoadSettings, dataset: Dataset | None) -> float:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import json
+import ssl
 import threading
+from collections.abc import Iterator
 
 from aiohttp import web
 
@@ -11,7 +13,7 @@ DONE = b'data: {"choices":[{"text":"a","finish_reason":"length"}]}\n\n'
 
 
 @contextlib.contextmanager
-def serving(*routes, tls=None):
+def serving(*routes: web.RouteDef, tls: ssl.SSLContext | None = None) -> Iterator[str]:
     """Gives the URL."""
     loop = asyncio.new_event_loop()
     app = web.Application()
