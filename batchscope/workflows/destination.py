@@ -38,7 +38,9 @@ def _is_sealed(data: bytes) -> bool:
 _TABLE_HEADERS = (
     rb"concurrency,rate,speedup,valid,.*,curve",
     rb"max_num_tokens,max_batch_size,.*,output_tokens_per_s_high",
-    rb"level,client,start_s,end_s,send_delay_ms,.*,simulated",
+    rb"level,client,start_s,end_s,send_delay_ms,.*,simulated(,conversation,.*,first_answer_ms)?",
+    rb"level,conversation,first_turn,.*,simulated",
+    rb"name,sources,phase,running,.*,settings,causes",
     rb"iteration,start_s,step_ms,device_ms,.*,simulated",
     rb"source,engine,line,iteration,.*,simulated",
     rb"run,load,load_unit,metric,.*,simulated,estimated",

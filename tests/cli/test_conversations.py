@@ -203,7 +203,7 @@ def test_a_message_that_an_error_repeats_is_not_kept(tmp_path):
         done = diagnose(
             "sweep", "--url", url, "--dataset", tmp_path / "data", "--warmup", 0, "--out", tmp_path / "run"
         )
-    kept = done.stderr + (tmp_path / "run" / "requests.jsonl").read_text()
+    kept = done.stderr + "".join(path.read_text() for path in tmp_path.glob("run/*.json*"))
     assert ("(hidden)" in kept, "HIV" in kept, "Ann" in kept) == (True, False, False)
 
 

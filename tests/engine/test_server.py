@@ -39,7 +39,8 @@ def test_a_completion(sim, prompt):
     assert body["choices"] == [
         {"index": 0, "text": " t11 t12 t13", "logprobs": None, "finish_reason": "length"}
     ]
-    assert body["usage"] == {"prompt_tokens": 3, "completion_tokens": 3, "total_tokens": 6}
+    counts = {"prompt_tokens": 3, "completion_tokens": 3, "total_tokens": 6}
+    assert body["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
 
 
 @pytest.mark.parametrize("usage", [True, False])
