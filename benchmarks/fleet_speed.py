@@ -8,6 +8,7 @@ import argparse
 import json
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.commands import print_table
@@ -17,6 +18,7 @@ from tests.servers.rig import running
 from tests.support import fleets
 
 _POINTS, _REPLICAS = 5760, 100
+_REPLY, _PANEL = "A saved reply", "Grafana's CSV"
 _FAULTS = {"kv_pool_exhausted": 5, "replica_imbalance": 1}
 _OVERLAPPING = {"--storage.tsdb.allow-overlapping-blocks": None}
 
@@ -42,22 +44,25 @@ def measure(title: str, *arguments: str) -> list[str]:
     ]
 
 
+def write(title: str, path: Path) -> None:
+    pods = make_pods()
+    series = fleets.series_of(*pods, buckets=False)
+    with path.open("w") as stream:
+        if title == _REPLY:
+            fleets.write_reply(series, stream)
+        elif title == _PANEL:
+            fleets.write_panel((x for x in series if "_seconds" not in x[0]["__name__"]), stream)
+        else:
+            lines = fleets.log_lines(*pods)
+            stream.writelines(f"{time.isoformat()} ecs/llm/{pod} {line}\n" for pod, time, line in lines)
+
+
 def rows(folder: Path, *, with_prometheus: bool) -> Iterator[list[str]]:
     pods, path = make_pods(), folder / "fleet"
-    for title, write in (("A saved reply", fleets.write_reply), ("Grafana's CSV", fleets.write_panel)):
-        wanted = (
-            x
-            for x in fleets.series_of(*pods, buckets=False)
-            if write is fleets.write_reply or "_seconds" not in x[0]["__name__"]
-        )
-        with path.open("w") as stream:
-            write(wanted, stream)
+    for title in (_REPLY, _PANEL, "One log"):
+        with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts at its parent's
+            apart.submit(write, title, path).result()
         yield measure(f"{title}, {path.stat().st_size / 1e6:,.0f} MB", str(path))
-    with path.open("w") as stream:
-        stream.writelines(
-            f"{time.isoformat()} ecs/llm/{pod} {line}\n" for pod, time, line in fleets.log_lines(*pods)
-        )
-    yield measure(f"One log, {path.stat().st_size / 1e6:,.0f} MB", str(path))
     if with_prometheus:
         parts = (fleets.series_of(*pods[first : first + 10]) for first in range(0, _REPLICAS, 10))
         with running(prometheus_holding(parts, folder / "prometheus", _OVERLAPPING)) as server:
