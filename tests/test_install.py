@@ -91,7 +91,9 @@ def test_a_missing_extra_is_to_be_installed_from_the_same_source(installed, tmp_
 def test_init_gives_every_shipped_file_and_locust_runs_its_own(installed, tmp_path):
     written = json.loads(run(installed / "diagnose", "init", "--json", cwd=tmp_path))["written"]
     ours = [path for name in ("scenarios", "notebooks", "monitoring") for path in (ROOT / name).rglob("*.*")]
-    wanted = {path.relative_to(ROOT) for path in ours if path.suffix in (".py", ".yaml", ".ipynb")}
+    wanted = {
+        path.relative_to(ROOT) for path in ours if path.suffix in (".py", ".yaml", ".ipynb", ".yml", ".json")
+    }
     assert set(map(Path, written)) == {path for path in wanted if ".ipynb_checkpoints" not in path.parts}
     load = ("--scenario", "scenarios/two-clients.yaml", "--requests", 4, *SMALL, "--out", "run")
     run(installed / "locust", "-f", "scenarios/llm.py", "--headless", *load, cwd=tmp_path)
