@@ -57,7 +57,8 @@ def test_a_long_history_is_read_in_pages(history):
     told = [
         (x.cause, round((x.start_s - START_S) / 15), x.replicas) for x in run.timeline if x.cause != "healthy"
     ]
-    assert told == [("kv_pool_exhausted", 3000, [ODD]), ("engine_stalled", 12_000, ["a-1"])]
+    stalled_at = pytest.approx(12_000, abs=1)  # a counter stands still between two scrapes
+    assert told == [("kv_pool_exhausted", 3000, [ODD]), ("engine_stalled", stalled_at, ["a-1"])]
     assert len(run.samples) == 2 * POINTS - 100
 
 
