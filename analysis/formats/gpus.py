@@ -34,7 +34,7 @@ _IN_REPORT = {
 DCGM_PREFIX = "DCGM_FI_DEV_"
 DCGM_FIELDS = ("GPU_UTIL", "SM_CLOCK", "CLOCK_THROTTLE_REASONS", "CLOCKS_EVENT_REASONS")
 MOST_GPU_SAMPLES = 50_000  # of series over time
-_DCGM = re.compile(DCGM_PREFIX + r"\w+\{[^}]{0,4000}\}(?= (\S+))")
+_DCGM = re.compile(DCGM_PREFIX + r"\w{1,80}\{[^}]{0,4000}\}(?= (\S+))")
 _TABLE_ROW = re.compile(r"\|.{1,60}\|\s+\d+MiB /\s+\d+MiB \|\s+(\d+)%")
 _NUMBER = re.compile(r"(\d{1,5}(?:[.,]\d+)?) ?(?:%|mhz)?", re.ASCII)
 

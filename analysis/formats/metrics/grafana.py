@@ -18,12 +18,12 @@ from batchscope.records.server_log import LAST_DATED_S
 
 _TIME = re.compile(r"(?i)time(?:stamp)?(?: \(\w+\))?")
 _NAMED = re.compile(r"([^{]*)\{(.*)\}\s*", re.DOTALL)
-_LABEL = re.compile(r'(\w+) ?= ?"((?:[^"\\]|\\.)*)"')
+_LABEL = re.compile(r'\b(\w+) ?= ?"((?:[^"\\]|\\.)*)"')
 _MOST_TITLE_LINES = 10
 _FACTORS = {"k": 1e3, "m": 1e6, "mil": 1e6, "bil": 1e9, "tri": 1e12}
 _DAYS_BEFORE_1970, _LAST_DAY = 25_569, 100_000
 _NUMBER = re.compile(r"\d{1,15}(?:[.,]\d{1,15})?", re.ASCII)
-_DATED = re.compile(r"\d.*\D\d\d?:\d\d|^\d{4}-\d\d-\d\d$")
+_DATED = re.compile(r"^\D*\d.*\D\d\d?:\d\d|^\d{4}-\d\d-\d\d$")
 
 
 class Header(NamedTuple):

@@ -50,7 +50,7 @@ def of_legend(legend: str, source: str, known: Mapping[ServerKind, Metrics]) -> 
             return None
         for concept, match in found.items():
             rest = legend[: match.start()] + legend[match.end() :] if is_legend else legend
-            rest = re.sub(r"\(\W*\)|^value$", "", rest.strip(), flags=re.IGNORECASE).strip(" -:()[]%_")
+            rest = re.sub(r"\(\W{0,20}\)|^value$", "", rest.strip(), flags=re.IGNORECASE).strip(" -:()[]%_")
             server = _server(match[0], texts, known)
             return Meaning(server, concept, concept, "" if rest.lower() == server else rest)
     return None
