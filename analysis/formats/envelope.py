@@ -15,7 +15,8 @@ CLOCK = re.compile(r"(?:\d{4}-\d\d-\d\dT)?(?<!\d)\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z
 # Where the servers' own part of a line begins, at the latest.
 _OWN = re.compile(
     r"\((?:(?i:APIServer)|Engine|(?:Vllm|Ray)?Worker)|\[?\b[\w/-]{1,80}\.(?:py|cc|cpp|rs|go):\d|\[TRT-LLM\]|\[TensorRT"
-    r"|\b[IWE]\d{4} |\b(?:slot|srv|que) +\w+:|\[GIN\]|\bEngine \d|\b\d{1,6} Engines|\b\w{1,40}\{|\btext_generation"
+    r"|\b[IWE]\d{4} |\b(?:slot|srv|que) +\w+:|\[GIN\]|\bEngine \d|\b\d{1,6} Engines|\b\w{1,40}\{"
+    r"|\btext_generation"
     r"|\d\.\d\d\.\d{3}\.\d{3} |\[[\d: /.,-]{8,30}(?:[A-Z_]{2,8}\d{1,3}|gpu)|\[rank\d|\d%\|"
 )
 _TOKEN = re.compile(
