@@ -5,6 +5,8 @@ ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || e
 # Most installed modules are never imported, so bytecode is written on first use.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
+# mypy hides the errors of whatever it finds through PYTHONPATH.
+unexport PYTHONPATH
 
 .PHONY: run dev test test-gpu test-servers test-install test-floors bench lint
 
