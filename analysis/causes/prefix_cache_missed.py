@@ -19,20 +19,21 @@ from batchscope.analysis.causes.base import (
     TimeLost,
     cause,
 )
+from batchscope.analysis.causes.cache_misses import Misses
 from batchscope.analysis.causes.curves import beaten_by_another_curve, switched
 from batchscope.analysis.causes.kv_advice import enlarge
 from batchscope.analysis.causes.kv_pool import pool_of
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.analysis.servers import SERVERS
 from batchscope.perf.demand import Demand
 from batchscope.records.finding import Cause, Confidence
-from batchscope.records.load import Level
 from batchscope.records.server_log import EventKind
 
 _TURNED_ON = switched(r"prefix|radix|\bapc\b|prompt.?cach", on=True)
 _UNCHANGED = "keep the start of each prompt the same, with no time or id in it"
-_USUAL_BLOCK_TOKENS = 32
-_ROOM = 1.5  # conversations differ in length, and those that have ended stay in the cache too
+_ROOM = 1.25  # a level sees only some of the lengths and pauses that there are
+_STICKY = "route each conversation to one replica, by its prefix or its session's id"
 _CONFIRM = "the cache's hit rate rises, and TTFT falls"
 
 
@@ -53,12 +54,13 @@ def assess(window: Window) -> Assessment | None:
     ):
         return found
     prefill = _prefill_share(window)
+    if misses := Misses.of(window):
+        return _of_conversations(misses, prefill)
+    if window.level and window.level.conversations:
+        return None
     shared, source = _shared_share(window, prefill)
     if settings.prefix_cache is False:
         return _turned_off(window, shared, source, prefill)
-    if (level := window.level) and level.conversations and shared:
-        is_counted = level.prefix_hit_rate is not None or hit_rate is not None
-        return _of_conversations(window, level, shared, prefill) if is_counted else None
     if not shared or hit_rate is None:
         return None
     lost = prefill and prefill * (shared - hit_rate) / (1 - min(hit_rate, NEAR))
@@ -75,54 +77,69 @@ def assess(window: Window) -> Assessment | None:
     )
 
 
-def _of_conversations(window: Window, level: Level, ceiling: float, prefill: float | None) -> Assessment:
-    """A template may write the last reply anew, and a cache keeps whole blocks, so those may well miss."""
-    assert level.conversations
-    settings, pool, hit_rate = window.settings, pool_of(window), steps.hit_rate_under(window, level)
-    prompt, output = level.mean_input_tokens or 1, level.output_tokens / level.completed
-    live, own_tokens = level.conversations.live, max(1.0, prompt + output - (settings.shared_tokens or 0))
-    held = pool.tokens and window.engines * (pool.tokens - (settings.shared_tokens or 0)) / own_tokens
-    served = f"serves {hit_rate:.0%} of the prompts' tokens, where it could serve {ceiling:.0%}"
-    cliff = (
-        [f"the KV pool holds about {held:,.0f} such conversations, and {live:,.0f} were live"] if held else []
+def _of_conversations(misses: Misses, prefill: float | None) -> Assessment:
+    window, reasons, computed = misses.window, misses.reasons, max(1e-6, 1 - misses.hit_rate)
+    regained = reasons._replace(
+        cache_off=max(0.0, reasons.cache_off - misses.evicted(window.engines)),
+        changed=reasons.changed - misses.replies,
     )
-    missed = ceiling - hit_rate - (output + (settings.tokens_per_block or _USUAL_BLOCK_TOKENS)) / prompt
-    lost = prefill and prefill * (ceiling - hit_rate) / max(1e-6, 1 - hit_rate)
-    if missed < NOTABLE * (1 - hit_rate) or (lost is not None and lost < NOTABLE):
-        return Assessment(RuledOut("; ".join([f"the prefix cache: it {served}", *cliff])))
-    times = (1 - hit_rate) / max(1e-3, 1 - ceiling)
-    is_full = bool(held and live > NEAR**2 * held)
-    if is_full or (not held and window.engines == 1 and hit_rate and not window.server.has_slots):
-        fix = enlarge(pool, math.ceil(_ROOM * live * own_tokens / window.engines))
-        fix = replace(fix, advice=f"so that conversations stay cached between their turns, {fix.advice}")
-    elif window.engines > 1:
-        fix = Fix("route each conversation to one replica, by its prefix or its session's id")
-    elif not hit_rate and settings.prefix_cache is None:
-        fix = Fix.of(window.server.prefix_cache_on)
+    missed = misses.gap - misses.replies
+    lost = prefill and prefill * missed / computed
+    if missed < NOTABLE * computed or (lost is not None and lost < NOTABLE):
+        return Assessment(RuledOut(f"the prefix cache: it {misses.served}"))
+    hit_rate = misses.hit_rate + max(regained)
+    cached = partial(replace, hit_rate=hit_rate, shared_tokens=misses.conversations.shared_tokens)
+    evidence = [
+        f"the server computes {computed / max(1e-3, 1 - misses.ceiling):,.1f} times the tokens that are new"
+    ]
+    is_off, is_sure = window.settings.prefix_cache is False, not misses.is_inferred
+    if reasons.cache_off:
+        why, fix, is_sure = (
+            "is off" if is_off else "seems to be off",
+            Fix.of(window.server.prefix_cache_on),
+            is_off,
+        )
+        evidence += [f"the prefix cache is off{window.settings.source_of('prefix_cache')}"] * is_off
+    elif regained.eviction == max(regained):
+        why, fix = "evicts conversations between their turns", _keeping(misses)
+        cached = partial(cached, has_turns=True)
+    elif regained.routing == max(regained):
+        router = window.replica.log.router
+        knob = router and SERVERS[router.server].route_by_prefix(router.policy)
+        why, fix = "misses turns that go to another replica", Fix.of(knob) if knob else Fix(_STICKY)
     else:
-        fix = Fix(_UNCHANGED + ". A chat template may rewrite earlier turns")
+        why = "gets prompts whose earlier turns have changed"
+        fix = Fix(f"{_UNCHANGED}. A gateway or a chat template may rewrite them")
+    if not (is_sure or reasons.cache_off):
+        evidence.append("the pool's size is not known: give each replica's --metrics-url or --server-log")
     return Assessment(
         TimeLost(lost),
-        f"the prefix cache {served}",
-        [
-            *cliff,
-            f"the server computes {times:,.1f} times the tokens that are new",
-        ],
-        replace(fix, demand=_with_turns_cached(ceiling), lifts_batch=False),
+        f"the prefix cache {why}: it {misses.served}",
+        evidence,
+        replace(fix, demand=cached),
         _CONFIRM,
-        Confidence.LIKELY if is_full or window.engines > 1 else Confidence.POSSIBLE,
+        Confidence.CERTAIN if is_off else Confidence.LIKELY if is_sure else Confidence.POSSIBLE,
+        "prefix_cache" if is_off else None,
     )
 
 
-def _with_turns_cached(ceiling: float) -> Callable[[Demand], Demand]:
-    return partial(replace, hit_rate=ceiling, has_turns=True)
+def _keeping(misses: Misses) -> Fix:
+    """Room for every live conversation."""
+    window, talks = misses.window, misses.conversations
+    if window.server.has_slots:
+        return Fix.of(window.server.max_batch_size, math.ceil(talks.live / window.engines))
+    tokens = math.ceil(_ROOM * misses.needed_tokens(1) + talks.shared_tokens)
+    fix = enlarge(pool_of(window), tokens)
+    return replace(
+        fix, advice=f"to keep these conversations, a pool needs about {tokens:,} tokens: {fix.advice}"
+    )
 
 
 def _why_it_misses(window: Window) -> Fix:
     """Routing scatters prefixes, a busy pool evicts them, and otherwise the prompts must have changed."""
     pool, unchanged = pool_of(window), _UNCHANGED
     if window.beside:
-        return Fix(f"route each conversation to one replica, by its prefix or its session; and {unchanged}")
+        return Fix(f"{_STICKY}; and {unchanged}")
     if window.server.has_slots or (pool.peak and pool.usage < MAJOR):
         return Fix(unchanged)
     fix = enlarge(pool)
@@ -135,7 +152,6 @@ def _turned_off(
     settings = window.settings
     evidence = [f"the prefix cache is off{settings.source_of('prefix_cache')}"]
     evidence += [f"prompts take about {prefill:.0%} of the device's time"] if prefill else []
-    has_turns = window.level and window.level.conversations
     is_shared = bool(shared or settings.shares_prefixes)
     if settings.shares_prefixes is False and not shared:
         return Assessment(RuledOut("the prefix cache: it is off, but these prompts share nothing"))
@@ -151,7 +167,7 @@ def _turned_off(
         [*evidence, source or "this is a fault only if the prompts share prefixes, which nothing here shows"],
         Fix.of(
             window.server.prefix_cache_on,
-            demand=(_with_turns_cached(shared) if has_turns else _with_hits(shared, 0)) if shared else None,
+            demand=_with_hits(shared, 0) if shared else None,
             needs=(
                 "the length of the shared prefix: sweep with --prefix-tokens, or give the load tool's command"
             ),
@@ -166,8 +182,6 @@ def _shared_share(window: Window, prefill: float | None) -> tuple[float | None, 
     """Of a prompt's tokens, and how that is known."""
     settings, level = window.settings, window.level
     prompt = level.mean_input_tokens if level else None
-    if level and level.conversations and (ceiling := level.prefix_hit_ceiling):
-        return ceiling, f"{ceiling:.0%} of the prompts' tokens were sent in earlier turns"
     if tokens := settings.shared_tokens:
         prompt = prompt or tokens + (settings.prompt_tokens or tokens)
         source = f"{tokens:,} tokens of each prompt are shared{settings.source_of('shared_tokens')}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from batchscope.analysis.causes.base import NOTABLE, Branch, Match, RuledOut
+from batchscope.analysis.causes.cache_misses import Misses
 from batchscope.analysis.causes.kv_pool import OF_THE_POOL
 from batchscope.analysis.diagnosis import breakdown, no_fault
 from batchscope.analysis.diagnosis.gain import Pricer
@@ -44,6 +45,7 @@ def rank(judgement: Judgement) -> list[Finding]:
         next_limit=_next_limit(judgement, leading),
         breakdown=parts,
         card_limit=limit,
+        prefix_cache=misses.describe() if (misses := Misses.of(judgement.window)) else None,
     )
     return [first, *others]
 

@@ -61,6 +61,7 @@ def gather(evidence: Evidence, level: Level | None = None) -> list[list[Window]]
         level=level,
         levels=levels,
         population=population,
+        lightest=min(evidence.levels, key=lambda each: each.concurrency, default=None),
         series=series,
         tables=evidence.tables,
         tool=evidence.tool,

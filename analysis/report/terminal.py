@@ -89,6 +89,7 @@ def render_finding(finding: Finding, width: int, *, verbose: bool = False) -> st
         ("gain", _describe_gain(gain) if gain else []),
         ("evidence", evidence if verbose else evidence[:_BRIEF_EVIDENCE]),
         ("could be", candidates if verbose else [", ".join(each.partition(",")[0] for each in candidates)]),
+        ("cache", [finding.prefix_cache.summary] if finding.prefix_cache else []),
         ("time", describe_breakdown(finding) if verbose or finding.card_limit else []),
         ("when", [describe_spans(finding)]),
         ("note", finding.warnings),

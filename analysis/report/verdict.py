@@ -34,6 +34,7 @@ def finding_card(finding: Finding, lead: str = "") -> Card:
             ("Predicted gain", [gain.summary] if gain else []),
             ("Confidence", [f"{finding.confidence}: {finding.basis}"]),
             ("Evidence", finding.evidence),
+            ("Prefix cache", [finding.prefix_cache.summary] if finding.prefix_cache else []),
             ("Where the time goes", describe_breakdown(finding)),
             ("Assuming", gain.assumptions if gain else []),
             ("Will not help", useless),

@@ -77,6 +77,7 @@ class ServerDefinition:
     max_adapters: Knob = Knob(None, f"let a batch hold {VALUE} adapters")
     balance_ranks: Knob | None = None
     balance_workers: Callable[[str | None], Knob | None] = lambda policy: None  # of a router
+    route_by_prefix: Callable[[str | None], Knob | None] = lambda policy: None
     # The advice for the options and the version that were seen.
     as_set: Callable[["ServerDefinition", ServerSettings], "ServerDefinition"] = lambda server, _: server
     complete: Callable[[Values, ServerSettings], Values] = lambda values, _: values  # so that it starts

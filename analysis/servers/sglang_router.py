@@ -36,6 +36,11 @@ def _balance(policy: str | None) -> Knob | None:
     return None if policy in ("round_robin", None) else chosen("--policy", "round_robin", _WHERE)
 
 
+def _by_prefix(policy: str | None) -> Knob | None:
+    why = ", so that a conversation stays with one replica"
+    return None if policy == "cache_aware" else chosen("--policy", "cache_aware", _WHERE, why)
+
+
 SERVER = ServerDefinition(
     kind=ServerKind.SGLANG_ROUTER,
     title="SGLang's router",
@@ -51,4 +56,5 @@ SERVER = ServerDefinition(
         routes=_routes,
     ),
     balance_workers=_balance,
+    route_by_prefix=_by_prefix,
 )

@@ -43,8 +43,7 @@ def summarize_level(
     # One round still has a stretch of full load, unless clients whose requests failed cut it short.
     loaded = full if is_steady or (plan.concurrency and not tally.failures) else whole
     timed = counted.take(counted.done)
-    order = np.argsort(timed.start_s)
-    latency_ms, ttft_ms = (((to_s - timed.start_s) * 1e3)[order] for to_s in (timed.end_s, timed.first_s))
+    ttft_ms, latency_ms = timed.waits_ms()
     latency, ttft = statistics.describe(latency_ms), statistics.describe(ttft_ms[np.isfinite(ttft_ms)])
     in_flight = loaded.mean_count(every.sent_s, every.end_s)
     running = loaded.mean_count(admitted_s, done.end_s)
@@ -60,7 +59,7 @@ def summarize_level(
         plan, structs.replace(audit, resent=tally.resent), counted, in_flight, thinking, ttft, latency
     )
     reasons = (timed.answer_s != 0).any() or timed.unstreamed_tokens.any()
-    answer_ms = ttft_ms + 1e3 * timed.answer_s[order] if reasons else None
+    answer_ms = ttft_ms + 1e3 * timed.answer_s[np.argsort(timed.start_s)] if reasons else None
     requests_per_s = tokens_per_s * len(done.tokens) / total_tokens if total_tokens else 0.0
     least_ttft_s = float(np.nanmin(done.first_s - done.sent_s)) if is_streamed else None
     level = Level(
@@ -100,7 +99,7 @@ def summarize_level(
         prefix_hit_rate=share_of_prompts(timed.cached_tokens, timed),
         prefix_hit_ceiling=share_of_prompts(timed.reusable_tokens, timed),
         thinking=round(thinking, 3),
-        conversations=describe_conversations(every, timed, loaded),
+        conversations=describe_conversations(every, timed, admitted_s, loaded),
     )
     return structs.replace(level, goodput=_goodput(slo, counted, level)) if slo else level
 

@@ -29,6 +29,7 @@ class Columns:
     answer_s: Floats  # after the first chunk; NaN if no answer came
     cached_tokens: Floats  # NaN, here and below, where it is not known
     reusable_tokens: Floats
+    shared_tokens: Floats
     conversation: Floats
     turn: Floats
     think_s: Floats
@@ -44,6 +45,11 @@ class Columns:
         if not self.unstreamed_tokens.any():
             return self.first_s
         return np.maximum(self.first_s - self.unstreamed_tokens * self.itl_s, self.sent_s)
+
+    def waits_ms(self) -> tuple[Floats, Floats]:
+        """TTFT and latency, in the order of the requests' starts."""
+        order = np.argsort(self.start_s)
+        return ((self.first_s - self.start_s) * 1e3)[order], ((self.end_s - self.start_s) * 1e3)[order]
 
     @property
     def done(self) -> Mask:
@@ -80,7 +86,7 @@ class _RareColumn:
 class Tally:
     def __init__(self) -> None:
         self._values = array("d")
-        self._rare = [_RareColumn() for _ in range(7)]
+        self._rare = [_RareColumn() for _ in range(8)]
         self.count = self.resent = self.input_tokens = self.output_tokens = 0
         self.asked_input_tokens = self.asked_output_tokens = 0
         self.failures: Counter[Failure] = Counter()
@@ -126,6 +132,7 @@ class Tally:
             record.reasoning_chunks and answer_ms and (answer_ms - record.chunks_ms[0]) / 1e3,
             record.cached_tokens,
             record.reusable_tokens,
+            record.shared_tokens,
             record.conversation,
             record.turn,
             record.think_s,

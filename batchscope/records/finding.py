@@ -106,6 +106,20 @@ class CardLimit(Struct, frozen=True, kw_only=True):
     summary: str
 
 
+class PrefixCache(Struct, frozen=True, kw_only=True):
+    """Shares of the prompts' tokens. The four reasons are estimates, and add up to what was missed."""
+
+    hit_rate: float
+    ceiling: float
+    cache_off: float
+    eviction: float
+    routing: float
+    changed: float
+    live_conversations: float
+    cliff_conversations: float | None  # with more, the pools lose a tenth of the histories
+    summary: str
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     cause: Cause
     confidence: Confidence
@@ -130,4 +144,5 @@ class Finding(Struct, frozen=True, kw_only=True):
     next_limit: NextLimit | None = None
     breakdown: list[Part] = []  # the first finding of a load has it
     card_limit: CardLimit | None = None
+    prefix_cache: PrefixCache | None = None  # under a sweep of conversations
     simulated: bool = False

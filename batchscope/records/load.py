@@ -59,6 +59,7 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     resent: bool = False  # the server had closed the connection that it was first written to
     cached_tokens: int | None = None  # of the prompt, by the server's count
     reusable_tokens: int | None = None  # of the prompt, that it had been sent before
+    shared_tokens: int = 0  # of those, that other conversations begin with too
     unstreamed_tokens: int = 0  # of the output: reasoning that the server counted and did not send
     reasoning_chunks: int = 0  # that came before the answer
     conversation: int | None = None
@@ -135,6 +136,12 @@ class Conversations(Struct, frozen=True, kw_only=True):
     count: int  # that had a turn in the level
     live: float  # at once
     turns: list[TurnFigures]
+    shared_tokens: float = 0.0  # of the mean prompt
+    # Beside those, the room that keeps none, a twentieth, ... and all of the histories until their use.
+    cache_tokens: list[int] = []
+    # Shares of the prompts' tokens, missed by turns that found all but the last reply, or only an older turn.
+    missed_replies: float | None = None
+    missed_turns: float | None = None
 
 
 def are_failing(failed: int, completed: int) -> bool:

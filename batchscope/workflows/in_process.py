@@ -50,6 +50,7 @@ class Sent(Struct, gc=False):
             send_delay_ms=(self.entered_s - start_s) * 1e3 if is_delayed else 0.0,
             cached_tokens=self.cached_tokens,
             reusable_tokens=job.reusable_tokens if job else None,
+            shared_tokens=job.shared_tokens if job else 0,
             conversation=job.conversation if job else None,
             turn=job.turn if job else None,
             think_s=self.think_s,

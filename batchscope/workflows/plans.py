@@ -21,6 +21,7 @@ _OPEN_LOOP_S = 20
 _LONGER = 3
 _LONG_ENOUGH_S, _LONG_ENOUGH_LATENCIES, _LONGEST_S = 150, 10, 1500  # past these it is not run again
 _MOST_SEARCHED = 4096
+_MOST_OPENING_TURNS = 8
 
 
 def next_value(load: LoadSettings, done: list[Level]) -> float | None:
@@ -73,15 +74,19 @@ def confirming_plan(load: LoadSettings, plan: Plan, earlier: Level) -> Plan:
 
 
 def opening_plan(load: LoadSettings, plan: Plan, workload: Workload, service_s: float) -> Plan | None:
-    """One turn of each conversation that is under way when the level begins, so that caches hold it."""
+    """Turns of each conversation that is under way when the level begins, so that caches hold it.
+
+    Of several replicas, each may come to have a copy. That takes more than one turn.
+    """
     if not workload.has_turns or plan.speedup or load.warmup == 0:
         return None
     live = math.ceil((plan.rate or 0) * (service_s + workload.usual_pause_s))
     clients = plan.concurrency or max(1, min(live, plan.requests or live, MOST_CLIENTS))
+    sources = max(len(load.metrics_urls), len(load.server_logs))
     return Plan(
         level=plan.level,
         concurrency=clients,
-        requests=clients,
+        requests=clients * (min(2 * sources, _MOST_OPENING_TURNS) if sources > 1 else 1),
         stagger_s=LEAST_GAP_S * clients,
         is_warmup=True,
         opens=plan,

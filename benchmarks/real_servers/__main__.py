@@ -9,16 +9,25 @@ from pathlib import Path
 
 from benchmarks.commands import print_table
 from benchmarks.real_servers.cases import draw_cases
+from benchmarks.real_servers.cliffs import cliff_of
+from benchmarks.real_servers.conversations import draw_conversations
 from benchmarks.real_servers.fleets import draw_fleets
 from benchmarks.real_servers.loop import close_the_loop
 from benchmarks.real_servers.recording import Store
 from benchmarks.real_servers.score import Answer, answers, scoreboard
 from tests.servers.install import Unavailable
 
+_DRAWS = (draw_cases, draw_fleets, draw_conversations)
 _HEADERS = {
-    False: ["From", "The sweep", "The log alone", "The scrapes alone"],
-    True: ["Fleets, from", "The sweep", "The logs alone", "Prometheus alone"],
+    "": ["From", "The sweep", "The log alone", "The scrapes alone"],
+    "fleet": ["Fleets, from", "The sweep", "The logs alone", "Prometheus alone"],
+    "turns": ["Conversations, from", "The sweep", "The logs alone", "The scrapes alone"],
 }
+
+
+def _group_of(answer: Answer) -> str:
+    group = answer.recording.case.name.partition("-")[0]
+    return group if group in _HEADERS else ""
 
 
 def main() -> None:
@@ -29,11 +38,7 @@ def main() -> None:
     parser.add_argument("--replay", type=Path, metavar="FOLDER", help="score these recordings; start nothing")
     arguments = parser.parse_args()
     store = Store(arguments.replay or arguments.out or Path(f"runs/real-servers-{arguments.seed}"))
-    cases = (
-        {}
-        if arguments.replay
-        else {case.name: case for draw in (draw_cases, draw_fleets) for case in draw(arguments.seed)}
-    )
+    cases = {} if arguments.replay else {case.name: case for draw in _DRAWS for case in draw(arguments.seed)}
     if not (names := fnmatch.filter(cases or store.names(), arguments.only)):
         parser.error(f"no case is named like {arguments.only}" + f" in {store.path}" * (not cases))
     given: list[Answer] = []
@@ -44,11 +49,14 @@ def main() -> None:
         except Unavailable as why:
             print(f"{name} is skipped: {why}")
             continue
+        if store.read(name).case.crosses_cliff:
+            print(f"{name}: {cliff_of(store, name)}", flush=True)
+            continue
         for answer in answers(store, name):
             given.append(answer)
             print(answer, flush=True)
-    for is_fleet, header in _HEADERS.items():
-        if some := [each for each in given if bool(each.recording.case.replicas) is is_fleet]:
+    for group, header in _HEADERS.items():
+        if some := [each for each in given if _group_of(each) == group]:
             print()
             print_table(header, scoreboard(some))
 

@@ -11,7 +11,7 @@ from benchmarks.real_servers.measure import Measured, ServedNothing, anonymous, 
 from benchmarks.real_servers.recording import Attempt, Case, Recording, Store
 from benchmarks.real_servers.score import Answer, answers
 from tests.servers.fleet import running_fleet
-from tests.servers.install import VERSIONS
+from tests.servers.install import VERSIONS, Unavailable
 from tests.servers.recipes import UnknownSetting
 from tests.servers.rig import DidNotStart, prepared, running
 
@@ -21,6 +21,8 @@ _KEPT_ERROR_CHARACTERS = 600
 def close_the_loop(case: Case, store: Store) -> None:
     """What the store holds is not measured again, so after a cause changes only its new advice is."""
     if case.name not in store.names() or store.read(case.name).case != case:
+        if case.dataset and not case.dataset.exists():
+            raise Unavailable(f"there is no {case.dataset}")
         measured = _run(case, Change())
         store.write_evidence(case.name, measured.evidence)
         servers = dict.fromkeys(each.server for each in (*case.replicas, case.setup))
@@ -30,6 +32,8 @@ def close_the_loop(case: Case, store: Store) -> None:
         )
         if live := measured.from_prometheus:
             print(Answer(store.read(case.name), "Prometheus, live", live), flush=True)
+    if case.crosses_cliff:
+        return
     for answer in list(answers(store, case.name)):  # the sweep's comes first, and has the launch command
         if answer.finding and answer.finding.change:
             _try(store, case, answer.finding.change, answer.finding.command)

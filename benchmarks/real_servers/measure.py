@@ -24,7 +24,7 @@ from tests.servers.install import CACHE
 from tests.servers.recipes import SCRAPE_INTERVAL_S
 from tests.servers.rig import Running, get
 
-_TIMEOUT_S = 400
+_TIMEOUT_S = 1500
 # Its requests are large, and no cause reads them.
 _KEPT_OF_A_RUN = ("run.json", "levels.jsonl", "server.json")
 

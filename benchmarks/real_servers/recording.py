@@ -34,10 +34,17 @@ class Case(Struct, frozen=True, kw_only=True):
     cure: Change | None = None  # known beforehand. It proves the fault when no advice does
     replicas: tuple[Setup, ...] = ()  # of a fleet, whose router `setup` is
     at_fault: int | None = None  # the replica, which a change is made to. Else the router is
+    reason: str | None = None  # for which the prefix cache misses most, as a sweep must say
+    crosses_cliff: bool = False  # its levels do, and no fix is tried
 
     @property
     def is_healthy(self) -> bool:
         return "healthy" in self.causes
+
+    @property
+    def dataset(self) -> Path | None:
+        words = self.load.split()
+        return Path(words[words.index("--dataset") + 1]) if "--dataset" in words else None
 
     @property
     def is_open_loop(self) -> bool:

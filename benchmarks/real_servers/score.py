@@ -3,12 +3,15 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from batchscope.errors import InputError
 from batchscope.perf.hints import Hints
 from batchscope.records.finding import Change, Finding
 from batchscope.workflows.analyze import analyze
 from benchmarks.real_servers.recording import EVIDENCE, Attempt, Recording, Store, log_of
+
+_REASONS = ("cache_off", "eviction", "routing", "changed")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Answer:
         case, finding = self.recording.case, self.finding
         if finding is None or finding.cause not in case.causes:
             return False
+        if case.reason and self.evidence == "sweep":
+            cache = finding.prefix_cache
+            return bool(cache) and max(_REASONS, key=partial(getattr, cache)) == case.reason
         if case.at_fault is None:
             return True
         return (finding.replica or "").endswith(
@@ -81,6 +87,8 @@ class Answer:
             parts.append(f"{self.gain:.2f} times" if self.gain else "did not start")
         if self.range:
             parts.append("predicted {:.2f} to {:.2f}".format(*self.range))
+        if self.finding and self.finding.prefix_cache:
+            parts.append(self.finding.prefix_cache.summary)
         return f"{self.recording.case.name}, {self.evidence}: {'; '.join(parts)}"
 
 

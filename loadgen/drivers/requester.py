@@ -141,6 +141,7 @@ class Requester:
             conversation=job.conversation,
             turn=job.turn,
             reusable_tokens=job.reusable_tokens,
+            shared_tokens=job.shared_tokens,
         )
         client.hear(reply.answer if job.turn else "", record)
         return record

@@ -35,7 +35,8 @@ class Wording:
     is_chat: bool
     encode: Callable[[str], list[int]] | None = None  # where all goes as token ids
     added_tokens: int = 0
-    sent: set[int] = field(default_factory=set)  # the beginnings that a cache could hold
+    # The beginnings that a cache could hold, each with its conversation if only one has sent it.
+    sent: dict[int, int | None] = field(default_factory=dict)
 
     def made(self, role: str, tokens: int, key: str | None = None) -> Piece:
         symbols = self.made_up.distinct(tokens) if key is None else self.made_up.shared(key, tokens)
@@ -79,12 +80,14 @@ class Conversation:
         self.turns_taken += 1
         tokens = sum(piece.tokens for piece in self.pieces) + self._added_tokens
         is_chat = wording.is_chat and (row.messages or self.number is not None or self._options)
+        reusable_tokens, shared_tokens = self._sent_before(row, tokens)
         return Job(
             prompt="" if is_chat else _joined(self.pieces),
             max_tokens=row.output_tokens or 1,
             input_tokens=tokens,
             chat={"messages": list(_messages(self.pieces))} | (self._options or {}) if is_chat else None,
-            reusable_tokens=self._reusable_tokens(row, tokens),
+            reusable_tokens=reusable_tokens,
+            shared_tokens=shared_tokens if self.number is not None else 0,
             conversation=self.number,
             turn=None if self.number is None else self.turns_taken,
         )
@@ -202,20 +205,26 @@ class Conversation:
         self.pieces.append(self.wording.made("user", tokens - total))
         self._blocks = ()
 
-    def _reusable_tokens(self, row: Row, tokens: int) -> int | None:
-        """Of its earlier turns, or of others that began alike. What a lone prompt shares is not known."""
-        if row.prompt and self.number is None:
-            return None
-        sent, known, beginning = self.wording.sent, 0, hash(self._options and str(self._options))
+    def _sent_before(self, row: Row, tokens: int) -> tuple[int | None, int]:
+        """The prompt's tokens that any conversation began with, and those that another did."""
+        if row.prompt and self.number is None:  # what a lone prompt shares is not known
+            return None, 0
+        sent, beginning = self.wording.sent, hash(self._options and str(self._options))
         if len(sent) > _MOST_REMEMBERED:
             sent.clear()
+        known = shared = 0
         for at, piece in enumerate(itertools.takewhile(lambda piece: piece.key is not None, self.pieces)):
             beginning = hash((beginning, piece.key))
             known += known == at and beginning in sent
-            sent.add(beginning)
-        reused = sum(piece.tokens for piece in self.pieces[: max(known, self._cached)])
+            if sent.setdefault(beginning, self.number) != self.number:
+                sent[beginning], shared = None, at + 1
         around = self._tools_tokens if self._surplus is None else self._surplus
-        return max(0, min(tokens - 1, reused + around * bool(reused)))
+
+        def tokens_in(pieces: int) -> int:
+            own = sum(piece.tokens for piece in self.pieces[:pieces])
+            return max(0, min(tokens - 1, own + around * bool(own)))
+
+        return tokens_in(max(known, self._cached)), tokens_in(shared)
 
 
 def _joined(pieces: Sequence[Piece]) -> Prompt:
