@@ -19,9 +19,9 @@ _TIES: dict[str, Any] = {
 }
 
 
-def require_posix() -> None:
+def require_posix(what: str = "The built-in engine") -> None:
     if os.name != "posix":
-        raise InputError("The built-in engine needs Linux or macOS. On Windows, use WSL.")
+        raise InputError(f"{what} needs Linux or macOS. On Windows, use WSL.")
 
 
 @contextlib.contextmanager

@@ -21,6 +21,12 @@ def now_s() -> float:
     return _EPOCH_OFFSET_S + time.perf_counter()
 
 
+def adopt_epoch(offset_s: float) -> None:
+    """Another process's `now_s` less its `perf_counter`, so that both tell the same time."""
+    global _EPOCH_OFFSET_S
+    _EPOCH_OFFSET_S = offset_s
+
+
 @contextlib.contextmanager
 def old_objects_frozen() -> Iterator[None]:
     """A full collection over everything that was imported, torch above all, would stall a timed loop."""

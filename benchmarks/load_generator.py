@@ -21,6 +21,7 @@ HEADER = [
     "Tokens",
     "In flight",
     "Effective batch",
+    "Cores under load",
     "CPU s",
     "Peak MB",
     "First request, s",
@@ -36,11 +37,11 @@ def ask(url: str, body: bytes | None = None) -> dict[str, Any]:
         return {}
 
 
-def measure(url: str, clients: int, flags: list[str]) -> list[str]:
+def measure(url: str, clients: int, module: str, flags: list[str]) -> list[str]:
     ask(f"{url}/reset", b"")
     with tempfile.TemporaryDirectory() as out:
         load = ["--url", url, "--concurrency", str(clients), "--warmup", "0", "--out", out, "--json"]
-        cost = run_python(["-m", "batchscope", "sweep", *load, *flags])
+        cost = run_python(["-m", module, "sweep", *load, *flags])
     truth, result = ask(f"{url}/truth"), json.loads(cost.output)
     (level,) = result["levels"]
 
@@ -56,6 +57,7 @@ def measure(url: str, clients: int, flags: list[str]) -> list[str]:
         beside(level["output_tokens"], "output_tokens", ","),
         beside(level["audit"]["delivered_concurrency"], "mean_in_flight", ",.0f"),
         f"{level['effective_batch']:,.1f}",
+        f"{level['audit']['workers']} x {level['audit']['cpu_cores']:.2f}",
         beside(cost.cpu_s, "cpu_s", ".1f") + (f" = {cost.cpu_s / truth['cpu_s']:.2f}" if truth else ""),
         f"{cost.peak_mb:.0f}",
         f"{(truth.get('first_request_unix') or level['start_s']) - cost.start_s:.2f}",
@@ -68,12 +70,17 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("--clients", type=int, nargs="+", default=[100, 256, 1000])
     parser.add_argument("--rounds", type=int, default=10, help="requests a client")
+    parser.add_argument("--aiohttp", action="store_true", help="send with aiohttp's client")
     arguments, flags = parser.parse_known_args()
+    module = "benchmarks.aiohttp_transport" if arguments.aiohttp else "batchscope"
     print("Where there are two figures, the second is the server's own.\n")
     print(f"| {' | '.join(HEADER)} |\n" + "| --- " * len(HEADER) + "|")
     for clients in arguments.clients:
         row = measure(
-            arguments.url.rstrip("/"), clients, ["--requests", str(clients * arguments.rounds), *flags]
+            arguments.url.rstrip("/"),
+            clients,
+            module,
+            ["--requests", str(clients * arguments.rounds), *flags],
         )
         print(f"| {' | '.join(row)} |", flush=True)
 

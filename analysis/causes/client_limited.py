@@ -95,7 +95,8 @@ def _capped(window: Window, level: Level) -> Assessment | None:
 def _undelivered(level: Level, tool: str | None) -> Assessment:
     audit = level.audit or Audit()
     fix = _fix(
-        "spread the load with --driver locust --processes N, on cores that the server does not use",
+        "send the load from more --processes, on cores that the server does not use; Locust's workers can "
+        "be on other machines",
         "--processes",
     )
     if tool:

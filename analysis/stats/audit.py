@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from batchscope.analysis.stats.tally import Columns
-from batchscope.records.load import Audit, Plan, Stats
+from batchscope.records.load import Audit, Level, Plan, Stats
 
 _DELIVERED_SHARE = 0.9
 _BUSY_CORE = 0.75
@@ -16,6 +16,16 @@ _LEAST_LATE_MS = 20
 def is_distorted(audit: Audit, ttft: Stats, latency: Stats) -> bool:
     """Whether the loop's lag is a fair part of the shortest time that was measured."""
     return audit.mean_lag_ms > max(_HARMLESS_LAG_MS, _DISTORTING_SHARE * (ttft.mean or latency.mean or 0))
+
+
+def wants_processes(level: Level, max_connections: int | None) -> bool:
+    """Whether it is invalid for want of what each process has its own of: a core, or open files."""
+    audit = level.audit
+    return bool(
+        audit
+        and audit.problems
+        and (audit.cpu_cores >= _BUSY_CORE or (audit.connection_limit and not max_connections))
+    )
 
 
 def judge_delivery(

@@ -70,6 +70,6 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
         option("The server's log, to follow during the load. Repeat it for each replica.", None, "FILE"),
     ),
     "max_connections": (int, option("Hold no more connections; other requests wait.", None)),
-    "driver": (DriverKind, option("What sends the load; locust uses several cores.", "asyncio")),
-    "processes": (int, option("Locust's workers.", "one a core")),
+    "driver": (DriverKind, option("What sends the load.", "asyncio")),
+    "processes": (int, option("That send the load.", "as many as it takes; for locust, one a core")),
 }

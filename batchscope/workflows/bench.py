@@ -20,7 +20,7 @@ from batchscope.engine.text.tokenizer import tokenizer_for
 from batchscope.errors import InputError
 from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads.datasets import read_dataset
-from batchscope.loadgen.workloads.lengths import Lengths, Pauses
+from batchscope.loadgen.workloads.lengths import check_distributions
 from batchscope.loadgen.workloads.rows import Dataset
 from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
 from batchscope.perf.cards import find_card
@@ -82,9 +82,7 @@ def bench(variants: list[tuple[str, EngineSettings]], load: BenchLoad) -> Iterat
 def _read_load(load: BenchLoad) -> Dataset | None:
     """Refuses what it can before a model loads."""
     lengths = load.lengths
-    for flag, spec in (("--isl", lengths.isl), ("--osl", lengths.osl), ("--turns", lengths.turns)):
-        Lengths.parse(spec or 1, flag)
-    Pauses.parse(lengths.think_time or 0, "--think-time")
+    check_distributions(lengths)
     if not lengths.dataset:
         return None
     if lengths.isl or lengths.prefix_tokens:

@@ -15,7 +15,7 @@ SCENARIO_VARIABLE = "BATCHSCOPE_LOCUST_SCENARIO"
 
 
 def run_with_locust(scenario: Scenario, run: RunFolder) -> None:
-    require_posix()
+    require_posix("--driver locust")
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "error")
         variables = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import gevent
 
 from batchscope.analysis.stats.tally import Tally
-from batchscope.loadgen.drivers.locust_master import Workers, merge_audits
+from batchscope.loadgen.drivers.locust_master import Workers, audit_of
 from batchscope.records.load import Audit, Plan, RequestRecord
 from batchscope.runtime import now_s
 from batchscope.workflows.session import Session, hang_error, outage_error
@@ -71,7 +71,7 @@ class UserLevels:
 
     def _audit(self, level: _Level) -> None:
         answers = self._workers.ask("audit", {worker: {} for worker in self._workers.enrolled})
-        level.audit = merge_audits(answers, level.lost)
+        level.audit = audit_of(answers, level.lost)
 
     def _add(self, record: RequestRecord) -> None:
         record.level = max(0, bisect_right(self._levels, record.start_s, key=lambda level: level.start_s) - 1)

@@ -9,8 +9,8 @@ import msgspec
 
 from batchscope.errors import InputError
 from batchscope.loadgen.address import is_loopback, parse_url, variables_of
-from batchscope.loadgen.workloads.lengths import Lengths, Pauses
-from batchscope.records.choices import Arrivals, DriverKind, Search, WireProtocol
+from batchscope.loadgen.workloads.lengths import check_distributions
+from batchscope.records.choices import Arrivals, Search, WireProtocol
 from batchscope.records.settings import EngineSettings, LoadSettings, Scenario
 from batchscope.records.validation import read_yaml, validated
 from batchscope.terminal import notify
@@ -143,9 +143,7 @@ def _check_variables(stored: LoadSettings, load: LoadSettings, typed: Flags, sou
 
 def _check_together(load: LoadSettings) -> None:
     """All that can be refused before a server starts."""
-    for flag, lengths in (("--isl", load.isl), ("--osl", load.osl), ("--turns", load.turns)):
-        Lengths.parse(lengths or 1, flag)
-    Pauses.parse(load.think_time or 0, "--think-time")
+    check_distributions(load)
     for flag, url in (("--url", load.url), *(("--metrics-url", each) for each in load.metrics_urls)):
         if url:
             parse_url(url, flag)
@@ -169,7 +167,6 @@ def _check_together(load: LoadSettings) -> None:
             and not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", load.session_header),
             "--session-header takes a header's name, such as X-Session-ID.",
         ),
-        (load.processes and load.driver is not DriverKind.LOCUST, "--processes needs --driver locust."),
         (
             not load.url and (load.metrics_url or load.server_log),
             "--metrics-url and --server-log need --url.",

@@ -237,6 +237,8 @@ class Session:
             return "\nThe server, or a gateway before it, limits its load. Send less, or raise that limit."
         if "chat template" in error.lower() and self.setup.target.protocol is WireProtocol.OPENAI_CHAT:
             return "\nWith --protocol openai-completions, a dataset's messages go as one text."
+        if "tool-call-parser" in error:
+            return "\nThe dataset has tools. To send them as text, add --protocol openai-completions."
         if error.startswith("HTTP 404"):
             only_chats = " A server that only chats needs --protocol openai-chat."
             is_plain = self.setup.target.protocol is WireProtocol.OPENAI_COMPLETIONS

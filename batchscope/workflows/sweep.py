@@ -5,10 +5,11 @@ from pathlib import Path
 
 from msgspec import structs
 
+from batchscope.analysis.stats.audit import wants_processes
 from batchscope.analysis.stats.curve import highest, load_of
 from batchscope.analysis.stats.tally import Tally
 from batchscope.errors import BatchscopeError
-from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
+from batchscope.loadgen.drivers.processes import ProcessDriver
 from batchscope.loadgen.drivers.progress import Driver
 from batchscope.records.choices import Device, DriverKind
 from batchscope.records.load import Level, Plan, RequestRecord
@@ -53,8 +54,11 @@ def sweep(
 
             run_with_locust(scenario, run)
         else:
-            with open_session(scenario, run) as session:
-                Levels(session, AsyncioDriver(session.requester)).run()
+            with (
+                open_session(scenario, run) as session,
+                ProcessDriver(session.setup, session.requester) as driver,
+            ):
+                Levels(session, driver).run()
         return conclude(run)
 
 
@@ -184,6 +188,10 @@ class Levels:
         if audit.hung or tally.outage > 1:
             self._check_alive(plan, tally)
         level = session.summarize(plan, tally, audit, from_byte)
+        if wants_processes(level, self._load.max_connections) and (processes := self._driver.spread()):
+            notify(f"{label}: the generator fell behind. Again, from {processes:,} processes.")
+            session.run.set_unfinished_aside()
+            return self._measure(self._prepared(plan))
         if longer := longer_plan(self._load, plan, level, tally):
             notify(f"{label}: not steady after {level.sent:,} requests. Again, with {longer.requests:,}.")
             session.run.set_unfinished_aside()

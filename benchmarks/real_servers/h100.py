@@ -26,6 +26,12 @@ LOADS = {
     "decode": "--concurrency 96 --isl 128 --osl 384 --duration 14",
     "open": "--rate 30 --isl 512 --osl 128 --duration 15",
 }
+_OF_TURNS = {
+    "agents": "--scenario coding-agent --concurrency 8 --duration 45",
+    "cliff": "--scenario coding-agent --concurrency 8,12,16,20 --duration 36",
+}
+_LONG: dict[str, str | None] = {"--max-model-len": "131072", "--enable-prompt-tokens-details": None}
+_MISSED = ("prefix_cache_missed",)
 _NGRAM = '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 4}'
 
 
@@ -36,6 +42,7 @@ class Server:
     causes: tuple[str, ...] = HEALTHY
     after: tuple[str, ...] = ("default",)  # the servers that it is changed into
     model: str = "llama-8b"
+    reason: str | None = None
 
     @property
     def setup(self) -> Setup:
@@ -59,6 +66,13 @@ SERVERS = {
     "moe-seqs16": Server(
         "chat short", {"--max-num-seqs": "16"}, ("batch_size_cap",), after=("moe",), model="qwen3-30b-a3b"
     ),
+    "long": Server("agents cliff", _LONG, after=()),
+    "long-no-cache": Server(
+        "agents", _LONG | {"--no-enable-prefix-caching": None}, _MISSED, ("long",), reason="cache_off"
+    ),
+    "long-blocks8400": Server(
+        "agents", _LONG | {"--num-gpu-blocks-override": "8400"}, _MISSED, ("long",), reason="eviction"
+    ),
 }
 
 
@@ -69,7 +83,14 @@ def record(name: str, store: Store) -> None:
     with tempfile.TemporaryDirectory() as scratch, running(prepared(server.setup, Path(scratch, name))) as up:
         start_up = up.log.read_bytes()
         for load in server.loads.split():
-            case = Case(name=f"{name}--{load}", setup=server.setup, load=LOADS[load], causes=server.causes)
+            case = Case(
+                name=f"{name}--{load}",
+                setup=server.setup,
+                load=(LOADS | _OF_TURNS)[load],
+                causes=server.causes,
+                reason=server.reason,
+                crosses_cliff=load == "cliff",
+            )
             measured = measure(up, case, start_up)
             store.write_evidence(case.name, measured.evidence)
             store.write(Recording(case=case, measured_on=measured_on, figures=measured.figures))

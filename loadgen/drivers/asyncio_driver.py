@@ -1,6 +1,7 @@
 """Run a level from this process, on one event loop."""
 
 import asyncio
+from collections.abc import Callable
 
 from batchscope.loadgen.drivers.asyncio_transports import GrpcTransport, HttpTransport
 from batchscope.loadgen.drivers.progress import TICK_S, OnRecord, Progress
@@ -13,13 +14,12 @@ from batchscope.runtime import now_s, old_objects_frozen, run_network_loop
 _OPEN_LOOP_CONNECTIONS = 16  # made ahead
 
 
-class AsyncioDriver:
-    def __init__(self, requester: Requester) -> None:
-        self._requester = requester
-
-    def run(self, plan: Plan, on_record: OnRecord) -> Audit:
-        with old_objects_frozen():
-            return run_network_loop(_LevelRun(self._requester, plan, on_record).run())
+def run_level(
+    requester: Requester, plan: Plan, on_record: OnRecord, start_s: Callable[[], float] = now_s
+) -> Audit:
+    """`start_s` is asked once the first connections are made."""
+    with old_objects_frozen():
+        return run_network_loop(_LevelRun(requester, plan, on_record).run(start_s))
 
 
 class _LevelRun:
@@ -29,37 +29,38 @@ class _LevelRun:
         self._connections = asyncio.Semaphore(self._progress.connections)
         self._clients = requester.workload.clients(plan)
 
-    async def run(self) -> Audit:
+    async def run(self, start_s: Callable[[], float]) -> Audit:
         progress, kind = self._progress, GrpcTransport if self._requester.grpc_protocol else HttpTransport
         self._transport = kind(self._requester)
-        watcher = asyncio.create_task(self._watch_loop())
         try:
             await self._transport.prepare(
                 min(progress.connections, len(progress.clients) or _OPEN_LOOP_CONNECTIONS)
             )
-            progress.begin(now_s())
-            async with asyncio.TaskGroup() as tasks:
-                for client in progress.clients:
-                    for pause_s in progress.pauses_s(client):
-                        await asyncio.sleep(pause_s)
-                    tasks.create_task(self._talk(self._clients.numbered(client)))
-                if not self._plan.concurrency:
-                    await self._pace(tasks)
+            progress.begin(start_s())
+            watcher = asyncio.create_task(self._watch_loop())
+            try:
+                await self._start_clients()
+            finally:
+                watcher.cancel()
             return progress.audit()
         except ExceptionGroup as group:  # such as a full disk
             raise group.exceptions[0] from None
         finally:
-            watcher.cancel()
             await self._transport.close()
+
+    async def _start_clients(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for client in self._progress.clients:
+                for pause_s in self._progress.pauses_s(client):
+                    await asyncio.sleep(pause_s)
+                tasks.create_task(self._talk(self._clients.numbered(client)))
+            if not self._plan.concurrency:
+                await self._pace(tasks)
 
     async def _talk(self, client: Client, due_s: float | None = None) -> None:
         await self._send(client, client.job(), due_s)
-        while client.goes_on:
-            for pause_s in self._progress.thinks_s(client):
-                await asyncio.sleep(pause_s)
-            if not self._progress.take_another():
-                return
-            await self._send(client, client.job(), None)
+        for step in self._progress.later_steps(client):
+            await (self._send(client, step, None) if isinstance(step, Job) else asyncio.sleep(step))
 
     async def _pace(self, tasks: asyncio.TaskGroup) -> None:
         for offset_s in self._requester.workload.arrivals_s(self._plan):

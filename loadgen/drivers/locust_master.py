@@ -10,7 +10,7 @@ from locust.runners import STATE_MISSING, STATE_RUNNING, MasterRunner
 
 from batchscope.errors import InputError, ServerError
 from batchscope.loadgen.drivers.locust_worker import ANSWER, ASK, RECORDS
-from batchscope.loadgen.drivers.progress import OnRecord
+from batchscope.loadgen.drivers.progress import OnRecord, merge_audits
 from batchscope.loadgen.drivers.requester import Setup
 from batchscope.records.load import Audit, Plan, RequestRecord
 from batchscope.runtime import now_s
@@ -138,7 +138,10 @@ class LocustDriver:
             audits = workers.ask("run", parts)
         finally:
             workers.on_record = None
-        return merge_audits(audits, [worker for worker in sharing if worker not in audits])
+        return audit_of(audits, [worker for worker in sharing if worker not in audits])
+
+    def spread(self) -> None:
+        """Its workers are the user's to start."""
 
     def _show_users(self, count: int) -> None:
         runner = self._workers.runner
@@ -148,18 +151,7 @@ class LocustDriver:
             runner.start(count, count)
 
 
-def merge_audits(answers: dict[str, Any], lost: list[str]) -> Audit:
+def audit_of(answers: dict[str, Any], lost: list[str]) -> Audit:
     for worker in lost:
         notify(f"warning: the Locust worker {worker} was lost.")
-    audits = [msgspec.convert(answer, Audit) for answer in answers.values()] or [Audit()]
-    return Audit(
-        cpu_cores=max(audit.cpu_cores for audit in audits),
-        mean_lag_ms=max(audit.mean_lag_ms for audit in audits),
-        max_lag_ms=max(audit.max_lag_ms for audit in audits),
-        open_files_limit=min(filter(None, (audit.open_files_limit for audit in audits)), default=None),
-        connection_limit=min(filter(None, (audit.connection_limit for audit in audits)), default=None),
-        workers=max(1, len(answers) + len(lost)),
-        lost_workers=len(lost),
-        hung=sum(audit.hung for audit in audits),
-        gave_up=all(audit.gave_up for audit in audits),
-    )
+    return merge_audits([msgspec.convert(answer, Audit) for answer in answers.values()], len(lost))

@@ -116,12 +116,11 @@ class Worker:
 
     def _talk(self, client: Client, due_s: float | None = None) -> None:
         self._send(client, client.job(), due_s)
-        while client.goes_on:
-            for pause_s in self._progress.thinks_s(client):
-                gevent.sleep(pause_s)
-            if not self._progress.take_another():
-                return
-            self._send(client, client.job(), None)
+        for step in self._progress.later_steps(client):
+            if isinstance(step, Job):
+                self._send(client, step, None)
+            else:
+                gevent.sleep(step)
 
     def _free(self) -> None:
         self._users_may_send.set()

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from msgspec import structs
 
 from batchscope.loadgen.drivers.requester import Requester
+from batchscope.loadgen.protocols.base import Job
 from batchscope.loadgen.workloads.clients import Client
 from batchscope.records.load import Audit, Failure, Plan, RequestRecord
 from batchscope.runtime import now_s, raise_open_files_limit
@@ -28,6 +29,24 @@ OnRecord = Callable[[RequestRecord], None]
 class Driver(Protocol):
     def run(self, plan: Plan, on_record: OnRecord) -> Audit:
         """Start requests until a bound of the plan is reached, then let those in flight finish."""
+
+    def spread(self) -> int | None:
+        """Use more processes from now on, and give their number. None if it cannot."""
+
+
+def merge_audits(audits: Sequence[Audit], lost: int = 0) -> Audit:
+    workers, audits = len(audits) + lost, audits or [Audit()]
+    return Audit(
+        cpu_cores=max(audit.cpu_cores for audit in audits),
+        mean_lag_ms=max(audit.mean_lag_ms for audit in audits),
+        max_lag_ms=max(audit.max_lag_ms for audit in audits),
+        open_files_limit=min(filter(None, (audit.open_files_limit for audit in audits)), default=None),
+        connection_limit=min(filter(None, (audit.connection_limit for audit in audits)), default=None),
+        workers=max(1, workers),
+        lost_workers=lost,
+        hung=sum(audit.hung for audit in audits),
+        gave_up=all(audit.gave_up for audit in audits),
+    )
 
 
 class LoopMeter:
@@ -95,12 +114,14 @@ class Progress:
             yield _LONGEST_SLEEP_S
         yield 0.0 if self._is_over else max(0.0, due_s - now_s())
 
-    def thinks_s(self, client: Client) -> Iterable[float]:
-        return self.sleeps_s(client.ready_s) if client.ready_s - now_s() > _TIMER_GRAIN_S else ()
-
-    def take_another(self) -> bool:
-        """Whether a client sends again."""
-        return not self._is_over and self.take_arrival()
+    def later_steps(self, client: Client) -> Iterator[Job | float]:
+        """What it sends after its first request, and the seconds that it sleeps in between."""
+        while client.goes_on:
+            if client.ready_s - now_s() > _TIMER_GRAIN_S:
+                yield from self.sleeps_s(client.ready_s)
+            if self._is_over or not self.take_arrival():
+                return
+            yield client.job()
 
     def take_arrival(self) -> bool:
         self._left -= 1

@@ -60,19 +60,19 @@ class Requester:
                 target.model, target.datatypes, stream=self.load.stream, extra_body=self.load.extra_body
             )
         else:
-            self._protocol, parts = _json_protocol(target, self.load), self.address.parts
-            self._head = post_head(parts.path + self._protocol.path, parts.netloc, self.address.headers)
+            self.protocol, parts = _json_protocol(target, self.load), self.address.parts
+            self._head = post_head(parts.path + self.protocol.path, parts.netloc, self.address.headers)
             # Ids differ between sweeps, so that a router does not remember them.
             name, sweep = self.load.session_header, zlib.crc32(b"%d" % setup.prompt_seed)
             self._session = f"\r\n{name}: {sweep:08x}-".encode() if name else b""
 
     def http_request(self, job: Job) -> bytes:
-        body = self._protocol.body(job)
+        body = self.protocol.body(job)
         session = b"%b%d" % (self._session, job.conversation or 0) if self._session else b""
         return b"%b%d%b\r\n\r\n%b" % (self._head, len(body), session, body)
 
     def response_to(self, job: Job, request: bytes) -> Response:
-        return Response(self._most_tokens(job), len(request), self.deadlines, self._protocol.advances)
+        return Response(self._most_tokens(job), len(request), self.deadlines, self.protocol.advances)
 
     def grpc_stream(self, job: Job) -> "GrpcStream":
         assert self.grpc_protocol
@@ -104,7 +104,7 @@ class Requester:
             return failed(Failure.CONNECTION, "the server closed the connection without an answer")
         if not response.is_whole:
             return failed(Failure.CUT_STREAM, "the connection closed in mid-reply")
-        return self._protocol.decode(response.reads)
+        return self.protocol.decode(response.reads)
 
     def unanswered(self, error: OSError, sent_s: float) -> Reply:
         if isinstance(error, TimeoutError) and error.errno is None:

@@ -10,8 +10,8 @@ from batchscope.records.load import Failure
 
 Prompt = str | list[int]
 E = TypeVar("E", bound="Event")
-MOST_TOKENS = 20_000_000  # twice the longest prompt or reply that can be asked for
-Tokens = Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)]
+LARGEST_COUNT = 20_000_000  # twice the longest prompt or reply that can be asked for
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
 
 _LONGEST_ERROR = 500
 _LARGEST_ERROR_BYTES = 1 << 20  # it may echo the prompt

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchscope.loadgen.protocols.base import MOST_TOKENS, Event, Job, JsonProtocol, Reply, Tokens
+from batchscope.loadgen.protocols.base import LARGEST_COUNT, Event, Job, JsonProtocol, Reply, Tokens
 from batchscope.records.load import Failure
 
 
@@ -111,4 +111,4 @@ def _count(usage: _Usage, reply: Reply) -> None:
 
 def _credible(count: object) -> int | None:
     """A detail that makes no sense does not fail its reply."""
-    return count if isinstance(count, int) and 0 <= count <= MOST_TOKENS else None
+    return count if isinstance(count, int) and 0 <= count <= LARGEST_COUNT else None

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import quote
 
-from batchscope.loadgen.protocols.base import MOST_TOKENS, Event, Job, JsonProtocol, Reply, Tokens
+from batchscope.loadgen.protocols.base import LARGEST_COUNT, Event, Job, JsonProtocol, Reply, Tokens
 from batchscope.records.load import Failure
 
 
@@ -35,7 +35,7 @@ def read_output(output: Output, time_s: float, reply: Reply) -> None:
     if output.num_output_tokens is not None:
         reply.output_tokens = (reply.output_tokens or 0) + output.num_output_tokens
     # The counts add up, and gRPC's are not checked as they are decoded.
-    if (most := max(reply.input_tokens or 0, reply.output_tokens or 0)) > MOST_TOKENS:
+    if (most := max(reply.input_tokens or 0, reply.output_tokens or 0)) > LARGEST_COUNT:
         reply.failure, reply.error = Failure.STREAM_ERROR, f"malformed event: it counts {most:,} tokens"
         reply.input_tokens = reply.output_tokens = None
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from batchscope.errors import InputError
+from batchscope.loadgen.workloads.rows import MOST_TOKENS
+from batchscope.records.settings import LoadSettings
 
-_LONGEST = 10_000_000
 _WEIGHT = r"\d{1,9}(?:\.\d{1,9})?"
 _UNITS_S = {"ms": 1e-3, "s": 1, "m": 60, "min": 60}
 
@@ -63,7 +64,7 @@ class Lengths(_Distribution):
     )
 
     def draw(self, rng: random.Random) -> int:
-        return min(_LONGEST, max(1, round(self._draw(rng))))
+        return min(MOST_TOKENS, max(1, round(self._draw(rng))))
 
     @staticmethod
     def _uniform(low: float, high: float) -> Callable[[random.Random], float]:
@@ -79,6 +80,13 @@ class Pauses(_Distribution):
 
     def draw_s(self, rng: random.Random) -> float:
         return max(0.0, self._draw(rng))
+
+
+def check_distributions(load: LoadSettings) -> None:
+    """So that a mistake is refused before a server or a model starts."""
+    for flag, spec in (("--isl", load.isl), ("--osl", load.osl), ("--turns", load.turns)):
+        Lengths.parse(spec or 1, flag)
+    Pauses.parse(load.think_time or 0, "--think-time")
 
 
 def _value(text: str) -> float:

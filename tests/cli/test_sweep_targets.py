@@ -158,7 +158,7 @@ def test_secrets_go_to_the_server_alone(virtual_clock, tmp_path, monkeypatch):
 
 
 def test_too_few_open_files_make_a_level_invalid(tmp_path):
-    load = ("--concurrency", 100, "--requests", 150)
+    load = ("--concurrency", 100, "--requests", 150, "--processes", 1)
     done = sweep(Completions(), tmp_path, *load, run=processes.diagnose, limits={resource.RLIMIT_NOFILE: 64})
     result = json.loads(done.stdout)
     assert (result["levels"][0]["valid"], result["levels"][0]["failed"]) == (False, 0)

@@ -9,7 +9,7 @@ import pytest
 
 from batchscope.errors import InputError
 from batchscope.loadgen.protocols import triton
-from batchscope.loadgen.protocols.base import MOST_TOKENS, Reply, error_text
+from batchscope.loadgen.protocols.base import LARGEST_COUNT, Reply, error_text
 from batchscope.loadgen.workloads import datasets
 from batchscope.loadgen.workloads.tokenizer import Tokenizer
 from batchscope.records import text as text_files
@@ -128,7 +128,7 @@ def test_a_damaged_stream_decodes_alike_however_it_is_cut_into_reads(protocol, s
         reply = protocol.decode([(0.0, data[start:end]) for start, end in itertools.pairwise(edges)])
         assert reply == protocol.decode([(0.0, data)])
         assert reply.finished or (reply.failure and len(reply.error) < 600)
-        assert 0 <= (reply.output_tokens or 0) <= MOST_TOKENS
+        assert 0 <= (reply.output_tokens or 0) <= LARGEST_COUNT
 
 
 @pytest.mark.parametrize("count", [b"-1", b"2.5", b'"3"', b"true", b"1e99", b"4000000000", b"9" * 30])

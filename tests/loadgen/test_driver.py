@@ -10,7 +10,7 @@ import trustme
 from aiohttp import web
 
 from batchscope.errors import InputError
-from batchscope.loadgen.drivers.asyncio_driver import AsyncioDriver
+from batchscope.loadgen.drivers.asyncio_driver import run_level
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.loadgen.target import Target, discover
 from batchscope.records.choices import Arrivals, WireProtocol
@@ -22,7 +22,7 @@ from tests.support.servers import DONE, Completions, answering, serving
 def load_url(url, plan, **settings):
     target = Target(base_url=url, protocol=WireProtocol.OPENAI_COMPLETIONS, model="m")
     requester, records = Requester(Setup(LoadSettings(url=url, isl=4, osl=2, **settings), target, 0)), []
-    audit = AsyncioDriver(requester).run(Plan(level=0, **plan), records.append)
+    audit = run_level(requester, Plan(level=0, **plan), records.append)
     return records, audit
 
 
