@@ -88,12 +88,12 @@ def published_rows(folder: Path) -> Iterator[Row]:
 
 
 def recorded_rows() -> Iterator[Row]:
-    """Our own closed loops of vLLM. Speculation is left out, as its acceptance was not recorded."""
+    """Our closed loops of lone requests on vLLM. Speculation is left out, as its acceptance was not recorded."""
     store = Store(RECORDINGS / "h100")
     for recording in map(store.read, store.names()):
         case, figures, words = recording.case, recording.figures, recording.case.load.split()
         load, flags = dict(zip(words[::2], words[1::2], strict=True)), case.setup.settings
-        if "--rate" in load or "--speculative-config" in flags:
+        if load.keys() & {"--rate", "--scenario"} or "--speculative-config" in flags:
             continue
         usual = Deployment(
             shape=find_shape(nearest_name(case.setup.model or "") or ""), card=find_card("h100")

@@ -65,8 +65,12 @@ class Misses:
         if self.conversations.missed_replies is not None:
             return min(self.gap, self.conversations.missed_replies)
         block_tokens = self.window.settings.tokens_per_block or _USUAL_BLOCK_TOKENS
-        reply_tokens = self.level.output_tokens / self.level.completed
-        return min(self.gap, (reply_tokens + block_tokens) / (self.level.mean_input_tokens or 1))
+        prompt_tokens, reply_tokens = (
+            self.level.mean_input_tokens or 1,
+            self.level.output_tokens / self.level.completed,
+        )
+        could_be_all = self.gap * prompt_tokens <= reply_tokens + block_tokens
+        return self.gap if could_be_all else block_tokens / 2 / prompt_tokens
 
     @property
     def room_tokens(self) -> float | None:
