@@ -88,7 +88,7 @@ def published_rows(folder: Path) -> Iterator[Row]:
 
 
 def recorded_rows() -> Iterator[Row]:
-    """Our closed loops of lone requests on vLLM. Speculation is left out, as its acceptance was not recorded."""
+    """Our closed loops of lone requests, less speculation, whose acceptance was not recorded."""
     store = Store(RECORDINGS / "h100")
     for recording in map(store.read, store.names()):
         case, figures, words = recording.case, recording.figures, recording.case.load.split()
