@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from batchscope.analysis.causes.base import MAJOR, NOTABLE
+from batchscope.analysis.causes.base import NOTABLE
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.records.finding import PrefixCache
@@ -151,7 +151,7 @@ class Misses:
 
     def _finds_older_turns(self, missed: float) -> bool:
         """As a replica does that some turns have passed by."""
-        return (self.conversations.missed_turns or 0) > MAJOR * missed
+        return (self.conversations.missed_turns or 0) > NOTABLE * missed
 
     @property
     def served(self) -> str:

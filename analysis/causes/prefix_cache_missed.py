@@ -22,7 +22,7 @@ from batchscope.analysis.causes.base import (
 from batchscope.analysis.causes.cache_misses import Misses
 from batchscope.analysis.causes.curves import beaten_by_another_curve, switched
 from batchscope.analysis.causes.kv_advice import enlarge
-from batchscope.analysis.causes.kv_pool import pool_of
+from batchscope.analysis.causes.kv_pool import OF_THE_POOL, pool_of
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.analysis.servers import SERVERS
@@ -84,6 +84,9 @@ def _of_conversations(misses: Misses, prefill: float | None) -> Assessment:
         changed=reasons.changed - misses.replies,
     )
     missed = misses.gap - misses.replies
+    ttft_ms, latency_ms = misses.level.ttft_ms.mean, misses.level.latency_ms.mean
+    if prefill is not None and ttft_ms and latency_ms:  # users wait for prompts on an idle device too
+        prefill = max(prefill, ttft_ms / latency_ms)
     lost = prefill and prefill * missed / computed
     if missed < NOTABLE * computed or (lost is not None and lost < NOTABLE):
         return Assessment(RuledOut(f"the prefix cache: it {misses.served}"))
@@ -111,7 +114,9 @@ def _of_conversations(misses: Misses, prefill: float | None) -> Assessment:
         why = "gets prompts whose earlier turns have changed"
         fix = Fix(f"{_UNCHANGED}. A gateway or a chat template may rewrite them")
     if not (is_sure or reasons.cache_off):
-        evidence.append("the pool's size is not known: give each replica's --metrics-url or --server-log")
+        evidence.append(
+            "the pool's size would make the reason sure: give each replica's --metrics-url or --server-log"
+        )
     return Assessment(
         TimeLost(lost),
         f"the prefix cache {why}: it {misses.served}",
@@ -131,7 +136,9 @@ def _keeping(misses: Misses) -> Fix:
     tokens = math.ceil(_ROOM * misses.needed_tokens(1) + talks.shared_tokens)
     fix = enlarge(pool_of(window), tokens)
     return replace(
-        fix, advice=f"to keep these conversations, a pool needs about {tokens:,} tokens: {fix.advice}"
+        fix,
+        also_lifts=OF_THE_POOL,
+        advice=f"to keep these conversations, a pool needs about {tokens:,} tokens: {fix.advice}",
     )
 
 

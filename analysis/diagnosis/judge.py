@@ -137,9 +137,9 @@ class Judgement:
             limits = [x for x in limits if x.match is Match.SHOWN and x.cause is not Cause.TOKEN_BUDGET_CAP]
         if any(x.branch is Branch.UNDERFILLED for x in limits):  # prompts that wait for room come in bursts
             losses = [x for x in losses if not x.assessment.fix.bounds_pauses]
-        faults = sorted([*limits, *losses], key=lambda x: (standing(x), _place(x)))
+        faults = _not_lifted(sorted([*limits, *losses], key=lambda x: (standing(x), _place(x))))
         faults[:1] = map(self._with_batch_limit, faults[:1])
-        return [x for x in faults if x.cause not in faults[0].assessment.fix.also_lifts]
+        return _not_lifted(faults)
 
     def _with_batch_limit(self, fault: Verdict) -> Verdict:
         """One that was set below the load would take most of another limit's gain, so it is lifted too."""
@@ -156,9 +156,15 @@ class Judgement:
             fix.then(other.deployment),
             advice=f"{fix.advice}. The batch limit would bind next, so also {other.advice}",
             change=changes.joined(fix.change, other.change),
-            also_lifts=(cap.cause,),
+            also_lifts=(*fix.also_lifts, cap.cause),
         )
         return replace(fault, assessment=replace(fault.assessment, fix=both))
+
+
+def _not_lifted(faults: list[Verdict]) -> list[Verdict]:
+    """By the fix of another."""
+    lifted = {cause for each in faults for cause in each.assessment.fix.also_lifts}
+    return [each for each in faults if each.cause not in lifted]
 
 
 def _place(verdict: Verdict) -> int:

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from batchscope.analysis.report.figures import activity, latency, replicas, throughput, tuning, waterfall
+from batchscope.analysis.report.figures import (
+    activity,
+    cache,
+    latency,
+    replicas,
+    throughput,
+    tuning,
+    waterfall,
+)
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.servers import SERVERS
@@ -68,6 +76,11 @@ def _waterfall(subject: Subject) -> list[Chart]:
     return [waterfall.draw(tally.columns(), level)] if tally.count else []
 
 
+def _cache(subject: Subject) -> list[Chart]:
+    found = next(filter(None, (finding.prefix_cache for finding in subject.findings)), None)
+    return list(filter(None, [cache.draw(subject.levels, found)]))
+
+
 def _tuning(subject: Subject) -> list[Chart]:
     result = subject.tune
     if not (result and any(trial.outcome is Outcome.RAN for trial in result.trials)):
@@ -111,6 +124,11 @@ KINDS = {
     ),
     "latency": Kind("TTFT and ITL percentiles", _for_each_curve(latency.draw_percentiles), _how_to_stream),
     "speed": Kind("Throughput against a user's speed", _for_each_curve(latency.draw_speed), _how_to_stream),
+    "cache": Kind(
+        "The prefix cache against the conversations",
+        _cache,
+        lambda _: "Sweep with --turns or a dataset of conversations, on a server that counts cached tokens.",
+    ),
     "activity": Kind("Requests and KV blocks over time", _activity, _how_to_log),
     "waterfall": Kind("The waterfall of requests", _waterfall, lambda _: f"{_SWEEP}: it keeps each request."),
     "tuning": Kind(

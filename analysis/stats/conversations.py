@@ -83,7 +83,9 @@ def _partly_missed(timed: Columns) -> tuple[float | None, float | None]:
     missed = np.maximum(np.nan_to_num(timed.reusable_tokens) - cached, 0)
     replies = np.where(previous >= 0, timed.tokens[previous], timed.tokens.mean()) * (timed.turn > 1)
     is_reply = missed <= replies + min(slack, _LARGEST_BLOCK_TOKENS)
-    is_older = ~is_reply & (cached > timed.shared_tokens + _TEMPLATE_TOKENS)
+    # A prompt that changes at one place is found up to there at every turn.
+    has_moved = (previous >= 0) & (timed.turn > 2) & (cached != cached[previous])
+    is_older = ~is_reply & has_moved & (cached > timed.shared_tokens + _TEMPLATE_TOKENS)
     return share_of_prompts(missed * is_reply, timed), share_of_prompts(missed * is_older, timed)
 
 

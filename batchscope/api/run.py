@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-FigureKind = Literal["throughput", "latency", "speed", "activity", "waterfall", "tuning", "replicas"]
+FigureKind = Literal["throughput", "latency", "speed", "cache", "activity", "waterfall", "tuning", "replicas"]
 TableName = Literal["levels", "trials", "requests", "conversations", "iterations", "samples", "replicas"]
 
 

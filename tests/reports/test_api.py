@@ -142,10 +142,11 @@ def kernel():
         ),
         ("2-your-own-server", 5, ["batch_size_cap: 16 of"]),
         ("3-choose-max-num-tokens", 1, ["max_num_tokens 512</h2>", "max_num_tokens 2,048</h2>"]),
+        ("4-the-cache-cliff", 1, ["healthy: ", "evicts conversations between", "better by more"]),
     ],
 )
 def test_each_notebook_runs_to_its_conclusions(name, figures, conclusions, kernel, tmp_path):
-    assert len(list(NOTEBOOKS.glob("*.ipynb"))) == 3
+    assert len(list(NOTEBOOKS.glob("*.ipynb"))) == 4
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     statements = [statement for cell in code for statement in ast.parse(cell.source).body]

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import ssl
 import threading
+import zlib
 from collections.abc import Iterator
 
 from aiohttp import web
@@ -72,5 +74,43 @@ class Completions:
             self.running -= 1
         if not body["stream"]:
             return web.json_response(last)
+        await response.write(b"data: %b\n\n" % json.dumps(last).encode())
+        return response
+
+
+class CachingReplicas:
+    """Replicas at one address, with no metrics. Each caches blocks of words, and counts its hits."""
+
+    BLOCK = 8
+
+    def __init__(self, replicas=1, pool_tokens=10**9, is_sticky=False, rewrite=lambda words: words):
+        self._pools = [{} for _ in range(replicas)]
+        self._blocks, self._is_sticky, self._rewrite = pool_tokens // self.BLOCK, is_sticky, rewrite
+        self._count = 0
+        self.routes = [Completions().routes[0], web.post("/v1/completions", self.complete)]
+
+    async def complete(self, request):
+        body, self._count = await request.json(), self._count + 1
+        words, replied = self._rewrite(body["prompt"].split()), body["max_tokens"]
+        chosen = zlib.crc32(request.headers["X-Talk"].encode()) if self._is_sticky else self._count
+        pool, held = self._pools[chosen % len(self._pools)], words + ["a"] * replied
+        blocks = (
+            tuple(held[at : at + self.BLOCK]) for at in range(0, len(held) - self.BLOCK + 1, self.BLOCK)
+        )
+        keys = list(itertools.accumulate(blocks, lambda *pair: hash(pair), initial=0))[1:]
+        cached = self.BLOCK * len(list(itertools.takewhile(pool.__contains__, keys)))
+        for key in reversed(keys):
+            pool[key] = pool.pop(key, None)
+        for key in list(pool)[: max(0, len(pool) - self._blocks)]:
+            del pool[key]
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await asyncio.sleep(2e-4 * (len(words) - cached))
+        for _ in range(replied):
+            await asyncio.sleep(0.01)
+            await response.write(b'data: {"choices":[{"text":" a"}]}\n\n')
+        usage = {"prompt_tokens": len(words), "completion_tokens": replied}
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        last = {"choices": [{"text": "", "finish_reason": "length"}], "usage": usage}
         await response.write(b"data: %b\n\n" % json.dumps(last).encode())
         return response
