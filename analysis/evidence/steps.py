@@ -148,13 +148,17 @@ def decode_times_ms(window: Window) -> list[float]:
 def hit_rate(samples: list[Sample]) -> float | None:
     if cached := [(s.cached_tokens, s.context_tokens or 0) for s in samples if s.cached_tokens is not None]:
         return sum(hits for hits, _ in cached) / max(1, sum(map(sum, cached)))
-    rates = [sample.hit_rate for sample in samples if sample.hit_rate is not None]
-    return fmean(rates) if rates else None
+    rates = [(s.hit_rate, s.looked_up_tokens or 1) for s in samples if s.hit_rate is not None]
+    return fmean(*zip(*rates, strict=True)) if rates else None
 
 
 def hit_rate_under(window: Window, level: Level) -> float:
-    """By the replies' counts, or else by the server's. With neither, a cache is taken to hit all it can."""
+    """By the replies' counts, or else by the replicas'. With neither, a cache is taken to hit all it can."""
     if window.settings.prefix_cache is False:
         return 0.0
-    seen = hit_rate(window.samples) if level.prefix_hit_rate is None else None
+    if level.prefix_hit_rate is not None:
+        return level.prefix_hit_rate
+    replicas = window.beside.replicas if window.beside else [window.replica]
+    during = [s for x in replicas for s in x.samples if level.start_s <= (s.time_s or -1) <= level.end_s]
+    seen = hit_rate(during or window.samples)
     return level.usual_hit_rate if seen is None else seen

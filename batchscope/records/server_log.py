@@ -58,6 +58,7 @@ class Sample(Struct, kw_only=True, gc=False, omit_defaults=True):
     output_tokens_per_s: float | None = None
     mean_step_tokens: float | None = None
     hit_rate: float | None = None  # of the prefix cache
+    looked_up_tokens: float | None = None  # that the rate is of, where it is from counters
     frontend_cores: float | None = None
     steps: int = 1  # that it stands for, in a log whose other lines are single steps
     # The means of what the server timed since the snapshot before.

@@ -102,9 +102,10 @@ def _measure(
     core, checkpoint, simulated = model.build(settings), model.checkpoint, model.simulated
     info = core.info
     notify(describe_memory(info))
-    requests = make_requests(core, checkpoint, load, dataset)
+    workload = _workload(info, checkpoint, load, dataset)
+    requests = _first_turns(core, workload, load, dataset)
     warm_up(core, requests, load.warmup)
-    run = _talks(core, checkpoint, load, dataset) or InProcessLoad(
+    run = _talks(core, workload, load, dataset) or InProcessLoad(
         core, iter(requests), min(load.clients or len(requests), len(requests)), keeps_tokens=True
     )
     clients, count = run.clients, run.most_requests if isinstance(run, InProcessTalks) else len(requests)
@@ -152,10 +153,9 @@ def _workload(info: EngineInfo, checkpoint: Checkpoint, load: BenchLoad, dataset
 
 
 def _talks(
-    core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, dataset: Dataset | None
+    core: EngineCore, workload: Workload, load: BenchLoad, dataset: Dataset | None
 ) -> InProcessTalks | None:
     """Each conversation is held from its first turn, and no more are begun than make up the requests."""
-    workload = _workload(core.info, checkpoint, load, dataset)
     if not (workload.has_turns or workload.usual_pause_s):
         return None
     workload.refuse_longer_than(min(load.max_seq_len or core.info.max_seq_len, core.info.max_seq_len))
@@ -165,7 +165,7 @@ def _talks(
         conversations.append(conversation)
         if (turns := turns + len(conversation.rows)) >= wanted and len(conversations) >= load.clients:
             break
-    crowd.conversations, crowd.is_staggered = iter(conversations), False
+    crowd.conversations, crowd.under_way = iter(conversations), None
     return InProcessTalks(
         core,
         clients=min(load.clients or len(conversations), len(conversations), wanted),
@@ -177,14 +177,14 @@ def _talks(
     )
 
 
-def make_requests(
-    core: EngineCore, checkpoint: Checkpoint, load: BenchLoad, dataset: Dataset | None
+def _first_turns(
+    core: EngineCore, workload: Workload, load: BenchLoad, dataset: Dataset | None
 ) -> list[Request]:
     info = core.info
     if load.eos_id is not None and load.eos_id >= info.vocab_size:
         raise InputError(f"--eos-id {load.eos_id} is outside the vocabulary of {info.vocab_size}.")
     count = len(dataset.rows[: load.requests or None]) if dataset else load.usual_requests
-    jobs = _workload(info, checkpoint, load, dataset).jobs(Plan(level=0))
+    jobs = workload.jobs(Plan(level=0))
     requests = []
     for number, job in enumerate(itertools.islice(jobs, count)):
         prompt = cast(list[int], job.prompt)

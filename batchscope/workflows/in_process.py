@@ -165,16 +165,11 @@ class InProcessTalks(InProcessLoad):
     keeps_tokens: bool = True  # until they are heard
     keeps_replies: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._by_number = {number: self.crowd.numbered(number) for number in range(self.clients)}
-
     def _send(self, client: int, start_s: float) -> None:
         if client == _ANYONE:
-            arrived = self.crowd.arriving(start_s)
-            self._by_number[client := arrived.number] = arrived
+            client = self.crowd.arriving(start_s).number
         try:
-            job = self._by_number[client].job() if len(self.sent) < self.most_requests else None
+            job = self.crowd.numbered(client).job() if len(self.sent) < self.most_requests else None
         except StopIteration:  # of conversations
             return
         if job is None:
@@ -189,7 +184,7 @@ class InProcessTalks(InProcessLoad):
 
     def _finish(self, sent: Sent, now_s: float) -> None:
         self.on_finished()
-        client, record = self._by_number[sent.client], sent.record(0)
+        client, record = self.crowd.numbered(sent.client), sent.record(0)
         client.hear([] if sent.refusal else sent.tokens, record)
         sent.think_s, sent.sequence = record.think_s, sent.sequence if self.keeps_replies else None
         if client.goes_on and client.ready_s < self._stop_s:

@@ -14,7 +14,7 @@ from tests.servers.recipes import Setup
 KINDS = ("healthy", "no-cache", "small-pool", "round-robin", "cliff")
 AGENTS = "../shared/samples/conversations/coding-agents.csv"
 _BLOCK_TOKENS = 64  # of vLLM's stand-in
-_AGENT_TOKENS, _LONGEST_AGENT_TOKENS = 140_000, 760_000
+_AGENT_TOKENS, _LONGEST_AGENT_TOKENS = 90_000, 760_000
 _LADDER = (0.4, 0.65, 0.85, 1.05, 1.3, 1.7)  # of the conversations that a pool of their mean size holds
 
 
@@ -47,12 +47,12 @@ def _agents(draw: random.Random) -> Traffic:
     settings = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", "--max-model-len": str(_LONGEST_AGENT_TOKENS)}
     machine = {
         "STANDIN_STEP_MS": f"{draw.uniform(6, 9):.1f}",
-        "STANDIN_TOKEN_MS": f"{draw.uniform(0.008, 0.014):.4f}",
+        "STANDIN_TOKEN_MS": f"{draw.uniform(0.012, 0.02):.4f}",
         "STANDIN_CARD_GIB": "1000",
     }
     load = f"--dataset {AGENTS} --think-time lognormal:4,3 --duration 70"
     setup = Setup("vllm", settings, machine)
-    return Traffic(setup, load, draw.randint(12, 16), _AGENT_TOKENS, _LONGEST_AGENT_TOKENS)
+    return Traffic(setup, load, draw.randint(16, 20), _AGENT_TOKENS, _LONGEST_AGENT_TOKENS)
 
 
 def draw_conversations(seed: int) -> Iterator[Case]:

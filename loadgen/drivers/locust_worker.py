@@ -64,8 +64,8 @@ class Worker:
             return
         user.client_id = user.client_id or next(self._client_ids)
         client = self._clients.numbered(user.client_id)
-        if (left_s := client.ready_s - now_s()) > 0:
-            gevent.sleep(left_s)
+        while (left_s := client.ready_s - now_s()) > 0 and self._users_may_send.is_set():
+            gevent.sleep(min(left_s, _FLUSH_S))
         if self._users_may_send.is_set():
             self._send(client, client.job(), None)
 

@@ -2,15 +2,13 @@
 
 import heapq
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from batchscope.loadgen.protocols.base import Job, Prompt
 from batchscope.loadgen.workloads.conversation import Conversation
 from batchscope.loadgen.workloads.lengths import Pauses
 from batchscope.records.load import Plan, RequestRecord
-
-_GOLDEN = 0.6180339887498949  # its multiples spread evenly, however many there are
 
 
 @dataclass(eq=False, slots=True)
@@ -19,7 +17,6 @@ class Client:
     crowd: "Clients"
     conversation: Conversation | None = None
     ready_s: float = 0.0
-    depth: float = 0.0  # the share of its first conversation that has gone by
     prepared: Job | None = None
 
     @property
@@ -34,8 +31,6 @@ class Client:
             return job
         if not (self.conversation and self.conversation.next_row):
             self.conversation = next(self.crowd.conversations)
-            self.conversation.skip(int(self.depth * len(self.conversation.rows)))
-            self.depth = 0
         return self.conversation.job()
 
     def hear(self, answer: Prompt, record: RequestRecord) -> None:
@@ -65,14 +60,13 @@ class Clients:
     has_turns: bool
     pauses: Pauses | None
     rng: random.Random
-    is_staggered: bool = True
+    under_way: Callable[[int], Conversation] | None = None  # the one that a numbered client begins in
     waiting: list[tuple[float, int, Client]] = field(default_factory=list)  # for an arrival
     _numbered: dict[int, Client] = field(default_factory=dict)
 
     def numbered(self, number: int) -> Client:
-        """It begins in mid-conversation, so that the level is steady from its start."""
         if number not in self._numbered:
-            self._numbered[number] = Client(number, self, depth=number * _GOLDEN % 1 * self.is_staggered)
+            self._numbered[number] = Client(number, self, self.under_way(number) if self.under_way else None)
         return self._numbered[number]
 
     def ahead(self) -> Client | None:

@@ -4,8 +4,9 @@ import itertools
 import math
 import random
 import sys
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -22,6 +23,7 @@ from batchscope.loadgen.workloads.lengths import Lengths, Pauses
 from batchscope.loadgen.workloads.prompts import WORDS, Prompts, as_prompt
 from batchscope.loadgen.workloads.rows import CHARACTERS_PER_TOKEN, Dataset, Row
 from batchscope.loadgen.workloads.sizes import sizes_of, usual_pause_s
+from batchscope.loadgen.workloads.starts import SAMPLED_CONVERSATIONS, Starts
 from batchscope.loadgen.workloads.tokenizer import Tokenizer
 from batchscope.records.choices import Device, WireProtocol
 from batchscope.records.load import Plan
@@ -105,12 +107,21 @@ class Workload:
             self._opened = self.clients(structs.replace(plan.opens, part=plan.part, parts=plan.parts))
             return self._opened
         seed, is_measured = f"{self._load.seed or 0} {self._lane}", not plan.is_warmup
+        rng, has_turns = random.Random(seed), self.has_turns and is_measured
+        wording = Wording(
+            made_up=self._made_up,
+            count=self.count_tokens,
+            is_chat=self._is_chat,
+            encode=self._encode,
+            added_tokens=plan.added_tokens,
+        )
         return Clients(
             plan,
-            self._conversations(plan, random.Random(seed)),
-            self.has_turns and is_measured,
+            self._conversations(plan, wording, rng),
+            has_turns,
             self._pauses if is_measured else None,
             random.Random(f"{seed} pauses"),
+            partial(self._under_way, plan, wording, rng, Counter()) if has_turns else None,
         )
 
     def jobs(self, plan: Plan) -> Iterator[Job]:
@@ -187,62 +198,84 @@ class Workload:
     def count_tokens(self, text: str) -> int:
         return max(1, self.tokenizer.count(text) if self.tokenizer else len(text) // CHARACTERS_PER_TOKEN)
 
-    def _conversations(self, plan: Plan, rng: random.Random) -> Iterator[Conversation]:
-        wording = Wording(
-            made_up=self._made_up,
-            count=self.count_tokens,
-            is_chat=self._is_chat,
-            encode=self._encode,
-            added_tokens=plan.added_tokens,
-        )
+    def _conversations(self, plan: Plan, wording: Wording, rng: random.Random) -> Iterator[Conversation]:
         first, step = (plan.part, plan.parts) if plan.speedup else (plan.first_row + self._lane, self._lanes)
         for index in itertools.count(first, step):
             if self.rows and not plan.is_warmup:
                 lap, place = divmod(index, len(self.rows))
-                conversation = self._of_row(self.rows[place], lap, plan, wording, rng)
+                is_fresh = self._encode and not lap
+                is_late = self._lane >= self._lanes
+                key = "" if is_fresh else f"{lap} {self._lane * is_late}"
+                yield self._recorded(self._turns_of(self.rows[place], rng), key, plan, wording)
             else:
-                conversation = self._make_up(plan, wording, rng)
-            conversation.number = next(self._numbers) if self.has_turns and not plan.is_warmup else None
-            yield conversation
+                yield self._make_up(self._made_up_turns(rng, is_warmup=plan.is_warmup), plan, wording, rng)
 
-    def _make_up(self, plan: Plan, wording: Wording, rng: random.Random) -> Conversation:
+    def _under_way(
+        self, plan: Plan, wording: Wording, rng: random.Random, taken: Counter[int], client: int
+    ) -> Conversation:
+        """Clients that begin in one recorded conversation each get a copy."""
+        start = self._starts.of(client)
+        turns = self._starts.conversations[start.sample]
+        taken[start.sample] += 1
+        conversation = (
+            self._recorded(turns, f"under way {self._lane} {taken[start.sample]}", plan, wording)
+            if self.rows
+            else self._make_up(turns, plan, wording, rng)
+        )
+        conversation.skip(start.turns_taken)
+        return conversation
+
+    @cached_property
+    def _starts(self) -> Starts:
+        rng = random.Random(f"{self._load.seed or 0} starts")
+        if not self.rows:
+            return Starts(self._made_up_turns(rng) for _ in range(SAMPLED_CONVERSATIONS))
+        rows = rng.sample(self.rows, min(len(self.rows), SAMPLED_CONVERSATIONS))
+        return Starts(self._turns_of(row, rng) for row in rows)
+
+    def _made_up_turns(self, rng: random.Random, *, is_warmup: bool = False) -> list[Row]:
+        count = min(MOST_TURNS, self.turns.draw(rng)) if self.turns and not is_warmup else 1
+        return [Row(new_tokens=self.isl.draw(rng), output_tokens=self.osl.draw(rng)) for _ in range(count)]
+
+    def _turns_of(self, row: Row, rng: random.Random) -> list[Row]:
+        turns = row.turns[: self.turns.draw(rng) if self.turns else None]
+        return [structs.replace(turn, output_tokens=self._output_tokens(turn, rng)) for turn in turns]
+
+    def _make_up(
+        self, turns: Sequence[Row], plan: Plan, wording: Wording, rng: random.Random
+    ) -> Conversation:
         load = self._load
-        count = min(MOST_TURNS, self.turns.draw(rng)) if self.turns and not plan.is_warmup else 1
-        rows = [Row(new_tokens=self.isl.draw(rng), output_tokens=self.osl.draw(rng)) for _ in range(count)]
-        first = rows[0]
-        own = max(1, (first.new_tokens or 1) - plan.added_tokens)
+        own = max(1, (turns[0].new_tokens or 1) - plan.added_tokens)
         shared = load.prefix_tokens if self.turns else min(load.prefix_tokens, own - 1)
-        first.new_tokens = own if self.turns else own - shared
+        first = structs.replace(turns[0], new_tokens=own if self.turns else own - shared)
         if plan.is_warmup:
             first.output_tokens = min(first.output_tokens or 1, WARMUP_OUTPUT_TOKENS)
         key = f"prefix {rng.randrange(load.prefixes)}" if load.prefix_tokens else None
         pieces = [wording.made("system" if self.turns else "user", shared, key)] if shared else []
-        return Conversation(rows, wording, pieces)
+        return Conversation([first, *turns[1:]], wording, pieces, number=self._number(plan))
 
-    def _of_row(self, row: Row, lap: int, plan: Plan, wording: Wording, rng: random.Random) -> Conversation:
-        """Each pass over the file has its own head, so rows share prefixes as in the file and no more."""
-        is_reused = self._load.reuse_prompts or (self._encode and not lap)
-        is_late = self._lane >= self._lanes
-        key = "" if is_reused else f"{plan.level} {plan.requests} {lap} {self._lane * is_late}"
-        turns = row.turns[: self.turns.draw(rng) if self.turns else None]
-        rows = [structs.replace(turn, output_tokens=self._output_tokens(turn, rng)) for turn in turns]
-        for each in (each for each in rows if isinstance(each.prompt, list)):
-            self._spell_ids(each, key if each is rows[0] else "")
-        has_text = isinstance(rows[0].prompt, str) or row.messages
+    def _recorded(self, turns: Sequence[Row], key: str, plan: Plan, wording: Wording) -> Conversation:
+        """Each pass over the file has its own key, so rows share prefixes as in the file and no more."""
+        key = f"{plan.level} {plan.requests} {key}" if key and not self._load.reuse_prompts else ""
+        rows = [self._with_ids_spelled(row, key * (not at)) for at, row in enumerate(turns)]
+        has_text = isinstance(rows[0].prompt, str) or rows[0].messages
         head = str(as_prompt(self._words.head(key))) if key and has_text else ""
-        return Conversation(rows, wording, [], key, head)
+        return Conversation(rows, wording, [], key, head, self._number(plan))
 
-    def _spell_ids(self, row: Row, key: str) -> None:
+    def _number(self, plan: Plan) -> int | None:
+        return next(self._numbers) if self.has_turns and not plan.is_warmup else None
+
+    def _with_ids_spelled(self, row: Row, key: str) -> Row:
         ids = row.prompt
-        assert isinstance(ids, list)
+        if not isinstance(ids, list):
+            return row
         if self._sends_ids:
             own_head = ids[: self._ids.head_length]  # ids are replaced, so that the length stays exact
             head = self._ids.head(f"{key} {own_head}")[: len(own_head)] if key else own_head
-            row.prompt = head + ids[len(head) :]
-        elif self.tokenizer:
-            row.prompt = self.tokenizer.decode(ids)
-        else:
-            row.prompt, row.input_tokens = None, len(ids)
+            return structs.replace(row, prompt=head + ids[len(head) :])
+        if self.tokenizer:
+            return structs.replace(row, prompt=self.tokenizer.decode(ids))
+        return structs.replace(row, prompt=None, input_tokens=len(ids))
 
     def _output_tokens(self, row: Row, rng: random.Random) -> int:
         recorded = row.output_tokens or (self.count_tokens(row.reply) if row.reply else None)

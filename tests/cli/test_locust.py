@@ -183,6 +183,21 @@ def test_workers_hold_their_own_conversations_from_the_opening_turn_on(shared_cl
     assert (len(later) >= 10, all(x.reusable_tokens for x in later)) == (True, True)
 
 
+def test_users_hold_conversations_and_pause_between_turns(shared_clock, tmp_path):
+    flags = ("--headless", "-u", 3, "-r", 10, "--isl", 5, "--osl", 4, "--turns", 3, "--think-time", 0.2)
+    stop = after_requests(30, "gevent.spawn(environment.runner.quit)")
+    with (
+        serving(*Completions(sleep=shared_clock.sleep).routes) as url,
+        locust("-H", url, *flags, "--out", tmp_path / "run", before=stop) as done,
+    ):
+        output, _ = done.communicate(timeout=120)
+    assert done.returncode == 0, output
+    requests = batchscope.load(tmp_path / "run").requests.sort_values("start_s")
+    assert list(requests.input_tokens) == list(requests.turn * 9 - 4)
+    turns = requests.groupby("conversation")
+    assert (turns.start_s.shift(-1) - requests.end_s).min() >= 0.19
+
+
 def test_a_level_of_users_whose_server_died_is_unfinished(shared_clock, tmp_path):
     class Dying(Completions):
         async def complete(self, request):

@@ -32,7 +32,9 @@ def words_of(job):
 
 def talk(source, count, client=0, fails_at=None, added=0):
     """Each job with its record. Reply n is the word rn, as often as it was asked for."""
-    talker, said = source.clients(Plan(level=0, concurrency=1, added_tokens=added)).numbered(client), []
+    crowd = source.clients(Plan(level=0, concurrency=1, added_tokens=added))
+    crowd.under_way = None
+    talker, said = crowd.numbered(client), []
     for number in range(count):
         job = talker.job()
         record = RequestRecord(
@@ -81,6 +83,25 @@ def test_clients_begin_at_every_depth_alike():
     assert all(18 <= [job.turn for job in jobs].count(turn) <= 22 for turn in range(1, 11))
     assert {len(job.prompt.split()) - 7 * job.turn for job in jobs} == {-3}
     assert ({job.reusable_tokens for job in jobs}, len({job.prompt for job in jobs})) == ({0}, 200)
+
+
+def test_clients_begin_as_a_long_level_would_find_them():
+    def mean_turn(clients):
+        return sum(client.job().turn for client in clients) / len(clients)
+
+    crowd = workload(turns="1:9,41:1", isl=1, osl=1).clients(Plan(level=0, concurrency=200))
+    assert mean_turn(list(map(crowd.numbered, range(200)))) == pytest.approx((9 + 41 * 21) / 50, rel=0.05)
+
+
+@pytest.mark.parametrize("clients", [8, 13, 40])
+def test_any_number_of_clients_begin_with_a_files_usual_lengths_and_share_no_history(tmp_path, clients):
+    sizes = [100] * 10 + [1000] * 10
+    rows = [{"turns": [{"text": f"w{n} " * size}, {"text": "more"}]} for n, size in enumerate(sizes)]
+    crowd = workload(dataset=saved(tmp_path, *rows)).clients(Plan(level=0, concurrency=clients))
+    jobs = [crowd.numbered(number).job() for number in range(clients)]
+    assert sum(len(words_of(job)) > 1000 for job in jobs) == pytest.approx(clients / 2, abs=1)
+    later = itertools.islice(crowd.conversations, 20)
+    assert len({tuple(words_of(job)[:10]) for job in (*jobs, *(x.job() for x in later))}) == clients + 20
 
 
 def test_a_failure_ends_its_conversation():

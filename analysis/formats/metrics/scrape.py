@@ -177,9 +177,10 @@ def _add_ratios(sample: Sample, reading: Reading, before: Reading) -> None:
             "accepted_tokens",
         )
     )
-    sample.hit_rate = share(cached, queried or (cached or 0) + (computed or 0))
     if "hit_rate" in reading.values:
         sample.hit_rate = share(reading.values["hit_rate"], 1)
+    elif cached is not None and (looked_up := queried or cached + (computed or 0)):
+        sample.hit_rate, sample.looked_up_tokens = share(cached, looked_up), looked_up
     if transfers := growth(reading, before, "transfers"):
         took = {
             name: reading.values.get(name, 0) - before.values.get(name, 0)

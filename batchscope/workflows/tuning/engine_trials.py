@@ -76,7 +76,8 @@ class EngineTrials:
             ), None
         workload, tally = self._workload(core.info), Tally()
         light_steps = self._warm_up(core, workload)
-        self._open_conversations(core, workload, plan)
+        least_step_ms = min((step.step_ms for step in light_steps), default=0)
+        self._open_conversations(core, workload, plan, workload.mean_output_tokens * least_step_ms / 1e3)
         total = plan.requests or (workload.dataset.num_requests if load.speedup else math.inf)
         with progress_bar("requests", total) as advance, old_objects_frozen():
             run = self._offer(core, workload, plan, advance)
@@ -136,8 +137,8 @@ class EngineTrials:
             itertools.islice(itertools.cycle(tokens or [0]), max(1, len(text) // CHARACTERS_PER_TOKEN))
         )
 
-    def _open_conversations(self, core: EngineCore, workload: Workload, plan: Plan) -> None:
-        if opening := opening_plan(self._load, plan, workload, 0):
+    def _open_conversations(self, core: EngineCore, workload: Workload, plan: Plan, service_s: float) -> None:
+        if opening := opening_plan(self._load, plan, workload, service_s):
             deque(self._offer(core, workload, opening, lambda: None).steps(), 0)
             core.clock.sleep_until(core.clock.now_s() + 1e-3)
 
