@@ -89,31 +89,45 @@ class Misses:
             np.interp(pools * self.room_tokens, needs, np.linspace(1, 0, len(needs)))
         )
 
-    def needed_tokens(self, kept_share: float) -> float:
-        """Of each replica's pool, for the histories, if each conversation stays with one replica."""
+    @property
+    def needed_tokens(self) -> float:
+        """Of each replica's pool, for all the histories, if each conversation stays with one replica."""
         talks, level = self.conversations, self.level
-        if not talks.cache_tokens:  # no conversation had two turns in the level
-            each = (
-                (level.mean_input_tokens or 0) + level.output_tokens / level.completed - talks.shared_tokens
-            )
-            return talks.live * each / self.window.engines
-        return float(np.quantile(talks.cache_tokens, kept_share)) / self.window.engines
+        each = (level.mean_input_tokens or 0) + level.output_tokens / level.completed - talks.shared_tokens
+        return max(talks.cache_tokens, default=talks.live * each) / self.window.engines
 
     @cached_property
     def cliff(self) -> float | None:
-        """Live conversations. A server that keeps more than its pool could has a second cache."""
+        """Live conversations, from the level nearest to it: a queue changes the order of the turns."""
         if self.room_tokens is None or self.evicted(self.window.engines / _POOL_DOUBT) > self.gap + NOTABLE:
-            return None
-        return self.conversations.live * self.room_tokens / max(1.0, self.needed_tokens(1 - NOTABLE))
+            return None  # a server that keeps more than its pool could has a second cache
+        room_tokens = self.window.engines * self.room_tokens
+        ratios = (
+            (room_tokens / max(1.0, float(np.quantile(talks.cache_tokens, 1 - NOTABLE))), talks.live)
+            for level in self.window.context.of_turns
+            if (talks := level.conversations) and talks.cache_tokens
+        )
+        ratio, live = min(ratios, key=lambda pair: abs(math.log(pair[0] + 1e-9)))
+        return ratio * (live - 0.5) + 0.5  # a token needs room for half of its own history, on average
+
+    def hits_by_pool(self) -> tuple[tuple[float, float], ...]:
+        """Sizes of a replica's pool, each with the hit rate that it would give."""
+        needs, shared = self.conversations.cache_tokens, self.conversations.shared_tokens
+        lost = np.minimum(self.reasons.eviction, self.histories * np.linspace(1, 0, len(needs))).tolist()
+        return tuple(
+            (shared + tokens / self.window.engines, self.hit_rate + self.reasons.eviction - share)
+            for tokens, share in zip(needs, lost, strict=True)
+            if self.room_tokens is not None
+        )
 
     @cached_property
     def reasons(self) -> Reasons:
-        setting, lightest = self.window.settings.prefix_cache, self.window.context.lightest
+        setting = self.window.settings.prefix_cache
         if setting is False:
             return Reasons(cache_off=self.gap)
         eviction = min(self.gap - self.replies, self._eviction)
         rest = self.gap - self.replies - eviction
-        has_hit = self.hit_rate or (lightest and lightest.prefix_hit_rate)
+        has_hit = self.hit_rate or any(level.prefix_hit_rate for level in self.window.context.of_turns)
         if setting is None and not has_hit and rest >= eviction:
             return Reasons(cache_off=self.gap)
         routing = rest if self._is_scattered(rest) else 0.0
@@ -129,11 +143,9 @@ class Misses:
         """At most. With no pool in sight, it is what a much lighter load did not miss."""
         if self.room_tokens is not None:
             return self.evicted(self.window.engines * _POOL_DOUBT)
-        light = self.window.context.lightest
-        talks = light and light.conversations
-        if not (
-            light and talks and light.prefix_hit_rate is not None and 2 * talks.live < self.conversations.live
-        ):
+        light = self.window.context.of_turns[0]
+        talks = light.conversations
+        if not (talks and light.prefix_hit_rate is not None and 2 * talks.live < self.conversations.live):
             return 0.0 if not self.hit_rate or self._finds_older_turns(self.gap) else math.inf
         lighter = Misses(self.window, light, talks, light.prefix_hit_rate, light.prefix_hit_ceiling or 0)
         return max(

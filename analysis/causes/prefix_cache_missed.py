@@ -33,6 +33,7 @@ from batchscope.records.server_log import EventKind
 _TURNED_ON = switched(r"prefix|radix|\bapc\b|prompt.?cach", on=True)
 _UNCHANGED = "keep the start of each prompt the same, with no time or id in it"
 _ROOM = 1.25  # a level sees only some of the lengths and pauses that there are
+_ROUND_TOKENS = 1000
 _STICKY = "route each conversation to one replica, by its prefix or its session's id"
 _CONFIRM = "the cache's hit rate rises, and TTFT falls"
 
@@ -105,7 +106,7 @@ def _of_conversations(misses: Misses, prefill: float | None) -> Assessment:
         evidence += [f"the prefix cache is off{window.settings.source_of('prefix_cache')}"] * is_off
     elif regained.eviction == max(regained):
         why, fix = "evicts conversations between their turns", _keeping(misses)
-        cached = partial(cached, has_turns=True)
+        cached = partial(cached, hits_by_pool=misses.hits_by_pool())
     elif regained.routing == max(regained):
         router = window.replica.log.router
         knob = router and SERVERS[router.server].route_by_prefix(router.policy)
@@ -133,7 +134,7 @@ def _keeping(misses: Misses) -> Fix:
     window, talks = misses.window, misses.conversations
     if window.server.has_slots:
         return Fix.of(window.server.max_batch_size, math.ceil(talks.live / window.engines))
-    tokens = math.ceil(_ROOM * misses.needed_tokens(1) + talks.shared_tokens)
+    tokens = _ROUND_TOKENS * math.ceil((_ROOM * misses.needed_tokens + talks.shared_tokens) / _ROUND_TOKENS)
     fix = enlarge(pool_of(window), tokens)
     return replace(
         fix,

@@ -149,6 +149,8 @@ class Pricer:
         noise = np.hypot(
             _NOISE + _NOISE_OF_CHANGE * np.abs(np.log(best)), _WAITS_NOISE * (not main.demand.clients)
         )
+        if (level := self.observed.level) and level.conversations:  # turns vary by about their own size
+            noise = np.hypot(noise, 1 / math.sqrt(level.completed))
         lows = best * np.exp(-np.linalg.norm([down, moves.min(axis=0), noise], axis=0))
         highs = best * np.exp(np.linalg.norm([up, moves.max(axis=0), noise], axis=0))
         ends = zip(lows.tolist(), highs.tolist(), best.tolist(), strict=True)

@@ -85,6 +85,8 @@ class Scenario:
         seen: list[float | None] = [None, None, None]
         if level := observed.level:
             seen = [level.latency_ms.mean, level.ttft_ms.mean, level.itl_ms.mean]
+            if level.thinking and level.requests_per_s and level.audit:  # a short level misses long requests
+                seen[0] = 1e3 * (level.audit.delivered_concurrency or 0) / level.requests_per_s
         elif self.demand.rate_per_s:  # by Little's law
             waiting = fmean([sample.waiting for sample in observed.window.busy if sample.waiting] or [0])
             added_ms = 1e3 * waiting / forecast.requests_per_s - forecast.queue_ms

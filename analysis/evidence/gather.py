@@ -61,7 +61,9 @@ def gather(evidence: Evidence, level: Level | None = None) -> list[list[Window]]
         level=level,
         levels=levels,
         population=population,
-        lightest=min(evidence.levels, key=lambda each: each.concurrency, default=None),
+        of_turns=sorted(
+            (x for x in evidence.levels if x.conversations and x.valid), key=lambda x: x.concurrency
+        ),
         series=series,
         tables=evidence.tables,
         tool=evidence.tool,

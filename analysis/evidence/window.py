@@ -36,7 +36,7 @@ class Context:
     tool: str | None = None  # that measured the levels, if we did not
     clients: int | None = None  # of all the engines
     population: int | None = None  # all the clients, where they pause. The levels then count those in flight
-    lightest: Level | None = None  # of the sweep, though its server was often idle
+    of_turns: list[Level] = field(default_factory=list)  # valid levels of conversations, by their clients
     own_clients: int | None = None  # of this engine, where its load is not the one that was stated
     engines: int = 1  # that served the clients, where more did than are seen
     fleet: Fleet | None = None

@@ -42,6 +42,7 @@ class Demand:
     shared_tokens: float = 0.0  # of each prompt, that the running requests hold one copy of
     prefixes: int = 1  # different ones of that length
     has_turns: bool = False  # the other hits need the pool to keep each conversation between its turns
+    hits_by_pool: tuple[tuple[float, float], ...] = ()  # a replica's tokens and the hit rate, where measured
     think_s: float = 0.0  # from a reply to its client's next request
     evictions_each: float = 0.0  # the youngest go, so each costs about a prompt
 

@@ -8,6 +8,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from batchscope.perf.demand import Demand
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.prior import Constants
@@ -91,6 +93,10 @@ def _least_window(deployment: Deployment) -> float:
 
 def as_cached(deployment: Deployment, demand: Demand, constants: Constants) -> Demand:
     """With more live conversations than the pools hold, each is taken to be evicted before its next turn."""
+    if demand.hits_by_pool:
+        pool_tokens = deployment.pool_bytes / deployment.token_bytes
+        hit_rate = float(np.interp(pool_tokens, *zip(*demand.hits_by_pool, strict=True)))
+        return replace(demand, hit_rate=hit_rate, hits_by_pool=())
     if not demand.has_turns:
         return demand
     kept = replace(demand, has_turns=False)

@@ -12,13 +12,17 @@ import yaml
 from batchscope.errors import InputError
 from batchscope.workflows.analyze import analyze
 from benchmarks.real_servers.cases import draw_cases
+from benchmarks.real_servers.cliffs import cliff_of
+from benchmarks.real_servers.conversations import draw_conversations
 from benchmarks.real_servers.fleets import draw_fleets
 from benchmarks.real_servers.recording import RECORDINGS, Store
 from benchmarks.real_servers.score import answers
 
 OUTSIDE = Path(__file__).parents[3] / "shared"
 KNOWN_MISSES = set((Path(__file__).parent / "known_misses.txt").read_text().split())
-RECORDED = [f"{path.parent.name}/{path.stem}" for path in sorted(RECORDINGS.glob("*/*.json"))]
+EVERY = [f"{path.parent.name}/{path.stem}" for path in sorted(RECORDINGS.glob("*/*.json"))]
+CLIFFS = [name for name in EVERY if name.endswith("cliff")]
+RECORDED = [name for name in EVERY if name not in CLIFFS]
 EXACT = {"llamacpp": 3, "sglang": 5, "tgi": 2, "trtllm": 1, "trtllm-triton": 5, "vllm": 8}
 SETS = ("cases", "mismatches", "real-servers/cases", "measured/vllm-h100")
 INCIDENTS = [
@@ -77,8 +81,14 @@ def test_the_labelled_cause_itself_comes_first(cases, name):
     assert analyze([cases / name / file for file in case["inputs"]]).findings[0].cause == case["cause"]
 
 
+@pytest.mark.parametrize("name", checks(*([name] for name in CLIFFS)))
+def test_each_level_predicts_the_cliff_within_a_fifth(name):
+    cliff = cliff_of(Store(RECORDINGS / Path(name).parent), Path(name).name)
+    assert list(cliff.predicted.values()) == [pytest.approx(cliff.measured, rel=0.2)] * len(cliff.predicted)
+
+
 def test_each_known_miss_is_a_check():
-    keys = {":".join(parts) for parts in recorded_checks()} | set(INCIDENTS)
+    keys = {":".join(parts) for parts in recorded_checks()} | {*INCIDENTS, *CLIFFS}
     assert {key for key in KNOWN_MISSES if INCIDENTS or not key.startswith(SETS)} <= keys
 
 
@@ -89,9 +99,10 @@ def test_a_recorded_fault_has_a_change_that_cures_it(name):
 
 
 def test_a_seed_gives_the_same_cases_and_another_gives_others():
-    cases = [*draw_cases(0), *draw_fleets(0)]
+    cases = [*draw_cases(0), *draw_fleets(0), *draw_conversations(7)]
     assert {case.name: case for case in cases} == {
-        Path(name).name: recording_of(name).case for name in RECORDED if name.startswith("cpu/")
+        Path(name).name: recording_of(name).case for name in EVERY if name.startswith("cpu/")
     }
     assert sum(case.is_healthy for case in cases) >= 10 and sum(not case.is_healthy for case in cases) >= 30
-    assert all(one != other for one, other in zip(cases, [*draw_cases(1), *draw_fleets(1)], strict=True))
+    others = [*draw_cases(1), *draw_fleets(1), *draw_conversations(1)]
+    assert all(one != other for one, other in zip(cases, others, strict=True))
