@@ -200,8 +200,9 @@ def _shared_share(window: Window, prefill: float | None) -> tuple[float | None, 
     if settings.shares_prefixes:  # by how much is not said, and half is the least that is worth such a load
         repeats = f"the load repeats its prefixes{settings.source_of('shares_prefixes')}"
         return None if settings.prefix_cache is False else 0.5, repeats
-    last = window.samples[-1].line if window.samples and settings.shares_prefixes is None else 0
-    best = window.replica.best_hit_rate_until(last)
+    samples = window.samples if settings.shares_prefixes is None else []
+    # A cache that is warming up has its best rate at the end.
+    best = window.replica.best_hit_rate_until(samples[len(samples) // 2].line if samples else 0)
     # With room in the pool, a fall may only be other traffic. It is named if prompts then slow the rest.
     is_felt = pool_of(window).usage >= 0.5 or (prefill or 0) >= MAJOR
     return (best, f"it served {best:.0%} earlier") if best >= 0.5 and is_felt else (None, "")
