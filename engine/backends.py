@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from batchscope.engine.autodeploy.refusal import check_config
 from batchscope.engine.models.checkpoint import Checkpoint, Source, find_source, with_files
-from batchscope.engine.models.config import parse_config
+from batchscope.engine.models.config_json import WITH_EXPERTS, parse_config
 from batchscope.errors import InputError
 from batchscope.extras import install_command
 from batchscope.records.choices import Backend, Device, Quant, RmsNorm
@@ -57,6 +57,8 @@ def _choose_backend(source: Source, settings: EngineSettings, notify: Callable[[
             raise InputError(f"{source.name} names code of its own.")
         parse_config(source.data, source.name)
     except InputError as error:
+        if source.data.get("model_type") in WITH_EXPERTS and not source.has_own_code:
+            raise  # autodeploy has no experts
         if settings.backend is Backend.NATIVE:
             raise InputError(f"{error} Try --backend autodeploy.") from error
         notify(f"{error} Using --backend autodeploy.")

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from batchscope.engine.models.checkpoint import PRESETS
-from batchscope.engine.models.config import llama_json, parse_config
+from batchscope.engine.models.checkpoint import find_source
+from batchscope.engine.models.config_json import parse_config
 from batchscope.errors import InputError
 from batchscope.records.settings import Scenario
 from batchscope.workflows.scenario import settle
@@ -105,4 +105,4 @@ def test_a_damaged_scenario_is_refused_or_can_be_stored_and_read_back(scenario):
 )
 def test_a_model_config_that_would_compute_nonsense_is_refused(change):
     with pytest.raises(InputError, match=r"config\.json of m is not usable"):
-        parse_config(llama_json(PRESETS["llama-3.1-8b"]) | change, "m")
+        parse_config(find_source("llama-3.1-8b").data | change, "m")

@@ -94,8 +94,8 @@ def _least_window(deployment: Deployment) -> float:
 def as_cached(deployment: Deployment, demand: Demand, constants: Constants) -> Demand:
     """With more live conversations than the pools hold, each is taken to be evicted before its next turn."""
     if demand.hits_by_pool:
-        pool_tokens = deployment.pool_bytes / deployment.token_bytes
-        hit_rate = float(np.interp(pool_tokens, *zip(*demand.hits_by_pool, strict=True)))
+        sizes, rates = zip(*demand.hits_by_pool, strict=True)
+        hit_rate = float(np.interp(deployment.pool_bytes / deployment.token_bytes, sizes, rates))
         return replace(demand, hit_rate=hit_rate, hits_by_pool=())
     if not demand.has_turns:
         return demand

@@ -46,7 +46,7 @@ class TritonNorm(TorchNorm):
     ) -> Tensor:
         if linear is None:
             return norm.add_and_norm(residual, Product(x[None]), weight, eps, x.dtype).values
-        out = self._with_eps(eps).add_and_norm(x, linear, residual, weight, is_final=True)
+        out = self._with_eps(eps).add_and_norm(x, linear, residual, weight, as_tensor=True)
         assert isinstance(out, Tensor)
         return out
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from batchscope.engine.models.config import other_design
+from batchscope.engine.models.config_json import other_design
 from batchscope.errors import InputError
 
 _SERVED_LAYERS = ("full_attention", "sliding_attention", "attention")

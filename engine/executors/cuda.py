@@ -71,7 +71,8 @@ class CudaExecutor:
         self._pick_tokens = pick_tokens if settings.fusion else None
         step_tokens = largest_step_tokens(settings, config.max_seq_len)
         step_requests = min(settings.max_batch_size, step_tokens)
-        layouts = graph_layouts(step_requests, step_tokens, self._group) if settings.cuda_graphs else []
+        has_graphs = settings.cuda_graphs and (settings.fusion or not config.routing)
+        layouts = graph_layouts(step_requests, step_tokens, self._group) if has_graphs else []
         self.max_graph_batch_size = step_requests if layouts else 0
         self._graphs: Graphs | None = None
         self._reaches = self._model.reaches
@@ -194,6 +195,10 @@ def _check(checkpoint: Checkpoint, settings: EngineSettings) -> None:
         )
     if config.num_heads // config.num_kv_heads > PROMPT_ROWS:
         raise InputError(f"{checkpoint.name} has over {PROMPT_ROWS} query heads a KV head. Use --device cpu.")
+    if config.routing and settings.fusion and (config.hidden_size % 32 or config.mlp_size % 32):
+        raise InputError(
+            f"The kernels for experts need widths that 32 divides, which {checkpoint.name} lacks."
+        )
     if settings.quant is not Quant.FP8:
         return
     if torch.cuda.get_device_capability() < (8, 9):

@@ -10,13 +10,14 @@ from torch import Tensor
 from batchscope.engine.executors.cuda_inputs import Inputs
 from batchscope.engine.kernels.attention import SpanBuffers, attend_decodes, attend_prompts
 from batchscope.engine.kernels.chain import is_hopper, multiprocessors
-from batchscope.engine.kernels.rope import LayerCache, rotate_and_store
+from batchscope.engine.kernels.rope import HeadNorms, LayerCache, rotate_and_store
 from batchscope.engine.kernels.rows import Product
 from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.kernels import Reach
 from batchscope.engine.scheduling.batch import Batch
 
 HEAD_SIZES = (64, 128)
+_NO_NORMS = HeadNorms()
 
 
 class LongPrompts:
@@ -90,9 +91,11 @@ class CudaAttention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.rotate_and_attend(layer, Product(torch.cat([q, k, v], dim=1).flatten(1)[None]), None)
 
-    def rotate_and_attend(self, layer: int, qkv: Product, cos_sin: Tensor | None) -> Tensor:
+    def rotate_and_attend(
+        self, layer: int, qkv: Product, cos_sin: Tensor | None, norms: HeadNorms = _NO_NORMS
+    ) -> Tensor:
         inputs, cache, reach = self.inputs, self.caches[layer], self.reaches[layer]
-        queries = rotate_and_store(qkv, cache, inputs.slots, inputs.positions, cos_sin, self.dtype)
+        queries = rotate_and_store(qkv, cache, inputs.slots, inputs.positions, cos_sin, self.dtype, norms)
         out = torch.empty_like(
             queries
         )  # rows of padding stay unwritten: no kernel mixes one row with another

@@ -5,10 +5,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.executors.cuda_attention import CudaAttention
-from batchscope.engine.kernels import activation, gated_matmul, norm, thin_matmul
+from batchscope.engine.kernels import activation, expert_matmul, gated_matmul, norm, thin_matmul
+from batchscope.engine.kernels.rope import HeadNorms
+from batchscope.engine.kernels.routing import choose_experts
 from batchscope.engine.kernels.rows import Product, Rows
 from batchscope.engine.models.fp8 import FP8
-from batchscope.engine.models.kernels import Linear, Rotation
+from batchscope.engine.models.kernels import Experts, Linear, Rotation
 
 
 class FusedKernels:
@@ -22,12 +24,19 @@ class FusedKernels:
         return norm.add_and_norm(residual, None, weight, self._eps, self._input_dtype)
 
     def attend(
-        self, x: Rows, qkv: Linear, rotation: Rotation, attention: CudaAttention, layer: int
+        self,
+        x: Rows,
+        qkv: Linear,
+        rotation: Rotation,
+        attention: CudaAttention,
+        layer: int,
+        head_norms: Tensor | None = None,
     ) -> Tensor:
-        return attention.rotate_and_attend(layer, self._multiply(x, qkv), rotation.cos_sin).flatten(1)
+        norms = HeadNorms(head_norms, self._eps)
+        return attention.rotate_and_attend(layer, self._multiply(x, qkv), rotation.cos_sin, norms).flatten(1)
 
     def add_and_norm(
-        self, x: Rows | Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, is_final: bool = False
+        self, x: Rows | Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, as_tensor: bool = False
     ) -> Rows | Tensor:
         if isinstance(x, Tensor):
             x = Rows(x) if linear.scale is None else norm.quantize_rows(x)
@@ -36,9 +45,33 @@ class FusedKernels:
             residual.addmm_(x.values, linear.weight.T)  # the arithmetic hides the residual's read
         else:
             addend = self._multiply(x, linear)
-        dtype = self._dtype if is_final else self._input_dtype
+        return self._added(residual, addend, weight, as_tensor=as_tensor)
+
+    def mix_and_norm(
+        self,
+        x: Tensor,
+        experts: Experts,
+        attention: CudaAttention,
+        residual: Tensor,
+        weight: Tensor,
+        *,
+        as_tensor: bool,
+    ) -> Rows | Tensor:
+        slots = attention.inputs.slots  # they mark a graph's padding. Fewer rows than slots have none
+        routes = choose_experts(x, experts.router, experts.routing, slots if len(slots) == len(x) else None)
+        as_input = Rows if experts.down.scale is None else norm.quantize_rows
+        gated = x.new_empty(routes.shares.numel(), experts.down.weight.shape[2])
+        parts = x.new_empty(experts.routing.active, *x.shape)
+        expert_matmul.multiply(as_input(x), experts.gate_up, routes, gated, is_gated=True)
+        expert_matmul.multiply(as_input(gated), experts.down, routes, parts, is_gated=False)
+        return self._added(residual, Product(parts), weight, as_tensor=as_tensor)
+
+    def _added(
+        self, residual: Tensor, addend: Product | None, weight: Tensor, *, as_tensor: bool
+    ) -> Rows | Tensor:
+        dtype = self._dtype if as_tensor else self._input_dtype
         out = norm.add_and_norm(residual, addend, weight, self._eps, dtype)
-        return out.values if is_final else out
+        return out.values if as_tensor else out
 
     def gated(self, x: Rows, gate_up: Linear) -> Rows:
         if gate_up.bias is None and gate_up.scale is None:

@@ -1,4 +1,4 @@
-"""RoPE on the queries and keys, and the write of keys and values to their pages."""
+"""A norm and RoPE on the queries and keys, and the write of keys and values to their pages."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,11 @@ class LayerCache(NamedTuple):
     value_scale: float = 1.0
 
 
+class HeadNorms(NamedTuple):
+    weights: Tensor | None = None  # [2, head size]: the queries' and the keys'
+    eps: float = 0.0
+
+
 @triton.jit
 def _rotate_and_store(
     parts: tl.tensor,
@@ -33,6 +38,8 @@ def _rotate_and_store(
     positions: tl.tensor,
     slots: tl.tensor,
     cos_sin: tl.tensor,
+    norms: tl.tensor,
+    eps: float,
     PARTS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -52,11 +59,18 @@ def _rotate_and_store(
     if cos_sin is not None:
         angles = cos_sin + tl.load(positions + row).to(tl.int64) * HEAD + half
         cos, sin = tl.load(angles), tl.load(angles + HEAD // 2)
+    if norms is not None:
+        gains = norms + (heads >= Q_HEADS) * HEAD + half
+        low_gain, high_gain = tl.load(gains), tl.load(gains + HEAD // 2)
     wait_for_previous(CHAINED)
 
     columns = heads * HEAD + half
     low = load_product(parts, scales, bias, columns, heads < HEADS, PARTS, HEADS * HEAD)
     high = load_product(parts, scales, bias, columns + HEAD // 2, heads < HEADS, PARTS, HEADS * HEAD)
+    if norms is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD + eps)
+        low = tl.where(is_value, low, low * factor * low_gain)
+        high = tl.where(is_value, high, high * factor * high_gain)
     if cos_sin is not None:
         low, high = (
             tl.where(is_value, low, low * cos - high * sin),
@@ -84,6 +98,7 @@ def rotate_and_store(
     positions: Tensor,
     cos_sin: Tensor | None,
     dtype: torch.dtype,
+    norms: HeadNorms,
 ) -> Tensor:
     """Gives the queries, as [tokens, heads, head size]. A row whose slot is -1 writes no page."""
     num_parts, num_rows, width = qkv.parts.shape
@@ -97,6 +112,7 @@ def rotate_and_store(
         positions,
         slots,
         cos_sin,
+        *norms,
         PARTS=num_parts,
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads - 2,

@@ -1,30 +1,56 @@
 """Find a model: a preset, a folder, or a repository on the Hugging Face hub."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchscope.engine.models.config import ModelConfig, Rope, llama_json
+from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.models.config_json import parse_config
 from batchscope.errors import InputError
 from batchscope.records.model_files import fetching, find_config, read_json
 
 LARGE_MODEL = "llama-3.1-8b"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-PRESETS = {
-    LARGE_MODEL: ModelConfig(
-        num_layers=32,
-        hidden_size=4096,
-        mlp_size=14336,
-        num_heads=32,
-        num_kv_heads=8,
-        head_size=128,
-        vocab_size=128256,
-        max_seq_len=131072,
-        rms_norm_eps=1e-5,
-        rope=Rope(rope_theta=500_000.0, rope_type="llama3", factor=8.0),
-    )
+_PRESET_FILES: dict[str, dict[str, Any]] = {
+    LARGE_MODEL: {
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {
+            "rope_theta": 500_000.0,
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"},
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
 }
+PRESETS = {name: parse_config(data, name) for name, data in _PRESET_FILES.items()}
 
 _HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
 
@@ -68,7 +94,7 @@ class Source:
 def find_source(name: str) -> Source:
     """From a preset, a config.json, a folder or the hub."""
     if name in PRESETS:
-        return Source(name, llama_json(PRESETS[name]))
+        return Source(name, copy.deepcopy(_PRESET_FILES[name]))
     path = find_config(name, LARGE_MODEL)
     return Source(name, read_json(path), path)
 

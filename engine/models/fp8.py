@@ -27,7 +27,9 @@ def round_rows(x: Tensor) -> Tensor:
     return to_fp8(x, scales).float() * scales
 
 
-def kv_scales(qkv: Tensor, bias: Tensor | None, norm: Tensor, kv_size: int) -> tuple[float, float]:
+def kv_scales(
+    qkv: Tensor, bias: Tensor | None, norm: Tensor, kv_size: int, head_norms: Tensor | None = None
+) -> tuple[float, float]:
     """Scales at which no key or value can overflow, whatever the text.
 
     A normalized input has the length sqrt(hidden size), which bounds its product with each row. RoPE may
@@ -37,4 +39,6 @@ def kv_scales(qkv: Tensor, bias: Tensor | None, norm: Tensor, kv_size: int) -> t
     if bias is not None:
         bounds += bias[-2 * kv_size :].float().abs()
     keys, values = scale_of(bounds.view(2, kv_size).amax(dim=1)).tolist()
+    if head_norms is not None:  # a normalized key has a set length, which RoPE keeps
+        return scale_of(head_norms[1].float().abs().max() * math.sqrt(head_norms.shape[1])).item(), values
     return keys * math.sqrt(2), values

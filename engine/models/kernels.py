@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.models import fp8
-from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.models.config import ModelConfig, Routing
 
 Input = Any  # of a matmul, in whatever form the same kernels gave it
 
@@ -25,6 +25,19 @@ class Linear:
         # This emulates an fp8 matmul's result, not its speed.
         out = functional.linear(fp8.round_rows(x), self.weight.float()) * self.scale
         return (out if self.bias is None else out + self.bias).to(x.dtype)
+
+    def of_expert(self, expert: int) -> "Linear":
+        return Linear(self.weight[expert], None, None if self.scale is None else self.scale[expert])
+
+
+@dataclass(slots=True)
+class Experts:
+    """Their Linears have one more axis, the first, which is the expert's."""
+
+    routing: Routing
+    router: Tensor
+    gate_up: Linear
+    down: Linear
 
 
 class Attention(Protocol):
@@ -82,15 +95,38 @@ class Model(Protocol):
 class Kernels(Protocol):
     def norm(self, residual: Tensor, weight: Tensor) -> Input: ...
 
-    def attend(self, x: Input, qkv: Linear, rotation: Rotation, attention: Any, layer: int) -> Tensor:
-        """Project, apply RoPE and attend. Gives [tokens, heads x head size]."""
+    def attend(
+        self,
+        x: Input,
+        qkv: Linear,
+        rotation: Rotation,
+        attention: Any,
+        layer: int,
+        head_norms: Tensor | None = None,
+    ) -> Tensor:
+        """Project, apply RoPE and attend. Gives [tokens, heads x head size].
+
+        `head_norms` has the weights of the queries' norm and of the keys'.
+        """
 
     def add_and_norm(
-        self, x: Input | Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, is_final: bool = False
+        self, x: Input | Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, as_tensor: bool = False
     ) -> Input | Tensor:
-        """Add `linear(x)` to `residual` in place, and normalize the sum. A final result is a tensor."""
+        """Add `linear(x)` to `residual` in place, and normalize the sum. `as_tensor` keeps it in 16 bits."""
 
     def gated(self, x: Input, gate_up: Linear) -> Input: ...
+
+    def mix_and_norm(
+        self,
+        x: Tensor,
+        experts: Experts,
+        attention: Any,
+        residual: Tensor,
+        weight: Tensor,
+        *,
+        as_tensor: bool,
+    ) -> Input | Tensor:
+        """As `add_and_norm`, with what each row's experts make of it."""
 
 
 class TorchKernels:
@@ -100,16 +136,27 @@ class TorchKernels:
     def norm(self, residual: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(residual, weight.shape, weight, self._config.rms_norm_eps)
 
-    def attend(self, x: Tensor, qkv: Linear, rotation: Rotation, attention: Attention, layer: int) -> Tensor:
+    def attend(
+        self,
+        x: Tensor,
+        qkv: Linear,
+        rotation: Rotation,
+        attention: Attention,
+        layer: int,
+        head_norms: Tensor | None = None,
+    ) -> Tensor:
         config = self._config
         heads = qkv(x).view(len(x), -1, config.head_size)
         rotated = heads[:, : config.num_heads + config.num_kv_heads]
+        if head_norms is not None:
+            for some, weight in zip(rotated.tensor_split([config.num_heads], dim=1), head_norms, strict=True):
+                some.copy_(self.norm(some, weight))
         rotated.copy_(rotation.apply(rotated))
         q, k, v = heads.split_with_sizes([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
         return attention(layer, q, k, v).flatten(1)
 
     def add_and_norm(
-        self, x: Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, is_final: bool = False
+        self, x: Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, as_tensor: bool = False
     ) -> Tensor:
         residual += linear(x)
         return self.norm(residual, weight)
@@ -117,3 +164,26 @@ class TorchKernels:
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
         gate, up = gate_up(x).chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
+
+    def mix_and_norm(
+        self,
+        x: Tensor,
+        experts: Experts,
+        attention: Any,
+        residual: Tensor,
+        weight: Tensor,
+        *,
+        as_tensor: bool,
+    ) -> Tensor:
+        """It asks the device which experts were chosen, so no CUDA graph can hold it."""
+        routing = experts.routing
+        shares, chosen = functional.linear(x, experts.router).float().softmax(dim=-1).topk(routing.active)
+        if routing.renormalizes:
+            shares /= shares.sum(dim=-1, keepdim=True)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in set(chosen.flatten().tolist()):
+            rows, ranks = torch.where(chosen == expert)
+            out = experts.down.of_expert(expert)(self.gated(x[rows], experts.gate_up.of_expert(expert)))
+            total[rows] += out * shares[rows, ranks, None]
+        residual += total
+        return self.norm(residual, weight)

@@ -1,4 +1,4 @@
-"""The Llama forward pass over a flat run of tokens. Paging and batching live behind `Attention`."""
+"""A Llama-like forward pass over a flat run of tokens. Paging and batching live behind `Attention`."""
 
 import math
 from dataclasses import dataclass
@@ -8,17 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.models.config import ModelConfig
-from batchscope.engine.models.kernels import Attention, Kernels, Linear, Reach, Rotation
+from batchscope.engine.models.kernels import Attention, Experts, Kernels, Linear, Reach, Rotation
+
+
+@dataclass(slots=True)
+class Mlp:
+    gate_up: Linear
+    down: Linear
 
 
 @dataclass(slots=True)
 class Layer:
     attention_norm: Tensor
     qkv: Linear
+    head_norms: Tensor | None
     attention_out: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Experts
 
 
 @dataclass(slots=True)
@@ -35,7 +41,7 @@ class Llama:
 
     @property
     def reaches(self) -> list[Reach]:
-        return [Reach()] * len(self.layers)
+        return [Reach(window=self.config.window_tokens or 0)] * len(self.layers)
 
     @property
     def hidden_row(self) -> Tensor:
@@ -51,14 +57,18 @@ class Llama:
         x = kernels.norm(residual, self.layers[0].attention_norm)
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
             is_last = layer is self.layers[-1]
-            x = kernels.attend(x, layer.qkv, rotation, attention, index)
+            x = kernels.attend(x, layer.qkv, rotation, attention, index, layer.head_norms)
             if is_last and wanted is not None:  # past the last attention, nothing reads the other rows
                 x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
                 if not len(wanted):
                     return residual
-            x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm)
-            x = kernels.gated(x, layer.gate_up)
-            x = kernels.add_and_norm(x, layer.down, residual, next_norm, is_final=is_last)
+            if isinstance(mlp := layer.mlp, Experts):  # the router's input is never quantized
+                x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm, as_tensor=True)
+                x = kernels.mix_and_norm(x, mlp, attention, residual, next_norm, as_tensor=is_last)
+            else:
+                x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm)
+                x = kernels.gated(x, mlp.gate_up)
+                x = kernels.add_and_norm(x, mlp.down, residual, next_norm, as_tensor=is_last)
         hidden: Tensor = x
         return hidden
 

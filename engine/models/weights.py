@@ -10,13 +10,17 @@ from torch import Tensor
 
 from batchscope.engine.models import fp8
 from batchscope.engine.models.checkpoint import Checkpoint
-from batchscope.engine.models.kernels import Kernels, Linear
-from batchscope.engine.models.llama import Layer, Llama, rope_table
+from batchscope.engine.models.config import Routing
+from batchscope.engine.models.kernels import Experts, Kernels, Linear
+from batchscope.engine.models.llama import Layer, Llama, Mlp, rope_table
 from batchscope.engine.scheduling.memory import check_weights_fit
 from batchscope.errors import InputError
 
 # Gives the tensor with this name in a Hugging Face checkpoint, which must have this shape.
 Source = Callable[[str, tuple[int, ...]], Tensor]
+# Of an MLP's module, and of its gate, up and down projections.
+_NAMES = ("mlp", "gate_proj", "up_proj", "down_proj")
+_MIXTRALS_NAMES = ("block_sparse_moe", "w1", "w3", "w2")
 
 
 def load_llama(
@@ -36,34 +40,52 @@ def load_llama(
     def get(name: str, *shape: int) -> Tensor:
         return source(name, shape).to(device, dtype)
 
-    def linear(prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
+    def linear(prefix: str, outputs: dict[str, int], inputs: int, bias: bool = False) -> Linear:
         """Projections of the same input are joined into one matmul."""
 
         def joined(kind: str, *shape: int) -> Tensor:
-            return torch.cat([get(f"{prefix}.{name}_proj.{kind}", n, *shape) for name, n in outputs.items()])
+            return torch.cat([get(f"{prefix}.{name}.{kind}", n, *shape) for name, n in outputs.items()])
 
         return Linear(joined("weight", inputs), joined("bias") if bias else None)
 
-    def layer(prefix: str) -> Layer:
-        q, kv, mlp = (
-            config.num_heads * config.head_size,
-            config.num_kv_heads * config.head_size,
-            config.mlp_size,
-        )
-        made = Layer(
-            attention_norm=get(f"{prefix}.input_layernorm.weight", hidden),
-            qkv=linear(f"{prefix}.self_attn", {"q": q, "k": kv, "v": kv}, hidden, config.attention_bias),
-            attention_out=linear(f"{prefix}.self_attn", {"o": hidden}, q, config.attention_bias),
-            mlp_norm=get(f"{prefix}.post_attention_layernorm.weight", hidden),
-            gate_up=linear(f"{prefix}.mlp", {"gate": mlp, "up": mlp}, hidden, config.mlp_bias),
-            down=linear(f"{prefix}.mlp", {"down": hidden}, mlp, config.mlp_bias),
-        )
+    def stored(made: Linear) -> Linear:
         if is_fp8:
-            kv_scales.append(fp8.kv_scales(made.qkv.weight, made.qkv.bias, made.attention_norm, kv))
-            for each in (made.qkv, made.attention_out, made.gate_up, made.down):
-                each.scale = fp8.scale_of(each.weight.abs().max())
-                each.weight = fp8.to_fp8(each.weight, each.scale)
+            made.scale = fp8.scale_of(made.weight.abs().max())
+            made.weight = fp8.to_fp8(made.weight, made.scale)
         return made
+
+    def mlp(prefix: str, gate: str, up: str, down: str) -> Mlp:
+        size, bias = config.mlp_size, config.mlp_bias
+        return Mlp(
+            stored(linear(prefix, {gate: size, up: size}, hidden, bias)),
+            stored(linear(prefix, {down: hidden}, size, bias)),
+        )
+
+    def experts(prefix: str, routing: Routing) -> Experts:
+        module, *names = _NAMES if config.norms_heads else _MIXTRALS_NAMES
+        every = [mlp(f"{prefix}.{module}.experts.{index}", *names) for index in range(routing.experts)]
+        router = get(f"{prefix}.{module}.gate.weight", routing.experts, hidden)
+        return Experts(
+            routing, router, _stacked([x.gate_up for x in every]), _stacked([x.down for x in every])
+        )
+
+    def layer(prefix: str) -> Layer:
+        q, kv = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
+        attention, bias, head_norms = f"{prefix}.self_attn", config.attention_bias, None
+        norm = get(f"{prefix}.input_layernorm.weight", hidden)
+        qkv = linear(attention, {"q_proj": q, "k_proj": kv, "v_proj": kv}, hidden, bias)
+        if config.norms_heads:
+            head_norms = torch.stack([get(f"{attention}.{x}_norm.weight", config.head_size) for x in "qk"])
+        if is_fp8:
+            kv_scales.append(fp8.kv_scales(qkv.weight, qkv.bias, norm, kv, head_norms))
+        return Layer(
+            attention_norm=norm,
+            qkv=stored(qkv),
+            head_norms=head_norms,
+            attention_out=stored(linear(attention, {"o_proj": hidden}, q, bias)),
+            mlp_norm=get(f"{prefix}.post_attention_layernorm.weight", hidden),
+            mlp=experts(prefix, config.routing) if config.routing else mlp(f"{prefix}.mlp", *_NAMES[1:]),
+        )
 
     kv_scales: list[tuple[float, float]] = []
     embedding = get("model.embed_tokens.weight", config.vocab_size, hidden)
@@ -76,6 +98,13 @@ def load_llama(
         head=embedding if config.tied_embeddings else get("lm_head.weight", config.vocab_size, hidden),
         cos_sin=rope_table(config, device),
         kv_scales=kv_scales or None,
+    )
+
+
+def _stacked(linears: list[Linear]) -> Linear:
+    scales = [each.scale for each in linears if each.scale is not None]
+    return Linear(
+        torch.stack([each.weight for each in linears]), None, torch.stack(scales) if scales else None
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 from batchscope.engine import build
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
-from batchscope.engine.models.config import parse_config
+from batchscope.engine.models.config_json import parse_config
 from batchscope.engine.scheduling.memory import describe_memory
 from batchscope.errors import InputError
 from batchscope.records.choices import Backend, Device

@@ -2,6 +2,7 @@
 
 import os
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from torch.nn import functional
 from batchscope.engine.executors.cuda_inputs import HostInputs, Layout
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import trial_chunk
+from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
+from batchscope.engine.models.config import Routing
 from batchscope.engine.models.fp8 import FP8
-from batchscope.engine.models.kernels import Reach
+from batchscope.engine.models.kernels import Experts, Linear, Reach, TorchKernels
 from batchscope.engine.scheduling.batch import Batch
 from batchscope.engine.scheduling.plan import StepPlan
 from batchscope.engine.scheduling.request import Request, Sampling, Sequence
@@ -189,3 +192,31 @@ def test_our_matmuls_at_each_edge_of_their_tiles(shape):
         assert_rows_close(got, wanted, ROUNDING[DTYPE])
         served.append(num_rows)
     assert len(served) >= (10 if is_gated else 5)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize(("num_rows", "count", "active"), [(1, 12, 3), (21, 12, 3), (90, 8, 2), (300, 5, 2)])
+def test_experts_in_each_tiling_with_padding(num_rows, count, active, is_fp8):
+    from batchscope.engine.executors.cuda_kernels import FusedKernels
+
+    def linear(outputs, inputs):
+        scale = (torch.rand(count, device=DEVICE) + 0.5) * inputs**-0.5
+        weight = randn(count, outputs, inputs, dtype=FP8 if is_fp8 else DTYPE)
+        return (
+            Linear(weight, None, scale) if is_fp8 else Linear((weight * scale[:, None, None]).to(DTYPE), None)
+        )
+
+    routing = Routing(experts=count, active=active, renormalizes=count == 12)
+    # Each logit is one of the row's own values, which no rounding makes equal.
+    x, router = randn(num_rows + 2, 128), torch.eye(count, 128, device=DEVICE, dtype=DTYPE)
+    x[:, :count] = torch.rand(len(x), count, device=DEVICE).argsort() / 4
+    x[-2:] = torch.nan
+    experts, gain = Experts(routing, router, linear(2 * 96, 128), linear(128, 96)), randn(128)
+    slots = torch.tensor([0] * num_rows + [-1] * 2, device=DEVICE, dtype=torch.int32)
+    attention = SimpleNamespace(inputs=SimpleNamespace(slots=slots))
+    got, wanted = torch.zeros_like(x), torch.zeros_like(x[:-2])
+    fused = FusedKernels(1e-6, DTYPE, torch.device(DEVICE), is_fp8=is_fp8)
+    fused.mix_and_norm(x, experts, attention, got, gain, as_tensor=True)
+    plain = TorchKernels(PRESETS[LARGE_MODEL])
+    plain.mix_and_norm(x[:-2], experts, None, wanted, gain, as_tensor=True)
+    assert_rows_close(got[:-2], wanted.double(), 2 * ROUNDING[FP8] if is_fp8 else 3 * ROUNDING[DTYPE])

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from batchscope.engine.models.checkpoint import find_source, with_files
-from batchscope.engine.models.config import parse_config
+from batchscope.engine.models.config_json import parse_config
 from batchscope.engine.scheduling.request import Request
 from batchscope.records.settings import EngineSettings
 from tests.support.scheduling import make_scheduler
@@ -24,6 +24,12 @@ VOCAB_SIZE = 512
 def save_random_llama(folder, **shape):
     """Gives the checkpoint and its float32 reference."""
     model = save_random_model(folder, "llama", **shape)
+    return find_checkpoint(str(folder)), model
+
+
+def save_random_experts(folder, kind, **shape):
+    own = {"num_local_experts": 6} if kind == "mixtral" else {"num_experts": 12, "moe_intermediate_size": 96}
+    model = save_random_model(folder, kind, **own | {"num_experts_per_tok": 3} | shape)
     return find_checkpoint(str(folder)), model
 
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from batchscope.cli.main import app
 from batchscope.engine.autodeploy import deploy
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS, find_source
-from batchscope.engine.models.config import parse_config
+from batchscope.engine.models.config_json import parse_config
 from batchscope.errors import InputError
 from batchscope.records.choices import Backend, Dtype, Quant, RmsNorm
 from tests.support.autodeploy import deployed

@@ -1,0 +1,94 @@
+"""Mixtures of experts on the CPU and the simulator, against transformers in float32."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from batchscope.engine.build import build_core
+from batchscope.engine.executors.cpu import CpuExecutor
+from batchscope.engine.models.checkpoint import PRESETS
+from batchscope.errors import InputError
+from batchscope.perf.models import find_shape
+from batchscope.records.choices import Device, Policy, Quant
+from batchscope.records.settings import EngineSettings
+from tests.support.models import decode_greedily, random_prompts, save_random_experts, worst_error
+
+VARIANTS = {
+    "qwen": ("qwen3_moe", {"norm_topk_prob": True, "head_dim": 32}),
+    "qwen, shares as they are": ("qwen3_moe", {"attention_bias": True}),
+    "qwen, window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 12}),
+    "mixtral": ("mixtral", {}),
+    "mixtral, window": ("mixtral", {"sliding_window": 12}),
+}
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def model(request, tmp_path_factory):
+    kind, shape = VARIANTS[request.param]
+    return save_random_experts(tmp_path_factory.mktemp("experts"), kind, **shape)
+
+
+def error_of(model, **settings):
+    (checkpoint, reference), settings = model, EngineSettings(**{"max_kv_tokens": 512} | settings)
+    prompts = random_prompts([1, 15, 17, 40])
+    tokens, logits, plans = decode_greedily(CpuExecutor(checkpoint, settings), settings, prompts, [20] * 4)
+    return worst_error(reference, tokens, logits), plans
+
+
+@pytest.mark.parametrize(
+    ("settings", "happened"),
+    [
+        ({}, lambda plan: len(plan.generation) == 4),
+        ({"max_num_tokens": 16, "tokens_per_block": 4}, lambda plan: any(x.start for x in plan.context)),
+        (
+            {"policy": Policy.MAX_UTILIZATION, "max_kv_tokens": 96, "tokens_per_block": 8},
+            lambda x: x.num_paused,
+        ),
+    ],
+    ids=["batched", "chunked", "preempted"],
+)
+def test_logits(model, settings, happened):
+    error, plans = error_of(model, **settings)
+    assert (error < 1e-3, any(map(happened, plans))) == (True, True)
+    assert model[0].config.num_parameters == model[1].num_parameters()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_fp8_stays_near_and_is_not_exact(tmp_path, kind):
+    """With every expert active, since rounding may else change which are."""
+    count = {"num_local_experts" if kind == "mixtral" else "num_experts": 3}
+    assert (
+        0.02
+        < error_of(save_random_experts(tmp_path, kind, hidden_size=256, **count), quant=Quant.FP8)[0]
+        < 0.45
+    )
+
+
+def test_the_preset_is_the_published_shape():
+    config, published = PRESETS["qwen3-30b-a3b"], find_shape("Qwen/Qwen3-30B-A3B")
+    assert config.shape("") == replace(published, name="")
+    assert config.num_parameters == 30_532_122_624
+    core, _ = build_core(EngineSettings(device=Device.SIM, model="qwen3-30b-a3b"), None, print)
+    assert core.info.memory.weights_bytes == pytest.approx(2 * config.num_parameters, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mlp_only_layers": [0]}, "experts in only some layers"),
+        ({"decoder_sparse_step": 2}, "experts in only some layers"),
+        ({"num_experts_per_tok": 13}, "num_experts_per_tok of at most"),
+        ({"quantization_config": {"bits": 4}}, "is quantized"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' RoPE"),
+        ({"model_type": "qwen2_moe"}, "mixture of experts"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_any_weight_is_read(tmp_path, change, message):
+    save_random_experts(tmp_path, "qwen3_moe")
+    for weights in tmp_path.glob("*.safetensors"):
+        weights.unlink()
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        build_core(EngineSettings(device=Device.CPU, model=str(tmp_path)), None, print)
