@@ -21,7 +21,7 @@ def enlarge(pool: Pool, needed_tokens: int | None = None) -> Fix:
             cap.name,
             None if settings.kv_block_cap else needed_tokens,
             cap.change(tokens),
-            deployment=partial(_uncapped, pool, tokens if cap.takes_value else None),
+            deployment=partial(_uncapped, pool, tokens if cap.takes_value else None, needed_tokens),
             lifts_batch=True,
         )
     name = fraction.name or ""
@@ -34,7 +34,7 @@ def enlarge(pool: Pool, needed_tokens: int | None = None) -> Fix:
         return Fix(advice, name, None, change, partial(_with_highest_fraction, pool), lifts_batch=True)
     if share >= BRIMMING:
         advice = f"{server.make_room}; {now} can hardly go higher"
-    return Fix(advice, name, deployment=partial(_uncapped, pool, None), lifts_batch=True)
+    return Fix(advice, name, deployment=partial(_uncapped, pool, None, None), lifts_batch=True)
 
 
 def _with_highest_fraction(pool: Pool, before: Deployment) -> Deployment:
@@ -47,10 +47,12 @@ def _with_highest_fraction(pool: Pool, before: Deployment) -> Deployment:
     )
 
 
-def _uncapped(pool: Pool, tokens: int | None, before: Deployment) -> Deployment:
+def _uncapped(pool: Pool, tokens: int | None, needed_tokens: int | None, before: Deployment) -> Deployment:
     settings, now = pool.window.settings, before.kv_tokens or math.inf
     if tokens and pool.tokens:
         return replace(before, kv_tokens=now * tokens / pool.tokens)
     if settings.kv_blocks and settings.kv_blocks_uncapped:
         return replace(before, kv_tokens=now * settings.kv_blocks_uncapped / settings.kv_blocks)
-    return replace(before, kv_tokens=max(2 * now, before.free_bytes / before.token_bytes))
+    free_tokens = before.free_bytes / before.token_bytes
+    # A capped pool that is larger than our guess of the memory shows only that the guess is wrong.
+    return replace(before, kv_tokens=max(2 * now, free_tokens if free_tokens > now else needed_tokens or 0))

@@ -12,6 +12,7 @@ from statistics import NormalDist, fmean, median
 import numpy as np
 
 from batchscope.analysis.causes.base import Assessment, Branch, Fix, RuledOut, TimeLost, cause, counted
+from batchscope.analysis.causes.cache_misses import Misses
 from batchscope.analysis.evidence import steps
 from batchscope.analysis.evidence.fleet import Loads, differing_settings
 from batchscope.analysis.evidence.names import are_ranks_of_one
@@ -56,10 +57,26 @@ def assess(window: Window) -> Assessment | None:
     if not (has_room.any() and loads.is_settled[window.row]):
         return None
     peers = np.flatnonzero(has_room)
+    if _recomputes_more(window, loads, peers):
+        return None
     if found := _slower(window, loads, peers) or _busier(window, loads, peers):
         return replace(found, confidence=Confidence.POSSIBLE) if is_lone else found
     own, mean = loads.active[window.row], loads.active.mean()
     return Assessment(RuledOut(f"imbalance: it holds {own:,.0f} requests, and the mean replica {mean:,.0f}"))
+
+
+def _recomputes_more(window: Window, loads: Loads, peers: np.ndarray) -> bool:
+    """Where most prompt work is of lost histories, the replica that meets the long ones only seems slow."""
+    if (
+        not (misses := Misses.of(window))
+        or 2 * (misses.reasons.routing + misses.reasons.eviction) < 1 - misses.hit_rate
+    ):
+        return False
+    prompts, outputs = (
+        loads[name][window.row] / max(loads[name][peers].mean(), 1e-9)
+        for name in ("prompt_tokens_per_s", "output_tokens_per_s")
+    )
+    return bool(outputs < STEADY <= prompts)
 
 
 def _slower(window: Window, loads: Loads, peers: np.ndarray) -> Assessment | None:

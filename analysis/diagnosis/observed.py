@@ -207,6 +207,12 @@ class Observed:
                 return load(
                     level.concurrency, level.output_tokens_per_s, level.ttft_ms.mean, None, level.itl_ms.p50
                 )
+        for level in self.window.context.of_turns[:1] * (not self.is_peer):
+            decoding = max(1.0, (level.decoding or 0) / self.engines)
+            if decoding <= most and level.itl_ms.p50:  # its clients pause, so only its steps tell anything
+                alike = replace(demand, prompt=Tokens.fixed(level.mean_input_tokens or 1))
+                closed = replace(alike, clients=decoding, rate_per_s=None, think_s=0)
+                return MeasuredLoad(deployment, closed, None, median_gap_ms=level.itl_ms.p50)
         if self.table and (point := self.table.points[0]).concurrency <= most:
             rate = self._rate_of(point, point.concurrency / self.engines)
             return load(point.concurrency, rate and rate * self.engines, point.ttft_s and 1e3 * point.ttft_s)

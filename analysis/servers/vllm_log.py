@@ -76,6 +76,9 @@ class VllmReader(LogReader):
             yield self.setting(f"# {device} blocks:", "<kv_blocks>,")
         yield self.setting("Free memory on device (", r"[\d.]{1,9}/<device_gib>")
         yield self.setting("KV cache size:", "<kv_tokens> tokens")
+        yield self.setting(
+            "Overriding num_gpu_blocks=", "<kv_blocks_uncapped> with num_gpu_blocks_override=<kv_blocks>"
+        )
         yield self.setting("Maximum concurrency for", "<max_seq_len> tokens per request")
         yield self.setting(
             "Chunked prefill is enabled with max_num_batched_tokens=",

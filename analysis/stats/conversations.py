@@ -37,6 +37,7 @@ def describe_conversations(
         count=len(numbers),
         live=round(window.mean_count(starts_s, ends_s), 1),
         turns=[_of_turns(timed.take(groups == group), is_counted) for group in np.unique(groups)],
+        mean_think_s=round(float(np.minimum(every.think_s, window.seconds).mean()), 4),
         shared_tokens=round(float(timed.shared_tokens.sum()) / max(1, len(groups)), 1),
         cache_tokens=_cache_tokens(every.take(every.done), admitted_s),
         missed_replies=replies,

@@ -136,6 +136,7 @@ class Conversations(Struct, frozen=True, kw_only=True):
     count: int  # that had a turn in the level
     live: float  # at once
     turns: list[TurnFigures]
+    mean_think_s: float | None = None  # with none counted as longer than the level
     shared_tokens: float = 0.0  # of the mean prompt
     # Beside those, the room that keeps none, a twentieth, ... and all of the histories until their use.
     cache_tokens: list[int] = []
@@ -217,6 +218,8 @@ class Level(Struct, frozen=True, kw_only=True):
 
     @property
     def mean_think_s(self) -> float:
+        if self.thinking and self.conversations and self.conversations.mean_think_s:
+            return self.conversations.mean_think_s
         return self.thinking / self.requests_per_s if self.requests_per_s else 0.0
 
     @property

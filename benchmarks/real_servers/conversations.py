@@ -25,6 +25,7 @@ class Traffic:
     clients: int
     tokens: int  # of the mean conversation
     longest_tokens: int
+    light: tuple[int, ...] = ()  # a fault's first level, where steps grow with the histories
 
 
 def _chats(draw: random.Random) -> Traffic:
@@ -52,7 +53,7 @@ def _agents(draw: random.Random) -> Traffic:
     }
     load = f"--dataset {AGENTS} --think-time lognormal:4,3 --duration 70"
     setup = Setup("vllm", settings, machine)
-    return Traffic(setup, load, draw.randint(16, 20), _AGENT_TOKENS, _LONGEST_AGENT_TOKENS)
+    return Traffic(setup, load, draw.randint(16, 20), _AGENT_TOKENS, _LONGEST_AGENT_TOKENS, light=(1,))
 
 
 def draw_conversations(seed: int) -> Iterator[Case]:
@@ -63,7 +64,8 @@ def draw_conversations(seed: int) -> Iterator[Case]:
 
 
 def _draw(name: str, kind: str, traffic: Traffic, draw: random.Random) -> Case:
-    setup, levels, clients = traffic.setup, [traffic.clients], traffic.clients
+    setup, clients = traffic.setup, traffic.clients
+    levels = [clients] if kind == "healthy" else [*traffic.light, clients]
     load = f"{traffic.load} --seed {draw.randrange(1000)}"
     replicas: tuple[Setup, ...] = ()
     if kind in ("healthy", "cliff") or draw.random() < 0.5:  # else only its metrics count the hits
