@@ -24,11 +24,12 @@ class Tiling(NamedTuple):
 
 
 # By the most rows that the mean expert has: for the gated projection, and for the one down.
+# Tuned on an H100 with Qwen3-30B-A3B's shape.
 TILINGS = {
-    1: (Tiling(16, 64, 512, 4), Tiling(16, 64, 512, 3)),
-    8: (Tiling(16, 128, 256, 4), Tiling(16, 128, 256, 4)),
-    32: (Tiling(64, 128, 128, 4), Tiling(64, 128, 128, 4)),
-    1 << 30: (Tiling(128, 256, 128, 4, 8), Tiling(128, 256, 128, 4, 8)),
+    0.25: (Tiling(16, 128, 256, 4), Tiling(16, 64, 256, 3)),
+    8: (Tiling(16, 64, 512, 3), Tiling(16, 128, 256, 3)),
+    32: (Tiling(64, 128, 256, 4), Tiling(64, 128, 128, 3)),
+    1 << 30: (Tiling(128, 256, 128, 3, 8), Tiling(128, 256, 128, 4, 8)),
 }
 
 

@@ -195,7 +195,7 @@ def test_our_matmuls_at_each_edge_of_their_tiles(shape):
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])
-@pytest.mark.parametrize(("num_rows", "count", "active"), [(1, 12, 3), (21, 12, 3), (90, 8, 2), (300, 5, 2)])
+@pytest.mark.parametrize(("num_rows", "count", "active"), [(1, 40, 3), (21, 12, 3), (90, 8, 2), (300, 5, 2)])
 def test_experts_in_each_tiling_with_padding(num_rows, count, active, is_fp8):
     from batchscope.engine.executors.cuda_kernels import FusedKernels
 
