@@ -24,7 +24,7 @@ def option(text: str, default: str | None, metavar: str | None = None) -> Any:
 # Each name is a field of EngineSettings.
 ENGINE_FLAGS: dict[str, tuple[Any, Any]] = {
     "device": (Device, option("Where steps run; sim is the simulator.", "auto")),
-    "model": (str, option("A hub id, a folder, or the preset llama-3.1-8b.", "by device")),
+    "model": (str, option("A hub id, a folder, llama-3.1-8b or qwen3-30b-a3b.", "by device")),
     "profile": (str, option("The simulator's card (h100, h200, a100, l4...), or calibrate's file.", "h100")),
     "random_weights": (
         bool,

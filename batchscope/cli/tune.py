@@ -29,7 +29,7 @@ _LOAD_FLAGS = {key: flag for key, flag in LOAD_FLAGS.items() if key != "search"}
 }
 _ENGINE_FLAGS = {key: flag for key, flag in ENGINE_FLAGS.items() if key not in (*_LISTS, "stall_after")} | {
     "device": (ENGINE_FLAGS["device"][0], option("cuda and cpu run the real engine.", "sim")),
-    "model": (str, option("A hub id, a folder or the preset; for sim, also a config.json.", "the profile's")),
+    "model": (str, option("A hub id, a folder or a preset; for sim, also a config.json.", "the profile's")),
 }
 
 

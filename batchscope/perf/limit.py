@@ -36,7 +36,7 @@ def least_times_ms(
 ) -> tuple[float, float]:
     """A run takes at least as long as its matmuls, and at least as long as its reads of weights and KV.
 
-    In a steady load, these requests stand for many more.
+    In a steady load, these requests stand for many more. Tokens are taken to choose experts evenly.
     """
     roofline, outputs = Roofline(deployment), [output for _, output in lengths]
     # A token that yields nothing can skip most of the last layer.
@@ -44,11 +44,9 @@ def least_times_ms(
     whole = roofline.work(Step(prompt_tokens=silent + sum(outputs), yields=sum(outputs)))
     matmuls_ms = whole.matmuls_ms + whole.narrow_matmuls_ms + whole.expert_matmuls_ms + whole.head_matmul_ms
 
-    weights_ms = roofline.work(Step(decodes=1)).all_weights_ms
+    steps = max(0 if is_steady else max(outputs), sum(outputs) / clients)
+    weights_ms = roofline.work(Step(decodes=max(1, sum(outputs) / steps))).all_weights_ms
     decodes = (
         Step(decodes=output - 1, kv_tokens=(output - 1) * (prompt + output / 2)) for prompt, output in lengths
     )
-    memory_ms = max(0 if is_steady else max(outputs), sum(outputs) / clients) * weights_ms + sum(
-        roofline.work(each).kv_ms for each in decodes
-    )
-    return matmuls_ms, memory_ms
+    return matmuls_ms, steps * weights_ms + sum(roofline.work(each).kv_ms for each in decodes)

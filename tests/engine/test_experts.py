@@ -9,7 +9,11 @@ from batchscope.engine.build import build_core
 from batchscope.engine.executors.cpu import CpuExecutor
 from batchscope.engine.models.checkpoint import PRESETS
 from batchscope.errors import InputError
+from batchscope.perf.cards import find_card
+from batchscope.perf.deployment import Deployment
+from batchscope.perf.limit import limit_of
 from batchscope.perf.models import find_shape
+from batchscope.records.bench import PeakRates
 from batchscope.records.choices import Device, Policy, Quant
 from batchscope.records.settings import EngineSettings
 from tests.support.models import decode_greedily, random_prompts, save_random_experts, worst_error
@@ -71,6 +75,15 @@ def test_the_preset_is_the_published_shape():
     assert config.num_parameters == 30_532_122_624
     core, _ = build_core(EngineSettings(device=Device.SIM, model="qwen3-30b-a3b"), None, print)
     assert core.info.memory.weights_bytes == pytest.approx(2 * config.num_parameters, rel=1e-3)
+
+
+def test_a_large_batchs_limit_counts_nearly_every_expert():
+    deployment = Deployment(shape=PRESETS["qwen3-30b-a3b"].shape(""), card=find_card("h100"))
+    alone, many = (
+        limit_of(deployment, PeakRates(3, 700), [(1, 100)] * count, count, 0).output_tokens_per_s
+        for count in (1, 100)
+    )
+    assert (alone, many) == pytest.approx([3e12 / 6.1e9, 100 * 3e12 / 61e9], rel=0.02)
 
 
 @pytest.mark.parametrize(
