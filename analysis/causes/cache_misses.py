@@ -15,6 +15,7 @@ from batchscope.records.load import Conversations, Level
 
 _USUAL_BLOCK_TOKENS = 32
 _POOL_DOUBT = 0.8  # a pool may hold this much less than its size says, or that much more
+_LEAST_SHOWN = 0.0005
 _REASONS = ("the cache being off", "eviction", "routing", "prompts that changed")
 
 
@@ -54,7 +55,7 @@ class Misses:
 
     @property
     def histories(self) -> float:
-        """The share of the prompts that only their own conversations had sent."""
+        """The share of the prompts that could be reused, less a beginning that most of them have."""
         return max(
             1e-6, self.ceiling - self.conversations.shared_tokens / (self.level.mean_input_tokens or 1)
         )
@@ -173,8 +174,8 @@ class Misses:
         live, cliff = self.conversations.live, self.cliff
         lost = sorted(zip(self.reasons, _REASONS, strict=True), reverse=True)
         parts = [f"{self.hit_rate:.1%} hits, of {self.ceiling:.1%} that could be"]
-        if self.gap > self.replies:
-            shown = [f"{100 * share:.1f} to {reason}" for share, reason in lost if share >= 0.0005]
+        if self.gap > self.replies + _LEAST_SHOWN:
+            shown = [f"{100 * share:.1f} to {reason}" for share, reason in lost if share >= _LEAST_SHOWN]
             parts += ["of those points it loses about " + ", ".join(shown)] * bool(shown)
         if cliff is not None:
             pools = "the pools hold" if self.window.engines > 1 else "the pool holds"

@@ -134,7 +134,8 @@ def _keeping(misses: Misses) -> Fix:
     window, talks = misses.window, misses.conversations
     if window.server.has_slots:
         return Fix.of(window.server.max_batch_size, math.ceil(talks.live / window.engines))
-    tokens = _ROUND_TOKENS * math.ceil((_ROOM * misses.needed_tokens + talks.shared_tokens) / _ROUND_TOKENS)
+    needed = _ROOM * max(misses.needed_tokens, misses.room_tokens or 0) + talks.shared_tokens
+    tokens = _ROUND_TOKENS * math.ceil(needed / _ROUND_TOKENS)
     fix = enlarge(pool_of(window), tokens)
     return replace(
         fix,

@@ -30,6 +30,7 @@ class Columns:
     cached_tokens: Floats  # NaN, here and below, where it is not known
     reusable_tokens: Floats
     shared_tokens: Floats
+    shared_key: Floats
     conversation: Floats
     turn: Floats
     think_s: Floats
@@ -86,7 +87,7 @@ class _RareColumn:
 class Tally:
     def __init__(self) -> None:
         self._values = array("d")
-        self._rare = [_RareColumn() for _ in range(8)]
+        self._rare = [_RareColumn() for _ in range(9)]
         self.count = self.resent = self.input_tokens = self.output_tokens = 0
         self.asked_input_tokens = self.asked_output_tokens = 0
         self.failures: Counter[Failure] = Counter()
@@ -133,6 +134,7 @@ class Tally:
             record.cached_tokens,
             record.reusable_tokens,
             record.shared_tokens,
+            record.shared_key,
             record.conversation,
             record.turn,
             record.think_s,

@@ -60,6 +60,7 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     cached_tokens: int | None = None  # of the prompt, by the server's count
     reusable_tokens: int | None = None  # of the prompt, that it had been sent before
     shared_tokens: int = 0  # of those, that other conversations begin with too
+    shared_key: int = 0  # tells such beginnings apart
     unstreamed_tokens: int = 0  # of the output: reasoning that the server counted and did not send
     reasoning_chunks: int = 0  # that came before the answer
     conversation: int | None = None
@@ -137,7 +138,7 @@ class Conversations(Struct, frozen=True, kw_only=True):
     live: float  # at once
     turns: list[TurnFigures]
     mean_think_s: float | None = None  # with none counted as longer than the level
-    shared_tokens: float = 0.0  # of the mean prompt
+    shared_tokens: float = 0.0  # of the mean prompt, in a beginning that most of them have
     # Beside those, the room that keeps none, a twentieth, ... and all of the histories until their use.
     cache_tokens: list[int] = []
     # Shares of the prompts' tokens, missed by turns that found all but the last reply, or only an older turn.

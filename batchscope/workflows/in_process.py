@@ -51,6 +51,7 @@ class Sent(Struct, gc=False):
             cached_tokens=self.cached_tokens,
             reusable_tokens=job.reusable_tokens if job else None,
             shared_tokens=job.shared_tokens if job else 0,
+            shared_key=job.shared_key if job else 0,
             conversation=job.conversation if job else None,
             turn=job.turn if job else None,
             think_s=self.think_s,

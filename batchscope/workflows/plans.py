@@ -86,7 +86,7 @@ def opening_plan(load: LoadSettings, plan: Plan, workload: Workload, service_s: 
     return Plan(
         level=plan.level,
         concurrency=clients,
-        requests=clients * (min(2 * sources, _MOST_OPENING_TURNS) if sources > 1 else 1),
+        requests=clients * (min(2 * sources, _MOST_OPENING_TURNS) if sources > 1 and plan.concurrency else 1),
         stagger_s=LEAST_GAP_S * clients,
         is_warmup=True,
         opens=plan,

@@ -88,3 +88,4 @@ class _LevelRun:
             due_s = now_s() + TICK_S
             await asyncio.sleep(TICK_S)
             self._progress.meter.woke(due_s)
+            self._requester.deadlines.share()

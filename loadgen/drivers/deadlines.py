@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSequence
 
 from batchscope.records.settings import LoadSettings
 from batchscope.runtime import now_s
@@ -18,9 +18,13 @@ class Deadlines:
 
     def __init__(self, load: LoadSettings, *, is_slow: bool) -> None:
         self.heard_s = 0.0  # when any reply last advanced, to within the grain
+        self.heard_by_any_s: MutableSequence[float] = [0.0]  # processes may share it
         self._timeout_s = load.timeout_s
         self._stall_s = load.stall_timeout_s or (_USUAL_STALL_S if load.stream and not is_slow else math.inf)
         self.grain_s = min(self._timeout_s, self._stall_s) / _GRAINS
+
+    def share(self) -> None:
+        self.heard_s = self.heard_by_any_s[0] = max(self.heard_s, self.heard_by_any_s[0])
 
     @property
     def is_silent(self) -> bool:

@@ -84,7 +84,7 @@ class Worker:
         self._requester = Requester(msgspec.json.decode(setup, type=Setup), lane, lanes)
         self._transport = (GrpcTransport if self._requester.grpc_protocol else HttpTransport)(self._requester)
         self._client_ids = itertools.count(1 + lane * _CLIENT_IDS_PER_LANE)
-        self._begin(Plan(level=0))
+        self._begin(Plan(level=0, part=lane, parts=lanes))
         self._tasks.spawn(self._tick)
 
     def _begin(self, plan: Plan) -> Progress:

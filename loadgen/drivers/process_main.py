@@ -1,8 +1,10 @@
 """One of the default driver's child processes: it runs its part of each plan, and passes on the records."""
 
 import contextlib
+import mmap
 import sys
 from multiprocessing.connection import Connection
+from typing import Any, cast
 
 from batchscope.children import exit_with_parent
 from batchscope.errors import BatchscopeError
@@ -19,10 +21,11 @@ class _Child:
         self._link, self._flushed_s = link, 0.0
         self._records: list[RequestRecord] = []
 
-    def serve(self) -> None:
+    def serve(self, heard_file: int) -> None:
         epoch_s, arguments = self._link.recv()
         adopt_epoch(epoch_s)
         requester = Requester(*arguments)
+        requester.deadlines.heard_by_any_s = cast(Any, memoryview(mmap.mmap(heard_file, 0)).cast("d"))
         while True:
             audit = run_level(requester, self._link.recv(), self._keep, self._agree_on_start_s)
             self._flush()
@@ -46,6 +49,6 @@ if __name__ == "__main__":
     exit_with_parent()
     with contextlib.suppress(EOFError, ConnectionError), Connection(int(sys.argv[1])) as parent:
         try:
-            _Child(parent).serve()
+            _Child(parent).serve(int(sys.argv[2]))
         except BatchscopeError as error:
             parent.send(error)

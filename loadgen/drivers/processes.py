@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import tempfile
 import time
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
@@ -66,17 +67,19 @@ class ProcessDriver(contextlib.ExitStack):
     def _start(self, count: int) -> None:
         require_posix("--processes")
         self.close()
-        self._links = [self._start_one() for _ in range(count)]
+        with tempfile.TemporaryFile() as heard:
+            heard.truncate(8)  # for one float
+            self._links = [self._start_one(heard.fileno()) for _ in range(count)]
         epoch_s, dataset = now_s() - time.perf_counter(), self._requester.workload.dataset
         for lane, link in enumerate(self._links):
             _send(link, (epoch_s, (self._setup, lane, count, dataset)))
 
-    def _start_one(self) -> Connection:
+    def _start_one(self, heard_file: int) -> Connection:
         ours, theirs = socket.socketpair()
         link = self.enter_context(Connection(ours.detach()))
         with theirs:
-            number = theirs.fileno()
-            self.enter_context(run_child(f"{__package__}.process_main", str(number), pass_fds=[number]))
+            files = theirs.fileno(), heard_file
+            self.enter_context(run_child(f"{__package__}.process_main", *map(str, files), pass_fds=files))
         return link
 
 

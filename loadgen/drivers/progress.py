@@ -117,7 +117,7 @@ class Progress:
     def later_steps(self, client: Client) -> Iterator[Job | float]:
         """What it sends after its first request, and the seconds that it sleeps in between."""
         while client.goes_on:
-            if client.ready_s - now_s() > _TIMER_GRAIN_S:
+            if client.ready_s - now_s() > _TIMER_GRAIN_S and not self._plan.is_warmup:
                 yield from self.sleeps_s(client.ready_s)
             if self._is_over or not self.take_arrival():
                 return

@@ -142,6 +142,7 @@ class Requester:
             turn=job.turn,
             reusable_tokens=job.reusable_tokens,
             shared_tokens=job.shared_tokens,
+            shared_key=job.shared_key,
         )
         client.hear(reply.answer if job.turn else "", record)
         return record

@@ -25,6 +25,7 @@ class Job:
     chat: dict[str, Any] | None = None  # its messages and its tools, for a chat route
     reusable_tokens: int | None = None  # that were sent before, where the client can tell
     shared_tokens: int = 0  # of those, in other conversations
+    shared_key: int = 0
     conversation: int | None = None
     turn: int | None = None  # from 1
 

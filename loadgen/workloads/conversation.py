@@ -1,6 +1,7 @@
 """One conversation: each turn's request, made from the turns and the replies before it."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,12 +41,12 @@ class Wording:
 
     def made(self, role: str, tokens: int, key: str | None = None) -> Piece:
         symbols = self.made_up.distinct(tokens) if key is None else self.made_up.shared(key, tokens)
-        return Piece(role, as_prompt(symbols), tokens, None if key is None else hash((key, tokens)))
+        return Piece(role, as_prompt(symbols), tokens, None if key is None else _key(key, tokens))
 
     def written(self, role: str, text: str, joint: str = "\n") -> Piece:
         if self.encode:
-            return Piece(role, ids := self.encode(text), len(ids), hash(text))
-        return Piece(role, text, self.count(text), hash((role, text)), joint)
+            return Piece(role, ids := self.encode(text), len(ids), _key(text))
+        return Piece(role, text, self.count(text), _key(text, _key(role)), joint)
 
 
 @dataclass(slots=True)
@@ -80,7 +81,7 @@ class Conversation:
         self.turns_taken += 1
         tokens = sum(piece.tokens for piece in self.pieces) + self._added_tokens
         is_chat = wording.is_chat and (row.messages or self.number is not None or self._options)
-        reusable_tokens, shared_tokens = self._sent_before(row, tokens)
+        reusable_tokens, shared_tokens, shared_key = self._sent_before(row, tokens)
         return Job(
             prompt="" if is_chat else _joined(self.pieces),
             max_tokens=row.output_tokens or 1,
@@ -88,6 +89,7 @@ class Conversation:
             chat={"messages": list(_messages(self.pieces))} | (self._options or {}) if is_chat else None,
             reusable_tokens=reusable_tokens,
             shared_tokens=shared_tokens if self.number is not None else 0,
+            shared_key=shared_key if self.number is not None else 0,
             conversation=self.number,
             turn=None if self.number is None else self.turns_taken,
         )
@@ -205,26 +207,31 @@ class Conversation:
         self.pieces.append(self.wording.made("user", tokens - total))
         self._blocks = ()
 
-    def _sent_before(self, row: Row, tokens: int) -> tuple[int | None, int]:
-        """The prompt's tokens that any conversation began with, and those that another did."""
+    def _sent_before(self, row: Row, tokens: int) -> tuple[int | None, int, int]:
+        """The prompt's tokens that any conversation began with, those that another did, and their key."""
         if row.prompt and self.number is None:  # what a lone prompt shares is not known
-            return None, 0
-        sent, beginning = self.wording.sent, hash(self._options and str(self._options))
+            return None, 0, 0
+        sent, beginning = self.wording.sent, _key(str(self._options))
         if len(sent) > _MOST_REMEMBERED:
             sent.clear()
-        known = shared = 0
+        known = shared = shared_key = 0
         for at, piece in enumerate(itertools.takewhile(lambda piece: piece.key is not None, self.pieces)):
             beginning = hash((beginning, piece.key))
             known += known == at and beginning in sent
             if sent.setdefault(beginning, self.number) != self.number:
-                sent[beginning], shared = None, at + 1
+                sent[beginning], shared, shared_key = None, at + 1, beginning & 0xFFFFFFFF
         around = self._tools_tokens if self._surplus is None else self._surplus
 
         def tokens_in(pieces: int) -> int:
             own = sum(piece.tokens for piece in self.pieces[:pieces])
             return max(0, min(tokens - 1, own + around * bool(own)))
 
-        return tokens_in(max(known, self._cached)), tokens_in(shared)
+        return tokens_in(max(known, self._cached)), tokens_in(shared), shared_key
+
+
+def _key(text: str, beside: int = 0) -> int:
+    """The same in every process."""
+    return hash((zlib.crc32(text.encode(errors="surrogatepass")), len(text), beside))
 
 
 def _joined(pieces: Sequence[Piece]) -> Prompt:

@@ -121,7 +121,7 @@ class Workload:
             has_turns,
             self._pauses if is_measured else None,
             random.Random(f"{seed} pauses"),
-            partial(self._under_way, plan, wording, rng, Counter()) if has_turns else None,
+            partial(self._under_way, self._starts, plan, wording, rng, Counter()) if has_turns else None,
         )
 
     def jobs(self, plan: Plan) -> Iterator[Job]:
@@ -199,8 +199,7 @@ class Workload:
         return max(1, self.tokenizer.count(text) if self.tokenizer else len(text) // CHARACTERS_PER_TOKEN)
 
     def _conversations(self, plan: Plan, wording: Wording, rng: random.Random) -> Iterator[Conversation]:
-        first, step = (plan.part, plan.parts) if plan.speedup else (plan.first_row + self._lane, self._lanes)
-        for index in itertools.count(first, step):
+        for index in itertools.count(plan.part + (0 if plan.speedup else plan.first_row), plan.parts):
             if self.rows and not plan.is_warmup:
                 lap, place = divmod(index, len(self.rows))
                 is_fresh = self._encode and not lap
@@ -211,11 +210,17 @@ class Workload:
                 yield self._make_up(self._made_up_turns(rng, is_warmup=plan.is_warmup), plan, wording, rng)
 
     def _under_way(
-        self, plan: Plan, wording: Wording, rng: random.Random, taken: Counter[int], client: int
+        self,
+        starts: Starts,
+        plan: Plan,
+        wording: Wording,
+        rng: random.Random,
+        taken: Counter[int],
+        client: int,
     ) -> Conversation:
         """Clients that begin in one recorded conversation each get a copy."""
-        start = self._starts.of(client)
-        turns = self._starts.conversations[start.sample]
+        start = starts.of(client)
+        turns = starts.conversations[start.sample]
         taken[start.sample] += 1
         conversation = (
             self._recorded(turns, f"under way {self._lane} {taken[start.sample]}", plan, wording)

@@ -1,6 +1,7 @@
 """Why a prefix cache misses conversations, and where its cliff is."""
 
 import itertools
+import re
 
 import pytest
 
@@ -91,3 +92,20 @@ def test_a_light_level_predicts_the_cliff_that_heavier_ones_cross(tmp_path, more
     assert heavy.prefix_cache.cliff_conversations == pytest.approx(measured, rel=0.2)
     assert "kv_pool_exhausted" not in [each.cause for each in batchscope.load(tmp_path / "b").findings]
     assert heavy.prefix_cache.eviction > 10 * heavy.prefix_cache.changed
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+def test_system_prompts_that_do_not_all_fit_are_evicted_and_not_changed(tmp_path, turns):
+    load = {"isl": 100, "osl": 8, "prefix_tokens": 1000, "prefixes": 12, "requests": 160, "concurrency": 2}
+    finding = batchscope.sweep(device="sim", max_kv_tokens=4096, turns=turns, out=tmp_path, **load).findings[
+        0
+    ]
+    assert finding.prefix_cache.eviction > 5 * finding.prefix_cache.changed
+    assert 12_000 < int(re.search(r"about ([\d,]+) tokens", finding.fix)[1].replace(",", "")) < 40_000
+
+
+def test_parts_of_large_blocks_are_no_fault(tmp_path, monkeypatch):
+    monkeypatch.setattr(CachingReplicas, "BLOCK", 528)
+    finding = first_finding(CachingReplicas(), tmp_path, "4", "--isl", 450, "--turns", 3)
+    assert finding["cause"] != "prefix_cache_missed"
+    assert "loses" not in finding["prefix_cache"]["summary"]

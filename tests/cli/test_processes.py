@@ -75,3 +75,32 @@ def test_no_process_outlives_another(tmp_path, victim):
                 assert (process.returncode, "that send the load ended" in errors) == (3, True)
         assert len(children) == 2
         wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_a_queue_is_no_hang_while_another_process_gets_tokens(tmp_path, shared_clock):
+    with serving(*Completions(slots=1, token_s=0.03, sleep=shared_clock.sleep).routes) as url:
+        flags = ("--url", url, "--osl", 15, "--concurrency", 4, "--requests", 4, "--stall-timeout", 0.8)
+        (level,) = diagnose_json("sweep", *flags, "--warmup", 0, "--processes", 4, "--out", tmp_path)[
+            "levels"
+        ]
+    assert (level["completed"], level["audit"]["hung"]) == (4, 0)
+
+
+def test_fewer_clients_than_processes_skip_no_row(tmp_path):
+    (tmp_path / "rows").write_text("\n".join(json.dumps({"prompt": f"row{n}"}) for n in range(8)))
+    server = Completions(token_s=0.001)
+    with serving(*server.routes) as url:
+        flags = (
+            "--url",
+            url,
+            "--dataset",
+            tmp_path / "rows",
+            "--osl",
+            2,
+            "--concurrency",
+            1,
+            "--requests",
+            8,
+        )
+        diagnose_json("sweep", *flags, "--warmup", 0, "--processes", 2, "--out", tmp_path / "run")
+    assert [body["prompt"].split()[-1] for body in server.bodies] == [f"row{n}" for n in range(8)]

@@ -152,8 +152,14 @@ def test_a_short_level_has_its_rate_too(kind):
 def test_workers_and_levels_take_their_own_rows(tmp_path):
     dataset = saved(tmp_path, *({"prompt": str(n)} for n in range(8)))
     sources = [workload(dataset=dataset, lane=lane, lanes=2) for lane in (0, 1)]
-    plans = Plan(level=0), Plan(level=1, first_row=4)
-    sent = (job for source in sources for plan in plans for job in itertools.islice(source.jobs(plan), 2))
+    sent = (
+        job
+        for part, source in enumerate(sources)
+        for level in (0, 1)
+        for job in itertools.islice(
+            source.jobs(Plan(level=level, first_row=4 * level, part=part, parts=2)), 2
+        )
+    )
     assert sorted(job.prompt.split()[-1] for job in sent) == list("01234567")
 
 
