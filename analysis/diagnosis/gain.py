@@ -44,6 +44,8 @@ class Pricer:
         return Observed(
             window=window,
             is_peer=window.replica is not self.judgement.window.replica,
+            is_mean=bool(window.beside and window.level and window.level.conversations)
+            and [each.cause for each in faults] == [Cause.PREFIX_CACHE_MISSED],
             allowed=allowed,
             is_front_end=is_front_end,
         )

@@ -53,6 +53,7 @@ class Observed:
     allowed: float | None = None  # the requests that its settings let run, where the batch was not seen
     is_front_end: bool = False  # the front end is at fault, so a loaded level may time it and not the engine
     is_peer: bool = False  # of a slow replica, which a light level timed too
+    is_mean: bool = False  # the fleet's mean replica stands for it: their misses make replicas unlike
 
     @property
     def level(self) -> Level | None:
@@ -106,7 +107,8 @@ class Observed:
     @property
     def is_uneven(self) -> bool:
         """Then the clients' timings are not this replica's."""
-        return not all(NEAR**2 < x < NEAR**-2 for x in (self.window.load_ratio, self.window.output_ratio))
+        ratios = self.window.load_ratio, self.window.output_ratio
+        return not (self.is_mean or all(NEAR**2 < x < NEAR**-2 for x in ratios))
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -125,6 +127,8 @@ class Observed:
     def clients(self) -> int | None:
         """The requests that want to be in the engine at once."""
         window = self.window
+        if self.is_mean:
+            return math.ceil((window.context.clients or 1) / self.engines)
         if window.beside and window.shows_queue and not window.lacks_requests(MOST_CLIENTS):
             return math.ceil(window.mean_active)  # its share wanders, though the fleet's load is steady
         return (

@@ -68,9 +68,10 @@ def _run(case: Case, change: Change, command: str | None = None) -> Measured:
 
 
 def _run_fleet(case: Case, change: Change, folder: Path) -> Measured:
-    is_routers = case.at_fault is None or change.where is not None
+    is_routers = change.where is not None or (case.at_fault is None and change == case.cure)
     replicas = [
-        x.changed(change) if n == case.at_fault and not is_routers else x for n, x in enumerate(case.replicas)
+        x.changed(change) if case.at_fault in (n, None) and not is_routers else x
+        for n, x in enumerate(case.replicas)
     ]
     with running_fleet(case.setup.changed(change) if is_routers else case.setup, replicas, folder) as fleet:
         return measure_fleet(fleet, case)

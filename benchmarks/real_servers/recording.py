@@ -33,7 +33,7 @@ class Case(Struct, frozen=True, kw_only=True):
     causes: tuple[str, ...]  # any of these is right
     cure: Change | None = None  # known beforehand. It proves the fault when no advice does
     replicas: tuple[Setup, ...] = ()  # of a fleet, whose router `setup` is
-    at_fault: int | None = None  # the replica, which a change is made to. Else the router is
+    at_fault: int | None = None  # the replica, which a change is made to. Else all are, or the router
     reason: str | None = None  # for which the prefix cache misses most, as a sweep must say
     crosses_cliff: bool = False  # its levels do, and no fix is tried
 
