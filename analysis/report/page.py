@@ -45,8 +45,12 @@ def tables(subject: Subject) -> list[Block]:
 
 def missing(subject: Subject, charts: Charts) -> list[Block]:
     titles: dict[str, list[str]] = {}
+    applies = {
+        "replicas": subject.overview.replicas[1:],
+        "cache": any(x.conversations for x in subject.levels),
+    }
     for name, kind in KINDS.items():
-        if not charts[name] and (name != "replicas" or subject.overview.replicas[1:]):
+        if not charts[name] and applies.get(name, True):
             titles.setdefault(kind.how_to_collect(subject), []).append(kind.title)
     listed = [("; ".join(names), [how]) for how, names in titles.items()]
     return [Heading("Figures left out, and how to collect them"), Fields(listed)] if listed else []

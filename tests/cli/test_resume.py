@@ -90,7 +90,7 @@ def test_a_full_disk_is_named_and_leaves_whole_records(virtual_clock, tmp_path, 
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which would be cut short too
     with serving(*Completions(token_s=0).routes) as url:
         load = ("--url", url, "--concurrency", "1,2,3", "--requests", 10, "--isl", 4, "--osl", 2)
-        with files_limited_to(5000):
+        with files_limited_to(6000):
             done = in_process.diagnose("sweep", *load, "--out", tmp_path, "--json")
         assert (done.returncode, "Traceback" in done.stderr) == (2, False)
         assert json.loads(done.stdout)["error"].endswith("requests.jsonl: File too large.")
