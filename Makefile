@@ -1,5 +1,6 @@
 PYTHON ?= python3
 ARGS ?=
+VLLM_PYTHON ?= .servers/vllm-gpu/bin/python
 BIN := .venv/bin
 ENGINE_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo engine)
 # Most installed modules are never imported, so bytecode is written on first use.
@@ -34,8 +35,14 @@ test-floors:
 	.venv-floors/bin/python -m pip install --quiet --no-compile --constraint .venv-floors/floors.txt --editable '.[dev]'
 	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-bench: .venv/.$(ENGINE_EXTRA)
-	$(BIN)/python -m benchmarks.engine_speed $(ARGS)
+bench: .venv/.$(ENGINE_EXTRA) $(if $(filter file,$(origin VLLM_PYTHON)),.servers/vllm-gpu/.installed)
+	$(BIN)/python -m benchmarks.engine_speed --vllm-python $(VLLM_PYTHON) $(ARGS)
+
+.servers/vllm-gpu/.installed:
+	@test $(ENGINE_EXTRA) = gpu || { echo "nvidia-smi lists no GPU."; exit 2; }
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet vllm==0.26.0
+	touch $@
 
 lint: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/ruff check .

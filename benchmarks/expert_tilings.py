@@ -26,7 +26,7 @@ from batchscope.engine.models.kernels import Linear
 from benchmarks.commands import print_table
 
 _CONFIG = PRESETS["qwen3-30b-a3b"]
-_TILE_ROWS = {1: (16,), 8: (16,), 100: (16, 32), 400: (32, 64), 1024: (64, 128), 8192: (128,)}  # by a step's
+_TILE_ROWS = {2: (16,), 8: (16,), 100: (16, 32), 400: (32, 64), 1024: (64, 128), 8192: (128,)}  # by a step's
 _DRAWS = 6  # of routes, so that the weights are not in the cache
 _COMPILERS = 10
 _SHOWN = 3
@@ -51,15 +51,13 @@ def matmuls(num_rows: int, is_gated: bool, is_fp8: bool) -> Callable[[Tiling], N
         if is_gated
         else (draw(pairs, width), draw(pairs, hidden))
     )
-    scales = torch.ones(routing.experts, device="cuda")
+    scales = torch.ones(routing.experts, 1, 1, device="cuda")
     rows, linear = (
         (quantize_rows(x), Linear(weight.to(FP8), None, scales))
         if is_fp8
         else (Rows(x), Linear(weight, None))
     )
-    draws = [
-        choose_experts(draw(num_rows, 256), draw(routing.experts, 256), routing, None) for _ in range(_DRAWS)
-    ]
+    draws = [choose_experts(draw(num_rows, routing.experts), routing, None) for _ in range(_DRAWS)]
 
     def run(tiling: Tiling) -> None:
         with patch.object(expert_matmul, "TILINGS", {pairs: (tiling, tiling)}):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from batchscope.engine.autodeploy.refusal import check_config
 from batchscope.engine.models.checkpoint import Checkpoint, Source, find_source, with_files
 from batchscope.engine.models.config_json import WITH_EXPERTS, parse_config
+from batchscope.engine.scheduling.memory import check_weights_fit
 from batchscope.errors import InputError
 from batchscope.extras import install_command
 from batchscope.records.choices import Backend, Device, Quant, RmsNorm
@@ -27,24 +28,29 @@ def load_weights(
         raise InputError(f"--{given[0].replace('_', '-')} needs --backend autodeploy.")
     if source.has_own_code and not (backend is Backend.AUTODEPLOY and settings.trust_remote_code):
         notify("The model's own code is not used. That takes --backend autodeploy with --trust-remote-code.")
-    has_code = backend is Backend.AUTODEPLOY and settings.trust_remote_code
-    source = with_files(source, has_weights=not settings.random_weights, has_code=has_code)
-
     if device is Device.CUDA:
-        from batchscope.engine.executors.cuda import load_model, placement
+        from batchscope.engine.executors.cuda import as_served, load_model, placement
 
         notify("Kernels are compiled on first use, which takes a few minutes once.")
     else:
-        from batchscope.engine.executors.cpu import load_model, placement
+        from batchscope.engine.executors.cpu import as_served, load_model, placement
 
         if settings.quant is Quant.FP8:
             notify("On a CPU fp8 is emulated: it shows the error, and runs slower.")
+    has_weights, is_fp8 = not settings.random_weights, settings.quant is Quant.FP8
     if backend is Backend.NATIVE:
-        checkpoint = source.checkpoint(parse_config(source.data, name))
+        config = as_served(name, parse_config(source.data, name), settings)
+        if source.data.get("quantization_config") and not (config.is_fp8 or is_fp8):
+            notify("Its weights are widened: fp8 takes fused kernels on Ada or later, and fp8 activations.")
+        dtype, _, free_bytes = placement(settings)
+        weights_bytes = config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)
+        check_weights_fit(name, weights_bytes, free_bytes, f"{device} device", "--device sim")
+        checkpoint = with_files(source, has_weights=has_weights).checkpoint(config)
         return backend, checkpoint, load_model(checkpoint, settings)
 
     from batchscope.engine.autodeploy.deploy import deploy
 
+    source = with_files(source, has_weights=has_weights, has_code=settings.trust_remote_code)
     model = deploy(source, settings, *placement(settings), notify)
     return backend, source.checkpoint(model.config), model
 

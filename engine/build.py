@@ -84,6 +84,7 @@ class LoadedModel:
             prefix_cache=settings.prefix_cache,
             quant=self.simulated.quant if self.simulated else settings.quant,
             frontend_limit=settings.frontend_limit,
+            window_tokens=config.window_tokens,
             backend=self.backend,
         )
         if self.backend is Backend.AUTODEPLOY:
@@ -164,7 +165,8 @@ def _choose_simulated(settings: EngineSettings, notify: Notify) -> SimulatedDevi
     device = device_for(settings)
     profile = device.measured
     notify(f"Simulated: no model runs. Step times are for {device.model} on {device.name}.")
-    if any(group.window_tokens or group.state_values for group in device.time.deployment.shape.attention):
+    groups = device.time.deployment.shape.attention
+    if any(group.window_tokens != device.config.window_tokens or group.state_values for group in groups):
         notify("The built-in engine's pool holds whole contexts. `diagnose plan` sizes other servers' pools.")
     if device.uncertainty > 1:
         notify(

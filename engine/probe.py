@@ -120,9 +120,9 @@ class Probe:
         if not requests:
             return
         scheduler, limits = self._core.scheduler, self._core.scheduler.limits
+        scheduler.limits = dataclasses.replace(limits, max_num_tokens=limits.kv_tokens)
         for request in requests:
             scheduler.add(request)
-        scheduler.limits = dataclasses.replace(limits, max_num_tokens=limits.kv_tokens)
         plan = scheduler.schedule()
         scheduler.complete(plan, [0] * len(plan.yielding))
         scheduler.limits = limits

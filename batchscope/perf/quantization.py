@@ -20,6 +20,7 @@ class _Weights(Struct, frozen=True):
     type: str = "int"
     num_bits: int = 8
     group_size: int | None = None
+    block_structure: tuple[int, ...] | None = None
 
 
 class _Group(Struct):
@@ -27,10 +28,11 @@ class _Group(Struct):
     input_activations: dict[str, Any] | None = None
 
 
-class _Config(Struct):
+class Quantization(Struct):
     quant_method: str = ""
     quant_algo: str | None = None
     bits: int = 4
+    weight_block_size: tuple[int, ...] | None = None
     config_groups: dict[str, _Group] | None = None
     sparsity_config: dict[str, Any] | None = None
     # The modules that stay as they were.
@@ -39,20 +41,43 @@ class _Config(Struct):
     ignored_layers: list[str] | None = None
     exclude_modules: list[str] | None = None
 
+    @classmethod
+    def of(cls, data: object, model: str) -> "Quantization":
+        try:
+            return msgspec.convert(data, cls)
+        except msgspec.ValidationError as error:
+            raise InputError(f"The quantization_config of {model} is not usable: {error}.") from error
+
+    @property
+    def method(self) -> str:
+        """The name of a Precision, if it is one."""
+        method = (self.quant_algo or self.quant_method).lower().removeprefix("fbgemm_")
+        if self.sparsity_config:
+            return "sparsity"
+        formats = {_name_of(group.weights or _Weights()) for group in self._groups}
+        if method == "compressed-tensors" and len(formats) == 1:
+            return formats.pop()
+        return f"int{self.bits}" if method in ("awq", "gptq", "auto-round") else method
+
+    @property
+    def quantizes_activations(self) -> bool:
+        return all(group.input_activations for group in self._groups)
+
+    @property
+    def blocks(self) -> set[tuple[int, ...]]:
+        """The outputs and inputs that share a scale, where that is not a whole matrix or output."""
+        weights = [group.weights for group in self._groups if group.weights]
+        sizes = (x.block_structure or ((1, x.group_size) if x.group_size else None) for x in weights)
+        return {size for size in (self.weight_block_size, *sizes) if size and min(size) > 0}
+
+    @property
+    def _groups(self) -> list[_Group]:
+        return list((self.config_groups or {}).values())
+
 
 def quantized(shape: ModelShape, data: object) -> ModelShape:
-    try:
-        config = msgspec.convert(data, _Config)
-    except msgspec.ValidationError as error:
-        raise InputError(f"The quantization_config of {shape.name} is not usable: {error}.") from error
-    groups = list((config.config_groups or {}).values())
-    method = (config.quant_algo or config.quant_method).lower().removeprefix("fbgemm_")
-    if config.sparsity_config:
-        method = "sparsity"
-    elif method == "compressed-tensors" and len(formats := {group.weights for group in groups}) == 1:
-        method = _name_of(formats.pop() or _Weights())
-    elif method in ("awq", "gptq", "auto-round"):
-        method = f"int{config.bits}"
+    config = Quantization.of(data, shape.name)
+    method = config.method
     if method not in list(Precision):
         raise InputError(
             f"{shape.name} is quantized with {method[:40]!r}, whose cost is not modelled. These are: "
@@ -62,7 +87,7 @@ def quantized(shape: ModelShape, data: object) -> ModelShape:
         shape,
         precision=Precision(method),
         quantizes_attention=not _spares_attention(config, shape.layers),
-        quantizes_activations=all(group.input_activations for group in groups),
+        quantizes_activations=config.quantizes_activations,
     )
 
 
@@ -71,7 +96,7 @@ def _name_of(weights: _Weights) -> str:
     return names.get(kind := f"{weights.type}{weights.num_bits}", kind)
 
 
-def _spares_attention(config: _Config, layers: int) -> bool:
+def _spares_attention(config: Quantization, layers: int) -> bool:
     """In all the layers by a pattern, or in most of them by number."""
     lists = config.modules_to_not_convert, config.ignore, config.ignored_layers, config.exclude_modules
     matches = (_TEXT_ATTENTION.match(name[:200]) for names in lists for name in names or ())

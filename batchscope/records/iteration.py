@@ -51,6 +51,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     prefix_cache: bool = False
     quant: Quant = Quant.NONE
     frontend_limit: int = 0  # 0 is no limit
+    window_tokens: int | None = None  # blocks further back are freed
     backend: Backend = Backend.NATIVE
     # These are autodeploy's.
     rmsnorm: RmsNorm | None = None

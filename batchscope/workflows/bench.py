@@ -26,6 +26,7 @@ from batchscope.loadgen.workloads.workload import WARMUP_OUTPUT_TOKENS, Workload
 from batchscope.perf.cards import find_card
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.limit import limit_of
+from batchscope.perf.shape import ModelShape
 from batchscope.records.bench import BenchRun, PeakRates, Served
 from batchscope.records.choices import Dtype, Precision, Quant, WireProtocol
 from batchscope.records.iteration import EngineInfo, Iteration
@@ -119,30 +120,32 @@ def _measure(
     served = [Served(each.input_tokens, each.start_s, each.tokens, each.times_s) for each in run.sent]
     del core, model, run
     release_device_memory(info.device)
-    kind = info.device_name, info.dtype, info.quant
+    matmuls = Quant.FP8 if checkpoint.config.is_fp8 else info.quant
+    kind = info.device_name, info.dtype, matmuls
     if kind not in known:
         known[kind] = (
-            simulated.ceilings if simulated else measure_peak_rates(info.device, info.dtype, info.quant)
+            simulated.ceilings if simulated else measure_peak_rates(info.device, info.dtype, matmuls)
         )
         release_device_memory(info.device)
     ceilings = known[kind]
     # With evictions, hits may be requests finding their own blocks again, which spares no needed work.
     spared = 0 if any(step.paused_requests for step in steps) else sum(step.cached_tokens for step in steps)
-    deployment = simulated.time.deployment if simulated else _deployment_of(checkpoint, info)
+    shape = checkpoint.config.shape(info.model)
+    deployment = simulated.time.deployment if simulated else deployment_of(shape, info.dtype, info.quant)
     lengths = [(each.input_tokens, len(each.tokens)) for each in served]
     limit = limit_of(deployment, ceilings, lengths, clients, spared) if ceilings else None
     return Measured(summarize_run(label, info, clients, served, steps, limit), served, steps)
 
 
-def _deployment_of(checkpoint: Checkpoint, info: EngineInfo) -> Deployment:
+def deployment_of(shape: ModelShape, dtype: Dtype, quant: Quant) -> Deployment:
     """The measured ceilings will stand for its card."""
-    precision = Precision.FP8 if info.quant is Quant.FP8 else Precision.BF16
+    is_fp8 = quant is Quant.FP8
     return Deployment(
-        shape=checkpoint.config.shape(info.model),
+        shape=shape,
         card=find_card("h100"),
-        precision=precision,
-        kv_precision=precision,
-        value_bytes=4 if info.dtype is Dtype.FLOAT32 else 2,
+        precision=Precision.FP8 if is_fp8 else shape.precision,
+        kv_precision=Precision.FP8 if is_fp8 else Precision.BF16,
+        value_bytes=4 if dtype is Dtype.FLOAT32 else 2,
     )
 
 

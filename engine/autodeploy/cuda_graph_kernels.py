@@ -9,7 +9,7 @@ from torch import Tensor
 from batchscope.engine.autodeploy.graph_kernels import GraphKernels
 from batchscope.engine.executors.cuda_kernels import FusedKernels
 from batchscope.engine.kernels import norm
-from batchscope.engine.kernels.rows import Product, Rows
+from batchscope.engine.kernels.rows import Product
 from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.kernels import Linear, Rotation
 from batchscope.records.choices import RmsNorm
@@ -18,16 +18,16 @@ from batchscope.records.choices import RmsNorm
 class TorchNorm(GraphKernels):
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(config)
-        self._with_eps = functools.cache(lambda eps: FusedKernels(eps, dtype, device, is_fp8=False))
+        self._with_eps = functools.cache(lambda eps: FusedKernels(eps, dtype, device))
         self._fused = self._with_eps(config.rms_norm_eps)
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
-        return self._fused.gated(Rows(x), gate_up).values
+        return self._fused.finished(self._fused.gated(x, gate_up))
 
     def project_and_attend(
         self, x: Tensor, qkv: Linear, rotation: Rotation, attention: Any, layer: int
     ) -> Tensor:
-        return self._fused.attend(Rows(x), qkv, rotation, attention, layer)
+        return self._fused.attend(x, qkv, rotation, attention, layer)
 
     def attend(self, heads: list[Tensor], rotation: Rotation, attention: Any, layer: int) -> Tensor:
         joined = Product(torch.cat(heads, dim=1).flatten(1)[None])
@@ -39,16 +39,15 @@ class TritonNorm(TorchNorm):
     rmsnorm = RmsNorm.TRITON
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._with_eps(eps).norm(x, weight).values
+        return norm.add_and_norm(x, None, weight, eps, x.dtype).values
 
     def add_and_norm(
         self, x: Tensor, linear: Linear | None, residual: Tensor, weight: Tensor, eps: float
     ) -> Tensor:
         if linear is None:
             return norm.add_and_norm(residual, Product(x[None]), weight, eps, x.dtype).values
-        out = self._with_eps(eps).add_and_norm(x, linear, residual, weight, as_tensor=True)
-        assert isinstance(out, Tensor)
-        return out
+        fused = self._with_eps(eps)
+        return fused.finished(fused.add_and_norm(x, linear, residual, weight))
 
 
 class FlashinferNorm(TorchNorm):

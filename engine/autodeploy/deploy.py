@@ -16,7 +16,7 @@ from batchscope.engine.autodeploy.pipeline import run_passes
 from batchscope.engine.autodeploy.refusal import Unserved
 from batchscope.engine.autodeploy.source_model import first_line, load_source_model
 from batchscope.engine.models.checkpoint import Source
-from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.models.config import ModelConfig, widest_window
 from batchscope.errors import InputError
 from batchscope.records.choices import RmsNorm
 from batchscope.records.settings import EngineSettings
@@ -106,6 +106,7 @@ def _shape(
         max_seq_len=rewrite.max_seq_len,
         rms_norm_eps=0.0,  # each norm has its own in the graph
         tied_embeddings=is_tied,
+        window_tokens=widest_window(reach.window for reach in rewrite.reaches),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import platform
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ from batchscope.engine.executors.cpu_attention import CpuAttention
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import compiling_steps
 from batchscope.engine.models.checkpoint import Checkpoint
+from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.kernels import Model, TorchKernels
 from batchscope.engine.models.llama import Llama
 from batchscope.engine.models.weights import load_llama
@@ -24,9 +26,13 @@ from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
 
 
+def as_served(name: str, config: ModelConfig, settings: EngineSettings) -> ModelConfig:
+    return replace(config, is_fp8=False)
+
+
 def load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Llama:
     kernels, is_fp8 = TorchKernels(checkpoint.config), settings.quant is Quant.FP8
-    return load_llama(checkpoint, kernels, *placement(settings), is_fp8=is_fp8)
+    return load_llama(checkpoint, kernels, *placement(settings)[:2], is_fp8=is_fp8)
 
 
 def placement(settings: EngineSettings) -> tuple[torch.dtype, torch.device, int]:

@@ -1,23 +1,24 @@
 """Run steps on an NVIDIA GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention, LongPrompts
+from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention
 from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.cuda_kernels import FusedKernels
 from batchscope.engine.executors.graph_sizes import are_long_prompts, graphs_bytes
+from batchscope.engine.executors.long_prompts import LongPrompts
 from batchscope.engine.executors.sampler import sample
-from batchscope.engine.executors.trial_steps import largest_step, warm_up_steps
+from batchscope.engine.executors.trial_steps import largest_step, trial_chunk, warm_up_steps
 from batchscope.engine.kernels.attention import SpanBuffers
 from batchscope.engine.kernels.attention_work import PROMPT_ROWS
 from batchscope.engine.kernels.rope import LayerCache
 from batchscope.engine.kernels.sampling import pick_tokens
 from batchscope.engine.models.checkpoint import Checkpoint
+from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.fp8 import FP8
 from batchscope.engine.models.kernels import Kernels, Model, Reach, TorchKernels
 from batchscope.engine.models.llama import Llama
@@ -25,6 +26,7 @@ from batchscope.engine.models.weights import load_llama
 from batchscope.engine.scheduling.batch import Batch
 from batchscope.engine.scheduling.memory import GPU_KV_FRACTION, largest_step_tokens, plan_memory
 from batchscope.engine.scheduling.plan import StepPlan, StepResult
+from batchscope.engine.scheduling.request import Sampling
 from batchscope.errors import DoesNotFit, InputError
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
@@ -40,15 +42,12 @@ class PendingStep:
 
 @torch.inference_mode()
 def load_model(checkpoint: Checkpoint, settings: EngineSettings) -> Llama:
-    dtype, device, free_bytes = placement(settings)
-    _check(checkpoint, settings)
+    dtype, device, _ = placement(settings)
     config, is_fp8 = checkpoint.config, settings.quant is Quant.FP8
     kernels: Kernels = (
-        FusedKernels(config.rms_norm_eps, dtype, device, is_fp8=is_fp8)
-        if settings.fusion
-        else TorchKernels(config)
+        FusedKernels(config.rms_norm_eps, dtype, device) if settings.fusion else TorchKernels(config)
     )
-    return load_llama(checkpoint, kernels, dtype, device, free_bytes, is_fp8=is_fp8)
+    return load_llama(checkpoint, kernels, dtype, device, is_fp8=is_fp8)
 
 
 def placement(settings: EngineSettings) -> tuple[torch.dtype, torch.device, int]:
@@ -59,7 +58,7 @@ def placement(settings: EngineSettings) -> tuple[torch.dtype, torch.device, int]
 class CudaExecutor:
     @torch.inference_mode()
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Model | None = None) -> None:
-        _check(checkpoint, settings)
+        as_served(checkpoint.name, checkpoint.config, settings)
         self._model = model or load_model(checkpoint, settings)
         config = self._config = checkpoint.config
         self.dtype = _choose_dtype(settings.dtype)
@@ -76,11 +75,14 @@ class CudaExecutor:
         self.max_graph_batch_size = step_requests if layouts else 0
         self._graphs: Graphs | None = None
         self._reaches = self._model.reaches
+        self._shares = settings.prefix_cache and not any(reach.window for reach in self._reaches)
 
         try:
             # Each id gives itself, and a negative one a token of the last step, which are kept at the end.
             self._token_table = torch.arange(config.vocab_size + step_requests, device=device)
-            self._buffers = SpanBuffers.allocate(config.num_heads, config.head_size, device)
+            self._buffers = SpanBuffers.allocate(
+                config.num_heads, config.num_kv_heads, config.head_size, device
+            )
             # FlashInfer is planned once a step, for one scale and window.
             is_plain = not is_fp8 and set(self._reaches) == {Reach()}
             self._long_prompts = LongPrompts(config, dtype) if is_plain else None
@@ -129,19 +131,20 @@ class CudaExecutor:
         return StepResult(step.tokens_host.tolist(), step.begun.elapsed_time(step.done), step.graph_rows)
 
     def _prepare(self, plan: StepPlan) -> HostInputs:
-        return HostInputs.of(Batch.pack(plan, self._tokens_per_block), self._group)
+        batch = Batch.pack(plan, self._tokens_per_block)
+        is_long = bool(self._long_prompts) and are_long_prompts(batch.prompt_pairs, plan.context_tokens)
+        return HostInputs.of(batch, self._group, shares=self._shares, has_long_prompts=is_long)
 
     def _run(self, host: HostInputs) -> tuple[Tensor, int | None]:
         """The logits of the yielding rows, and the rows of the graph that ran."""
-        long_prompts = self._long_prompts if _has_long_prompts(host.batch) else None
-        if self._graphs and not long_prompts and (graph := self._graphs.find(host)):
+        if self._graphs and not host.has_long_prompts and (graph := self._graphs.find(host)):
             return self._model.logits(self._graphs.replay(graph, host)), graph.layout.rows
-        return self._model.logits(self._run_eagerly(host, long_prompts)), None
+        return self._model.logits(self._run_eagerly(host)), None
 
-    def _run_eagerly(self, host: HostInputs, long_prompts: LongPrompts | None) -> Tensor:
+    def _run_eagerly(self, host: HostInputs) -> Tensor:
         inputs = host.layout.views(host.pack(host.layout).to("cuda", non_blocking=True))
-        if long_prompts:
-            long_prompts.plan(host.batch, inputs.block_ids, self._caches[0])
+        if long_prompts := self._long_prompts if host.has_long_prompts else None:
+            long_prompts.plan(host.batch, inputs.block_ids)
         return self._forward(inputs, inputs.yield_rows[: len(host.batch.yield_rows)], long_prompts)
 
     def _forward(
@@ -155,10 +158,13 @@ class CudaExecutor:
     def _warm_up(self, step_tokens: int, step_requests: int, layouts: list[Layout]) -> None:
         """Compile and capture now, so that no request waits for it."""
         longest = min(step_tokens, self._config.max_seq_len)
-        plans = list(warm_up_steps(longest, step_requests, self._tokens_per_block))
-        for plan in plans:
+        for plan in warm_up_steps(longest, step_requests, self._tokens_per_block):
             self.collect(self.launch(plan))
-        self._run_eagerly(self._prepare(plans[-1]), self._long_prompts)
+        if self._long_prompts:  # with contexts in their pages, and copied out
+            for tokens in (1, min(longest, 2048)):
+                plan = StepPlan([], [trial_chunk(tokens, tokens, self._tokens_per_block, Sampling())])
+                batch = Batch.pack(plan, self._tokens_per_block)
+                self._run_eagerly(HostInputs.of(batch, self._group, has_long_prompts=True))
         if layouts:
             self._graphs = Graphs(
                 layouts, self._forward, self._model.hidden_row, rehearses=self._model.is_compiled
@@ -181,34 +187,29 @@ class CudaExecutor:
         return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
 
 
-def _has_long_prompts(batch: Batch) -> bool:
-    seen = batch.positions[batch.num_decodes :]
-    return are_long_prompts(int(seen.sum(dtype=np.int64)), len(seen))
-
-
-def _check(checkpoint: Checkpoint, settings: EngineSettings) -> None:
-    config = checkpoint.config
+def as_served(name: str, config: ModelConfig, settings: EngineSettings) -> ModelConfig:
+    """Refuses what the kernels cannot run. Published fp8 that they cannot multiply is widened."""
     if config.head_size not in HEAD_SIZES:
         raise InputError(
-            f"{checkpoint.name} has attention heads of size {config.head_size}; the CUDA executor "
+            f"{name} has attention heads of size {config.head_size}; the CUDA executor "
             f"serves {', '.join(map(str, HEAD_SIZES))}. Use --device cpu."
         )
     if config.num_heads // config.num_kv_heads > PROMPT_ROWS:
-        raise InputError(f"{checkpoint.name} has over {PROMPT_ROWS} query heads a KV head. Use --device cpu.")
+        raise InputError(f"{name} has over {PROMPT_ROWS} query heads a KV head. Use --device cpu.")
     if config.routing and settings.fusion and (config.hidden_size % 32 or config.mlp_size % 32):
-        raise InputError(
-            f"The kernels for experts need widths that 32 divides, which {checkpoint.name} lacks."
-        )
-    if settings.quant is not Quant.FP8:
-        return
+        raise InputError(f"The kernels for experts need widths that 32 divides, which {name} lacks.")
+    obstacle = _fp8_obstacle(name, config, settings)
+    if obstacle and settings.quant is Quant.FP8:
+        raise InputError(obstacle)
+    return replace(config, is_fp8=config.is_fp8 and not obstacle)
+
+
+def _fp8_obstacle(name: str, config: ModelConfig, settings: EngineSettings) -> str | None:
     if torch.cuda.get_device_capability() < (8, 9):
-        raise InputError(
-            f"{torch.cuda.get_device_name()} has no fp8 matmuls: they begin with Ada and Hopper."
-        )
-    if config.hidden_size % 16 or config.mlp_size % 16:
-        raise InputError(f"--quant fp8 needs layer widths that 16 divides, which {checkpoint.name} lacks.")
-    if not settings.fusion:
-        raise InputError("--quant fp8 runs in the fused kernels alone. Drop --no-fusion.")
+        return f"{torch.cuda.get_device_name()} has no fp8 matmuls: they begin with Ada and Hopper."
+    if config.hidden_size % 32 or config.mlp_size % 32:
+        return f"--quant fp8 needs layer widths that 32 divides, which {name} lacks."
+    return None if settings.fusion else "--quant fp8 runs in the fused kernels alone. Drop --no-fusion."
 
 
 def _choose_dtype(asked: Dtype) -> Dtype:

@@ -8,7 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchscope.engine.kernels.attention_work import EXTRA_SPANS, WIDTH, decode_work, prompt_work
+from batchscope.engine.kernels.attention_work import (
+    EXTRA_SPANS,
+    NO_WORK,
+    WIDTH,
+    SharedWork,
+    decode_work,
+    prompt_work,
+    shared_work,
+)
 from batchscope.engine.scheduling.batch import Batch, Ints
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not on 16 bytes
@@ -19,6 +27,7 @@ class Inputs(NamedTuple):
     positions: Tensor
     slots: Tensor
     yield_rows: Tensor
+    sharers: Tensor
     decode_work: Tensor
     prompt_work: Tensor
     block_ids: Tensor
@@ -34,7 +43,7 @@ class Layout(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """Of all inputs but the block ids, which take the rest."""
-        return [self.rows] * 4 + [self.decode_items * WIDTH, self.prompt_items * WIDTH]
+        return [self.rows] * 5 + [self.decode_items * WIDTH, self.prompt_items * WIDTH]
 
     @property
     def offsets(self) -> list[int]:
@@ -42,28 +51,28 @@ class Layout(NamedTuple):
 
     def views(self, buffer: Tensor) -> Inputs:
         *starts, rest = self.offsets
-        ids, positions, slots, yields, decodes, prompts = (
-            buffer[at : at + size] for at, size in zip(starts, self.sizes, strict=True)
-        )
-        return Inputs(
-            ids, positions, slots, yields, decodes.view(-1, WIDTH), prompts.view(-1, WIDTH), buffer[rest:]
-        )
+        views = [buffer[at : at + size] for at, size in zip(starts, self.sizes, strict=True)]
+        return Inputs._make([*views[:-2], *(work.view(-1, WIDTH) for work in views[-2:]), buffer[rest:]])
 
 
 @dataclass(slots=True)
 class HostInputs:
     batch: Batch
     decode_work: Ints
-    prompt_work: Ints
+    prompt_work: Ints  # shared prefixes, then prompts
+    sharers: Ints
+    has_long_prompts: bool  # which are not in that work
 
     @classmethod
-    def of(cls, batch: Batch, group: int) -> Self:
-        nothing = np.zeros((0, WIDTH), dtype=np.int32)
-        num_decodes = batch.num_decodes
+    def of(cls, batch: Batch, group: int, *, shares: bool = False, has_long_prompts: bool = False) -> Self:
+        shared = shared_work(batch, group) if shares else SharedWork.none(batch)
+        has_prompts = batch.num_decodes < batch.num_requests and not has_long_prompts
         return cls(
             batch,
-            decode_work(batch, num_decodes) if num_decodes else nothing,
-            prompt_work(batch, num_decodes, group) if num_decodes < batch.num_requests else nothing,
+            decode_work(batch, shared) if batch.num_decodes else NO_WORK,
+            np.concatenate([shared.items, prompt_work(batch, group)]) if has_prompts else shared.items,
+            shared.sharers,
+            has_long_prompts,
         )
 
     @property
@@ -82,7 +91,7 @@ class HostInputs:
         array = packed.numpy()
         array[:] = 0
         array[offsets[2] : offsets[3]] = -1  # padding has no slot
-        per_row = batch.token_ids, batch.positions, batch.slots, batch.yield_rows
+        per_row = batch.token_ids, batch.positions, batch.slots, batch.yield_rows, self.sharers
         for at, values in zip(
             offsets, (*per_row, self.decode_work, self.prompt_work, batch.block_ids), strict=True
         ):

@@ -1,5 +1,6 @@
 """Paged attention that reads its work from the device, so that a CUDA graph can replay it for any batch."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from batchscope.engine.models.kernels import Reach
 _WORK_WIDTH = tl.constexpr(attention_work.WIDTH)
 # Finite, so that a tile or a span that lies wholly before a window fades to nothing, and not to NaN.
 _UNSEEN = tl.constexpr(-1e30)
+_PROMPT_ROWS = tl.constexpr(attention_work.PROMPT_ROWS)
 _MERGED_AT_ONCE = tl.constexpr(8)
 
 
@@ -24,6 +26,9 @@ class Tiling(NamedTuple):
     tokens: int  # of the context, read at once
     warps: int
     stages: int
+
+
+_PROMPT_TILING = Tiling(32, 8, 5)
 
 
 @triton.jit
@@ -92,6 +97,13 @@ def _begin(
 
 
 @triton.jit
+def _wait_unless_idle(end: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """Idle programs make room at once, so that the next kernel can start."""
+    if (end > 0) | (tl.program_id(0) == 0):
+        wait_for_previous(CHAINED)
+
+
+@triton.jit
 def _decode(
     queries: tl.tensor,
     out: tl.tensor,
@@ -104,6 +116,8 @@ def _decode(
     partials: tl.tensor,
     log_masses: tl.tensor,
     arrivals: tl.tensor,
+    shared_partials: tl.tensor,
+    shared_log_masses: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
@@ -120,7 +134,8 @@ def _decode(
     fields = work + item * _WORK_WIDTH
     row, table, start, end = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
     first_item, num_spans = tl.load(fields + 4), tl.load(fields + 5)
-    wait_for_previous(CHAINED)
+    shared_place, shared_spans = tl.load(fields + 7), tl.load(fields + 8)
+    _wait_unless_idle(end, CHAINED)
     if end == 0:
         return
     first_seen = start
@@ -131,6 +146,15 @@ def _decode(
     group = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * HEAD
     own, real = heads[:, None] * HEAD + dims, heads[:, None] < GROUP
     q, total, top, mass = _begin(queries + group + own, real, keys, ROWS, HEAD)
+    RUN: tl.constexpr = _PROMPT_ROWS // GROUP
+    for span in range(shared_spans):
+        program = (shared_place // RUN + span) * KV_HEADS + kv_head
+        places = program * _PROMPT_ROWS + shared_place % RUN * GROUP + heads
+        log_mass = tl.load(shared_log_masses + places, heads < GROUP, other=0.0)
+        part = tl.load(shared_partials + places[:, None] * HEAD + dims, real, other=0.0)
+        new_top = tl.maximum(top, log_mass)
+        weight, fade = tl.exp2(log_mass - new_top), tl.exp2(top - new_top)
+        total, top, mass = total * fade[:, None] + part * weight[:, None], new_top, mass * fade + weight
     keys, values = keys + kv_head * PAGE * HEAD, values + kv_head * PAGE * HEAD
     total, top, mass = _attend(
         q, total, top, mass, keys, values, block_ids + table, start, end, end - 1, first_seen, score_scale,
@@ -191,6 +215,9 @@ def _prompt(
     value_scale: float,
     work: tl.tensor,
     block_ids: tl.tensor,
+    sharers: tl.tensor,
+    shared_partials: tl.tensor,
+    shared_log_masses: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
@@ -200,49 +227,59 @@ def _prompt(
     WINDOW: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A run of one prompt's tokens, for the query heads that share a KV head."""
+    """A run of one prompt's tokens, or of decodes over a span of their prefix, for one KV head."""
     let_next_start(CHAINED)
     item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     fields = work + item * _WORK_WIDTH
     row, table, start, end = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
-    wait_for_previous(CHAINED)
+    num_sharers = tl.load(fields + 4)
+    _wait_unless_idle(end, CHAINED)
     if end == 0:
         return
-    tokens, heads = tl.arange(0, ROWS)[:, None] // GROUP, tl.arange(0, ROWS)[:, None] % GROUP
-    group = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * HEAD
-    own, real = (tokens * KV_HEADS * GROUP + heads) * HEAD + tl.arange(0, HEAD)[None, :], start + tokens < end
-    q, total, top, mass = _begin(queries + group + own, real, keys, ROWS, HEAD)
+    nth, dims, is_shared = tl.arange(0, ROWS), tl.arange(0, HEAD)[None, :], num_sharers > 0
+    tokens, heads = nth[:, None] // GROUP, nth[:, None] % GROUP
+    real = tokens < tl.where(is_shared, num_sharers, end - start)
+    rows = tl.where(is_shared, tl.load(sharers + row + tokens, real & is_shared, other=0), row + tokens)
+    own = ((rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads) * HEAD + dims
+    q, total, top, mass = _begin(queries + own, real, keys, ROWS, HEAD)
     keys, values = keys + kv_head * PAGE * HEAD, values + kv_head * PAGE * HEAD
     if WINDOW > 0:
         masked_from = tl.maximum(start + 1 - WINDOW, 0) // TILE * TILE
     else:
-        masked_from = start // TILE * TILE  # every query sees all before it
+        masked_from = tl.where(is_shared, end, start) // TILE * TILE  # every query sees all before it
+        first = tl.where(is_shared, start, 0) // TILE * TILE
         total, top, mass = _attend(
-            q, total, top, mass, keys, values, block_ids + table, 0, masked_from, 0, 0, score_scale,
+            q, total, top, mass, keys, values, block_ids + table, first, masked_from, 0, 0, score_scale,
             KV_HEADS, HEAD, PAGE, TILE, MASKED=False, WINDOW=0,
         )  # fmt: skip
     total, top, mass = _attend(
         q, total, top, mass, keys, values, block_ids + table, masked_from, end, start + tokens,
         start + tokens + 1 - WINDOW, score_scale, KV_HEADS, HEAD, PAGE, TILE, MASKED=True, WINDOW=WINDOW,
     )  # fmt: skip
-    tl.store(out + group + own, total * (value_scale / mass)[:, None], real)
+    if is_shared:
+        places = tl.program_id(0) * ROWS + nth
+        tl.store(shared_partials + places[:, None] * HEAD + dims, total / mass[:, None], real)
+        tl.store(shared_log_masses + places, top + tl.log2(mass))
+    else:
+        tl.store(out + own, total * (value_scale / mass)[:, None], real)
 
 
 class SpanBuffers(NamedTuple):
-    """Where the spans of a split context leave their results."""
+    """Where the spans of a split context, and those of a shared prefix, leave their results."""
 
     partials: Tensor
     log_masses: Tensor
     arrivals: Tensor
+    shared_partials: Tensor
+    shared_log_masses: Tensor
 
     @classmethod
-    def allocate(cls, num_heads: int, head_size: int, device: torch.device) -> "SpanBuffers":
-        shape = attention_work.MOST_SPLIT_SPANS, num_heads
-        return cls(
-            torch.empty(*shape, head_size, dtype=torch.float32, device=device),
-            torch.empty(shape, dtype=torch.float32, device=device),
-            torch.zeros(shape, dtype=torch.int32, device=device),
-        )
+    def allocate(cls, num_heads: int, kv_heads: int, head_size: int, device: torch.device) -> "SpanBuffers":
+        split = attention_work.MOST_SPLIT_SPANS, num_heads
+        shared = attention_work.MOST_SHARED_ITEMS, kv_heads, attention_work.PROMPT_ROWS
+        empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
+        arrivals = torch.zeros(split, dtype=torch.int32, device=device)
+        return cls(empty(*split, head_size), empty(split), arrivals, empty(*shared, head_size), empty(shared))
 
 
 def _decode_tiling(num_rows: int, cache: LayerCache) -> Tiling:
@@ -253,10 +290,10 @@ def _decode_tiling(num_rows: int, cache: LayerCache) -> Tiling:
 
 
 def attend_decodes(
+    work: Tensor,
     queries: Tensor,
     out: Tensor,
     cache: LayerCache,
-    work: Tensor,
     block_ids: Tensor,
     buffers: SpanBuffers,
     reach: Reach,
@@ -268,10 +305,18 @@ def attend_decodes(
 
 
 def attend_prompts(
-    queries: Tensor, out: Tensor, cache: LayerCache, work: Tensor, block_ids: Tensor, reach: Reach
+    work: Tensor,
+    sharers: Tensor,
+    queries: Tensor,
+    out: Tensor,
+    cache: LayerCache,
+    block_ids: Tensor,
+    buffers: SpanBuffers,
+    reach: Reach,
 ) -> None:
-    rows = attention_work.PROMPT_ROWS
-    _launch(_prompt, queries, out, cache, work, block_ids, tiling=Tiling(32, 8, 5), reach=reach, ROWS=rows)
+    tensors = block_ids, sharers, buffers.shared_partials, buffers.shared_log_masses
+    extra = {"ROWS": attention_work.PROMPT_ROWS, "maxnreg": 128}  # so that two programs fit
+    _launch(_prompt, queries, out, cache, work, *tensors, tiling=_PROMPT_TILING, reach=reach, **extra)
 
 
 def _launch(

@@ -5,41 +5,80 @@ a start and an end in the request's tokens. An item of zeros is no work.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from batchscope.engine.kernels.shared_prefixes import find_shared_prefixes
 from batchscope.engine.scheduling.batch import Batch, Ints
 
-WIDTH = 8
+WIDTH = 9
+NO_WORK = np.zeros((0, WIDTH), dtype=np.int32)
 EXTRA_SPANS = 64  # that splitting may add to one for each request
 MOST_SPLIT_SPANS = 2 * EXTRA_SPANS
 PROMPT_ROWS = 128  # tokens times the query heads of one KV head
+MOST_SHARED_ITEMS = 64
+_MOST_SHARED_SPANS = 16  # of one prefix: each decode folds them in one after another
 _SPAN_UNIT_TOKENS = 128  # a multiple of every tile
 _LEAST_SPLIT_TOKENS = 256
 
 
-def decode_work(batch: Batch, num_decodes: int) -> Ints:
-    """The spans of context that the batch's first requests read, the longest request first.
+class SharedWork(NamedTuple):
+    """Spans of prefixes, each read once for a run of decodes by the prompts' kernel: cascade attention."""
+
+    items: Ints  # a run begins at a place in `sharers`, not at a row. One more column gives its length
+    sharers: Ints  # rows
+    by_decode: Ints  # [decodes, 3]: the tokens so read, its place in the first span's results, and the spans
+
+    @classmethod
+    def none(cls, batch: Batch) -> "SharedWork":
+        return cls(NO_WORK, NO_WORK[:, 0], np.zeros((batch.num_decodes, 3), dtype=np.int32))
+
+
+def shared_work(batch: Batch, group: int) -> SharedWork:
+    size, work = prompt_run_tokens(group), SharedWork.none(batch)
+    if not (prefixes := find_shared_prefixes(batch, size, _SPAN_UNIT_TOKENS)[:MOST_SHARED_ITEMS]):
+        return work
+    tokens = np.array([each.tokens for each in prefixes], dtype=np.int32)
+    spare = min(MOST_SHARED_ITEMS // 2, MOST_SHARED_ITEMS - len(prefixes))
+    wanted = (tokens.astype(np.int64) * spare // tokens.sum()).clip(1, _MOST_SHARED_SPANS).astype(np.int32)
+    sizes, counts = _spans(tokens, np.minimum(wanted, _over(tokens, _LEAST_SPLIT_TOKENS)))
+    for each, first, count in zip(prefixes, counts.cumsum() - counts, counts, strict=True):
+        work.by_decode[each.rows] = each.tokens, first * size, count
+        work.by_decode[each.rows, 1] += np.arange(len(each.rows), dtype=np.int32)
+    runs = np.array([len(each.rows) for each in prefixes], dtype=np.int32)
+    places, tables = runs.cumsum(dtype=np.int32) - runs, batch.block_indptr[[x.rows[0] for x in prefixes]]
+    owners, nth, _ = _enumerate(counts)
+    starts = nth * sizes[owners]
+    ends = np.minimum(starts + sizes[owners], tokens[owners])
+    items = _items(places[owners], tables[owners], starts, ends, runs[owners])
+    return SharedWork(items, np.concatenate([each.rows for each in prefixes]), work.by_decode)
+
+
+def decode_work(batch: Batch, shared: SharedWork) -> Ints:
+    """The spans of context that the decodes read for themselves, the longest request first.
 
     A context well above its share is split, so that a small batch still fills the device and one long
-    request does not hold up a large one. More columns give a request's first item, its spans and its length.
+    request does not hold up a large one. More columns give a request's first item, its spans and its length,
+    and for its first span where its shared prefix's results are and how many.
     """
-    lengths = batch.lengths[:num_decodes]
-    order = np.argsort(-lengths, kind="stable").astype(np.int32)  # so split requests come first
-    lengths = lengths[order]
-    most = max(_LEAST_SPLIT_TOKENS, math.ceil(int(lengths.sum()) / EXTRA_SPANS))
-    sizes = _over(_over(lengths, _over(lengths, most)), _SPAN_UNIT_TOKENS) * _SPAN_UNIT_TOKENS
-    counts = _over(lengths, sizes)
+    own = batch.lengths[: batch.num_decodes] - shared.by_decode[:, 0]
+    order = np.argsort(-own, kind="stable").astype(np.int32)  # so split requests come first
+    own = own[order]
+    most = max(_LEAST_SPLIT_TOKENS, math.ceil(int(own.sum()) / EXTRA_SPANS))
+    sizes, counts = _spans(own, _over(own, most))
     owners, nth, firsts = _enumerate(counts)
-    starts = nth * sizes[owners]
-    ends = np.minimum(starts + sizes[owners], lengths[owners])
     rows = order[owners]
-    return _items(rows, batch.block_indptr[rows], starts, ends, firsts, counts[owners], lengths[owners])
+    (skipped, places, spans), lengths = shared.by_decode[rows].T, batch.lengths[rows]
+    starts = skipped + nth * sizes[owners]
+    ends = np.minimum(starts + sizes[owners], lengths)
+    tables = batch.block_indptr[rows]
+    return _items(rows, tables, starts, ends, firsts, counts[owners], lengths, places, spans * (nth == 0))
 
 
-def prompt_work(batch: Batch, num_decodes: int, group: int) -> Ints:
+def prompt_work(batch: Batch, group: int) -> Ints:
     """The runs of query tokens of the other requests, the one that sees most first."""
-    size = prompt_run_tokens(group)
+    size, num_decodes = prompt_run_tokens(group), batch.num_decodes
     owners, nth, _ = _enumerate(_over(np.diff(batch.token_indptr[num_decodes:]), size))
     owners += num_decodes
     rows = batch.token_indptr[owners] + nth * size
@@ -50,6 +89,12 @@ def prompt_work(batch: Batch, num_decodes: int, group: int) -> Ints:
 
 def prompt_run_tokens(group: int) -> int:
     return PROMPT_ROWS // group
+
+
+def _spans(lengths: Ints, most_spans: Ints) -> tuple[Ints, Ints]:
+    """The size and the number of each length's spans."""
+    sizes = _over(_over(lengths, most_spans), _SPAN_UNIT_TOKENS) * _SPAN_UNIT_TOKENS
+    return sizes, _over(lengths, sizes)
 
 
 def _over(amounts: Ints, sizes: Ints | int) -> Ints:

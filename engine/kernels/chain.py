@@ -1,6 +1,6 @@
 """Dependent launch: on Hopper a kernel starts while the one before still runs, and waits for its results.
 
-Every program of a chained kernel must wait, even one with no work: the next kernel relies on that to know
+Some program of a chained kernel must wait, even if none has work: the next kernel relies on that to know
 that all earlier ones have ended. A step's metadata and the weights may be read before the wait.
 """
 

@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from batchscope.engine.kernels.chain import chained, let_next_start, wait_for_previous
 from batchscope.engine.models.config import Routing
@@ -20,6 +19,13 @@ class Routes(NamedTuple):
     counts: Tensor  # of each expert's pairs
     pairs: Tensor  # [experts, rows]: the first so many of each, in any order
     shares: Tensor  # [active, rows], of the row's output
+
+
+class Choice(NamedTuple):
+    """Of a step's only row."""
+
+    experts: Tensor
+    shares: Tensor
 
 
 @triton.jit
@@ -52,22 +58,35 @@ def _choose(
     weights = tl.exp(scores - tl.max(scores))
     total = tl.sum(tl.where(ranks < ACTIVE, weights, 0.0) if RENORMALIZES else weights)
     is_chosen, pair = is_listed & (ranks < ACTIVE), ranks * num_rows + row
-    place = tl.atomic_add(counts + experts, 1, is_chosen, sem="relaxed")
-    tl.store(pairs + experts * num_rows + place, pair, is_chosen)
+    if counts is None:
+        tl.store(pairs + ranks, experts, is_chosen)
+    else:
+        place = tl.atomic_add(counts + experts, 1, is_chosen, sem="relaxed")
+        tl.store(pairs + experts * num_rows + place, pair, is_chosen)
     tl.store(shares + pair, weights / total, is_chosen)
 
 
-def choose_experts(x: Tensor, router: Tensor, routing: Routing, slots: Tensor | None) -> Routes:
+def choose_experts(logits: Tensor, routing: Routing, slots: Tensor | None) -> Routes:
     """A row whose slot is -1 is padding, and chooses none: each expert more is read whole."""
     routes = Routes(
-        x.new_zeros(routing.experts, dtype=torch.int32),
-        x.new_empty(routing.experts, len(x), dtype=torch.int32),
-        x.new_empty(routing.active, len(x), dtype=torch.float32),
+        logits.new_zeros(routing.experts, dtype=torch.int32),
+        logits.new_empty(routing.experts, len(logits), dtype=torch.int32),
+        logits.new_empty(routing.active, len(logits), dtype=torch.float32),
     )
-    _choose[(len(x),)](
-        functional.linear(x, router),
-        slots,
-        *routes,
+    _launch(logits, routing, slots, *routes)
+    return routes
+
+
+def choose_for_one(logits: Tensor, routing: Routing) -> Choice:
+    choice = Choice(*(logits.new_empty(routing.active, dtype=each) for each in (torch.int32, torch.float32)))
+    _launch(logits, routing, None, None, *choice)
+    return choice
+
+
+def _launch(logits: Tensor, routing: Routing, *tensors: Tensor | None) -> None:
+    _choose[(len(logits),)](
+        logits,
+        *tensors,
         EXPERTS=routing.experts,
         ACTIVE=routing.active,
         RENORMALIZES=routing.renormalizes,
@@ -75,4 +94,3 @@ def choose_experts(x: Tensor, router: Tensor, routing: Routing, slots: Tensor | 
         num_warps=1,
         **chained(),
     )
-    return routes

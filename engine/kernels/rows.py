@@ -8,9 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from batchscope.engine.models import fp8
+from batchscope.engine.models.config import FP8_BLOCK
+from batchscope.engine.models.kernels import Linear
 
 FP8_MAX = tl.constexpr(fp8.FP8_MAX)
 _LEAST_SCALE = tl.constexpr(fp8.LEAST_SCALE)
+_BLOCK = tl.constexpr(FP8_BLOCK)
 
 
 class Rows(NamedTuple):
@@ -66,6 +69,25 @@ def store_row(
         tl.store(scales + row, scale)
         x *= 1 / scale
     tl.store(values + row * WIDTH + columns, x.to(values.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor,
+    matrix: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    """Of the weights at these places."""
+    places = (matrix * SCALE_ROWS + outputs % SCALE_ROWS) * SCALE_BLOCKS
+    return tl.load(scales + (places + inputs // _BLOCK if SCALE_BLOCKS > 1 else places))
+
+
+def scale_sizes(linear: Linear) -> dict[str, int]:
+    rows, blocks = (1, 1) if linear.scale is None else linear.scale.shape[-2:]
+    return {"SCALE_ROWS": rows, "SCALE_BLOCKS": blocks}
 
 
 def warps_for(num_values: int, per_thread: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.config_json import parse_config
 from batchscope.errors import InputError
-from batchscope.records.model_files import fetching, find_config, read_json
+from batchscope.records.model_files import fetching, find_config, is_local, read_json
 
 LARGE_MODEL = "llama-3.1-8b"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,6 +52,7 @@ _PRESET_FILES: dict[str, dict[str, Any]] = {
 }
 PRESETS = {name: parse_config(data, name) for name, data in _PRESET_FILES.items()}
 
+_MODELOPT_FILE = "hf_quant_config.json"  # where that quantizer says what it did
 _HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
 
 
@@ -96,7 +97,13 @@ def find_source(name: str) -> Source:
     if name in PRESETS:
         return Source(name, copy.deepcopy(_PRESET_FILES[name]))
     path = find_config(name, LARGE_MODEL)
-    return Source(name, read_json(path), path)
+    data = read_json(path)
+    if not is_local(name):
+        _fetch(name, [_MODELOPT_FILE])
+    modelopt = read_json(path.with_name(_MODELOPT_FILE), optional=True).get("quantization")
+    if quantization := data.get("quantization_config") or data.get("compression_config") or modelopt:
+        data["quantization_config"] = quantization
+    return Source(name, data, path)
 
 
 def with_files(source: Source, *, has_weights: bool = True, has_code: bool = False) -> Source:
@@ -107,12 +114,14 @@ def with_files(source: Source, *, has_weights: bool = True, has_code: bool = Fal
     if folder.is_file() and has_weights:
         raise InputError(f"{name} is a file. Give a folder with weights, or add --random-weights.")
     if not folder.exists():
-        from huggingface_hub import snapshot_download
-
-        with fetching(name, LARGE_MODEL):
-            folder = Path(
-                snapshot_download(name, allow_patterns=_HUB_FILES * has_weights + ["*.py"] * has_code)
-            )
+        folder = _fetch(name, _HUB_FILES * has_weights + ["*.py"] * has_code)
     if has_weights and not (folder / "tokenizer.json").is_file():
         raise InputError(f"{name} has no tokenizer.json. Save its tokenizer again with transformers.")
     return replace(source, folder=folder) if has_weights else source
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with fetching(name, LARGE_MODEL):
+        return Path(snapshot_download(name, allow_patterns=patterns))

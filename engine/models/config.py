@@ -1,5 +1,6 @@
 """The shape of a Llama-like model, whose MLP may be a mixture of experts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -7,8 +8,10 @@ import msgspec
 
 from batchscope.errors import InputError
 from batchscope.perf.shape import Attention, Experts, ModelShape
+from batchscope.records.choices import Precision
 from batchscope.records.settings import Positive
 
+FP8_BLOCK = 128  # of inputs, or of outputs, that share a scale in a checkpoint
 _Scale = Annotated[float, msgspec.Meta(gt=0, le=1e15)]  # so not NaN either
 
 
@@ -44,7 +47,8 @@ class ModelConfig:
     mlp_bias: bool = False
     routing: Routing | None = None
     norms_heads: bool = False  # each query and key has an RMSNorm before RoPE
-    window_tokens: Positive | None = None
+    window_tokens: Positive | None = None  # of every layer
+    is_fp8: bool = False  # its layers' weights, as published
 
     @classmethod
     def like(cls, shape: ModelShape) -> "ModelConfig":
@@ -64,6 +68,7 @@ class ModelConfig:
             max_seq_len=shape.max_seq_len,
             rms_norm_eps=0,
             tied_embeddings=shape.tied_embeddings,
+            window_tokens=widest_window(group.window_tokens for group in shape.attention),
         )
 
     def shape(self, name: str) -> ModelShape:
@@ -80,6 +85,7 @@ class ModelConfig:
             if routing
             else None,
             tied_embeddings=self.tied_embeddings,
+            precision=Precision.FP8 if self.is_fp8 else Precision.BF16,
         )
 
     @property
@@ -104,7 +110,7 @@ class ModelConfig:
 
     def weights_bytes(self, bytes_per_value: int, *, is_fp8: bool) -> int:
         """In fp8 the embedding, the head, norms and biases keep their type."""
-        in_fp8 = self.num_layers * self.layer_matmul_weights if is_fp8 else 0
+        in_fp8 = self.num_layers * self.layer_matmul_weights if is_fp8 or self.is_fp8 else 0
         return (self.num_parameters - in_fp8) * bytes_per_value + in_fp8
 
     @property
@@ -116,3 +122,9 @@ class ModelConfig:
         mlp = self.routing.active * (self.mlp_size + self.hidden_size) if self.routing else 3 * self.mlp_size
         per_token = mlp + self.qkv_size + 3 * self.hidden_size
         return num_tokens * per_token + min(num_tokens, max_requests) * self.vocab_size
+
+
+def widest_window(windows: Iterable[int | None]) -> int | None:
+    """All layers share a block, so it is needed until the last of them has passed it."""
+    sizes = [each or 0 for each in windows]
+    return max(sizes) if all(sizes) else None

@@ -1,11 +1,14 @@
 """Read a config.json for the native backend, without torch or transformers."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 
-from batchscope.engine.models.config import ModelConfig, Rope, Routing
+from batchscope.engine.models.config import FP8_BLOCK, ModelConfig, Rope, Routing
 from batchscope.errors import InputError
+from batchscope.perf.quantization import Quantization
+from batchscope.records.choices import Precision
 from batchscope.records.settings import Positive
 
 # Each model_type, with those of transformers' defaults that are its own.
@@ -66,8 +69,7 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
     """Refuse by name whatever the forward pass would get wrong."""
     if (kind := str(data.get("model_type"))) not in _TYPES:
         raise InputError(f"{name} has model_type {kind!r}; the native backend serves {', '.join(_TYPES)}.")
-    if data.get("quantization_config"):
-        raise InputError(f"{name} is quantized. Give the 16-bit or 32-bit model; --quant fp8 quantizes it.")
+    is_fp8 = _runs_in_fp8(data.get("quantization_config"), name)
     try:
         raw = msgspec.convert(_TYPES[kind] | data, _ConfigJson)
         config = _config_of(raw)
@@ -81,7 +83,22 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
         raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the native backend has 'silu'.")
     if config.routing and (raw.mlp_only_layers or raw.decoder_sparse_step > 1):
         raise InputError(f"{name} has experts in only some layers; the native backend needs them in all.")
-    return config
+    return replace(config, is_fp8=is_fp8)
+
+
+def _runs_in_fp8(data: object, name: str) -> bool:
+    """Weights that were made for 16-bit inputs are widened, since our fp8 matmuls round their inputs."""
+    if not data:
+        return False
+    quantization = Quantization.of(data, name)
+    if quantization.method != Precision.FP8:
+        raise InputError(
+            f"{name} is quantized with {quantization.method[:40]!r}; the engine reads fp8, and 16 or 32 bits."
+        )
+    if others := quantization.blocks - {(FP8_BLOCK, FP8_BLOCK)}:
+        sizes = " by ".join(map(str, others.pop()[:2]))
+        raise InputError(f"{name} has fp8 blocks of {sizes}; the engine reads {FP8_BLOCK} by {FP8_BLOCK}.")
+    return quantization.quantizes_activations
 
 
 def other_design(data: dict[str, Any]) -> str | None:
@@ -97,6 +114,7 @@ def _config_of(raw: _ConfigJson) -> ModelConfig:
     given = raw.rope_scaling or raw.rope_parameters or {}
     rope = {"rope_theta": raw.rope_theta, "rope_type": given.get("type", "default"), **given}
     is_qwen, is_mixtral = raw.model_type == "qwen3_moe", raw.model_type == "mixtral"
+    has_experts = raw.model_type in WITH_EXPERTS
     if is_qwen and not raw.moe_intermediate_size:
         raise ValueError("it has no moe_intermediate_size")
     return ModelConfig(
@@ -112,10 +130,8 @@ def _config_of(raw: _ConfigJson) -> ModelConfig:
         rope=msgspec.convert(rope, Rope),
         tied_embeddings=raw.tie_word_embeddings,
         attention_bias=raw.attention_bias and not is_mixtral,
-        mlp_bias=raw.mlp_bias and not (is_qwen or is_mixtral),
-        routing=_routing(raw, renormalizes=is_mixtral or raw.norm_topk_prob)
-        if is_qwen or is_mixtral
-        else None,
+        mlp_bias=raw.mlp_bias and not has_experts,
+        routing=_routing(raw, renormalizes=is_mixtral or raw.norm_topk_prob) if has_experts else None,
         norms_heads=is_qwen,
         window_tokens=raw.sliding_window if is_mixtral or (is_qwen and raw.use_sliding_window) else None,
     )

@@ -1,12 +1,14 @@
-"""The fp8 scheme: e4m3, with a scale for each weight matrix, each token's input, and each layer's K and V.
+"""The fp8 scheme: e4m3, with scales for the weights, each token's input, and each layer's K and V.
 
-No scale needs calibration data.
+No scale needs calibration data. A matrix's scales are [1 or its outputs, 1 or its blocks of inputs].
 """
 
 import math
 
 import torch
 from torch import Tensor
+
+from batchscope.engine.models.config import FP8_BLOCK
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -19,6 +21,13 @@ def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
 
 def scale_of(largest: Tensor) -> Tensor:
     return (largest.float() / FP8_MAX).clamp_(min=LEAST_SCALE)
+
+
+def widen(weight: Tensor, scale: Tensor) -> Tensor:
+    """To float32."""
+    if scale.shape[-1] > 1:
+        scale = scale.repeat_interleave(FP8_BLOCK, dim=-1)[..., : weight.shape[-1]]
+    return weight.float() * scale
 
 
 def round_rows(x: Tensor) -> Tensor:

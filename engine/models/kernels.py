@@ -10,7 +10,7 @@ from torch.nn import functional
 from batchscope.engine.models import fp8
 from batchscope.engine.models.config import ModelConfig, Routing
 
-Input = Any  # of a matmul, in whatever form the same kernels gave it
+Input = Any  # of a matmul, as the same kernels gave it. It may be unfinished, so use it once, and next
 
 
 @dataclass(slots=True)
@@ -23,8 +23,13 @@ class Linear:
         if self.scale is None:
             return functional.linear(x, self.weight, self.bias)
         # This emulates an fp8 matmul's result, not its speed.
-        out = functional.linear(fp8.round_rows(x), self.weight.float()) * self.scale
+        out = functional.linear(fp8.round_rows(x), fp8.widen(self.weight, self.scale))
         return (out if self.bias is None else out + self.bias).to(x.dtype)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Its scales change along the inputs, so they cannot be applied to the finished sums."""
+        return self.scale is not None and self.scale.shape[-1] > 1
 
     def of_expert(self, expert: int) -> "Linear":
         return Linear(self.weight[expert], None, None if self.scale is None else self.scale[expert])
@@ -109,24 +114,17 @@ class Kernels(Protocol):
         `head_norms` has the weights of the queries' norm and of the keys'.
         """
 
-    def add_and_norm(
-        self, x: Input | Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, as_tensor: bool = False
-    ) -> Input | Tensor:
-        """Add `linear(x)` to `residual` in place, and normalize the sum. `as_tensor` keeps it in 16 bits."""
+    def add_and_norm(self, x: Input, linear: Linear, residual: Tensor, weight: Tensor) -> Input:
+        """Add `linear(x)` to `residual` in place, and normalize the sum."""
 
     def gated(self, x: Input, gate_up: Linear) -> Input: ...
 
     def mix_and_norm(
-        self,
-        x: Tensor,
-        experts: Experts,
-        attention: Any,
-        residual: Tensor,
-        weight: Tensor,
-        *,
-        as_tensor: bool,
-    ) -> Input | Tensor:
+        self, x: Input, experts: Experts, attention: Any, residual: Tensor, weight: Tensor
+    ) -> Input:
         """As `add_and_norm`, with what each row's experts make of it."""
+
+    def finished(self, x: Input) -> Tensor: ...
 
 
 class TorchKernels:
@@ -155,9 +153,7 @@ class TorchKernels:
         q, k, v = heads.split_with_sizes([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
         return attention(layer, q, k, v).flatten(1)
 
-    def add_and_norm(
-        self, x: Tensor, linear: Linear, residual: Tensor, weight: Tensor, *, as_tensor: bool = False
-    ) -> Tensor:
+    def add_and_norm(self, x: Tensor, linear: Linear, residual: Tensor, weight: Tensor) -> Tensor:
         residual += linear(x)
         return self.norm(residual, weight)
 
@@ -166,14 +162,7 @@ class TorchKernels:
         return functional.silu(gate).mul_(up)
 
     def mix_and_norm(
-        self,
-        x: Tensor,
-        experts: Experts,
-        attention: Any,
-        residual: Tensor,
-        weight: Tensor,
-        *,
-        as_tensor: bool,
+        self, x: Tensor, experts: Experts, attention: Any, residual: Tensor, weight: Tensor
     ) -> Tensor:
         """It asks the device which experts were chosen, so no CUDA graph can hold it."""
         routing = experts.routing
@@ -187,3 +176,6 @@ class TorchKernels:
             total[rows] += out * shares[rows, ranks, None]
         residual += total
         return self.norm(residual, weight)
+
+    def finished(self, x: Tensor) -> Tensor:
+        return x

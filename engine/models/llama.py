@@ -56,21 +56,17 @@ class Llama:
         residual = functional.embedding(token_ids, self.embedding)
         x = kernels.norm(residual, self.layers[0].attention_norm)
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
-            is_last = layer is self.layers[-1]
             x = kernels.attend(x, layer.qkv, rotation, attention, index, layer.head_norms)
-            if is_last and wanted is not None:  # past the last attention, nothing reads the other rows
+            if layer is self.layers[-1] and wanted is not None:  # from here on nothing reads the other rows
                 x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
                 if not len(wanted):
                     return residual
-            if isinstance(mlp := layer.mlp, Experts):  # the router's input is never quantized
-                x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm, as_tensor=True)
-                x = kernels.mix_and_norm(x, mlp, attention, residual, next_norm, as_tensor=is_last)
+            x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm)
+            if isinstance(mlp := layer.mlp, Experts):
+                x = kernels.mix_and_norm(x, mlp, attention, residual, next_norm)
             else:
-                x = kernels.add_and_norm(x, layer.attention_out, residual, layer.mlp_norm)
-                x = kernels.gated(x, mlp.gate_up)
-                x = kernels.add_and_norm(x, mlp.down, residual, next_norm, as_tensor=is_last)
-        hidden: Tensor = x
-        return hidden
+                x = kernels.add_and_norm(kernels.gated(x, mlp.gate_up), mlp.down, residual, next_norm)
+        return kernels.finished(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return functional.linear(hidden, self.head)

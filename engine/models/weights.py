@@ -1,11 +1,6 @@
-"""Build a model from safetensors files, or from seeded random numbers."""
-
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+"""Build a model from a checkpoint's tensors."""
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchscope.engine.models import fp8
@@ -13,61 +8,53 @@ from batchscope.engine.models.checkpoint import Checkpoint
 from batchscope.engine.models.config import Routing
 from batchscope.engine.models.kernels import Experts, Kernels, Linear
 from batchscope.engine.models.llama import Layer, Llama, Mlp, rope_table
-from batchscope.engine.scheduling.memory import check_weights_fit
-from batchscope.errors import InputError
+from batchscope.engine.models.tensors import RandomTensors, TensorFiles, Tensors
 
-# Gives the tensor with this name in a Hugging Face checkpoint, which must have this shape.
-Source = Callable[[str, tuple[int, ...]], Tensor]
 # Of an MLP's module, and of its gate, up and down projections.
 _NAMES = ("mlp", "gate_proj", "up_proj", "down_proj")
 _MIXTRALS_NAMES = ("block_sparse_moe", "w1", "w3", "w2")
 
 
 def load_llama(
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    device: torch.device,
-    free_bytes: int,
-    *,
-    is_fp8: bool,
+    checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, device: torch.device, *, is_fp8: bool
 ) -> Llama:
-    config, hidden = checkpoint.config, checkpoint.config.hidden_size
-    weights_bytes = config.weights_bytes(dtype.itemsize, is_fp8=is_fp8)
-    check_weights_fit(checkpoint.name, weights_bytes, free_bytes, f"{device.type} device", "--device sim")
-    source = _from_files(checkpoint.folder) if checkpoint.folder else _random(dtype, device)
+    """`is_fp8` quantizes the layers' weights that are not yet, and gives the KV cache scales."""
+    config, hidden, folder = checkpoint.config, checkpoint.config.hidden_size, checkpoint.folder
+    tensors: Tensors = TensorFiles(folder) if folder else RandomTensors(dtype, device)
+    quantizes = is_fp8 or (config.is_fp8 and not folder)
+
+    def read(name: str, *shape: int) -> Linear:
+        weight, scale = tensors.read(name, shape)
+        if scale is None:
+            return Linear(weight.to(device, dtype), None)
+        made = Linear(weight.to(device), None, scale.to(device))
+        return made if (is_fp8 or config.is_fp8) and weight.dtype == fp8.FP8 else _widened(made, dtype)
 
     def get(name: str, *shape: int) -> Tensor:
-        return source(name, shape).to(device, dtype)
+        return _widened(read(name, *shape), dtype).weight
 
     def linear(prefix: str, outputs: dict[str, int], inputs: int, bias: bool = False) -> Linear:
         """Projections of the same input are joined into one matmul."""
-
-        def joined(kind: str, *shape: int) -> Tensor:
-            return torch.cat([get(f"{prefix}.{name}.{kind}", n, *shape) for name, n in outputs.items()])
-
-        return Linear(joined("weight", inputs), joined("bias") if bias else None)
-
-    def stored(made: Linear) -> Linear:
-        if is_fp8:
-            made.scale = fp8.scale_of(made.weight.abs().max())
+        made = _joined([read(f"{prefix}.{name}.weight", n, inputs) for name, n in outputs.items()], dtype)
+        if bias:
+            made.bias = torch.cat([get(f"{prefix}.{name}.bias", n) for name, n in outputs.items()])
+        if quantizes and made.scale is None:
+            made.scale = fp8.scale_of(made.weight.abs().max()).view(1, 1)
             made.weight = fp8.to_fp8(made.weight, made.scale)
         return made
 
     def mlp(prefix: str, gate: str, up: str, down: str) -> Mlp:
         size, bias = config.mlp_size, config.mlp_bias
         return Mlp(
-            stored(linear(prefix, {gate: size, up: size}, hidden, bias)),
-            stored(linear(prefix, {down: hidden}, size, bias)),
+            linear(prefix, {gate: size, up: size}, hidden, bias), linear(prefix, {down: hidden}, size, bias)
         )
 
     def experts(prefix: str, routing: Routing) -> Experts:
-        module, *names = _NAMES if config.norms_heads else _MIXTRALS_NAMES
+        module, *names = _MIXTRALS_NAMES if tensors.has(f"{prefix}.block_sparse_moe.gate.weight") else _NAMES
         every = [mlp(f"{prefix}.{module}.experts.{index}", *names) for index in range(routing.experts)]
         router = get(f"{prefix}.{module}.gate.weight", routing.experts, hidden)
-        return Experts(
-            routing, router, _stacked([x.gate_up for x in every]), _stacked([x.down for x in every])
-        )
+        gate_up, down = _stacked([x.gate_up for x in every], dtype), _stacked([x.down for x in every], dtype)
+        return Experts(routing, router, gate_up, down)
 
     def layer(prefix: str) -> Layer:
         q, kv = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
@@ -77,12 +64,12 @@ def load_llama(
         if config.norms_heads:
             head_norms = torch.stack([get(f"{attention}.{x}_norm.weight", config.head_size) for x in "qk"])
         if is_fp8:
-            kv_scales.append(fp8.kv_scales(qkv.weight, qkv.bias, norm, kv, head_norms))
+            kv_scales.append(fp8.kv_scales(_widened(qkv, dtype).weight, qkv.bias, norm, kv, head_norms))
         return Layer(
             attention_norm=norm,
-            qkv=stored(qkv),
+            qkv=qkv,
             head_norms=head_norms,
-            attention_out=stored(linear(attention, {"o_proj": hidden}, q, bias)),
+            attention_out=linear(attention, {"o_proj": hidden}, q, bias),
             mlp_norm=get(f"{prefix}.post_attention_layernorm.weight", hidden),
             mlp=experts(prefix, config.routing) if config.routing else mlp(f"{prefix}.mlp", *_NAMES[1:]),
         )
@@ -101,41 +88,27 @@ def load_llama(
     )
 
 
-def _stacked(linears: list[Linear]) -> Linear:
-    scales = [each.scale for each in linears if each.scale is not None]
-    return Linear(
-        torch.stack([each.weight for each in linears]), None, torch.stack(scales) if scales else None
-    )
+def _widened(linear: Linear, dtype: torch.dtype) -> Linear:
+    if linear.scale is None:
+        return linear
+    return Linear(fp8.widen(linear.weight, linear.scale).to(dtype), linear.bias)
 
 
-def _from_files(folder: Path) -> Source:
-    files: dict[str, Any] = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        try:
-            file: Any = safe_open(path, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"Cannot read the weights in {path}: {error}.") from error
-        files.update(dict.fromkeys(file.keys(), file))
-    if not files:
-        raise InputError(f"{folder} has no .safetensors file. Other weight formats are not read.")
-
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in files:
-            raise InputError(f"The weights in {folder} lack {name}. Is a shard missing?")
-        tensor: Tensor = files[name].get_tensor(name)
-        if tensor.shape != shape:
-            raise InputError(f"{name} in {folder} is {tuple(tensor.shape)}, but config.json implies {shape}.")
-        return tensor
-
-    return read
+def _joined(linears: list[Linear], dtype: torch.dtype) -> Linear:
+    """One's outputs after another's. Each keeps its own scales, so nothing is rounded again."""
+    if len(linears) == 1:
+        return linears[0]
+    scales = [x.scale.expand(len(x.weight), -1) for x in linears if x.scale is not None]
+    if len(scales) < len(linears):
+        return Linear(torch.cat([_widened(x, dtype).weight for x in linears]), None)
+    blocks = max(scale.shape[1] for scale in scales)
+    scale = torch.cat([each.expand(-1, blocks) for each in scales])
+    return Linear(torch.cat([x.weight for x in linears]), None, scale)
 
 
-def _random(dtype: torch.dtype, device: torch.device) -> Source:
-    """Not zeros: a GPU multiplies those faster than real data."""
-    generator = torch.Generator(device).manual_seed(0)
-
-    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-        return tensor.fill_(1) if "norm" in name else tensor.normal_(std=0.02, generator=generator)
-
-    return draw
+def _stacked(linears: list[Linear], dtype: torch.dtype) -> Linear:
+    scales = [x.scale for x in linears if x.scale is not None]
+    if len(scales) < len(linears):
+        return Linear(torch.stack([_widened(x, dtype).weight for x in linears]), None)
+    scale = torch.stack(torch.broadcast_tensors(*scales))  # type: ignore[no-untyped-call]
+    return Linear(torch.stack([x.weight for x in linears]), None, scale)

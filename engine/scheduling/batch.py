@@ -25,6 +25,7 @@ class Batch:
     lengths: Ints  # of each request's context, this step's tokens included
     yield_rows: Ints  # the tokens whose logits are wanted
     num_decodes: int  # the first requests, which have one token each
+    tokens_per_block: int
 
     @classmethod
     def pack(cls, plan: StepPlan, tokens_per_block: int) -> Self:
@@ -52,11 +53,24 @@ class Batch:
             lengths=lengths,
             yield_rows=token_indptr[1:][yields] - 1,
             num_decodes=num_decodes,
+            tokens_per_block=tokens_per_block,
         )
 
     @property
     def num_requests(self) -> int:
         return len(self.lengths)
+
+    @property
+    def prompt_pairs(self) -> int:
+        """The prompt tokens' positions, summed."""
+        return int(self.positions[self.num_decodes :].sum(dtype=np.int64))
+
+    def prompt_context_slots(self) -> Ints:
+        """Of all that the prompts see, one prompt after another."""
+        size, first = self.tokens_per_block, self.num_decodes
+        tables = np.split(self.block_ids[:, None], self.block_indptr[first:-1])[1:]
+        slots = ((table * size + np.arange(size, dtype=np.int32)).ravel() for table in tables)
+        return np.concatenate([each[:n] for each, n in zip(slots, self.lengths[first:], strict=True)])
 
 
 def _offsets(sizes: Ints) -> Ints:

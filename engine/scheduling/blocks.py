@@ -46,7 +46,6 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
-        blocks.clear()
 
     def remember(self, keys: list[bytes], blocks: list[int]) -> None:
         """The blocks must be full, and are never written again."""

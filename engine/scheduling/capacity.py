@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from batchscope.engine.scheduling.blocks import BlockPool
+from batchscope.engine.scheduling.limits import Limits
 from batchscope.engine.scheduling.prefix_cache import PrefixCache
 from batchscope.engine.scheduling.request import Sequence
 from batchscope.records.choices import Policy
@@ -19,21 +20,21 @@ class Admission:
 
 
 def admit(
-    policy: Policy, active: list[Sequence], pool: BlockPool, cache: PrefixCache, owed: int
+    limits: Limits, active: list[Sequence], pool: BlockPool, cache: PrefixCache, owed: int
 ) -> Admission:
     """`owed` is the sum of `blocks_owed` over the requests that hold blocks."""
-    if policy is Policy.MAX_UTILIZATION:
+    if limits.policy is Policy.MAX_UTILIZATION:
         return _admit_for_one_step(active, pool)
-    return _admit_to_completion(active, pool, cache, owed, static=policy is Policy.STATIC_BATCH)
+    return _admit_to_completion(limits, active, pool, cache, owed)
 
 
 def blocks_owed(sequence: Sequence) -> int:
     """The blocks that it would still take if it wrote all of its max_tokens."""
-    return sequence.max_blocks - len(sequence.blocks)
+    return sequence.max_blocks + sequence.num_passed - len(sequence.blocks)
 
 
 def _admit_to_completion(
-    active: list[Sequence], pool: BlockPool, cache: PrefixCache, owed: int, *, static: bool
+    limits: Limits, active: list[Sequence], pool: BlockPool, cache: PrefixCache, owed: int
 ) -> Admission:
     """Admit only what can finish. The reservation is arithmetic, so reserved blocks still read as free."""
     generating = [sequence for sequence in active if sequence.generating]
@@ -41,10 +42,13 @@ def _admit_to_completion(
         return Admission(generating, [], Limit.NONE)
     waiting = [sequence for sequence in active if not sequence.generating]
     available = pool.num_free - owed + sum(blocks_owed(sequence) for sequence in waiting if sequence.blocks)
-    draining = static and bool(generating)
+    # A window that passes a shared block frees nothing and needs another, so then sharing makes no room.
+    if slides := bool(limits.window_tokens and limits.passed_blocks(max(each.max_len for each in active))):
+        available -= pool.num_extra_holds
+    draining = limits.policy is Policy.STATIC_BATCH and bool(generating)
     for count, sequence in enumerate(waiting):
         available -= blocks_owed(sequence)
-        if available < 0:  # only now is a look in the cache worth its time
+        if available < 0 and not slides:  # only now is a look in the cache worth its time
             available += sum(pool.holders[block] > 0 for block in cache.find(sequence))
         if available < 0:
             return Admission(
@@ -63,7 +67,7 @@ def _admit_for_one_step(active: list[Sequence], pool: BlockPool) -> Admission:
     taken, end = 0, len(active)
     while taken < end:
         sequence = active[taken]
-        needed = -(-len(sequence.tokens) // size) - len(sequence.blocks)
+        needed = min(-(-len(sequence.tokens) // size) - len(sequence.blocks), blocks_owed(sequence))
         if needed <= available:
             available -= needed
             taken += 1
@@ -72,8 +76,8 @@ def _admit_for_one_step(active: list[Sequence], pool: BlockPool) -> Admission:
         if victim is None:
             break
         to_pause.append(active[victim])
-        let_go.update(active[victim].blocks)  # a shared block is free once all its holders are paused
-        available += sum(let_go[block] == pool.holders[block] for block in active[victim].blocks)
+        let_go.update(held := active[victim].held_blocks)  # a shared one is free once all holders are paused
+        available += sum(let_go[block] == pool.holders[block] for block in held)
         end = victim
     fitting = active[:taken]
     return Admission(

@@ -45,18 +45,21 @@ class Sequence:
         "num_cached",
         "num_computed",
         "num_in_flight",
+        "num_passed",
         "request",
         "stop_token_ids",
         "tokens",
     )
 
-    def __init__(self, request: Request, tokens_per_block: int = 1) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
         self.id, self.stop_token_ids = request.id, request.stop_token_ids
         self.tokens = list(request.prompt)
         self.max_len = len(request.prompt) + request.max_tokens
-        self.max_blocks = -(-self.max_len // tokens_per_block)
+        self.max_blocks = 0  # that it may yet hold at once; the scheduler sets it
         self.blocks: list[int] = []
+        # The first of those, which a sliding window has left behind. Their ids are stale, and masked.
+        self.num_passed = 0
         self.block_keys: list[bytes] = []  # the prefix cache's
         self.num_computed = 0
         self.num_cached: int | None = None  # of its prompt's tokens, when it was first scheduled
@@ -64,6 +67,10 @@ class Sequence:
         self.generating = False
         self.ended = False
         self._rng: random.Random | None = None
+
+    @property
+    def held_blocks(self) -> list[int]:
+        return self.blocks[self.num_passed :]
 
     @property
     def rng(self) -> random.Random:

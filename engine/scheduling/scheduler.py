@@ -31,7 +31,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.kv_blocks, limits.tokens_per_block)
-        self._cache = PrefixCache(self.pool, enabled=limits.prefix_cache)
+        self._cache = PrefixCache(self.pool, limits)
         self._sequences: dict[int, Sequence] = {}  # that need another step
         self._finishing: dict[int, Sequence] = {}  # whose last token is in flight
         self._queue: deque[Sequence] = deque()
@@ -50,7 +50,8 @@ class Scheduler:
     def add(self, request: Request) -> Sequence:
         self.limits.check(len(request.prompt), request.max_tokens)
         assert request.id not in self._sequences and request.id not in self._finishing
-        sequence = self._sequences[request.id] = Sequence(request, self.limits.tokens_per_block)
+        sequence = self._sequences[request.id] = Sequence(request)
+        sequence.max_blocks = self.limits.most_blocks(sequence.max_len, len(sequence.tokens))
         self._queue.append(sequence)
         return sequence
 
@@ -61,7 +62,10 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         self._take_in()
-        admission = admit(self.limits.policy, self._active, self.pool, self._cache, self._blocks_owed)
+        if self.limits.window_tokens:
+            for sequence in self._active:
+                self._slide(sequence)
+        admission = admit(self.limits, self._active, self.pool, self._cache, self._blocks_owed)
         for sequence in admission.to_pause:
             self._pause(sequence)
 
@@ -120,6 +124,8 @@ class Scheduler:
         if not is_settled or plan.stopped_by is Limit.TOKEN_BUDGET or plan.num_active != len(self._sequences):
             return 0
         steps = min([0 if s.stop_token_ids else s.max_len - len(s.tokens) - 1 for s in plan.yielding])
+        if window := self.limits.window_tokens:  # past it, steps free blocks
+            steps = min(steps, max(0, window - max(len(s.tokens) for s in plan.yielding)))
         if self.limits.policy is Policy.MAX_UTILIZATION:  # no room is held for them
             return min(steps, self.pool.num_free // len(plan.yielding) * self.limits.tokens_per_block)
         return steps
@@ -168,20 +174,22 @@ class Scheduler:
                 break
             found = self._cache.find(sequence)
             start = sequence.num_computed + len(found) * limits.tokens_per_block
-            remaining = len(sequence.tokens) - start
-            if remaining <= budget:
+            remaining, passed = len(sequence.tokens) - start, limits.passed_blocks(start)
+            reach = min(len(sequence.tokens), (passed + sequence.max_blocks) * limits.tokens_per_block)
+            room = min(budget, reach - start)
+            if remaining <= room:
                 size = remaining
             # A paused request's output joins its prompt, which may then outgrow any single step.
-            elif limits.chunked_prefill or remaining > limits.max_num_tokens:
-                size = budget - budget % unit
+            elif limits.chunked_prefill or remaining > min(limits.max_num_tokens, reach - start):
+                size = room - room % unit
             else:
                 break
             if size:
-                # A prompt's first chunk takes the blocks of the whole prompt.
                 if not sequence.blocks:
-                    self.pool.share(sequence.blocks, found)
+                    sequence.blocks, sequence.num_passed = found[:passed], passed
+                    self.pool.share(sequence.blocks, found[passed:])
                     self._blocks_owed += blocks_owed(sequence)
-                    self._grow(sequence, len(sequence.tokens))
+                self._grow(sequence, reach)  # a first chunk takes the blocks of the whole prompt, if it may
                 if sequence.num_cached is None:
                     sequence.num_cached = start
                 sequence.num_computed, sequence.generating = start + size, size == remaining
@@ -196,11 +204,25 @@ class Scheduler:
         self.pool.grow(sequence.blocks, num_tokens)
         self._blocks_owed -= len(sequence.blocks) - held
 
+    def _slide(self, sequence: Sequence) -> None:
+        """Free the blocks that its window has left, and the room that only its prompt needed."""
+        if not sequence.blocks:
+            return
+        owed = blocks_owed(sequence)
+        if (passed := self.limits.passed_blocks(sequence.num_computed)) > sequence.num_passed:
+            self._cache.remember(sequence)
+            self.pool.release(sequence.blocks[sequence.num_passed : passed])
+            sequence.num_passed = passed
+        if sequence.generating:
+            sequence.max_blocks = self.limits.most_blocks(sequence.max_len, 1)
+        self._blocks_owed += blocks_owed(sequence) - owed
+
     def _pause(self, sequence: Sequence) -> None:
         """It keeps its place in the list, and recomputes its prompt and output when it next fits."""
         self._release(sequence)
         sequence.num_computed = 0
         sequence.generating = False
+        sequence.max_blocks = self.limits.most_blocks(sequence.max_len, len(sequence.tokens))
 
     def _end(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -212,4 +234,5 @@ class Scheduler:
         if sequence.blocks:
             self._cache.remember(sequence)  # with its reply, which a chat's next turn repeats
             self._blocks_owed -= blocks_owed(sequence)
-            self.pool.release(sequence.blocks)
+            self.pool.release(sequence.held_blocks)
+            sequence.blocks, sequence.num_passed = [], 0

@@ -177,7 +177,7 @@ async def _answer(
     request: web.Request, service: Service, body: _Options, prompt: list[int], default_max_tokens: int
 ) -> web.StreamResponse:
     chat = isinstance(body, _Chat)
-    room = min(service.limits.max_seq_len, service.limits.kv_tokens) - len(prompt)
+    room = service.limits.longest_request_tokens - len(prompt)
     end_ids = () if body.ignore_eos else service.eos_token_ids
     job = Job(
         prompt=prompt,

@@ -1,13 +1,20 @@
 """The items of work cover each step's attention once, within the room that the kernels have."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 from batchscope.engine.executors.cuda_graphs import graph_layouts
+from batchscope.engine.executors.cuda_inputs import HostInputs
 from batchscope.engine.executors.trial_steps import trial_chunk
-from batchscope.engine.kernels.attention_work import EXTRA_SPANS, MOST_SPLIT_SPANS, decode_work, prompt_work
+from batchscope.engine.kernels.attention_work import (
+    EXTRA_SPANS,
+    MOST_SHARED_ITEMS,
+    MOST_SPLIT_SPANS,
+    prompt_work,
+)
 from batchscope.engine.scheduling.batch import Batch
 from batchscope.engine.scheduling.plan import StepPlan
 from batchscope.engine.scheduling.request import Sampling
@@ -23,7 +30,7 @@ def test_decode_spans_tile_each_context(count):
     rng = random.Random(count)
     for longest in (200, 260, 3000, 30_000):
         lengths = [rng.choice([1, longest, rng.randint(1, longest)]) for _ in range(count)]
-        work = decode_work(batch_of(lengths), count)
+        work = HostInputs.of(batch_of(lengths), 4).decode_work
         assert len(work) <= count + EXTRA_SPANS
         assert (work[MOST_SPLIT_SPANS:, 5] == 1).all()
         assert not (work[:, 2] % 128).any() and (work[:, 2] < work[:, 3]).all()
@@ -34,7 +41,7 @@ def test_decode_spans_tile_each_context(count):
 
 
 def test_one_long_context_is_split_and_its_neighbours_are_not():
-    work = decode_work(batch_of([200] * 100 + [100_000]), 101)
+    work = HostInputs.of(batch_of([200] * 100 + [100_000]), 4).decode_work
     assert (work[:, 0] < 100).sum() == 100
     assert (work[:, 3] - work[:, 2]).max() < 2000
 
@@ -42,7 +49,7 @@ def test_one_long_context_is_split_and_its_neighbours_are_not():
 @pytest.mark.parametrize("group", [1, 3, 4, 128])
 def test_prompt_runs_cover_each_new_token_once(group):
     batch = batch_of([9, 9], [(1, 1), (129, 129), (50, 1000)])
-    work = prompt_work(batch, 2, group)
+    work = prompt_work(batch, group)
     covered = sorted(
         (row + nth, start + nth) for row, _, start, end, *_ in work for nth in range(end - start)
     )
@@ -56,3 +63,49 @@ def test_graphs_reach_the_largest_batch(max_requests, max_tokens):
     decodes = [layout.rows for layout in layouts if not layout.prompt_items]
     assert decodes == sorted(set(decodes)) and (decodes[0], decodes[-1]) == (1, max_requests)
     assert max(layout.rows for layout in layouts if layout.prompt_items) == min(max_tokens, 1024)
+
+
+def sharing(*families):
+    """Each is a number of decodes, the blocks that they share, and the most that one has of its own."""
+    rng, ids, chunks = random.Random(0), itertools.count(), []
+    for count, shared, own in families:
+        prefix = list(itertools.islice(ids, shared))
+        for _ in range(count):
+            chunks.append(chunk := trial_chunk(1, 16 * shared + rng.randint(1, 16 * own), 16, Sampling()))
+            chunk.sequence.blocks = prefix + list(itertools.islice(ids, len(chunk.sequence.blocks) - shared))
+    rng.shuffle(chunks)
+    return Batch.pack(StepPlan(chunks, []), 16)
+
+
+@pytest.mark.parametrize("group", [1, 3, 4, 8])
+@pytest.mark.parametrize(
+    "families", [[(9, 2000, 1)], [(70, 100, 30), (3, 500, 2), (5, 17, 300), (20, 0, 40)], [(5, 40, 3)] * 90]
+)
+def test_shared_and_own_spans_tile_each_context(families, group):
+    batch, run = sharing(*families), 128 // group
+    host = HostInputs.of(batch, group, shares=True)
+    assert 0 < len(host.prompt_work) <= MOST_SHARED_ITEMS
+    for row, length in enumerate(batch.lengths):
+        own = host.decode_work[host.decode_work[:, 0] == row]
+        (item, place), spans = divmod(own[0, 7], run), own[:, 8].sum()
+        shared = host.prompt_work[item : item + spans]
+        assert (host.sharers[shared[:, 0] + place] == row).all() and (place < shared[:, 4]).all()
+        read = [
+            batch.block_ids[table + token // 16]
+            for _, table, start, end, *_ in (*shared, *own)
+            for token in range(start, end, 16)
+        ]
+        assert (read, own[-1, 3]) == (list(batch.block_ids[slice(*batch.block_indptr[row:][:2])]), length)
+
+
+@pytest.mark.parametrize("families", [[(200, 0, 100)], [(3, 4000, 1)], [(8, 32, 4)]])
+def test_no_prefix_is_read_apart_where_that_spares_little(families):
+    assert not len(HostInputs.of(sharing(*families), 4, shares=True).prompt_work)
+
+
+def test_the_slots_of_the_prompts_contexts():
+    chunks = [trial_chunk(*sizes, 4, Sampling()) for sizes in ((1, 3), (2, 6), (3, 3))]
+    for chunk, blocks in zip(chunks, ([9], [5, 1], [2]), strict=True):
+        chunk.sequence.blocks = blocks
+    batch = Batch.pack(StepPlan(chunks[:1], chunks[1:]), 4)
+    assert batch.prompt_context_slots().tolist() == [20, 21, 22, 23, 4, 5, 8, 9, 10]

@@ -36,7 +36,8 @@ def model(request, tmp_path_factory):
 def error_of(model, **settings):
     (checkpoint, reference), settings = model, EngineSettings(**{"max_kv_tokens": 512} | settings)
     prompts = random_prompts([1, 15, 17, 40])
-    tokens, logits, plans = decode_greedily(CpuExecutor(checkpoint, settings), settings, prompts, [20] * 4)
+    executor, window = CpuExecutor(checkpoint, settings), checkpoint.config.window_tokens
+    tokens, logits, plans = decode_greedily(executor, settings, prompts, [20] * 4, window)
     return worst_error(reference, tokens, logits), plans
 
 
@@ -46,7 +47,7 @@ def error_of(model, **settings):
         ({}, lambda plan: len(plan.generation) == 4),
         ({"max_num_tokens": 16, "tokens_per_block": 4}, lambda plan: any(x.start for x in plan.context)),
         (
-            {"policy": Policy.MAX_UTILIZATION, "max_kv_tokens": 96, "tokens_per_block": 8},
+            {"policy": Policy.MAX_UTILIZATION, "max_kv_tokens": 64, "tokens_per_block": 8},
             lambda x: x.num_paused,
         ),
     ],

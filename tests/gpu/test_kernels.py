@@ -11,9 +11,10 @@ from torch.nn import functional
 from batchscope.engine.executors.cuda_inputs import HostInputs, Layout
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import trial_chunk
+from batchscope.engine.kernels import shared_prefixes
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.models.config import Routing
-from batchscope.engine.models.fp8 import FP8
+from batchscope.engine.models.fp8 import FP8, widen
 from batchscope.engine.models.kernels import Experts, Linear, Reach, TorchKernels
 from batchscope.engine.scheduling.batch import Batch
 from batchscope.engine.scheduling.plan import StepPlan
@@ -47,6 +48,21 @@ def random_product(num_parts, num_rows, width):
         return Product(parts), parts.double().sum(0)
     product = Product(randn(1, num_rows, width), torch.rand(num_rows, device=DEVICE) + 0.5, randn(width))
     return product, product.parts[0].double() * product.scales[:, None] + product.bias
+
+
+def random_linear(scales, *shape):
+    """In 16 bits, or in fp8 with scales by the matrix, the output or the block."""
+    *experts, outputs, inputs = shape
+    if not scales:
+        return Linear(randn(*shape) * inputs**-0.5, None)
+    sizes = {"matrix": (1, 1), "output": (outputs, 1), "block": (outputs, -(-inputs // 128))}[scales]
+    scale = (2 * torch.rand(*experts, *sizes, device=DEVICE) + 0.1) * inputs**-0.5
+    return Linear(randn(*shape, dtype=FP8), None, scale)
+
+
+def exactly(linear, x):
+    weight = linear.weight if linear.scale is None else widen(linear.weight, linear.scale)
+    return x.double() @ weight.double().T + (0 if linear.bias is None else linear.bias)
 
 
 def values_of(rows):
@@ -96,13 +112,14 @@ def test_silu_and_mul(width, dtype):
         (2, 2, 64, 5, DTYPE, Reach(window=1)),
     ],
 )
-def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_dtype, reach):
-    """Decodes, some of them split, beside whole and resumed prompts, padded as in a graph."""
+def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_dtype, reach, monkeypatch):
+    """Decodes, split or with a shared prefix, beside whole and resumed prompts, padded as in a graph."""
     from batchscope.engine.executors.cuda_attention import CudaAttention
     from batchscope.engine.kernels.attention import SpanBuffers
     from batchscope.engine.kernels.rope import LayerCache
 
-    decodes = [(1, context) for context in (1, 31, 32, 33, 2500, 64, 65, 257)]
+    sharers = (701, 720, 1300, 800, 705)
+    decodes = [(1, context) for context in (*sharers, 1, 31, 32, 33, 2500, 64, 65, 257)]
     prompts = [(1, 1), (70, 70), (23, 300), (128, 128)]
     chunks = [trial_chunk(new, context, page, Sampling()) for new, context in decodes + prompts]
     free = list(range(sum(len(chunk.sequence.blocks) for chunk in chunks) + 1))
@@ -110,8 +127,12 @@ def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_
     random.Random(0).shuffle(free)
     for chunk in chunks:
         chunk.sequence.blocks = [free.pop() for _ in chunk.sequence.blocks]
+    for chunk in chunks[1 : len(sharers)]:
+        chunk.sequence.blocks[: 700 // page] = chunks[0].sequence.blocks[: 700 // page]
+    monkeypatch.setattr(shared_prefixes, "_LEAST_SPARED_TOKENS", 0)
     batch = Batch.pack(StepPlan(chunks[: len(decodes)], chunks[len(decodes) :]), page)
-    host = HostInputs.of(batch, heads // kv_heads)
+    host = HostInputs.of(batch, heads // kv_heads, shares=not reach.window)
+    assert len(host.sharers) == len(sharers) * (not reach.window)
     layout = Layout(*(size + 3 for size in host.layout))
     inputs = layout.views(host.pack(layout).to(DEVICE))
 
@@ -123,7 +144,7 @@ def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_
     ]
     product, exact = random_product(1, layout.rows, (heads + 2 * kv_heads) * head_size)
     angles = randn(2500, head_size // 2, dtype=torch.float32)
-    buffers = SpanBuffers.allocate(heads, head_size, torch.device(DEVICE))
+    buffers = SpanBuffers.allocate(heads, kv_heads, head_size, torch.device(DEVICE))
     attention = CudaAttention([cache], [reach], buffers, DTYPE, inputs)
     out, again = (
         attention.rotate_and_attend(0, product, torch.cat([angles.cos(), angles.sin()], dim=1))
@@ -171,52 +192,86 @@ def test_fused_sampling_draws_what_the_plain_sampler_draws(vocab_size):
     assert (draw(pick_tokens, mixed) == draw(None, mixed)).sum() >= 118  # a boundary may round either way
 
 
+SCALES = [None, "matrix", "output", "block"]
+
+
+@pytest.mark.parametrize("scales", SCALES[:3])
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 4096), (4096, 14336), (28672, 4096)])
-def test_our_matmuls_at_each_edge_of_their_tiles(shape):
-    from batchscope.engine.kernels import chain, gated_matmul, thin_matmul
+def test_our_matmuls_at_each_edge_of_their_tiles(shape, scales):
+    from batchscope.engine.kernels import chain, gated_matmul, norm, thin_matmul
+    from batchscope.engine.kernels.rows import Rows
 
     if not chain.is_hopper():
         pytest.skip("cuBLAS does these on other GPUs")
-    weight, is_gated, served = randn(*shape) / 64, shape[0] == 28672, []
-    for num_rows in (1, 16, 17, 33, 64, 65, 128, 255, 1000, 2049 + 128):
-        x = randn(num_rows, shape[1])
-        wanted = x.double() @ weight.double().T
+    linear, is_gated, served = random_linear(scales, *shape), shape[0] == 28672, []
+    for num_rows in (2, 16, 17, 33, 64, 65, 128, 255, 1000, 2049 + 128):
+        x = (norm.quantize_rows if scales else Rows)(randn(num_rows, shape[1]))
+        wanted = exactly(linear, values_of(x))
         if is_gated:
             wanted = functional.silu(wanted[:, :14336]) * wanted[:, 14336:]
-        if tiling := thin_matmul.tiling_for(num_rows, weight, is_gated=is_gated):
-            got = thin_matmul.stream(x, weight, tiling, is_gated=is_gated).double().sum(0)
-        elif is_gated and gated_matmul.serves(num_rows, weight):
-            got = gated_matmul.multiply(x, weight)
+        if tiling := thin_matmul.tiling_for(num_rows, linear, is_gated=is_gated):
+            got = thin_matmul.stream(x, linear, tiling, DTYPE, is_gated=is_gated).double().sum(0)
+        elif is_gated and not scales and gated_matmul.serves(num_rows, linear.weight):
+            got = gated_matmul.multiply(x.values, linear.weight)
         else:
             continue
-        assert_rows_close(got, wanted, ROUNDING[DTYPE])
+        assert_rows_close(got, wanted, ROUNDING[DTYPE] * (1 + bool(scales)))  # fp8's sums have fewer bits
         served.append(num_rows)
-    assert len(served) >= (10 if is_gated else 5)
+    assert len(served) >= (10 if is_gated and not scales else 5)
 
 
-@pytest.mark.parametrize("is_fp8", [False, True])
-@pytest.mark.parametrize(("num_rows", "count", "active"), [(1, 40, 3), (21, 12, 3), (90, 8, 2), (300, 5, 2)])
-def test_experts_in_each_tiling_with_padding(num_rows, count, active, is_fp8):
+@pytest.mark.parametrize("scales", SCALES)
+@pytest.mark.parametrize(("hidden", "width", "has_bias"), [(576, 96, True), (256, 1536, False)])
+@pytest.mark.parametrize("num_rows", [1, 37])
+def test_an_mlp_with_its_norm_and_residual(num_rows, hidden, width, has_bias, scales):
     from batchscope.engine.executors.cuda_kernels import FusedKernels
 
-    def linear(outputs, inputs):
-        scale = (torch.rand(count, device=DEVICE) + 0.5) * inputs**-0.5
-        weight = randn(count, outputs, inputs, dtype=FP8 if is_fp8 else DTYPE)
-        return (
-            Linear(weight, None, scale) if is_fp8 else Linear((weight * scale[:, None, None]).to(DTYPE), None)
-        )
+    if INTERPRETED and num_rows > 1 and scales in ("matrix", "output"):
+        pytest.skip("cuBLAS does these")
+    gate_up, down = random_linear(scales, 2 * width, hidden), random_linear(scales, hidden, width)
+    if has_bias:
+        gate_up.bias, down.bias = randn(2 * width), randn(hidden)
+    residual, gain = randn(num_rows, hidden) / 8, randn(hidden)
+    gate, up = exactly(gate_up, functional.rms_norm(residual.double(), [hidden], gain.double(), 0.01)).chunk(
+        2, 1
+    )
+    wanted = residual + exactly(down, functional.silu(gate) * up)
+    fused = FusedKernels(0.01, DTYPE, torch.device(DEVICE))
+    x = fused.gated(fused.norm(residual, gain), gate_up)
+    normed = fused.finished(fused.add_and_norm(x, down, residual, gain))
+    bound = 2 * ROUNDING[FP8 if scales and num_rows > 1 else DTYPE]  # one row is not rounded to fp8
+    assert_rows_close(residual, wanted, bound)
+    assert_rows_close(normed, functional.rms_norm(wanted, [hidden], gain.double(), 0.01), bound)
+
+
+def test_contexts_are_copied_out_of_their_pages():
+    from batchscope.engine.kernels.gather import gather
+    from batchscope.engine.kernels.rope import LayerCache
+
+    cache, slots = LayerCache(*randn(2, 20, 3, 5, 64)), torch.randperm(100, device=DEVICE)[:70].int()
+    for got, pages in zip(gather(cache, slots, randn(2, 90, 3, 64)), cache, strict=False):
+        assert torch.equal(got, pages.transpose(1, 2).flatten(0, 1)[slots])
+
+
+@pytest.mark.parametrize("scales", SCALES)
+@pytest.mark.parametrize(
+    ("num_rows", "padding", "count", "active"),
+    [(1, 0, 12, 3), (1, 2, 40, 3), (21, 2, 12, 3), (90, 2, 8, 2), (300, 2, 5, 2)],
+)
+def test_experts_alone_and_in_each_tiling(num_rows, padding, count, active, scales):
+    from batchscope.engine.executors.cuda_kernels import FusedKernels
 
     routing = Routing(experts=count, active=active, renormalizes=count == 12)
     # Each logit is one of the row's own values, which no rounding makes equal.
-    x, router = randn(num_rows + 2, 128), torch.eye(count, 128, device=DEVICE, dtype=DTYPE)
+    x, router = randn(num_rows + padding, 256), torch.eye(count, 256, device=DEVICE, dtype=DTYPE)
     x[:, :count] = torch.rand(len(x), count, device=DEVICE).argsort() / 4
-    x[-2:] = torch.nan
-    experts, gain = Experts(routing, router, linear(2 * 96, 128), linear(128, 96)), randn(128)
-    slots = torch.tensor([0] * num_rows + [-1] * 2, device=DEVICE, dtype=torch.int32)
+    x[num_rows:] = torch.nan
+    linears = random_linear(scales, count, 2 * 160, 256), random_linear(scales, count, 256, 160)
+    experts, gain = Experts(routing, router, *linears), randn(256)
+    slots = torch.tensor([0] * num_rows + [-1] * padding, device=DEVICE, dtype=torch.int32)
     attention = SimpleNamespace(inputs=SimpleNamespace(slots=slots))
-    got, wanted = torch.zeros_like(x), torch.zeros_like(x[:-2])
-    fused = FusedKernels(1e-6, DTYPE, torch.device(DEVICE), is_fp8=is_fp8)
-    fused.mix_and_norm(x, experts, attention, got, gain, as_tensor=True)
-    plain = TorchKernels(PRESETS[LARGE_MODEL])
-    plain.mix_and_norm(x[:-2], experts, None, wanted, gain, as_tensor=True)
-    assert_rows_close(got[:-2], wanted.double(), 2 * ROUNDING[FP8] if is_fp8 else 3 * ROUNDING[DTYPE])
+    got, wanted = torch.zeros_like(x), torch.zeros_like(x[:num_rows])
+    fused = FusedKernels(1e-6, DTYPE, torch.device(DEVICE))
+    fused.finished(fused.mix_and_norm(x, experts, attention, got, gain))
+    TorchKernels(PRESETS[LARGE_MODEL]).mix_and_norm(x[:num_rows], experts, None, wanted, gain)
+    assert_rows_close(got[:num_rows], wanted.double(), 2 * ROUNDING[FP8] if scales else 3 * ROUNDING[DTYPE])

@@ -70,8 +70,9 @@ def random_prompts(lengths):
     return [torch.randint(VOCAB_SIZE, (length,), generator=generator).tolist() for length in lengths]
 
 
-def scheduler_for(executor, settings: EngineSettings):
+def scheduler_for(executor, settings: EngineSettings, window_tokens=None):
     return make_scheduler(
+        window_tokens=window_tokens,
         kv_blocks=executor.memory.kv_blocks,
         tokens_per_block=settings.tokens_per_block,
         max_batch_size=settings.max_batch_size,
@@ -82,9 +83,9 @@ def scheduler_for(executor, settings: EngineSettings):
     )
 
 
-def decode_greedily(executor, settings, prompts, max_tokens):
+def decode_greedily(executor, settings, prompts, max_tokens, window_tokens=None):
     """Gives each request's tokens, the logits that chose them, and every step's plan."""
-    scheduler = scheduler_for(executor, settings)
+    scheduler = scheduler_for(executor, settings, window_tokens)
     sequences = [
         scheduler.add(Request(i, *request)) for i, request in enumerate(zip(prompts, max_tokens, strict=True))
     ]

@@ -1,0 +1,1 @@
+"""The engine's speed on a GPU, beside vLLM's."""

@@ -1,0 +1,82 @@
+"""Attention for long prompts: FlashInfer's prefill, which is planned on the host, outside graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchscope.engine.kernels.chain import is_hopper, multiprocessors
+from batchscope.engine.kernels.gather import gather
+from batchscope.engine.kernels.rope import LayerCache
+from batchscope.engine.models.config import ModelConfig
+from batchscope.engine.scheduling.batch import Batch, Ints
+
+# Hopper's copy engine cannot follow pages, so contexts that are read often enough are first copied out.
+_LEAST_READS = 512  # of each token of context, on average
+_COPY_BYTES = 256 << 20
+
+
+class LongPrompts:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+        from batchscope.engine.executors.flashinfer_setup import flashinfer  # fp8 does without it
+
+        heads, kv_heads, head_size = config.num_heads, config.num_kv_heads, config.head_size
+        self._shape = {
+            "num_qo_heads": heads,
+            "num_kv_heads": kv_heads,
+            "head_dim_qk": head_size,
+            "causal": True,
+            "q_data_type": dtype,
+            "kv_data_type": dtype,
+        }
+        self._planned = torch.Event("cuda")
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._first_row = 0
+        self._slots: Tensor | None = None  # of the contexts to copy
+        # Room for the partial results of split attention, which FlashInfer sizes by tiles of query rows.
+        rows = 2 * multiprocessors() // kv_heads * 128
+        room = torch.zeros(rows * heads * (head_size + 1) * 4 + (1 << 20), dtype=torch.uint8, device="cuda")
+        backend = "fa3" if is_hopper() else "fa2"
+        self._paged: Any = flashinfer.BatchPrefillWithPagedKVCacheWrapper(room, "HND", backend=backend)
+        self._packed: Any = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(room, "NHD", backend=backend)
+        tokens = is_hopper() * _COPY_BYTES // (2 * kv_heads * head_size * dtype.itemsize)
+        self._copies = torch.zeros(2, tokens, kv_heads, head_size, dtype=dtype, device="cuda")
+
+    def plan(self, batch: Batch, block_ids: Tensor) -> None:
+        """FlashInfer waits for the GPU unless offsets are on the host and block ids on the device."""
+        first = self._first_row = batch.num_decodes
+        lengths, token_indptr = batch.lengths[first:], _pinned(batch.token_indptr[first:] - first)
+        # FlashInfer plans through its own pinned buffer, which the last plan's copy may still be reading.
+        self._planned.synchronize()
+        if lengths.sum() <= min(self._copies.shape[1], batch.prompt_pairs // _LEAST_READS):
+            self._slots = _pinned(batch.prompt_context_slots()).to("cuda", non_blocking=True)
+            self._packed.plan(token_indptr, _pinned(np.append(0, lengths.cumsum())), **self._shape)
+        else:
+            self._slots, first_block = None, int(batch.block_indptr[first])
+            self._paged.plan(
+                token_indptr,
+                _pinned(batch.block_indptr[first:] - first_block),
+                block_ids[first_block:].clone(),
+                _pinned((lengths - 1) % batch.tokens_per_block + 1),
+                page_size=batch.tokens_per_block,
+                **self._shape,
+            )
+        self._planned.record()
+
+    def attend(self, queries: Tensor, out: Tensor, cache: LayerCache, beside: Callable[[], None]) -> None:
+        """`beside` runs on a second stream: prompts are bound by arithmetic, and decodes by memory."""
+        main, queries, out = torch.cuda.current_stream(), queries[self._first_row :], out[self._first_row :]
+        self._stream.wait_stream(main)
+        if self._slots is None:
+            self._paged.run(queries, (cache.keys, cache.values), out=out)
+        else:
+            self._packed.run(queries, *gather(cache, self._slots, self._copies), out=out)
+        with torch.cuda.stream(self._stream):
+            beside()
+        main.wait_stream(self._stream)
+
+
+def _pinned(values: Ints) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32)).pin_memory()
