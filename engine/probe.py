@@ -116,7 +116,7 @@ class Probe:
             yield rng.choice(prefixes) + self._tokens(own + change)
 
     def _pretend(self, requests: list[Request]) -> None:
-        """Take their prompts as computed. A step's time does not depend on what its KV blocks hold."""
+        """Take their prompts as computed. Their next tokens differ, or all would choose the same experts."""
         if not requests:
             return
         scheduler, limits = self._core.scheduler, self._core.scheduler.limits
@@ -124,7 +124,7 @@ class Probe:
         for request in requests:
             scheduler.add(request)
         plan = scheduler.schedule()
-        scheduler.complete(plan, [0] * len(plan.yielding))
+        scheduler.complete(plan, self._tokens(_HEAD_TOKENS + len(plan.yielding))[_HEAD_TOKENS:])
         scheduler.limits = limits
 
     def _run(

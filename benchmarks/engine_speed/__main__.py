@@ -24,7 +24,7 @@ from benchmarks.engine_speed.ours import experts_of_a_step, tokens_per_s
 from benchmarks.engine_speed.rival import run_vllm
 
 OSL = 128
-ROUNDS = 2  # the better counts, since the first may compile
+ROUNDS = 2  # beside vLLM. The better counts, since the first may compile
 
 
 class Shape(NamedTuple):
@@ -66,15 +66,17 @@ WITHOUT: dict[str, dict[str, Any]] = {
 }
 
 
-def rates(settings: EngineSettings, shapes: tuple[Shape, ...], clients: int = 0) -> list[float]:
+def rates(
+    settings: EngineSettings, shapes: tuple[Shape, ...], clients: int = 0, rounds: int = 1
+) -> list[float]:
     release_device_memory(Device.CUDA)
     core = LoadedModel(settings, notify).build(settings)
-    return [max(tokens_per_s(core, shape.prompts, OSL, clients) for _ in range(ROUNDS)) for shape in shapes]
+    return [max(tokens_per_s(core, shape.prompts, OSL, clients) for _ in range(rounds)) for shape in shapes]
 
 
 def beside_vllm(lineup: Lineup, python: str | None) -> Iterator[list[str]]:
     (model, quant, shapes), settings = lineup, lineup.settings
-    ours = rates(settings, shapes)
+    ours = rates(settings, shapes, rounds=ROUNDS)
     release_device_memory(Device.CUDA)
     ceilings = measure_peak_rates(Device.CUDA, Dtype.BFLOAT16, quant)
     notify(f"{model}: {ceilings}; ours {[round(rate) for rate in ours]}")

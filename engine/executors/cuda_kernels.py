@@ -94,6 +94,10 @@ class FusedKernels:
     def finished(self, x: Input) -> Tensor:
         return self._rows(x, self._dtype).values
 
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        row = self._only_row(hidden)
+        return matvec.multiply(row, Linear(head, None)) if row else functional.linear(hidden, head)
+
     def _only_row(self, x: Input) -> matvec.Row | None:
         if isinstance(x, Unnormed) and x.addend is None and len(x.residual) == 1:
             return matvec.Row(x.residual, x.weight, self._eps)

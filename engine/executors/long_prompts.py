@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchscope.engine.kernels.attention_work import last_tokens_work
 from batchscope.engine.kernels.chain import is_hopper, multiprocessors
 from batchscope.engine.kernels.gather import gather
 from batchscope.engine.kernels.rope import LayerCache
@@ -35,6 +36,7 @@ class LongPrompts:
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._first_row = 0
         self._slots: Tensor | None = None  # of the contexts to copy
+        self.last_tokens_work = torch.zeros(0)
         # Room for the partial results of split attention, which FlashInfer sizes by tiles of query rows.
         rows = 2 * multiprocessors() // kv_heads * 128
         room = torch.zeros(rows * heads * (head_size + 1) * 4 + (1 << 20), dtype=torch.uint8, device="cuda")
@@ -48,6 +50,7 @@ class LongPrompts:
         """FlashInfer waits for the GPU unless offsets are on the host and block ids on the device."""
         first = self._first_row = batch.num_decodes
         lengths, token_indptr = batch.lengths[first:], _pinned(batch.token_indptr[first:] - first)
+        self.last_tokens_work = _pinned(last_tokens_work(batch)).to("cuda", non_blocking=True)
         # FlashInfer plans through its own pinned buffer, which the last plan's copy may still be reading.
         self._planned.synchronize()
         if lengths.sum() <= min(self._copies.shape[1], batch.prompt_pairs // _LEAST_READS):

@@ -284,9 +284,8 @@ class SpanBuffers(NamedTuple):
 
 def _decode_tiling(num_rows: int, cache: LayerCache) -> Tiling:
     """Few programs need each to be quick. Many need only enough bytes in flight, and more of them to fit."""
-    if num_rows <= 8:
-        return Tiling(64, 4, 5)
-    return Tiling(64, 2, 5 if num_rows <= 32 or cache.keys.dtype == FP8 else 3)
+    is_fp8 = cache.keys.dtype == FP8
+    return Tiling(64, 4, 5) if num_rows <= (8 if is_fp8 else 32) else Tiling(64, 2, 5 if is_fp8 else 3)
 
 
 def attend_decodes(

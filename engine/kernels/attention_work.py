@@ -5,6 +5,7 @@ a start and an end in the request's tokens. An item of zeros is no work.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -74,6 +75,14 @@ def decode_work(batch: Batch, shared: SharedWork) -> Ints:
     ends = np.minimum(starts + sizes[owners], lengths)
     tables = batch.block_indptr[rows]
     return _items(rows, tables, starts, ends, firsts, counts[owners], lengths, places, spans * (nth == 0))
+
+
+def last_tokens_work(batch: Batch) -> Ints:
+    """As if each request decoded its last token of the step."""
+    whole = replace(batch, num_decodes=batch.num_requests)
+    work = decode_work(whole, SharedWork.none(whole))
+    work[:, 0] = batch.token_indptr[work[:, 0] + 1] - 1
+    return work
 
 
 def prompt_work(batch: Batch, group: int) -> Ints:

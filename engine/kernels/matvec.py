@@ -17,14 +17,9 @@ from batchscope.engine.kernels.rows import load_scales, scale_sizes, warps_for
 from batchscope.engine.models.config import FP8_BLOCK
 from batchscope.engine.models.kernels import Linear
 
-
-class Tiling(NamedTuple):
-    weights: int  # of a program
-    per_thread: int
-
-
-# By the bytes of a weight. Tuned on an H100.
-TILINGS = {1: Tiling(32_768, 128), 2: Tiling(16_384, 64)}
+# Of a program, tuned on an H100.
+_TILE_BYTES = 64 << 10
+_MOST_WEIGHTS_PER_THREAD, _MOST_INPUTS_PER_THREAD = 256, 32
 
 
 class Row(NamedTuple):
@@ -51,14 +46,19 @@ def _multiply(
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
+    RANKS: tl.constexpr,
     JOINED: tl.constexpr,
     GATED: tl.constexpr,
     ADDS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The row is cut into pieces that have one scale each. It may run over JOINED experts' inputs."""
+    """The row is cut into pieces that have one scale each.
+
+    It passes RANKS experts side by side, or runs over the inputs of JOINED experts one after another.
+    """
     PER_MATRIX: tl.constexpr = INPUTS // PIECE
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    tile, rank = tl.program_id(0) // RANKS, tl.program_id(0) % RANKS
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)
     if GATED:  # each of the gate's columns lies beside its own of the up projection
         columns = columns // 2 + columns % 2 * (OUTPUTS // 2)
     pieces = tl.arange(0, PIECES)[:, None, None]  # first, or Triton deals the columns to different warps
@@ -67,7 +67,7 @@ def _multiply(
     real, matrix = pieces < JOINED * PER_MATRIX, 0
     if chosen is not None and GATED:
         wait_for_previous(CHAINED)  # so the projection down finds the choice made as it starts
-        matrix = tl.load(chosen + tl.program_id(1)).to(tl.int64)
+        matrix = tl.load(chosen + rank).to(tl.int64)
     elif chosen is not None:
         matrix = tl.load(chosen + pieces // PER_MATRIX, real, other=0, cache_modifier=".cg").to(tl.int64)
     let_next_start(CHAINED)
@@ -96,8 +96,8 @@ def _multiply(
         total += tl.load(bias + columns).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(total, (COLUMNS // 2, 2)))
-        share = 1.0 if chosen is None else tl.load(shares + tl.program_id(1))
-        first = (tl.program_id(1) * OUTPUTS + tl.program_id(0) * COLUMNS) // 2
+        share = 1.0 if chosen is None else tl.load(shares + rank)
+        first = (rank * OUTPUTS + tile * COLUMNS) // 2
         tl.store(out + first + tl.arange(0, COLUMNS // 2), gated(gate, up) * share)
     else:
         tl.store(out + columns, total + tl.load(out + columns).to(tl.float32) if ADDS else total)
@@ -121,12 +121,13 @@ def add_product(x: Row, linear: Linear, residual: Tensor, choice: Choice | None 
 def _launch(
     x: Row, linear: Linear, choice: Choice | None, out: Tensor, *, is_gated: bool = False, adds: bool = False
 ) -> Tensor:
-    (outputs, inputs), tiling = linear.weight.shape[-2:], TILINGS[linear.weight.itemsize]
+    (outputs, inputs), tile_weights = linear.weight.shape[-2:], _TILE_BYTES // linear.weight.itemsize
     width, piece = triton.next_power_of_2(x.values.shape[1]), min(FP8_BLOCK, inputs & -inputs)
     # A small matrix, such as a router, must still be spread over the device.
     most = triton.next_power_of_2(outputs // 256)
-    columns = max(1 + is_gated, min(tiling.weights // width, outputs & -outputs, most))
-    _multiply[outputs // columns, len(choice.experts) if choice and is_gated else 1](
+    columns = max(1 + is_gated, min(tile_weights // width, outputs & -outputs, most))
+    ranks = len(choice.experts) if choice and is_gated else 1
+    _multiply[(outputs // columns * ranks,)](
         *x,
         linear.weight,
         linear.scale,
@@ -139,10 +140,13 @@ def _launch(
         COLUMNS=columns,
         PIECES=width // piece,
         PIECE=piece,
+        RANKS=ranks,
         JOINED=x.values.shape[1] // inputs,
         GATED=is_gated,
         ADDS=adds,
-        num_warps=warps_for(columns * width, min(tiling.per_thread, 32 * columns)),
+        num_warps=warps_for(
+            columns * width, min(_MOST_WEIGHTS_PER_THREAD, _MOST_INPUTS_PER_THREAD * columns)
+        ),
         **chained(),
     )
     return out

@@ -126,6 +126,8 @@ class Kernels(Protocol):
 
     def finished(self, x: Input) -> Tensor: ...
 
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor: ...
+
 
 class TorchKernels:
     def __init__(self, config: ModelConfig) -> None:
@@ -179,3 +181,6 @@ class TorchKernels:
 
     def finished(self, x: Tensor) -> Tensor:
         return x
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        return functional.linear(hidden, head)

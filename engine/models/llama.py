@@ -69,7 +69,7 @@ class Llama:
         return kernels.finished(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return functional.linear(hidden, self.head)
+        return self.kernels.logits(hidden, self.head)
 
 
 def rope_table(config: ModelConfig, device: torch.device) -> Tensor:

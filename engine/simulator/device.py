@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from batchscope.engine.models.checkpoint import PRESETS
+from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.simulator.profile import SHIPPED, MeasuredStep, Profile, read_profile
 from batchscope.engine.simulator.step_memory import step_bytes
@@ -56,18 +56,22 @@ class SimulatedDevice:
 
 
 def device_for(settings: EngineSettings) -> SimulatedDevice:
-    card = shipped_card(settings.profile)
-    path = SHIPPED.get(card.name, SHIPPED[_BASE]) if card else Path(settings.profile).expanduser()
-    if not path.is_file():
+    card, path = shipped_card(settings.profile), Path(settings.profile).expanduser()
+    if not (card or path.is_file()):
         names = ", ".join(card.name for card in shipped_cards())
         raise InputError(f"--profile {settings.profile} is neither a file nor one of: {names}.")
-    profile = read_profile(path)
+    if card:
+        model = settings.model or LARGE_MODEL
+        config, shape = _model_named(model)
+        measured_on, path = _nearest_profile(card, shape, settings.quant)
+        profile = read_profile(path)
+    else:
+        profile = read_profile(path)
+        model = settings.model or profile.model
+        is_own = model == profile.model
+        config, shape = (profile.config, profile.config.shape(model)) if is_own else _model_named(model)
     measured = _deployment_of(profile)
-    other_card = held_by(card, measured.card) if card and card.name not in SHIPPED else None
-    model, config, shape = settings.model or profile.model, profile.config, measured.shape
-    if model != profile.model:
-        shape = PRESETS[model].shape(model) if model in PRESETS else find_shape(model)
-        config = PRESETS.get(model) or ModelConfig.like(shape)
+    other_card = held_by(card, measured.card) if card and card.name != measured_on else None
     dtype = profile.dtype if settings.dtype is Dtype.AUTO else settings.dtype
     quant = profile.quant if settings.quant is Quant.NONE else settings.quant
     wanted = _with_precision(replace(measured, shape=shape, card=other_card or measured.card), profile, quant)
@@ -88,6 +92,22 @@ def device_for(settings: EngineSettings) -> SimulatedDevice:
         ceilings=profile.ceilings and _peak_rates(wanted.card, quant),
         uncertainty=round(math.exp(math.hypot(*map(math.log, doubts))), 2),  # independent errors
         time=step_time_of(profile, wanted),
+    )
+
+
+def _model_named(name: str) -> tuple[ModelConfig, ModelShape]:
+    shape = PRESETS[name].shape(name) if name in PRESETS else find_shape(name)
+    return PRESETS.get(name) or ModelConfig.like(shape), shape
+
+
+def _nearest_profile(card: Card, shape: ModelShape, quant: Quant) -> tuple[str, Path]:
+    """And its card. Experts and fp8 run other kernels, so they matter more than the card does."""
+    experts, fp8 = "-experts" * bool(shape.experts), "-fp8" * (quant is Quant.FP8)
+    return next(
+        (name, SHIPPED[name + kind])
+        for kind in (experts + fp8, experts, "")
+        for name in (card.name, _BASE)
+        if name + kind in SHIPPED
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from batchscope.engine.build import build_core
 from batchscope.engine.executors.cpu import CpuExecutor
-from batchscope.engine.models.checkpoint import PRESETS
+from batchscope.engine.models.checkpoint import PRESETS, find_source
 from batchscope.errors import InputError
 from batchscope.perf.cards import find_card
 from batchscope.perf.deployment import Deployment
@@ -105,4 +105,12 @@ def test_what_cannot_be_served_is_refused_before_any_weight_is_read(tmp_path, ch
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
+        build_core(EngineSettings(device=Device.CPU, model=str(tmp_path)), None, print)
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(find_source("qwen3-30b-a3b").data | {"num_experts": 8192})
+    )
+    with pytest.raises(InputError, match=r"take 6,?9\d\d\.\d GiB"):
         build_core(EngineSettings(device=Device.CPU, model=str(tmp_path)), None, print)

@@ -9,6 +9,7 @@ import torch
 
 from batchscope.engine.build import build_core
 from batchscope.engine.clock import WallClock
+from batchscope.engine.executors import cuda_inputs
 from batchscope.engine.executors.cpu import CpuExecutor
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.scheduling.request import Request, Sampling, Sequence
@@ -20,6 +21,7 @@ from tests.support.models import (
     decode_greedily,
     last_logits,
     random_prompts,
+    save_random_experts,
     save_random_llama,
     worst_error,
 )
@@ -114,6 +116,24 @@ def test_logits_after_prefix_hits(llama):
     shared, *tails = random_prompts([200, 1, 8, 40])
     plans = assert_within_rounding(llama, [shared + tail for tail in tails], [20] * 3)
     assert plans[0].cached_tokens == 2 * 192
+
+
+def test_logits_where_a_shared_prefix_is_read_once(llama, monkeypatch):
+    """In graphs, and beside a long prompt."""
+    runs, shared_work = [], cuda_inputs.shared_work
+    monkeypatch.setattr(cuda_inputs, "shared_work", lambda *args: runs.append(shared_work(*args)) or runs[-1])
+    shared, other, *tails = random_prompts([3000, 7000, *range(1, 300, 21)])
+    prompts = [*(shared + tail for tail in tails), other]
+    assert_within_rounding(llama, prompts, [6] * len(prompts), max_num_tokens=2048)
+    assert sum(len(run.sharers) == len(tails) for run in runs) > 2
+
+
+def test_logits_with_a_window_in_a_pool_that_holds_no_whole_context(tmp_path):
+    shape = {"hidden_size": 512, "head_dim": 128, "num_local_experts": 3, "sliding_window": 100}
+    checkpoint, reference = save_random_experts(tmp_path, "mixtral", **shape)
+    executor, settings = build(checkpoint, max_kv_tokens=512, max_num_tokens=128)
+    tokens, logits, _ = decode_greedily(executor, settings, random_prompts([900, 700]), [40, 70], 100)
+    assert worst_error(reference.cuda(), tokens, logits) < 0.05
 
 
 def test_logits_without_fusion(llama):
