@@ -11,7 +11,7 @@ from batchscope.perf.config_json import parse_shape
 from batchscope.perf.quantization import quantized
 from batchscope.perf.shape import ModelShape
 from batchscope.records.choices import Precision
-from batchscope.records.model_files import find_config, is_local, read_json
+from batchscope.records.model_files import find_config, is_local, read_json, read_modelopt
 
 # Words that tell checkpoints of one shape apart: how they were tuned or quantized.
 _TUNING = re.compile(r"meta|instruct|it|chat|base|thinking|hf|dynamic|block|quantized")
@@ -61,8 +61,7 @@ def find_shape(name: str) -> ModelShape:
     shape = parse_shape(read_json(path), name)
     if shape.precision is not Precision.BF16:
         return shape
-    # ModelOpt says it in a file of its own, which is not fetched from a hub. There the name says it.
-    config = read_json(path.with_name("hf_quant_config.json"), optional=True).get("quantization")
+    config = read_modelopt(path)  # its file is not fetched from a hub. There the name says it
     return quantized(shape, config) if config else shape if is_local(name) else _as_named(shape, name)
 
 

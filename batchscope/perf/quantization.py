@@ -52,7 +52,8 @@ class Quantization(Struct):
     def method(self) -> str:
         """The name of a Precision, if it is one."""
         method = (self.quant_algo or self.quant_method).lower().removeprefix("fbgemm_")
-        if self.sparsity_config:
+        sparsity = self.sparsity_config or {"format": "dense"}
+        if sparsity.get("format") != "dense" or sparsity.get("sparsity_structure") == "2:4":
             return "sparsity"
         formats = {_name_of(group.weights or _Weights()) for group in self._groups}
         if method == "compressed-tensors" and len(formats) == 1:
@@ -70,6 +71,13 @@ class Quantization(Struct):
         sizes = (x.block_structure or ((1, x.group_size) if x.group_size else None) for x in weights)
         return {size for size in (self.weight_block_size, *sizes) if size and min(size) > 0}
 
+    def spares_attention(self, layers: int) -> bool:
+        """In all the layers by a pattern, or in most of them by number."""
+        lists = self.modules_to_not_convert, self.ignore, self.ignored_layers, self.exclude_modules
+        matches = (_TEXT_ATTENTION.match(name[:200]) for names in lists for name in names or ())
+        numbers = {found[1] for found in matches if found}
+        return None in numbers or 2 * len(numbers) > layers
+
     @property
     def _groups(self) -> list[_Group]:
         return list((self.config_groups or {}).values())
@@ -86,7 +94,7 @@ def quantized(shape: ModelShape, data: object) -> ModelShape:
     return replace(
         shape,
         precision=Precision(method),
-        quantizes_attention=not _spares_attention(config, shape.layers),
+        quantizes_attention=not config.spares_attention(shape.layers),
         quantizes_activations=config.quantizes_activations,
     )
 
@@ -94,11 +102,3 @@ def quantized(shape: ModelShape, data: object) -> ModelShape:
 def _name_of(weights: _Weights) -> str:
     names = {"float8": "fp8", "float4": "mxfp4" if weights.group_size == 32 else "nvfp4"}
     return names.get(kind := f"{weights.type}{weights.num_bits}", kind)
-
-
-def _spares_attention(config: Quantization, layers: int) -> bool:
-    """In all the layers by a pattern, or in most of them by number."""
-    lists = config.modules_to_not_convert, config.ignore, config.ignored_layers, config.exclude_modules
-    matches = (_TEXT_ATTENTION.match(name[:200]) for names in lists for name in names or ())
-    numbers = {found[1] for found in matches if found}
-    return None in numbers or 2 * len(numbers) > layers

@@ -10,6 +10,7 @@ from typing import Any
 from batchscope.errors import InputError
 from batchscope.records.text import read_whole
 
+MODELOPT_FILE = "hf_quant_config.json"
 _LARGEST_JSON_BYTES = 64 << 20
 
 
@@ -39,6 +40,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise InputError(f"{path} does not hold a JSON object.")
     return data
+
+
+def read_modelopt(config_path: Path) -> object:
+    """That quantizer says what it did in a file of its own."""
+    return read_json(config_path.with_name(MODELOPT_FILE), optional=True).get("quantization")
 
 
 @contextlib.contextmanager

@@ -31,6 +31,8 @@ from batchscope.errors import DoesNotFit, InputError
 from batchscope.records.choices import Dtype, Quant
 from batchscope.records.settings import EngineSettings
 
+_WARM_UP_CONTEXT_TOKENS = 8192
+
 
 @dataclass(slots=True)
 class PendingStep:
@@ -58,7 +60,7 @@ def placement(settings: EngineSettings) -> tuple[torch.dtype, torch.device, int]
 class CudaExecutor:
     @torch.inference_mode()
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, model: Model | None = None) -> None:
-        as_served(checkpoint.name, checkpoint.config, settings)
+        checkpoint = replace(checkpoint, config=as_served(checkpoint.name, checkpoint.config, settings))
         self._model = model or load_model(checkpoint, settings)
         config = self._config = checkpoint.config
         self.dtype = _choose_dtype(settings.dtype)
@@ -161,8 +163,9 @@ class CudaExecutor:
         for plan in warm_up_steps(longest, step_requests, self._tokens_per_block):
             self.collect(self.launch(plan))
         if self._long_prompts:  # with contexts in their pages, and copied out
-            for tokens in (1, min(longest, 2048)):
-                plan = StepPlan([], [trial_chunk(tokens, tokens, self._tokens_per_block, Sampling())])
+            for tokens in (1, min(longest, _WARM_UP_CONTEXT_TOKENS // 2)):
+                context = min(_WARM_UP_CONTEXT_TOKENS, self._config.max_seq_len)
+                plan = StepPlan([], [trial_chunk(tokens, context, self._tokens_per_block, Sampling())])
                 batch = Batch.pack(plan, self._tokens_per_block)
                 self._run_eagerly(HostInputs.of(batch, self._group, has_long_prompts=True))
         if layouts:

@@ -10,16 +10,14 @@ from torch.nn import functional
 
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.graph_sizes import decode_rows, mixed_rows, most_prompt_items
-from batchscope.engine.kernels.attention_work import EXTRA_SPANS, MOST_SHARED_ITEMS
+from batchscope.engine.kernels.attention_work import EXTRA_SPANS
 
 _MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids than the pool has blocks
 
 
 def graph_layouts(max_requests: int, max_tokens: int, group: int) -> list[Layout]:
     return [Layout(rows, rows + EXTRA_SPANS, 0) for rows in decode_rows(max_requests)] + [
-        Layout(
-            rows, min(rows, max_requests) + EXTRA_SPANS, most_prompt_items(rows, group) + MOST_SHARED_ITEMS
-        )
+        Layout(rows, min(rows, max_requests) + EXTRA_SPANS, most_prompt_items(rows, group))
         for rows in mixed_rows(max_tokens)
     ]
 

@@ -1,6 +1,6 @@
 """Which steps have a CUDA graph. No torch: the simulator pads its steps by the same rules."""
 
-from batchscope.engine.kernels.attention_work import prompt_run_tokens
+from batchscope.engine.kernels.attention_work import MOST_SHARED_ITEMS, prompt_run_tokens
 from batchscope.engine.models.config import ModelConfig
 
 _MOST_MIXED_ROWS = 1024  # beyond it a step is long enough to hide its launches
@@ -24,7 +24,7 @@ def mixed_rows(max_tokens: int) -> list[int]:
 
 
 def most_prompt_items(rows: int, group: int) -> int:
-    return rows // prompt_run_tokens(group) + _MOST_PROMPTS
+    return rows // prompt_run_tokens(group) + _MOST_PROMPTS + MOST_SHARED_ITEMS
 
 
 def are_long_prompts(seen_pairs: float, prompt_tokens: float) -> bool:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchscope.engine.kernels.shared_prefixes import find_shared_prefixes
+from batchscope.engine.kernels.ragged import enumerate_items, firsts_of, over
+from batchscope.engine.kernels.shared_prefixes import find_runs
 from batchscope.engine.scheduling.batch import Batch, Ints
 
 WIDTH = 9
@@ -38,22 +39,18 @@ class SharedWork(NamedTuple):
 
 def shared_work(batch: Batch, group: int) -> SharedWork:
     size, work = prompt_run_tokens(group), SharedWork.none(batch)
-    if not (prefixes := find_shared_prefixes(batch, size, _SPAN_UNIT_TOKENS)[:MOST_SHARED_ITEMS]):
+    if not (runs := find_runs(batch, MOST_SHARED_ITEMS, size, _SPAN_UNIT_TOKENS)):
         return work
-    tokens = np.array([each.tokens for each in prefixes], dtype=np.int32)
-    spare = min(MOST_SHARED_ITEMS // 2, MOST_SHARED_ITEMS - len(prefixes))
+    tokens, spare = runs.tokens, min(MOST_SHARED_ITEMS // 2, MOST_SHARED_ITEMS - len(runs.sizes))
     wanted = (tokens.astype(np.int64) * spare // tokens.sum()).clip(1, _MOST_SHARED_SPANS).astype(np.int32)
-    sizes, counts = _spans(tokens, np.minimum(wanted, _over(tokens, _LEAST_SPLIT_TOKENS)))
-    for each, first, count in zip(prefixes, counts.cumsum() - counts, counts, strict=True):
-        work.by_decode[each.rows] = each.tokens, first * size, count
-        work.by_decode[each.rows, 1] += np.arange(len(each.rows), dtype=np.int32)
-    runs = np.array([len(each.rows) for each in prefixes], dtype=np.int32)
-    places, tables = runs.cumsum(dtype=np.int32) - runs, batch.block_indptr[[x.rows[0] for x in prefixes]]
-    owners, nth, _ = _enumerate(counts)
-    starts = nth * sizes[owners]
-    ends = np.minimum(starts + sizes[owners], tokens[owners])
-    items = _items(places[owners], tables[owners], starts, ends, runs[owners])
-    return SharedWork(items, np.concatenate([each.rows for each in prefixes]), work.by_decode)
+    sizes, counts = _spans(tokens, np.minimum(wanted, over(tokens, _LEAST_SPLIT_TOKENS)))
+    run, place = enumerate_items(runs.sizes)
+    work.by_decode[runs.rows] = np.stack([tokens[run], firsts_of(counts)[run] * size + place, counts[run]], 1)
+    run, nth = enumerate_items(counts)
+    leaders, starts = firsts_of(runs.sizes)[run], nth * sizes[run]
+    ends = np.minimum(starts + sizes[run], tokens[run])
+    items = _items(leaders, batch.block_indptr[runs.rows[leaders]], starts, ends, runs.sizes[run])
+    return SharedWork(items, runs.rows, work.by_decode)
 
 
 def decode_work(batch: Batch, shared: SharedWork) -> Ints:
@@ -67,9 +64,9 @@ def decode_work(batch: Batch, shared: SharedWork) -> Ints:
     order = np.argsort(-own, kind="stable").astype(np.int32)  # so split requests come first
     own = own[order]
     most = max(_LEAST_SPLIT_TOKENS, math.ceil(int(own.sum()) / EXTRA_SPANS))
-    sizes, counts = _spans(own, _over(own, most))
-    owners, nth, firsts = _enumerate(counts)
-    rows = order[owners]
+    sizes, counts = _spans(own, over(own, most))
+    owners, nth = enumerate_items(counts)
+    rows, firsts = order[owners], firsts_of(counts)[owners]
     (skipped, places, spans), lengths = shared.by_decode[rows].T, batch.lengths[rows]
     starts = skipped + nth * sizes[owners]
     ends = np.minimum(starts + sizes[owners], lengths)
@@ -88,7 +85,7 @@ def last_tokens_work(batch: Batch) -> Ints:
 def prompt_work(batch: Batch, group: int) -> Ints:
     """The runs of query tokens of the other requests, the one that sees most first."""
     size, num_decodes = prompt_run_tokens(group), batch.num_decodes
-    owners, nth, _ = _enumerate(_over(np.diff(batch.token_indptr[num_decodes:]), size))
+    owners, nth = enumerate_items(over(np.diff(batch.token_indptr[num_decodes:]), size))
     owners += num_decodes
     rows = batch.token_indptr[owners] + nth * size
     starts = batch.positions[rows]
@@ -102,19 +99,8 @@ def prompt_run_tokens(group: int) -> int:
 
 def _spans(lengths: Ints, most_spans: Ints) -> tuple[Ints, Ints]:
     """The size and the number of each length's spans."""
-    sizes = _over(_over(lengths, most_spans), _SPAN_UNIT_TOKENS) * _SPAN_UNIT_TOKENS
-    return sizes, _over(lengths, sizes)
-
-
-def _over(amounts: Ints, sizes: Ints | int) -> Ints:
-    return -(-amounts // sizes)
-
-
-def _enumerate(counts: Ints) -> tuple[Ints, Ints, Ints]:
-    """For each of `sum(counts)` items: its owner, its place among the owner's, and the owner's first item."""
-    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    firsts = (np.cumsum(counts, dtype=np.int32) - counts)[owners]
-    return owners, np.arange(len(owners), dtype=np.int32) - firsts, firsts
+    sizes = over(over(lengths, most_spans), _SPAN_UNIT_TOKENS) * _SPAN_UNIT_TOKENS
+    return sizes, over(lengths, sizes)
 
 
 def _items(*columns: Ints) -> Ints:

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from batchscope.engine.kernels.ragged import enumerate_items, firsts_of, over
 from batchscope.engine.scheduling.batch import Batch, Ints
 
 _LEAST_TOKENS = 256
@@ -11,31 +13,46 @@ _LEAST_SHARERS = 4  # fewer fill too little of a tile to repay its arithmetic
 _LEAST_SPARED_TOKENS = 1 << 15  # in a step; the L2 cache serves fewer as fast
 
 
-class SharedPrefix(NamedTuple):
-    rows: Ints  # of the decodes
-    tokens: int
+class Runs(NamedTuple):
+    """Of decodes that share a prefix."""
 
-    @property
-    def spared_tokens(self) -> int:
-        return (len(self.rows) - 1) * self.tokens
+    rows: Ints  # run after run
+    sizes: Ints
+    tokens: Ints  # of each one's prefix
+
+    def only(self, is_kept: NDArray[np.bool_]) -> "Runs":
+        return Runs(self.rows[np.repeat(is_kept, self.sizes)], self.sizes[is_kept], self.tokens[is_kept])
 
 
-def find_shared_prefixes(batch: Batch, most_sharers: int, unit_tokens: int) -> list[SharedPrefix]:
-    """Those that spare most come first. Each is whole units long, and leaves every sharer a token."""
-    page, firsts = batch.tokens_per_block, batch.block_indptr
+def find_runs(batch: Batch, most_runs: int, most_sharers: int, unit_tokens: int) -> Runs | None:
+    """Those that spare most. Each prefix is whole units long, and leaves every sharer a token."""
+    page, tables = batch.tokens_per_block, batch.block_indptr
     rows = np.flatnonzero(batch.lengths[: batch.num_decodes] > _LEAST_TOKENS + page).astype(np.int32)
     if len(rows) < _LEAST_SHARERS:
-        return []
-    marks = batch.block_ids[firsts[rows] + _LEAST_TOKENS // page]
-    blocks, counts = np.unique(marks, return_counts=True)
-    found = []
-    for block in blocks[counts >= _LEAST_SHARERS]:
-        alike = rows[marks == block]
-        for some in np.array_split(alike, -(-len(alike) // most_sharers)):
-            depth = (batch.lengths[some].min() - 1) // page
-            tables = batch.block_ids[firsts[some, None] + np.arange(depth)]
-            common = int(np.append((tables == tables[0]).all(axis=0), False).argmin()) * page
-            if len(some) >= _LEAST_SHARERS and common >= unit_tokens:
-                found.append(SharedPrefix(some, common // unit_tokens * unit_tokens))
-    found.sort(key=lambda each: -each.spared_tokens)
-    return found if sum(each.spared_tokens for each in found) >= _LEAST_SPARED_TOKENS else []
+        return None
+    marks = batch.block_ids[tables[rows] + _LEAST_TOKENS // page]
+    alike = np.unique(marks, return_counts=True)[1].astype(np.int32)
+    if alike.max() < _LEAST_SHARERS:
+        return None
+    parts = over(alike, most_sharers)
+    owners, nth = enumerate_items(parts)
+    sizes = (alike[owners] + nth) // parts[owners]  # as even as they can be
+    rows = rows[marks.argsort(kind="stable")]
+    shortest = np.minimum.reduceat(batch.lengths[rows], firsts_of(sizes))
+    runs = Runs(rows, sizes, (shortest - 1) // page * page).only(sizes >= _LEAST_SHARERS)
+    if not len(runs.sizes):
+        return None
+    runs = runs._replace(tokens=_common_blocks(batch, runs) * page // unit_tokens * unit_tokens)
+    spared = (runs.sizes - 1) * runs.tokens.astype(np.int64)
+    spared[np.argsort(-spared, kind="stable")[most_runs:]] = 0
+    return runs.only(spared > 0) if spared.sum() >= max(1, _LEAST_SPARED_TOKENS) else None
+
+
+def _common_blocks(batch: Batch, runs: Runs) -> Ints:
+    """How many of its tokens' blocks all of a run have in common with its first decode."""
+    depths = runs.tokens // batch.tokens_per_block
+    own, each_depth = batch.block_indptr[runs.rows], np.repeat(depths, runs.sizes)
+    leaders = np.repeat(own[firsts_of(runs.sizes)], runs.sizes)
+    owners, nth = enumerate_items(each_depth)
+    is_same = batch.block_ids[own[owners] + nth] == batch.block_ids[leaders[owners] + nth]
+    return np.minimum.reduceat(np.where(is_same, each_depth[owners], nth), firsts_of(depths * runs.sizes))

@@ -1,5 +1,6 @@
 """Find a model: a preset, a folder, or a repository on the Hugging Face hub."""
 
+import contextlib
 import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +9,14 @@ from typing import Any
 from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.models.config_json import parse_config
 from batchscope.errors import InputError
-from batchscope.records.model_files import fetching, find_config, is_local, read_json
+from batchscope.records.model_files import (
+    MODELOPT_FILE,
+    fetching,
+    find_config,
+    is_local,
+    read_json,
+    read_modelopt,
+)
 
 LARGE_MODEL = "llama-3.1-8b"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,7 +60,6 @@ _PRESET_FILES: dict[str, dict[str, Any]] = {
 }
 PRESETS = {name: parse_config(data, name) for name, data in _PRESET_FILES.items()}
 
-_MODELOPT_FILE = "hf_quant_config.json"  # where that quantizer says what it did
 _HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
 
 
@@ -98,10 +105,11 @@ def find_source(name: str) -> Source:
         return Source(name, copy.deepcopy(_PRESET_FILES[name]))
     path = find_config(name, LARGE_MODEL)
     data = read_json(path)
-    if not is_local(name):
-        _fetch(name, [_MODELOPT_FILE])
-    modelopt = read_json(path.with_name(_MODELOPT_FILE), optional=True).get("quantization")
-    if quantization := data.get("quantization_config") or data.get("compression_config") or modelopt:
+    stated = data.get("quantization_config") or data.get("compression_config")
+    if not (stated or is_local(name)):
+        with contextlib.suppress(InputError):  # offline. The weights' own scales are found without it
+            _fetch(name, [MODELOPT_FILE])
+    if quantization := stated or read_modelopt(path):
         data["quantization_config"] = quantization
     return Source(name, data, path)
 

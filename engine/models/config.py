@@ -49,6 +49,7 @@ class ModelConfig:
     norms_heads: bool = False  # each query and key has an RMSNorm before RoPE
     window_tokens: Positive | None = None  # of every layer
     is_fp8: bool = False  # its layers' weights, as published
+    spares_attention: bool = False  # whose weights then keep 16 bits
 
     @classmethod
     def like(cls, shape: ModelShape) -> "ModelConfig":
@@ -86,6 +87,7 @@ class ModelConfig:
             else None,
             tied_embeddings=self.tied_embeddings,
             precision=Precision.FP8 if self.is_fp8 else Precision.BF16,
+            quantizes_attention=not self.spares_attention,
         )
 
     @property
@@ -93,10 +95,14 @@ class ModelConfig:
         return (self.num_heads + 2 * self.num_kv_heads) * self.head_size
 
     @property
+    def attention_weights(self) -> int:
+        return self.hidden_size * (self.qkv_size + self.num_heads * self.head_size)
+
+    @property
     def layer_matmul_weights(self) -> int:
         """Without the router's, which are never quantized."""
         mlps = self.routing.experts if self.routing else 1
-        return self.hidden_size * (self.qkv_size + self.num_heads * self.head_size + 3 * mlps * self.mlp_size)
+        return self.attention_weights + 3 * mlps * self.hidden_size * self.mlp_size
 
     @property
     def num_parameters(self) -> int:
@@ -110,7 +116,8 @@ class ModelConfig:
 
     def weights_bytes(self, bytes_per_value: int, *, is_fp8: bool) -> int:
         """In fp8 the embedding, the head, norms and biases keep their type."""
-        in_fp8 = self.num_layers * self.layer_matmul_weights if is_fp8 or self.is_fp8 else 0
+        spared = self.attention_weights if self.spares_attention and not is_fp8 else 0
+        in_fp8 = self.num_layers * (self.layer_matmul_weights - spared) if is_fp8 or self.is_fp8 else 0
         return (self.num_parameters - in_fp8) * bytes_per_value + in_fp8
 
     @property

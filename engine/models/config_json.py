@@ -69,7 +69,6 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
     """Refuse by name whatever the forward pass would get wrong."""
     if (kind := str(data.get("model_type"))) not in _TYPES:
         raise InputError(f"{name} has model_type {kind!r}; the native backend serves {', '.join(_TYPES)}.")
-    is_fp8 = _runs_in_fp8(data.get("quantization_config"), name)
     try:
         raw = msgspec.convert(_TYPES[kind] | data, _ConfigJson)
         config = _config_of(raw)
@@ -83,13 +82,11 @@ def parse_config(data: dict[str, Any], name: str) -> ModelConfig:
         raise InputError(f"{name} uses the activation {raw.hidden_act!r}; the native backend has 'silu'.")
     if config.routing and (raw.mlp_only_layers or raw.decoder_sparse_step > 1):
         raise InputError(f"{name} has experts in only some layers; the native backend needs them in all.")
-    return replace(config, is_fp8=is_fp8)
+    return _as_quantized(config, given, name) if (given := data.get("quantization_config")) else config
 
 
-def _runs_in_fp8(data: object, name: str) -> bool:
+def _as_quantized(config: ModelConfig, data: object, name: str) -> ModelConfig:
     """Weights that were made for 16-bit inputs are widened, since our fp8 matmuls round their inputs."""
-    if not data:
-        return False
     quantization = Quantization.of(data, name)
     if quantization.method != Precision.FP8:
         raise InputError(
@@ -98,7 +95,8 @@ def _runs_in_fp8(data: object, name: str) -> bool:
     if others := quantization.blocks - {(FP8_BLOCK, FP8_BLOCK)}:
         sizes = " by ".join(map(str, others.pop()[:2]))
         raise InputError(f"{name} has fp8 blocks of {sizes}; the engine reads {FP8_BLOCK} by {FP8_BLOCK}.")
-    return quantization.quantizes_activations
+    spares = quantization.spares_attention(config.num_layers)
+    return replace(config, is_fp8=quantization.quantizes_activations, spares_attention=spares)
 
 
 def other_design(data: dict[str, Any]) -> str | None:

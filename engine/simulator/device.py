@@ -15,6 +15,7 @@ from batchscope.perf.cards import Card, find_card, shipped_card, shipped_cards
 from batchscope.perf.deployment import Deployment
 from batchscope.perf.models import find_shape
 from batchscope.perf.prior import Constants
+from batchscope.perf.roofline import narrow_tflop_per_s
 from batchscope.perf.shape import ModelShape
 from batchscope.perf.step_time import RowFactors, StepTime
 from batchscope.records.bench import PeakRates
@@ -64,23 +65,23 @@ def device_for(settings: EngineSettings) -> SimulatedDevice:
         model = settings.model or LARGE_MODEL
         config, shape = _model_named(model)
         measured_on, path = _nearest_profile(card, shape, settings.quant)
-        profile = read_profile(path)
+        profile, quant = read_profile(path), settings.quant
     else:
         profile = read_profile(path)
         model = settings.model or profile.model
+        quant = profile.quant if settings.quant is Quant.NONE else settings.quant
         is_own = model == profile.model
         config, shape = (profile.config, profile.config.shape(model)) if is_own else _model_named(model)
     measured = _deployment_of(profile)
     other_card = held_by(card, measured.card) if card and card.name != measured_on else None
     dtype = profile.dtype if settings.dtype is Dtype.AUTO else settings.dtype
-    quant = profile.quant if settings.quant is Quant.NONE else settings.quant
     wanted = _with_precision(replace(measured, shape=shape, card=other_card or measured.card), profile, quant)
     _check(settings, profile, wanted, dtype, quant)
     doubts = (
         profile.uncertainty,
         _CARD_UNCERTAINTY if other_card else 1,
         _MODEL_UNCERTAINTY if _sizes(shape) != _sizes(measured.shape) else 1,
-        _PRECISION_UNCERTAINTY if wanted.precision is not measured.precision else 1,
+        _PRECISION_UNCERTAINTY if (wanted.precision, quant) != (measured.precision, profile.quant) else 1,
     )
     return SimulatedDevice(
         measured=profile,
@@ -89,7 +90,7 @@ def device_for(settings: EngineSettings) -> SimulatedDevice:
         config=config,
         dtype=dtype,
         quant=quant,
-        ceilings=profile.ceilings and _peak_rates(wanted.card, quant),
+        ceilings=profile.ceilings and _peak_rates(wanted),
         uncertainty=round(math.exp(math.hypot(*map(math.log, doubts))), 2),  # independent errors
         time=step_time_of(profile, wanted),
     )
@@ -102,7 +103,8 @@ def _model_named(name: str) -> tuple[ModelConfig, ModelShape]:
 
 def _nearest_profile(card: Card, shape: ModelShape, quant: Quant) -> tuple[str, Path]:
     """And its card. Experts and fp8 run other kernels, so they matter more than the card does."""
-    experts, fp8 = "-experts" * bool(shape.experts), "-fp8" * (quant is Quant.FP8)
+    is_fp8 = quant is Quant.FP8 or (shape.precision is Precision.FP8 and shape.quantizes_activations)
+    experts, fp8 = "-experts" * bool(shape.experts), "-fp8" * is_fp8
     return next(
         (name, SHIPPED[name + kind])
         for kind in (experts + fp8, experts, "")
@@ -177,8 +179,9 @@ def _sizes(shape: ModelShape) -> object:
     return shape.hidden_size, shape.vocab_size, shape.attention, shape.mlp_weights, shape.experts
 
 
-def _peak_rates(card: Card, quant: Quant) -> PeakRates:
-    matmuls = (quant is Quant.FP8 and card.fp8_tflop_per_s) or card.bf16_tflop_per_s
+def _peak_rates(deployment: Deployment) -> PeakRates:
+    card = deployment.card
+    matmuls = narrow_tflop_per_s(deployment) or card.bf16_tflop_per_s
     return PeakRates(round(card.memory_tb_per_s, 4), round(matmuls, 4))
 
 

@@ -9,6 +9,9 @@ from safetensors.torch import load_file, save_file
 from batchscope.engine.build import LoadedModel
 from batchscope.engine.executors.cpu import load_model
 from batchscope.engine.models import fp8
+from batchscope.engine.models.checkpoint import LARGE_MODEL, find_source
+from batchscope.engine.models.config_json import parse_config
+from batchscope.engine.simulator.device import device_for
 from batchscope.errors import InputError
 from batchscope.records.choices import Device, Quant
 from batchscope.records.settings import EngineSettings
@@ -92,3 +95,18 @@ def test_a_missing_or_strange_scale_is_named(tmp_path, scale, message):
     save_file(tensors if scale is None else tensors | {name: scale}, path)
     with pytest.raises(InputError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(("recipe", "gib"), [("blocks", 8.46), ("fbgemm", 9.71), ("weights alone", 14.96)])
+def test_the_memory_that_the_weights_will_take(recipe, gib):
+    config = parse_config(find_source(LARGE_MODEL).data | {"quantization_config": RECIPES[recipe].config}, "")
+    assert config.weights_bytes(2, is_fp8=False) / 2**30 == pytest.approx(gib, abs=0.01)
+
+
+def test_a_simulated_one_has_the_ceiling_of_fp8(tmp_path):
+    config = find_source(LARGE_MODEL).data | {"quantization_config": RECIPES["blocks"].config}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    published, quantized = (
+        device_for(EngineSettings(**each)) for each in ({"model": str(tmp_path)}, {"quant": Quant.FP8})
+    )
+    assert (published.ceilings, published.quant) == (quantized.ceilings, Quant.NONE)

@@ -191,8 +191,8 @@ def test_steps_are_padded_to_the_graph_that_the_gpu_would_replay(with_host):
     core, rng, seen = simulated(profile=with_host, overlap=False, max_batch_size=300), random.Random(0), set()
     layouts = sorted(graph_layouts(300, 8192, group=4))
     for number in range(60):
-        for index in range(rng.choice([0, 0, 1, 5, 60])):
-            core.scheduler.add(Request(100 * number + index, [index] * rng.choice([2, 3, 40]), 9))
+        for index in range(rng.choice([0, 0, 1, 5, 120])):
+            core.scheduler.add(Request(1000 * number + index, [index] * rng.choice([2, 3, 40]), 9))
         if core.busy:
             plan = core.scheduler.schedule()
             needed = HostInputs.of(Batch.pack(plan, 32), group=4).layout

@@ -16,8 +16,9 @@ from tests.support.scheduling import add, make_scheduler, step
 SMALL = {"tokens_per_block": 16, "max_num_tokens": 128, "window_tokens": 64}
 
 
-@pytest.mark.parametrize(("window", "batch"), [(None, 1), (64, 10)])
+@pytest.mark.parametrize(("window", "batch"), [(None, 1), (64, 8)])
 def test_a_pool_holds_windows_and_not_contexts(window, batch):
+    """Seven replies hold 6 blocks each, and the next prompt takes 13."""
     scheduler = make_scheduler(**SMALL | {"window_tokens": window, "kv_blocks": 60})
     for number in range(20):
         add(scheduler, number, 400, 400)

@@ -30,12 +30,18 @@ RECIPES = {
     "blocks": Recipe(
         {"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "weight_scale_inv"
     ),
-    "compressed outputs": Recipe(_compressed(strategy="channel"), (1, None)),
+    "compressed outputs": Recipe(
+        _compressed(strategy="channel") | {"sparsity_config": {"format": "dense"}}, (1, None)
+    ),
     "compressed blocks": Recipe(_compressed(strategy="block", block_structure=[128, 128]), (128, 128)),
     "weights alone": Recipe(
         _compressed(activations=False, strategy="tensor"), (None, None), scale_shape=(1,)
     ),
-    "fbgemm": Recipe({"quant_method": "fbgemm_fp8"}, (1, None), spared=("self_attn", "layers.0.")),
+    "fbgemm": Recipe(
+        {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["self_attn"]},
+        (1, None),
+        spared=("self_attn", "layers.0."),
+    ),
     "modelopt": Recipe({"quant_algo": "FP8"}, (None, None), scale_shape=(), spared=("k_proj",)),
 }
 
