@@ -111,7 +111,6 @@ def _measure(
 
 
 def _families(info: EngineInfo) -> list[Family]:
-    """Prompts come first: they fill the pool, and a pool of zeros would be read with less power."""
     has_graphs, block = info.max_graph_batch_size > 0, info.tokens_per_block
     batches = graph_sizes.decode_rows(_MOST_REQUESTS) if has_graphs else _UNGRAPHED_SIZES
     small = graph_sizes.mixed_rows(info.max_num_tokens) if has_graphs else _UNGRAPHED_SIZES[5:]

@@ -21,6 +21,8 @@ _START = PRIOR._replace(
     prompt_kv_passes=10,
 )
 _FREE = (
+    "quantized_efficiency",
+    "expert_efficiency",
     "kv_efficiency",
     "attention_efficiency",
     "prompt_kv_passes",
@@ -42,6 +44,8 @@ class HostStep(NamedTuple):
 def calibrate(
     deployment: Deployment, device: list[tuple[Step, float]], host: list[HostStep], *, is_near_ceilings: bool
 ) -> tuple[Constants, RowFactors]:
+    from scipy.optimize import isotonic_regression
+
     roofline, device_ms = Roofline(deployment), np.array([ms for _, ms in device])
     work = Work(*np.array([roofline.work(step) for step, _ in device]).T)
     sizes, size_of = np.unique(work.rows, return_inverse=True)
@@ -52,13 +56,11 @@ def calibrate(
         rows_ms, requests_ms = np.array(time.rows_ms(work)), np.array(time.requests_ms(work))
         # Steps that the rows' time dominates say most about it.
         weights = (rows_ms / device_ms) ** 2 * np.minimum(1, rows_ms / (rows_ms + requests_ms)) ** 2
-        factors = np.bincount(size_of, weights * (device_ms - requests_ms) / rows_ms) / np.bincount(
-            size_of, weights
-        )
+        totals = np.bincount(size_of, weights)
+        factors = np.bincount(size_of, weights * (device_ms - requests_ms) / rows_ms) / totals
         smooth_ms = rows_ms[np.unique(size_of, return_index=True)[1]]
-        factors = (
-            np.maximum.accumulate(factors.clip(min=0.1) * smooth_ms) / smooth_ms
-        )  # more never takes less
+        rising_ms = isotonic_regression(factors.clip(min=0.1) * smooth_ms, weights=totals).x
+        factors = rising_ms / smooth_ms  # more rows never take less
         return factors, factors[size_of] * rows_ms + requests_ms
 
     def errors(constants: Constants) -> Array:

@@ -8,6 +8,8 @@ from msgspec import Struct
 from batchscope.perf.deployment import Deployment
 from batchscope.records.choices import Precision
 
+_FILLING_PROMPT_TOKENS = 1024
+
 
 class Step(Struct, gc=False, kw_only=True):
     """Sizes are means where they are not whole."""
@@ -47,6 +49,7 @@ class Work(NamedTuple):
     kv_ms: float
     reread_kv_ms: float
     prompt_kv_ms: float
+    thin_prompt_kv_ms: float  # that again, so far as the prompts have too few tokens to fill the card
     decode_attention_ms: float
     attention_ms: float
     activations_ms: float  # to read a layer's input once, in each layer
@@ -137,6 +140,7 @@ class Roofline:
             depth * kv_ms * decode_wait,
             depth * reread_ms,
             prompt_kv_ms,
+            prompt_kv_ms * max(0, 1 - step.prompt_tokens / _FILLING_PROMPT_TOKENS),
             decode_attention_ms,
             attention_ms * prompt_wait,
             self._activation_row_ms * dense_rows,

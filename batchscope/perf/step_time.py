@@ -79,10 +79,11 @@ class StepTime:
         """Attention, the head and sampling."""
         c = self.constants
         kv_ms = (work.kv_ms + c.reread_share * work.reread_kv_ms) / c.kv_efficiency
+        prompt_kv_ms = work.prompt_kv_ms + work.thin_prompt_kv_ms * (c.prompt_kv_passes - 1)
         attention_slowness = self._wide_slowness / c.attention_efficiency
         return c.slowdown * (
             _overlapped(kv_ms, work.decode_attention_ms * attention_slowness)
-            + _overlapped(work.prompt_kv_ms * c.prompt_kv_passes, work.attention_ms * attention_slowness)
+            + _overlapped(prompt_kv_ms, work.attention_ms * attention_slowness)
             + _overlapped(work.head_ms / c.weights_efficiency, work.head_matmul_ms * self._wide_slowness)
             + work.yields * c.request_ms
         )

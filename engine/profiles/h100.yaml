@@ -3,264 +3,261 @@ format_version: 1
 device: NVIDIA H100 80GB HBM3
 model: llama-3.1-8b
 memory_gib: 79.179
-runtime_gib: 1.084
-ceilings: {memory_tb_per_s: 3.0973, matmul_tflop_per_s: 684.4951}
+runtime_gib: 1.369
+ceilings: {memory_tb_per_s: 3.0924, matmul_tflop_per_s: 676.2461}
 step_memory:
-- {tokens: 512, requests: 256, gib: 0.619141}
-- {tokens: 4096, requests: 256, gib: 0.806641}
-- {tokens: 4096, requests: 2048, gib: 1.234375}
-- {tokens: 16384, requests: 256, gib: 1.126953}
-- {tokens: 32768, requests: 256, gib: 2.251953}
+- {tokens: 512, requests: 256, gib: 0.587891}
+- {tokens: 4096, requests: 256, gib: 0.681641}
+- {tokens: 4096, requests: 2048, gib: 1.109375}
+- {tokens: 16384, requests: 256, gib: 1.001953}
+- {tokens: 32768, requests: 256, gib: 2.001953}
 steps:
-- {requests: 1, new_tokens: 16, context: 16, ms: 5.683, graph_rows: 16, host_ms: 0.943, idle_ms: 0.608}
-- {requests: 1, new_tokens: 32, context: 32, ms: 5.834, graph_rows: 32, host_ms: 0.989}
-- {requests: 1, new_tokens: 48, context: 48, ms: 5.977, graph_rows: 48, host_ms: 0.989}
-- {requests: 1, new_tokens: 64, context: 64, ms: 6.031, graph_rows: 64, host_ms: 1.021}
-- {requests: 1, new_tokens: 80, context: 80, ms: 6.585, graph_rows: 80, host_ms: 1.038, idle_ms: 0.702}
-- {requests: 1, new_tokens: 96, context: 96, ms: 6.52, graph_rows: 96, host_ms: 1.045}
-- {requests: 1, new_tokens: 112, context: 112, ms: 6.42, graph_rows: 112, host_ms: 1.04}
-- {requests: 1, new_tokens: 128, context: 128, ms: 6.48, graph_rows: 128, host_ms: 1.044}
-- {requests: 1, new_tokens: 144, context: 144, ms: 7.119, graph_rows: 144, host_ms: 1.07, idle_ms: 0.694}
-- {requests: 1, new_tokens: 160, context: 160, ms: 7.197, graph_rows: 160, host_ms: 1.014}
-- {requests: 1, new_tokens: 176, context: 176, ms: 7.362, graph_rows: 176, host_ms: 1.036}
-- {requests: 1, new_tokens: 192, context: 192, ms: 7.358, graph_rows: 192, host_ms: 1.026}
-- {requests: 1, new_tokens: 208, context: 208, ms: 7.763, graph_rows: 208, host_ms: 1.067, idle_ms: 0.578}
-- {requests: 1, new_tokens: 224, context: 224, ms: 8.034, graph_rows: 224, host_ms: 1.038}
-- {requests: 1, new_tokens: 240, context: 240, ms: 8.132, graph_rows: 240, host_ms: 1.064}
-- {requests: 1, new_tokens: 256, context: 256, ms: 8.284, graph_rows: 256, host_ms: 1.065}
-- {requests: 1, new_tokens: 288, context: 288, ms: 9.905, graph_rows: 288, host_ms: 1.113, idle_ms: 0.718}
-- {requests: 1, new_tokens: 320, context: 320, ms: 9.634, graph_rows: 320, host_ms: 1.212}
-- {requests: 1, new_tokens: 352, context: 352, ms: 10.568, graph_rows: 352, host_ms: 1.111}
-- {requests: 1, new_tokens: 384, context: 384, ms: 10.858, graph_rows: 384, host_ms: 1.146}
-- {requests: 1, new_tokens: 416, context: 416, ms: 12.329, graph_rows: 416, host_ms: 1.243, idle_ms: 0.863}
-- {requests: 1, new_tokens: 448, context: 448, ms: 13.061, graph_rows: 448, host_ms: 1.171}
-- {requests: 1, new_tokens: 480, context: 480, ms: 13.101, graph_rows: 480, host_ms: 1.167}
-- {requests: 1, new_tokens: 512, context: 512, ms: 13.503, graph_rows: 512, host_ms: 1.215}
-- {requests: 1, new_tokens: 576, context: 576, ms: 15.894, graph_rows: 576, host_ms: 1.261, idle_ms: 0.453}
-- {requests: 1, new_tokens: 640, context: 640, ms: 16.256, graph_rows: 640, host_ms: 1.27}
-- {requests: 1, new_tokens: 704, context: 704, ms: 18.728, graph_rows: 704, host_ms: 1.271}
-- {requests: 1, new_tokens: 768, context: 768, ms: 19.186, graph_rows: 768, host_ms: 1.292}
-- {requests: 1, new_tokens: 832, context: 832, ms: 22.015, graph_rows: 832, host_ms: 1.351, idle_ms: 0.462}
-- {requests: 1, new_tokens: 896, context: 896, ms: 21.971, graph_rows: 896, host_ms: 1.39}
-- {requests: 1, new_tokens: 960, context: 960, ms: 23.553, graph_rows: 960, host_ms: 1.394}
-- {requests: 1, new_tokens: 1024, context: 1024, ms: 23.965, graph_rows: 1024, host_ms: 1.409}
-- {requests: 10, new_tokens: 128, context: 128, ms: 28.575, host_ms: 13.768, idle_ms: 0.634}
-- {requests: 12, new_tokens: 128, context: 128, ms: 34.333, host_ms: 13.994}
-- {requests: 14, new_tokens: 128, context: 128, ms: 39.907, host_ms: 14.179}
-- {requests: 16, new_tokens: 128, context: 128, ms: 42.545, host_ms: 14.118}
-- {requests: 20, new_tokens: 128, context: 128, ms: 53.373, host_ms: 14.694, idle_ms: 1.072}
-- {requests: 24, new_tokens: 128, context: 128, ms: 64.71, host_ms: 14.969}
-- {requests: 32, new_tokens: 128, context: 128, ms: 85.886, host_ms: 15.598}
-- {requests: 48, new_tokens: 128, context: 128, ms: 127.285, host_ms: 15.792}
-- {requests: 64, new_tokens: 128, context: 128, ms: 169.984, host_ms: 16.195, idle_ms: 3.231}
-- {requests: 96, new_tokens: 128, context: 128, ms: 253.723, host_ms: 17.699}
-- {requests: 1, new_tokens: 64, context: 576, ms: 6.429, graph_rows: 64, host_ms: 1.102, idle_ms: 0.706}
-- {requests: 1, new_tokens: 64, context: 2112, ms: 7.529, graph_rows: 64, host_ms: 1.319}
-- {requests: 1, new_tokens: 64, context: 8256, ms: 11.96, graph_rows: 64, host_ms: 2.105}
-- {requests: 1, new_tokens: 256, context: 768, ms: 8.507, graph_rows: 256, host_ms: 1.217}
-- {requests: 1, new_tokens: 256, context: 2304, ms: 9.63, graph_rows: 256, host_ms: 1.395, idle_ms: 1.625}
-- {requests: 1, new_tokens: 64, context: 32832, ms: 21.886, host_ms: 24.633, waits_for_host: true}
-- {requests: 2, new_tokens: 512, context: 512, ms: 22.798, graph_rows: 1024, host_ms: 1.474}
-- {requests: 1, new_tokens: 256, context: 8448, ms: 17.404, host_ms: 18.887, waits_for_host: true}
-- {requests: 1, new_tokens: 1024, context: 1536, ms: 23.99, graph_rows: 1024, host_ms: 1.606, idle_ms: 0.631}
-- {requests: 1, new_tokens: 1536, context: 1536, ms: 36.691, host_ms: 14.007}
-- {requests: 4, new_tokens: 512, context: 512, ms: 44.038, host_ms: 14.266}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 26.337, host_ms: 18.471}
-- {requests: 2, new_tokens: 1024, context: 1024, ms: 44.719, host_ms: 14.203, idle_ms: 0.529}
-- {requests: 1, new_tokens: 2048, context: 2048, ms: 44.845, host_ms: 13.951}
-- {requests: 1, new_tokens: 256, context: 33024, ms: 21.79, host_ms: 21.784, waits_for_host: true}
-- {requests: 4, new_tokens: 1024, context: 1024, ms: 90.301, host_ms: 15.346}
-- {requests: 1, new_tokens: 3072, context: 3072, ms: 70.603, host_ms: 19.409, idle_ms: 3.495}
-- {requests: 1, new_tokens: 1024, context: 9216, ms: 31.36, host_ms: 19.131}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 94.098, host_ms: 19.486}
-- {requests: 1, new_tokens: 4096, context: 4608, ms: 99.455, host_ms: 19.772}
-- {requests: 4, new_tokens: 2048, context: 2048, ms: 180.448, host_ms: 20.829, idle_ms: 3.03}
-- {requests: 1, new_tokens: 4096, context: 6144, ms: 106.538, host_ms: 20.131}
-- {requests: 1, new_tokens: 6144, context: 6144, ms: 151.177, host_ms: 20.324}
-- {requests: 1, new_tokens: 1024, context: 33792, ms: 56.111, host_ms: 22.189}
-- {requests: 1, new_tokens: 8192, context: 8192, ms: 202.497, host_ms: 20.899, idle_ms: 3.606}
-- {requests: 1, new_tokens: 4096, context: 12288, ms: 131.102, host_ms: 20.699}
-- {requests: 1, new_tokens: 12288, context: 12288, ms: 328.59, host_ms: 22.067}
-- {requests: 1, new_tokens: 1, context: 139, ms: 5.577, graph_rows: 1, host_ms: 0.778, idle_ms: 0.474}
-- {requests: 2, new_tokens: 1, context: 139, ms: 5.569, graph_rows: 2, host_ms: 0.775}
-- {requests: 4, new_tokens: 1, context: 139, ms: 5.564, graph_rows: 4, host_ms: 0.796}
-- {requests: 8, new_tokens: 1, context: 139, ms: 5.648, graph_rows: 8, host_ms: 0.846}
-- {requests: 16, new_tokens: 1, context: 139, ms: 5.745, graph_rows: 16, host_ms: 0.839, idle_ms: 0.58}
-- {requests: 24, new_tokens: 1, context: 138, ms: 5.929, graph_rows: 24, host_ms: 0.867}
-- {requests: 32, new_tokens: 1, context: 138, ms: 6.052, graph_rows: 32, host_ms: 0.877}
-- {requests: 40, new_tokens: 1, context: 138, ms: 6.223, graph_rows: 40, host_ms: 0.918}
-- {requests: 48, new_tokens: 1, context: 138, ms: 6.254, graph_rows: 48, host_ms: 0.912, idle_ms: 0.63}
-- {requests: 56, new_tokens: 1, context: 138, ms: 6.307, graph_rows: 56, host_ms: 0.945}
-- {requests: 64, new_tokens: 1, context: 138, ms: 6.363, graph_rows: 64, host_ms: 0.955}
-- {requests: 72, new_tokens: 1, context: 137, ms: 7.23, graph_rows: 72, host_ms: 1.019}
-- {requests: 80, new_tokens: 1, context: 137, ms: 7.087, graph_rows: 80, host_ms: 1.027, idle_ms: 0.734}
-- {requests: 88, new_tokens: 1, context: 137, ms: 7.057, graph_rows: 88, host_ms: 1.092}
-- {requests: 96, new_tokens: 1, context: 138, ms: 7.073, graph_rows: 96, host_ms: 1.206}
-- {requests: 104, new_tokens: 1, context: 138, ms: 7.031, graph_rows: 104, host_ms: 1.164}
-- {requests: 112, new_tokens: 1, context: 138, ms: 7.072, graph_rows: 112, host_ms: 1.216, idle_ms: 0.876}
-- {requests: 120, new_tokens: 1, context: 137, ms: 7.142, graph_rows: 120, host_ms: 1.144}
-- {requests: 128, new_tokens: 1, context: 137, ms: 7.211, graph_rows: 128, host_ms: 1.15}
-- {requests: 144, new_tokens: 1, context: 136, ms: 7.937, graph_rows: 144, host_ms: 1.225}
-- {requests: 160, new_tokens: 1, context: 136, ms: 8.124, graph_rows: 160, host_ms: 1.232, idle_ms: 0.95}
-- {requests: 176, new_tokens: 1, context: 136, ms: 8.388, graph_rows: 176, host_ms: 1.248}
-- {requests: 192, new_tokens: 1, context: 136, ms: 8.337, graph_rows: 192, host_ms: 1.327}
-- {requests: 208, new_tokens: 1, context: 136, ms: 8.837, graph_rows: 208, host_ms: 1.38}
-- {requests: 224, new_tokens: 1, context: 136, ms: 9.293, graph_rows: 224, host_ms: 1.382, idle_ms: 1.051}
-- {requests: 240, new_tokens: 1, context: 136, ms: 9.451, graph_rows: 240, host_ms: 1.51}
-- {requests: 256, new_tokens: 1, context: 136, ms: 9.658, graph_rows: 256, host_ms: 1.529}
-- {requests: 272, new_tokens: 1, context: 135, ms: 10.346, graph_rows: 272, host_ms: 1.537}
-- {requests: 288, new_tokens: 1, context: 134, ms: 11.532, graph_rows: 288, host_ms: 1.567, idle_ms: 1.33}
-- {requests: 304, new_tokens: 1, context: 135, ms: 10.874, graph_rows: 304, host_ms: 1.591}
-- {requests: 320, new_tokens: 1, context: 134, ms: 11.181, graph_rows: 320, host_ms: 1.871}
-- {requests: 336, new_tokens: 1, context: 134, ms: 12.131, graph_rows: 336, host_ms: 1.72}
-- {requests: 352, new_tokens: 1, context: 134, ms: 12.312, graph_rows: 352, host_ms: 1.736, idle_ms: 1.583}
-- {requests: 368, new_tokens: 1, context: 134, ms: 12.109, graph_rows: 368, host_ms: 1.792}
-- {requests: 384, new_tokens: 1, context: 134, ms: 12.918, graph_rows: 384, host_ms: 1.782}
-- {requests: 400, new_tokens: 1, context: 134, ms: 15.238, graph_rows: 400, host_ms: 1.964}
-- {requests: 416, new_tokens: 1, context: 134, ms: 14.495, graph_rows: 416, host_ms: 2.048, idle_ms: 1.621}
-- {requests: 432, new_tokens: 1, context: 134, ms: 13.718, graph_rows: 432, host_ms: 2.1}
-- {requests: 448, new_tokens: 1, context: 134, ms: 15.084, graph_rows: 448, host_ms: 2.045}
-- {requests: 464, new_tokens: 1, context: 134, ms: 15.236, graph_rows: 464, host_ms: 2.097}
-- {requests: 480, new_tokens: 1, context: 134, ms: 15.414, graph_rows: 480, host_ms: 2.148, idle_ms: 1.442}
-- {requests: 496, new_tokens: 1, context: 133, ms: 15.777, graph_rows: 496, host_ms: 2.1}
-- {requests: 512, new_tokens: 1, context: 133, ms: 15.86, graph_rows: 512, host_ms: 2.12}
-- {requests: 528, new_tokens: 1, context: 133, ms: 15.967, graph_rows: 528, host_ms: 2.226}
-- {requests: 544, new_tokens: 1, context: 133, ms: 17.649, graph_rows: 544, host_ms: 2.403, idle_ms: 1.651}
-- {requests: 560, new_tokens: 1, context: 132, ms: 18.311, graph_rows: 560, host_ms: 2.546}
-- {requests: 576, new_tokens: 1, context: 132, ms: 18.391, graph_rows: 576, host_ms: 2.387}
-- {requests: 592, new_tokens: 1, context: 132, ms: 18.879, graph_rows: 592, host_ms: 2.552}
-- {requests: 608, new_tokens: 1, context: 132, ms: 19.114, graph_rows: 608, host_ms: 2.548, idle_ms: 1.798}
-- {requests: 624, new_tokens: 1, context: 132, ms: 18.993, graph_rows: 624, host_ms: 2.677}
-- {requests: 640, new_tokens: 1, context: 132, ms: 19.627, graph_rows: 640, host_ms: 2.548}
-- {requests: 656, new_tokens: 1, context: 132, ms: 21.472, graph_rows: 656, host_ms: 3.008}
-- {requests: 672, new_tokens: 1, context: 132, ms: 22.172, graph_rows: 672, host_ms: 2.667, idle_ms: 2.097}
-- {requests: 688, new_tokens: 1, context: 132, ms: 21.751, graph_rows: 688, host_ms: 2.638}
-- {requests: 704, new_tokens: 1, context: 132, ms: 22.178, graph_rows: 704, host_ms: 2.656}
-- {requests: 720, new_tokens: 1, context: 132, ms: 22.145, graph_rows: 720, host_ms: 2.824}
-- {requests: 736, new_tokens: 1, context: 132, ms: 22.768, graph_rows: 736, host_ms: 2.877, idle_ms: 1.591}
-- {requests: 752, new_tokens: 1, context: 132, ms: 23.061, graph_rows: 752, host_ms: 2.759}
-- {requests: 768, new_tokens: 1, context: 132, ms: 22.998, graph_rows: 768, host_ms: 2.859}
-- {requests: 784, new_tokens: 1, context: 132, ms: 23.696, graph_rows: 784, host_ms: 2.82}
-- {requests: 800, new_tokens: 1, context: 132, ms: 23.89, graph_rows: 800, host_ms: 2.956, idle_ms: 1.968}
-- {requests: 816, new_tokens: 1, context: 132, ms: 23.315, graph_rows: 816, host_ms: 2.923}
-- {requests: 832, new_tokens: 1, context: 132, ms: 26.112, graph_rows: 832, host_ms: 3.086}
-- {requests: 848, new_tokens: 1, context: 132, ms: 25.166, graph_rows: 848, host_ms: 3.476}
-- {requests: 864, new_tokens: 1, context: 132, ms: 24.356, graph_rows: 864, host_ms: 3.124, idle_ms: 2.771}
-- {requests: 880, new_tokens: 1, context: 132, ms: 24.999, graph_rows: 880, host_ms: 3.162}
-- {requests: 896, new_tokens: 1, context: 132, ms: 25.991, graph_rows: 896, host_ms: 3.305}
-- {requests: 912, new_tokens: 1, context: 132, ms: 27.522, graph_rows: 912, host_ms: 3.345}
-- {requests: 928, new_tokens: 1, context: 132, ms: 26.544, graph_rows: 928, host_ms: 3.254, idle_ms: 3.288}
-- {requests: 944, new_tokens: 1, context: 132, ms: 27.058, graph_rows: 944, host_ms: 3.221}
-- {requests: 960, new_tokens: 1, context: 132, ms: 28.282, graph_rows: 960, host_ms: 3.324}
-- {requests: 976, new_tokens: 1, context: 132, ms: 27.449, graph_rows: 976, host_ms: 3.313}
-- {requests: 992, new_tokens: 1, context: 132, ms: 28.122, graph_rows: 992, host_ms: 3.588, idle_ms: 3.223}
-- {requests: 1008, new_tokens: 1, context: 132, ms: 27.837, graph_rows: 1008, host_ms: 3.652}
-- {requests: 1024, new_tokens: 1, context: 132, ms: 28.301, graph_rows: 1024, host_ms: 3.647}
-- {requests: 1088, new_tokens: 1, context: 131, ms: 32.133, graph_rows: 1088, host_ms: 3.748}
-- {requests: 1152, new_tokens: 1, context: 131, ms: 32.346, graph_rows: 1152, host_ms: 3.999, idle_ms: 2.935}
-- {requests: 1216, new_tokens: 1, context: 131, ms: 35.196, graph_rows: 1216, host_ms: 4.048}
-- {requests: 1280, new_tokens: 1, context: 131, ms: 34.878, graph_rows: 1280, host_ms: 4.067}
-- {requests: 1344, new_tokens: 1, context: 131, ms: 39.486, graph_rows: 1344, host_ms: 4.303}
-- {requests: 1408, new_tokens: 1, context: 131, ms: 40.049, graph_rows: 1408, host_ms: 4.407, idle_ms: 3.653}
-- {requests: 1472, new_tokens: 1, context: 131, ms: 43.133, graph_rows: 1472, host_ms: 4.541}
-- {requests: 1536, new_tokens: 1, context: 131, ms: 43.492, graph_rows: 1536, host_ms: 4.542}
-- {requests: 1600, new_tokens: 1, context: 131, ms: 48.62, graph_rows: 1600, host_ms: 4.957}
-- {requests: 1664, new_tokens: 1, context: 131, ms: 48.731, graph_rows: 1664, host_ms: 4.98, idle_ms: 4.018}
-- {requests: 1728, new_tokens: 1, context: 131, ms: 49.805, graph_rows: 1728, host_ms: 5.191}
-- {requests: 1792, new_tokens: 1, context: 131, ms: 51.024, graph_rows: 1792, host_ms: 5.268}
-- {requests: 1856, new_tokens: 1, context: 131, ms: 53.769, graph_rows: 1856, host_ms: 5.466}
-- {requests: 1920, new_tokens: 1, context: 131, ms: 54.025, graph_rows: 1920, host_ms: 5.679, idle_ms: 3.425}
-- {requests: 1984, new_tokens: 1, context: 131, ms: 56.482, graph_rows: 1984, host_ms: 5.637}
-- {requests: 2048, new_tokens: 1, context: 131, ms: 57.117, graph_rows: 2048, host_ms: 5.745}
-- {requests: 1, new_tokens: 1, context: 50, ms: 5.487, graph_rows: 1, host_ms: 0.765, idle_ms: 0.552}
-- {requests: 4, new_tokens: 1, context: 50, ms: 5.476, graph_rows: 4, host_ms: 0.817}
-- {requests: 1, new_tokens: 1, context: 530, ms: 5.647, graph_rows: 1, host_ms: 0.768}
-- {requests: 16, new_tokens: 1, context: 50, ms: 5.633, graph_rows: 16, host_ms: 0.793}
-- {requests: 1, new_tokens: 1, context: 2066, ms: 5.698, graph_rows: 1, host_ms: 0.763, idle_ms: 0.508}
-- {requests: 4, new_tokens: 1, context: 530, ms: 5.655, graph_rows: 4, host_ms: 0.776}
-- {requests: 32, new_tokens: 1, context: 50, ms: 5.833, graph_rows: 32, host_ms: 0.837}
-- {requests: 1, new_tokens: 1, context: 8210, ms: 6.028, graph_rows: 1, host_ms: 0.808}
-- {requests: 64, new_tokens: 1, context: 50, ms: 6.08, graph_rows: 64, host_ms: 0.926, idle_ms: 0.746}
-- {requests: 4, new_tokens: 1, context: 2066, ms: 5.995, graph_rows: 4, host_ms: 0.807}
-- {requests: 16, new_tokens: 1, context: 531, ms: 6.081, graph_rows: 16, host_ms: 0.815}
-- {requests: 128, new_tokens: 1, context: 50, ms: 6.635, graph_rows: 128, host_ms: 1.054}
-- {requests: 32, new_tokens: 1, context: 530, ms: 6.682, graph_rows: 32, host_ms: 0.898, idle_ms: 0.605}
-- {requests: 1, new_tokens: 1, context: 32784, ms: 7.365, graph_rows: 1, host_ms: 0.861}
-- {requests: 4, new_tokens: 1, context: 8210, ms: 7.237, graph_rows: 4, host_ms: 0.878}
-- {requests: 256, new_tokens: 1, context: 48, ms: 8.631, graph_rows: 256, host_ms: 1.356}
-- {requests: 16, new_tokens: 1, context: 2066, ms: 7.27, graph_rows: 16, host_ms: 0.866, idle_ms: 0.604}
-- {requests: 64, new_tokens: 1, context: 530, ms: 7.456, graph_rows: 64, host_ms: 1.007}
-- {requests: 512, new_tokens: 1, context: 43, ms: 14.261, graph_rows: 512, host_ms: 1.918}
-- {requests: 32, new_tokens: 1, context: 2065, ms: 8.925, graph_rows: 32, host_ms: 0.978}
-- {requests: 128, new_tokens: 1, context: 529, ms: 9.327, graph_rows: 128, host_ms: 1.24, idle_ms: 1.039}
-- {requests: 4, new_tokens: 1, context: 32782, ms: 11.833, graph_rows: 4, host_ms: 1.079}
-- {requests: 16, new_tokens: 1, context: 8207, ms: 11.559, graph_rows: 16, host_ms: 1.098}
-- {requests: 64, new_tokens: 1, context: 2064, ms: 11.675, graph_rows: 64, host_ms: 1.211}
-- {requests: 256, new_tokens: 1, context: 527, ms: 13.654, graph_rows: 256, host_ms: 1.703, idle_ms: 1.542}
-- {requests: 32, new_tokens: 1, context: 8204, ms: 17.891, graph_rows: 32, host_ms: 1.438}
-- {requests: 128, new_tokens: 1, context: 2062, ms: 17.648, graph_rows: 128, host_ms: 1.708}
-- {requests: 512, new_tokens: 1, context: 526, ms: 23.603, graph_rows: 512, host_ms: 2.565}
-- {requests: 1, new_tokens: 32, context: 32, ms: 6.212, decodes: 4, decode_context: 146, graph_rows: 48, host_ms: 1.048, idle_ms: 0.684}
-- {requests: 1, new_tokens: 32, context: 32, ms: 6.56, decodes: 16, decode_context: 530, graph_rows: 48, host_ms: 1.152}
-- {requests: 1, new_tokens: 128, context: 128, ms: 7.222, decodes: 4, decode_context: 144, graph_rows: 144, host_ms: 1.105}
-- {requests: 1, new_tokens: 128, context: 128, ms: 7.638, decodes: 16, decode_context: 528, graph_rows: 144, host_ms: 1.218}
-- {requests: 1, new_tokens: 32, context: 32, ms: 7.334, decodes: 64, decode_context: 272, graph_rows: 96, host_ms: 1.352, idle_ms: 0.966}
-- {requests: 1, new_tokens: 128, context: 128, ms: 8.103, decodes: 64, decode_context: 271, graph_rows: 192, host_ms: 1.377}
-- {requests: 3, new_tokens: 128, context: 128, ms: 12.31, decodes: 4, decode_context: 138, graph_rows: 416, host_ms: 1.391}
-- {requests: 3, new_tokens: 128, context: 128, ms: 12.832, decodes: 16, decode_context: 522, graph_rows: 416, host_ms: 1.467}
-- {requests: 3, new_tokens: 128, context: 128, ms: 13.715, decodes: 64, decode_context: 266, graph_rows: 448, host_ms: 1.566, idle_ms: 0.521}
-- {requests: 1, new_tokens: 960, context: 960, ms: 23.649, decodes: 4, decode_context: 134, graph_rows: 1024, host_ms: 1.469}
-- {requests: 1, new_tokens: 960, context: 960, ms: 24.349, decodes: 16, decode_context: 518, graph_rows: 1024, host_ms: 1.602}
-- {requests: 1, new_tokens: 32, context: 32, ms: 12.296, decodes: 64, decode_context: 2059, graph_rows: 96, host_ms: 1.543}
-- {requests: 1, new_tokens: 960, context: 960, ms: 24.241, decodes: 64, decode_context: 262, graph_rows: 1024, host_ms: 1.778, idle_ms: 0.771}
-- {requests: 1, new_tokens: 32, context: 32, ms: 12.947, decodes: 128, decode_context: 1034, graph_rows: 160, host_ms: 1.778}
-- {requests: 1, new_tokens: 128, context: 128, ms: 12.941, decodes: 64, decode_context: 2058, graph_rows: 192, host_ms: 1.629}
-- {requests: 1, new_tokens: 128, context: 128, ms: 13.734, decodes: 128, decode_context: 1034, graph_rows: 256, host_ms: 1.81}
-- {requests: 3, new_tokens: 128, context: 128, ms: 17.657, decodes: 64, decode_context: 2056, graph_rows: 448, host_ms: 1.751, idle_ms: 1.271}
-- {requests: 3, new_tokens: 128, context: 128, ms: 17.864, decodes: 128, decode_context: 1032, graph_rows: 512, host_ms: 1.995}
-- {requests: 1, new_tokens: 32, context: 32, ms: 21.321, decodes: 512, decode_context: 263, graph_rows: 576, host_ms: 2.662}
-- {requests: 1, new_tokens: 128, context: 128, ms: 21.56, decodes: 512, decode_context: 263, graph_rows: 640, host_ms: 2.721}
-- {requests: 3, new_tokens: 128, context: 128, ms: 26.585, decodes: 512, decode_context: 262, graph_rows: 896, host_ms: 3.007, idle_ms: 1.938}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 27.07, decodes: 8, decode_context: 2054, host_ms: 21.044}
-- {requests: 1, new_tokens: 960, context: 960, ms: 28.559, decodes: 64, decode_context: 2054, graph_rows: 1024, host_ms: 1.93}
-- {requests: 1, new_tokens: 960, context: 960, ms: 30.877, decodes: 128, decode_context: 1030, host_ms: 16.374}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 44.873, decodes: 4, decode_context: 132, host_ms: 16.007, idle_ms: 2.593}
-- {requests: 1, new_tokens: 960, context: 960, ms: 40.591, decodes: 512, decode_context: 260, host_ms: 17.279}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 46.192, decodes: 16, decode_context: 516, host_ms: 15.964}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 47.27, decodes: 64, decode_context: 260, host_ms: 16.187}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 30.616, decodes: 24, decode_context: 4102, host_ms: 21.729, idle_ms: 2.307}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 50.879, decodes: 64, decode_context: 2052, host_ms: 15.967}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 34.835, decodes: 96, decode_context: 2053, host_ms: 21.653}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 54.058, decodes: 128, decode_context: 1028, host_ms: 16.434}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 62.488, decodes: 512, decode_context: 260, host_ms: 17.558, idle_ms: 2.486}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 40.11, decodes: 40, decode_context: 8196, host_ms: 22.902}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 92.468, decodes: 4, decode_context: 131, host_ms: 22.473}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 91.924, decodes: 16, decode_context: 515, host_ms: 22.634}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 89.453, decodes: 64, decode_context: 259, host_ms: 22.702, idle_ms: 6.951}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 98.415, decodes: 64, decode_context: 2051, host_ms: 22.941}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 97.173, decodes: 128, decode_context: 1027, host_ms: 22.954}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 106.255, decodes: 512, decode_context: 259, host_ms: 24.201}
-- {requests: 12, new_tokens: 1, context: 2074, ms: 6.341, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 0.865, idle_ms: 0.563}
-- {requests: 24, new_tokens: 1, context: 4122, ms: 7.941, prefixes: 2, prefix_tokens: 3712, graph_rows: 24, host_ms: 1.001}
-- {requests: 48, new_tokens: 1, context: 1050, ms: 7.344, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.01}
-- {requests: 72, new_tokens: 1, context: 2579, ms: 11.928, prefixes: 2, prefix_tokens: 2176, graph_rows: 72, host_ms: 1.354}
-- {requests: 100, new_tokens: 1, context: 2070, ms: 11.25, prefixes: 4, prefix_tokens: 1664, graph_rows: 104, host_ms: 1.516, idle_ms: 1.315}
-- {requests: 200, new_tokens: 1, context: 1552, ms: 15.736, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 1.888}
-- {requests: 1, new_tokens: 256, context: 256, ms: 13.221, decodes: 56, decode_context: 3092, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 1.805}
-- {requests: 1, new_tokens: 384, context: 384, ms: 17.31, decodes: 88, decode_context: 2066, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 1.894}
-- {requests: 1, new_tokens: 512, context: 512, ms: 23.783, decodes: 140, decode_context: 1550, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 2.134, idle_ms: 1.284}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 30.155, decodes: 40, decode_context: 3085, prefixes: 2, prefix_tokens: 2688, host_ms: 21.394}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 34.241, decodes: 110, decode_context: 3088, prefixes: 2, prefix_tokens: 2688, host_ms: 22.174}
-- {requests: 1, new_tokens: 1, context: 136, ms: 16.863, host_ms: 17.269, idle_ms: 0.177, waits_for_host: true}
-- {requests: 8, new_tokens: 1, context: 136, ms: 16.674, host_ms: 17.142, waits_for_host: true}
-- {requests: 32, new_tokens: 1, context: 136, ms: 16.682, host_ms: 17.264, waits_for_host: true}
-- {requests: 64, new_tokens: 1, context: 136, ms: 16.685, host_ms: 17.304, waits_for_host: true}
-- {requests: 96, new_tokens: 1, context: 137, ms: 14.683, host_ms: 15.458, idle_ms: 0.832, waits_for_host: true}
-- {requests: 192, new_tokens: 1, context: 139, ms: 12.193, host_ms: 13.081, waits_for_host: true}
-- {requests: 256, new_tokens: 1, context: 138, ms: 12.841, host_ms: 13.85, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 14.087, host_ms: 14.542, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 13.893, decodes: 8, decode_context: 140, host_ms: 14.524, idle_ms: 0.752, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 14.102, decodes: 128, decode_context: 140, host_ms: 14.956, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 16.171, host_ms: 16.688, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 17.972, decodes: 16, decode_context: 142, host_ms: 18.61, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 15.823, decodes: 64, decode_context: 149, host_ms: 16.619, idle_ms: 1.19, waits_for_host: true}
+- {requests: 1, new_tokens: 16, context: 16, ms: 5.537, graph_rows: 16, host_ms: 0.928, idle_ms: 0.614}
+- {requests: 1, new_tokens: 32, context: 32, ms: 5.693, graph_rows: 32, host_ms: 1.007}
+- {requests: 1, new_tokens: 48, context: 48, ms: 5.921, graph_rows: 48, host_ms: 1.009}
+- {requests: 1, new_tokens: 64, context: 64, ms: 5.998, graph_rows: 64, host_ms: 1.014}
+- {requests: 1, new_tokens: 80, context: 80, ms: 6.503, graph_rows: 80, host_ms: 1.03, idle_ms: 0.726}
+- {requests: 1, new_tokens: 96, context: 96, ms: 6.385, graph_rows: 96, host_ms: 1.07}
+- {requests: 1, new_tokens: 112, context: 112, ms: 6.291, graph_rows: 112, host_ms: 1.032}
+- {requests: 1, new_tokens: 128, context: 128, ms: 6.388, graph_rows: 128, host_ms: 1.102}
+- {requests: 1, new_tokens: 144, context: 144, ms: 6.977, graph_rows: 144, host_ms: 1.083, idle_ms: 0.755}
+- {requests: 1, new_tokens: 160, context: 160, ms: 7.151, graph_rows: 160, host_ms: 1.114}
+- {requests: 1, new_tokens: 176, context: 176, ms: 7.324, graph_rows: 176, host_ms: 1.119}
+- {requests: 1, new_tokens: 192, context: 192, ms: 7.214, graph_rows: 192, host_ms: 1.121}
+- {requests: 1, new_tokens: 208, context: 208, ms: 7.634, graph_rows: 208, host_ms: 1.137, idle_ms: 0.779}
+- {requests: 1, new_tokens: 224, context: 224, ms: 8.295, graph_rows: 224, host_ms: 1.152}
+- {requests: 1, new_tokens: 240, context: 240, ms: 8.3, graph_rows: 240, host_ms: 1.129}
+- {requests: 1, new_tokens: 256, context: 256, ms: 8.292, graph_rows: 256, host_ms: 1.127}
+- {requests: 1, new_tokens: 288, context: 288, ms: 9.809, graph_rows: 288, host_ms: 1.225, idle_ms: 0.839}
+- {requests: 1, new_tokens: 320, context: 320, ms: 9.757, graph_rows: 320, host_ms: 1.343}
+- {requests: 1, new_tokens: 352, context: 352, ms: 10.843, graph_rows: 352, host_ms: 1.271}
+- {requests: 1, new_tokens: 384, context: 384, ms: 11.016, graph_rows: 384, host_ms: 1.26}
+- {requests: 1, new_tokens: 416, context: 416, ms: 12.281, graph_rows: 416, host_ms: 1.417, idle_ms: 0.772}
+- {requests: 1, new_tokens: 448, context: 448, ms: 13.218, graph_rows: 448, host_ms: 1.285}
+- {requests: 1, new_tokens: 480, context: 480, ms: 13.664, graph_rows: 480, host_ms: 1.336}
+- {requests: 1, new_tokens: 512, context: 512, ms: 13.724, graph_rows: 512, host_ms: 1.364}
+- {requests: 1, new_tokens: 576, context: 576, ms: 15.916, graph_rows: 576, host_ms: 1.434, idle_ms: 0.646}
+- {requests: 1, new_tokens: 640, context: 640, ms: 16.564, graph_rows: 640, host_ms: 1.485}
+- {requests: 1, new_tokens: 704, context: 704, ms: 19.194, graph_rows: 704, host_ms: 1.471}
+- {requests: 1, new_tokens: 768, context: 768, ms: 19.361, graph_rows: 768, host_ms: 1.595}
+- {requests: 1, new_tokens: 832, context: 832, ms: 21.897, graph_rows: 832, host_ms: 1.581, idle_ms: 1.114}
+- {requests: 1, new_tokens: 896, context: 896, ms: 22.445, graph_rows: 896, host_ms: 1.594}
+- {requests: 1, new_tokens: 960, context: 960, ms: 24.409, graph_rows: 960, host_ms: 1.54}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 24.361, graph_rows: 1024, host_ms: 1.654}
+- {requests: 10, new_tokens: 128, context: 128, ms: 28.632, host_ms: 14.557, idle_ms: 1.366}
+- {requests: 12, new_tokens: 128, context: 128, ms: 34.959, host_ms: 14.579}
+- {requests: 14, new_tokens: 128, context: 128, ms: 39.961, host_ms: 14.938}
+- {requests: 16, new_tokens: 128, context: 128, ms: 45.307, host_ms: 14.958}
+- {requests: 20, new_tokens: 128, context: 128, ms: 54.195, host_ms: 15.331, idle_ms: 4.208}
+- {requests: 24, new_tokens: 128, context: 128, ms: 64.97, host_ms: 15.521}
+- {requests: 32, new_tokens: 128, context: 128, ms: 90.605, host_ms: 16.017}
+- {requests: 48, new_tokens: 128, context: 128, ms: 127.599, host_ms: 17.221}
+- {requests: 64, new_tokens: 128, context: 128, ms: 172.142, host_ms: 17.425, idle_ms: 4.112}
+- {requests: 1, new_tokens: 64, context: 576, ms: 6.654, graph_rows: 64, host_ms: 1.144, idle_ms: 0.808}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 8.466, graph_rows: 64, host_ms: 1.411}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 15.727, graph_rows: 64, host_ms: 2.483}
+- {requests: 1, new_tokens: 256, context: 768, ms: 8.86, graph_rows: 256, host_ms: 1.254}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 10.54, graph_rows: 256, host_ms: 1.526, idle_ms: 0.983}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 22.237, host_ms: 25.718, waits_for_host: true}
+- {requests: 2, new_tokens: 512, context: 512, ms: 23.209, graph_rows: 1024, host_ms: 1.808}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 17.591, host_ms: 19.437, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 24.626, graph_rows: 1024, host_ms: 1.753, idle_ms: 0.948}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 35.688, host_ms: 14.376}
+- {requests: 4, new_tokens: 512, context: 512, ms: 43.217, host_ms: 15.288}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 25.602, host_ms: 20.328}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 46.984, host_ms: 15.365, idle_ms: 0.299}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 47.203, host_ms: 15.037}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 23.644, host_ms: 23.292, waits_for_host: true}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 89.671, host_ms: 15.571}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 73.364, host_ms: 21.681, idle_ms: 0.001}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 30.484, host_ms: 22.247}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 94.963, host_ms: 22.329}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 97.134, host_ms: 21.069}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 178.641, host_ms: 23.866, idle_ms: 2.701}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 101.497, host_ms: 22.773}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 143.883, host_ms: 22.757}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 52.784, host_ms: 23.368}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 198.874, host_ms: 24.807, idle_ms: 1.089}
+- {requests: 1, new_tokens: 1, context: 136, ms: 5.533, graph_rows: 1, host_ms: 0.838, idle_ms: 0.466}
+- {requests: 2, new_tokens: 1, context: 136, ms: 5.572, graph_rows: 2, host_ms: 1.021}
+- {requests: 4, new_tokens: 1, context: 136, ms: 5.556, graph_rows: 4, host_ms: 1.039}
+- {requests: 8, new_tokens: 1, context: 136, ms: 5.65, graph_rows: 8, host_ms: 1.025}
+- {requests: 16, new_tokens: 1, context: 136, ms: 5.769, graph_rows: 16, host_ms: 1.011, idle_ms: 0.717}
+- {requests: 24, new_tokens: 1, context: 136, ms: 5.937, graph_rows: 24, host_ms: 1.037}
+- {requests: 32, new_tokens: 1, context: 135, ms: 6.043, graph_rows: 32, host_ms: 1.118}
+- {requests: 40, new_tokens: 1, context: 135, ms: 6.208, graph_rows: 40, host_ms: 1.127}
+- {requests: 48, new_tokens: 1, context: 135, ms: 6.239, graph_rows: 48, host_ms: 1.105, idle_ms: 0.809}
+- {requests: 56, new_tokens: 1, context: 135, ms: 6.282, graph_rows: 56, host_ms: 1.118}
+- {requests: 64, new_tokens: 1, context: 135, ms: 6.344, graph_rows: 64, host_ms: 1.167}
+- {requests: 72, new_tokens: 1, context: 134, ms: 7.134, graph_rows: 72, host_ms: 1.268}
+- {requests: 80, new_tokens: 1, context: 134, ms: 7.109, graph_rows: 80, host_ms: 1.283, idle_ms: 1.01}
+- {requests: 88, new_tokens: 1, context: 134, ms: 7.027, graph_rows: 88, host_ms: 1.302}
+- {requests: 96, new_tokens: 1, context: 134, ms: 7.026, graph_rows: 96, host_ms: 1.339}
+- {requests: 104, new_tokens: 1, context: 134, ms: 7.018, graph_rows: 104, host_ms: 1.451}
+- {requests: 112, new_tokens: 1, context: 134, ms: 7.05, graph_rows: 112, host_ms: 1.442, idle_ms: 1.099}
+- {requests: 120, new_tokens: 1, context: 134, ms: 7.133, graph_rows: 120, host_ms: 1.486}
+- {requests: 128, new_tokens: 1, context: 134, ms: 7.205, graph_rows: 128, host_ms: 1.471}
+- {requests: 144, new_tokens: 1, context: 134, ms: 7.924, graph_rows: 144, host_ms: 1.649}
+- {requests: 160, new_tokens: 1, context: 134, ms: 8.101, graph_rows: 160, host_ms: 1.542, idle_ms: 1.252}
+- {requests: 176, new_tokens: 1, context: 134, ms: 8.328, graph_rows: 176, host_ms: 1.736}
+- {requests: 192, new_tokens: 1, context: 134, ms: 8.321, graph_rows: 192, host_ms: 1.636}
+- {requests: 208, new_tokens: 1, context: 134, ms: 8.855, graph_rows: 208, host_ms: 1.855}
+- {requests: 224, new_tokens: 1, context: 133, ms: 9.328, graph_rows: 224, host_ms: 1.872, idle_ms: 1.405}
+- {requests: 240, new_tokens: 1, context: 133, ms: 9.389, graph_rows: 240, host_ms: 2.002}
+- {requests: 256, new_tokens: 1, context: 133, ms: 9.561, graph_rows: 256, host_ms: 1.999}
+- {requests: 272, new_tokens: 1, context: 133, ms: 10.27, graph_rows: 272, host_ms: 1.949}
+- {requests: 288, new_tokens: 1, context: 132, ms: 11.51, graph_rows: 288, host_ms: 2.22, idle_ms: 1.666}
+- {requests: 304, new_tokens: 1, context: 132, ms: 10.787, graph_rows: 304, host_ms: 2.293}
+- {requests: 320, new_tokens: 1, context: 132, ms: 11.204, graph_rows: 320, host_ms: 2.491}
+- {requests: 336, new_tokens: 1, context: 132, ms: 12.143, graph_rows: 336, host_ms: 2.131}
+- {requests: 352, new_tokens: 1, context: 132, ms: 12.398, graph_rows: 352, host_ms: 2.317, idle_ms: 1.811}
+- {requests: 368, new_tokens: 1, context: 132, ms: 12.059, graph_rows: 368, host_ms: 2.457}
+- {requests: 384, new_tokens: 1, context: 132, ms: 12.788, graph_rows: 384, host_ms: 2.419}
+- {requests: 400, new_tokens: 1, context: 132, ms: 15.269, graph_rows: 400, host_ms: 2.658}
+- {requests: 416, new_tokens: 1, context: 132, ms: 14.539, graph_rows: 416, host_ms: 2.756, idle_ms: 2.301}
+- {requests: 432, new_tokens: 1, context: 132, ms: 13.992, graph_rows: 432, host_ms: 2.67}
+- {requests: 448, new_tokens: 1, context: 132, ms: 14.993, graph_rows: 448, host_ms: 2.634}
+- {requests: 464, new_tokens: 1, context: 132, ms: 15.172, graph_rows: 464, host_ms: 2.779}
+- {requests: 480, new_tokens: 1, context: 132, ms: 15.107, graph_rows: 480, host_ms: 2.667, idle_ms: 2.492}
+- {requests: 496, new_tokens: 1, context: 132, ms: 15.261, graph_rows: 496, host_ms: 2.904}
+- {requests: 512, new_tokens: 1, context: 132, ms: 15.288, graph_rows: 512, host_ms: 2.723}
+- {requests: 528, new_tokens: 1, context: 132, ms: 16.636, graph_rows: 528, host_ms: 3.058}
+- {requests: 544, new_tokens: 1, context: 132, ms: 17.663, graph_rows: 544, host_ms: 3.181, idle_ms: 2.606}
+- {requests: 560, new_tokens: 1, context: 131, ms: 17.915, graph_rows: 560, host_ms: 3.094}
+- {requests: 576, new_tokens: 1, context: 131, ms: 18.059, graph_rows: 576, host_ms: 3.127}
+- {requests: 592, new_tokens: 1, context: 131, ms: 18.395, graph_rows: 592, host_ms: 3.234}
+- {requests: 608, new_tokens: 1, context: 131, ms: 18.473, graph_rows: 608, host_ms: 3.325, idle_ms: 2.767}
+- {requests: 624, new_tokens: 1, context: 131, ms: 18.806, graph_rows: 624, host_ms: 3.122}
+- {requests: 640, new_tokens: 1, context: 131, ms: 18.785, graph_rows: 640, host_ms: 3.243}
+- {requests: 656, new_tokens: 1, context: 131, ms: 21.352, graph_rows: 656, host_ms: 3.605}
+- {requests: 672, new_tokens: 1, context: 131, ms: 22.194, graph_rows: 672, host_ms: 3.432, idle_ms: 3.075}
+- {requests: 688, new_tokens: 1, context: 131, ms: 21.646, graph_rows: 688, host_ms: 3.82}
+- {requests: 704, new_tokens: 1, context: 131, ms: 21.721, graph_rows: 704, host_ms: 3.741}
+- {requests: 720, new_tokens: 1, context: 131, ms: 22.665, graph_rows: 720, host_ms: 3.72}
+- {requests: 736, new_tokens: 1, context: 131, ms: 22.175, graph_rows: 736, host_ms: 3.484, idle_ms: 3.096}
+- {requests: 752, new_tokens: 1, context: 131, ms: 22.711, graph_rows: 752, host_ms: 3.892}
+- {requests: 768, new_tokens: 1, context: 131, ms: 21.737, graph_rows: 768, host_ms: 3.849}
+- {requests: 784, new_tokens: 1, context: 131, ms: 23.939, graph_rows: 784, host_ms: 3.787}
+- {requests: 800, new_tokens: 1, context: 131, ms: 22.5, graph_rows: 800, host_ms: 4.067, idle_ms: 4.184}
+- {requests: 816, new_tokens: 1, context: 131, ms: 23.429, graph_rows: 816, host_ms: 3.902}
+- {requests: 832, new_tokens: 1, context: 131, ms: 26.337, graph_rows: 832, host_ms: 4.035}
+- {requests: 848, new_tokens: 1, context: 131, ms: 24.08, graph_rows: 848, host_ms: 4.311}
+- {requests: 864, new_tokens: 1, context: 131, ms: 24.09, graph_rows: 864, host_ms: 4.083, idle_ms: 4.004}
+- {requests: 880, new_tokens: 1, context: 131, ms: 25.385, graph_rows: 880, host_ms: 4.186}
+- {requests: 896, new_tokens: 1, context: 131, ms: 26.061, graph_rows: 896, host_ms: 4.189}
+- {requests: 912, new_tokens: 1, context: 131, ms: 25.902, graph_rows: 912, host_ms: 3.866}
+- {requests: 928, new_tokens: 1, context: 131, ms: 28.024, graph_rows: 928, host_ms: 4.336, idle_ms: 2.258}
+- {requests: 944, new_tokens: 1, context: 131, ms: 26.644, graph_rows: 944, host_ms: 4.443}
+- {requests: 960, new_tokens: 1, context: 131, ms: 26.855, graph_rows: 960, host_ms: 4.485}
+- {requests: 976, new_tokens: 1, context: 131, ms: 28.755, graph_rows: 976, host_ms: 4.417}
+- {requests: 992, new_tokens: 1, context: 131, ms: 28.869, graph_rows: 992, host_ms: 4.148, idle_ms: 2.542}
+- {requests: 1008, new_tokens: 1, context: 131, ms: 29.07, graph_rows: 1008, host_ms: 4.422}
+- {requests: 1024, new_tokens: 1, context: 131, ms: 29.264, graph_rows: 1024, host_ms: 4.427}
+- {requests: 1088, new_tokens: 1, context: 131, ms: 32.384, graph_rows: 1088, host_ms: 4.84}
+- {requests: 1152, new_tokens: 1, context: 131, ms: 32.366, graph_rows: 1152, host_ms: 5.092, idle_ms: 3.919}
+- {requests: 1216, new_tokens: 1, context: 131, ms: 35.64, graph_rows: 1216, host_ms: 5.131}
+- {requests: 1280, new_tokens: 1, context: 131, ms: 35.279, graph_rows: 1280, host_ms: 5.075}
+- {requests: 1344, new_tokens: 1, context: 131, ms: 39.713, graph_rows: 1344, host_ms: 5.519}
+- {requests: 1408, new_tokens: 1, context: 131, ms: 40.601, graph_rows: 1408, host_ms: 5.44, idle_ms: 4.435}
+- {requests: 1472, new_tokens: 1, context: 131, ms: 43.155, graph_rows: 1472, host_ms: 5.925}
+- {requests: 1536, new_tokens: 1, context: 131, ms: 44.295, graph_rows: 1536, host_ms: 6.021}
+- {requests: 1600, new_tokens: 1, context: 131, ms: 49.404, graph_rows: 1600, host_ms: 6.203}
+- {requests: 1664, new_tokens: 1, context: 131, ms: 50.043, graph_rows: 1664, host_ms: 6.739, idle_ms: 3.853}
+- {requests: 1728, new_tokens: 1, context: 131, ms: 50.576, graph_rows: 1728, host_ms: 6.95}
+- {requests: 1792, new_tokens: 1, context: 131, ms: 51.742, graph_rows: 1792, host_ms: 6.471}
+- {requests: 1856, new_tokens: 1, context: 131, ms: 55.838, graph_rows: 1856, host_ms: 7.19}
+- {requests: 1920, new_tokens: 1, context: 131, ms: 55.509, graph_rows: 1920, host_ms: 6.911, idle_ms: 3.089}
+- {requests: 1984, new_tokens: 1, context: 131, ms: 55.251, graph_rows: 1984, host_ms: 8.351}
+- {requests: 2048, new_tokens: 1, context: 131, ms: 58.928, graph_rows: 2048, host_ms: 7.385}
+- {requests: 1, new_tokens: 1, context: 42, ms: 5.364, graph_rows: 1, host_ms: 0.832, idle_ms: 0.581}
+- {requests: 4, new_tokens: 1, context: 42, ms: 5.471, graph_rows: 4, host_ms: 1.065}
+- {requests: 1, new_tokens: 1, context: 522, ms: 5.482, graph_rows: 1, host_ms: 0.869}
+- {requests: 16, new_tokens: 1, context: 42, ms: 5.637, graph_rows: 16, host_ms: 1.018}
+- {requests: 1, new_tokens: 1, context: 2058, ms: 5.522, graph_rows: 1, host_ms: 0.833, idle_ms: 0.625}
+- {requests: 4, new_tokens: 1, context: 522, ms: 5.655, graph_rows: 4, host_ms: 1.213}
+- {requests: 32, new_tokens: 1, context: 42, ms: 5.82, graph_rows: 32, host_ms: 1.129}
+- {requests: 1, new_tokens: 1, context: 8202, ms: 5.8, graph_rows: 1, host_ms: 0.901}
+- {requests: 64, new_tokens: 1, context: 42, ms: 6.059, graph_rows: 64, host_ms: 1.201, idle_ms: 0.888}
+- {requests: 4, new_tokens: 1, context: 2058, ms: 5.979, graph_rows: 4, host_ms: 1.22}
+- {requests: 16, new_tokens: 1, context: 522, ms: 6.077, graph_rows: 16, host_ms: 1.183}
+- {requests: 128, new_tokens: 1, context: 42, ms: 6.599, graph_rows: 128, host_ms: 1.433}
+- {requests: 32, new_tokens: 1, context: 522, ms: 6.677, graph_rows: 32, host_ms: 1.281, idle_ms: 1.033}
+- {requests: 1, new_tokens: 1, context: 32777, ms: 7.17, graph_rows: 1, host_ms: 0.981}
+- {requests: 4, new_tokens: 1, context: 8201, ms: 7.258, graph_rows: 4, host_ms: 1.261}
+- {requests: 256, new_tokens: 1, context: 40, ms: 8.519, graph_rows: 256, host_ms: 1.742}
+- {requests: 16, new_tokens: 1, context: 2058, ms: 7.302, graph_rows: 16, host_ms: 1.324, idle_ms: 0.958}
+- {requests: 64, new_tokens: 1, context: 522, ms: 7.437, graph_rows: 64, host_ms: 1.503}
+- {requests: 512, new_tokens: 1, context: 38, ms: 14.158, graph_rows: 512, host_ms: 2.641}
+- {requests: 32, new_tokens: 1, context: 2056, ms: 8.947, graph_rows: 32, host_ms: 1.451}
+- {requests: 128, new_tokens: 1, context: 520, ms: 9.27, graph_rows: 128, host_ms: 1.754, idle_ms: 1.462}
+- {requests: 4, new_tokens: 1, context: 32775, ms: 11.91, graph_rows: 4, host_ms: 1.616}
+- {requests: 16, new_tokens: 1, context: 8199, ms: 11.647, graph_rows: 16, host_ms: 1.609}
+- {requests: 64, new_tokens: 1, context: 2056, ms: 11.663, graph_rows: 64, host_ms: 1.847}
+- {requests: 256, new_tokens: 1, context: 519, ms: 13.639, graph_rows: 256, host_ms: 2.441, idle_ms: 2.01}
+- {requests: 32, new_tokens: 1, context: 8197, ms: 18.113, graph_rows: 32, host_ms: 1.963}
+- {requests: 128, new_tokens: 1, context: 2054, ms: 17.594, graph_rows: 128, host_ms: 2.335}
+- {requests: 512, new_tokens: 1, context: 517, ms: 23.387, graph_rows: 512, host_ms: 3.66}
+- {requests: 1, new_tokens: 32, context: 32, ms: 6.198, decodes: 4, decode_context: 138, graph_rows: 48, host_ms: 1.404, idle_ms: 0.919}
+- {requests: 1, new_tokens: 32, context: 32, ms: 6.55, decodes: 16, decode_context: 522, graph_rows: 48, host_ms: 1.649}
+- {requests: 1, new_tokens: 128, context: 128, ms: 7.259, decodes: 4, decode_context: 136, graph_rows: 144, host_ms: 1.418}
+- {requests: 1, new_tokens: 128, context: 128, ms: 7.692, decodes: 16, decode_context: 520, graph_rows: 144, host_ms: 1.682}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.345, decodes: 64, decode_context: 264, graph_rows: 96, host_ms: 1.721, idle_ms: 1.366}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.16, decodes: 64, decode_context: 264, graph_rows: 192, host_ms: 1.925}
+- {requests: 3, new_tokens: 128, context: 128, ms: 12.215, decodes: 4, decode_context: 134, graph_rows: 416, host_ms: 2.027}
+- {requests: 3, new_tokens: 128, context: 128, ms: 12.535, decodes: 16, decode_context: 518, graph_rows: 416, host_ms: 2.22}
+- {requests: 3, new_tokens: 128, context: 128, ms: 13.417, decodes: 64, decode_context: 262, graph_rows: 448, host_ms: 2.136, idle_ms: 1.74}
+- {requests: 1, new_tokens: 960, context: 960, ms: 24.629, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 2.004}
+- {requests: 1, new_tokens: 960, context: 960, ms: 25.632, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 2.206}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.285, decodes: 64, decode_context: 2054, graph_rows: 96, host_ms: 2.278}
+- {requests: 1, new_tokens: 960, context: 960, ms: 23.192, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 2.43, idle_ms: 2.306}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.96, decodes: 128, decode_context: 1030, graph_rows: 160, host_ms: 2.392}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.004, decodes: 64, decode_context: 2054, graph_rows: 192, host_ms: 2.383}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.726, decodes: 128, decode_context: 1030, graph_rows: 256, host_ms: 2.553}
+- {requests: 3, new_tokens: 128, context: 128, ms: 17.86, decodes: 64, decode_context: 2052, graph_rows: 448, host_ms: 2.533, idle_ms: 1.63}
+- {requests: 3, new_tokens: 128, context: 128, ms: 18.14, decodes: 128, decode_context: 1028, graph_rows: 512, host_ms: 2.744}
+- {requests: 1, new_tokens: 32, context: 32, ms: 21.351, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 3.885}
+- {requests: 1, new_tokens: 128, context: 128, ms: 21.389, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 3.944}
+- {requests: 3, new_tokens: 128, context: 128, ms: 26.484, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 4.01, idle_ms: 3.313}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 26.997, decodes: 8, decode_context: 2051, host_ms: 24.785, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 28.483, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.729}
+- {requests: 1, new_tokens: 960, context: 960, ms: 30.788, decodes: 128, decode_context: 1027, host_ms: 17.565}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 45.97, decodes: 4, decode_context: 131, host_ms: 17.515, idle_ms: 1.691}
+- {requests: 1, new_tokens: 960, context: 960, ms: 40.419, decodes: 512, decode_context: 259, host_ms: 18.255}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 46.637, decodes: 16, decode_context: 515, host_ms: 16.908}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 47.229, decodes: 64, decode_context: 259, host_ms: 17.237}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 30.346, decodes: 24, decode_context: 4099, host_ms: 24.512, idle_ms: 4.744}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 52.248, decodes: 64, decode_context: 2051, host_ms: 17.18}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 34.799, decodes: 96, decode_context: 2051, host_ms: 24.993}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 54.918, decodes: 128, decode_context: 1027, host_ms: 17.323}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 63.363, decodes: 512, decode_context: 259, host_ms: 18.763, idle_ms: 2.642}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 39.381, decodes: 40, decode_context: 8195, host_ms: 24.694}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 93.737, decodes: 4, decode_context: 131, host_ms: 25.234}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 97.494, decodes: 16, decode_context: 515, host_ms: 24.685}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 92.64, decodes: 64, decode_context: 259, host_ms: 24.897, idle_ms: 8.081}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 99.854, decodes: 64, decode_context: 2051, host_ms: 26.425}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 100.234, decodes: 128, decode_context: 1027, host_ms: 25.646}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 104.967, decodes: 512, decode_context: 259, host_ms: 27.357}
+- {requests: 12, new_tokens: 1, context: 2052, ms: 6.552, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.521, idle_ms: 0.976}
+- {requests: 24, new_tokens: 1, context: 4099, ms: 6.943, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 1.807}
+- {requests: 48, new_tokens: 1, context: 1027, ms: 7.324, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.698}
+- {requests: 72, new_tokens: 1, context: 2563, ms: 8.556, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.432}
+- {requests: 100, new_tokens: 1, context: 2051, ms: 8.762, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.685, idle_ms: 2.258}
+- {requests: 200, new_tokens: 1, context: 1539, ms: 11.986, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.533}
+- {requests: 1, new_tokens: 256, context: 256, ms: 10.684, decodes: 56, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 3.076}
+- {requests: 1, new_tokens: 384, context: 384, ms: 13.9, decodes: 88, decode_context: 2051, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.086}
+- {requests: 1, new_tokens: 512, context: 512, ms: 20.747, decodes: 140, decode_context: 1539, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.834, idle_ms: 3.132}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.388, decodes: 40, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 27.045, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 30.086, decodes: 110, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 27.949, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 136, ms: 9.886, host_ms: 10.653, idle_ms: 0.952, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 133, ms: 17.379, host_ms: 18.199, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 133, ms: 16.958, host_ms: 17.747, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 134, ms: 16.349, host_ms: 17.321, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 134, ms: 15.724, host_ms: 16.861, idle_ms: 0.626, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 135, ms: 12.403, host_ms: 13.746, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 135, ms: 13.285, host_ms: 14.788, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 15.021, host_ms: 15.851, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 14.296, decodes: 8, decode_context: 136, host_ms: 15.295, idle_ms: 1.147, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 14.069, decodes: 128, decode_context: 136, host_ms: 15.31, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 15.988, host_ms: 16.884, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 18.832, decodes: 16, decode_context: 136, host_ms: 19.907, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 16.571, decodes: 64, decode_context: 140, host_ms: 17.757, idle_ms: 2.61, waits_for_host: true}

@@ -17,7 +17,7 @@ from benchmarks.real_servers.recording import RECORDINGS, Store
 from benchmarks.simulated import own_lines
 from tests.support.in_process import diagnose_json
 from tests.support.reading import findings_of, top
-from tests.support.simulation import Simulation
+from tests.support.simulation import PLAIN, Simulation
 from tests.support.tuning import trial_of
 
 SCENARIOS = Path(__file__).parents[2] / "scenarios" / "causes"
@@ -126,10 +126,11 @@ def test_of_two_limits_the_one_whose_fix_gains_more_comes_first(settings):
 
 
 def test_the_prompts_work_counts_where_a_tight_budget_hides_their_ends():
-    before = Simulation(8, (4000, 64), rounds=2, max_num_tokens=64, tokens_per_block=64)
+    load = {"rounds": 2, "tokens_per_block": 64, "profile": PLAIN}
+    before = Simulation(8, (4000, 64), max_num_tokens=64, **load)
     finding = before.findings()[0]
     assert finding.cause is Cause.TOKEN_BUDGET_CAP
-    after = Simulation(8, (4000, 64), rounds=2, max_num_tokens=finding.value, tokens_per_block=64)
+    after = Simulation(8, (4000, 64), max_num_tokens=finding.value, **load)
     gain = finding.predicted_gain
     assert gain.throughput_ratio.low <= after.tokens_per_s / before.tokens_per_s <= gain.throughput_ratio.high
     assert not any("a guess" in each for each in gain.assumptions)

@@ -41,7 +41,8 @@ def test_a_cache_that_keeps_every_conversation_is_at_its_ceiling(tmp_path):
     ("fault", "knob"), [(SMALL_POOL, "kv-tokens"), (["--no-prefix-cache"], "prefix-cache")]
 )
 def test_a_cache_that_misses_is_named_and_its_gain_holds(tmp_path, fault, knob):
-    (before, finding), (after, _) = sweep(tmp_path / "a", *LOAD, *fault), sweep(tmp_path / "b", *LOAD)
+    load = *LOAD[:-1], 288  # in fewer requests, the healthy level reads a tenth high
+    (before, finding), (after, _) = sweep(tmp_path / "a", *load, *fault), sweep(tmp_path / "b", *load)
     assert (finding["cause"], knob in finding["knob"]) == ("prefix_cache_missed", True)
     gain = after["output_tokens_per_s"] / before["output_tokens_per_s"]
     assert finding["predicted_gain"]["throughput_ratio"]["best"] == pytest.approx(gain, rel=0.2)

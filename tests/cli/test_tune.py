@@ -41,13 +41,13 @@ def by_budget(result, key):
 
 
 def test_both_sides_of_the_optimum_show(draws, tmp_path):
-    flags = ["--max-num-tokens", "64,2048,840000,4096000", "--concurrency", 40, "--isl", 1000, "--osl", 50]
+    flags = ["--max-num-tokens", "64,2048,930000,4096000", "--concurrency", 40, "--isl", 1000, "--osl", 50]
     flags += ["--requests", 120, "--out", "tuned"]
     result = run(*flags)
     rates, limits = by_budget(result, "output_tokens_per_s"), by_budget(result, "limit")
     assert result["recommended"]["max_num_tokens"] == 2048
-    assert rates[64] < 0.6 * rates[2048] and 0 < rates[840_000] < 0.95 * rates[2048]
-    assert (limits[64], limits[840_000]) == ("token_budget_cap", "kv_pool_exhausted")
+    assert rates[64] < 0.6 * rates[2048] and 0 < rates[930_000] < 0.95 * rates[2048]
+    assert (limits[64], limits[930_000]) == ("token_budget_cap", "kv_pool_exhausted")
     assert by_budget(result, "outcome")[4_096_000] == "does_not_fit" and rates[4_096_000] == 0
     level_keys = {
         "concurrency",

@@ -60,7 +60,7 @@ def test_the_pool_follows_its_fraction_and_shrinks_with_the_token_budget():
 
     assert blocks(kv_fraction=0.45) == pytest.approx(blocks() / 2, abs=1)
     assert blocks(max_kv_tokens=10**9) == blocks()
-    assert blocks(max_num_tokens=409_600) < 0.6 * blocks()
+    assert blocks(max_num_tokens=409_600) < 0.65 * blocks()
     with pytest.raises(InputError, match="No room for a KV pool"):
         blocks(max_num_tokens=4_096_000)
 

@@ -2,12 +2,15 @@
 
 import json
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
 from batchscope.engine.build import build_core
 from batchscope.engine.executors.cpu import CpuExecutor
 from batchscope.engine.models.checkpoint import PRESETS, find_source
+from batchscope.engine.models.kernels import TorchKernels
+from batchscope.engine.probe import Probe, Shape
 from batchscope.errors import InputError
 from batchscope.perf.cards import find_card
 from batchscope.perf.deployment import Deployment
@@ -114,3 +117,26 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(tmp_path
     )
     with pytest.raises(InputError, match=r"take 6,?9\d\d\.\d GiB"):
         build_core(EngineSettings(device=Device.CPU, model=str(tmp_path)), None, print)
+
+
+def test_a_calibrations_decodes_choose_their_experts_independently(tmp_path, monkeypatch):
+    shape = {
+        "num_hidden_layers": 6,
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "moe_intermediate_size": 8,
+    }
+    config = find_source("qwen3-30b-a3b").data | shape | {"vocab_size": 4096, "num_experts": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = EngineSettings(device=Device.CPU, model=str(tmp_path), random_weights=True, max_kv_tokens=4096)
+    (core, _), mix, counts = build_core(settings, None, print), TorchKernels.mix_and_norm, []
+
+    def counting(kernels, x, experts, *rest):
+        if len(x) == 8:
+            counts.append(len((x @ experts.router.T).topk(8).indices.unique()))
+        return mix(kernels, x, experts, *rest)
+
+    monkeypatch.setattr(TorchKernels, "mix_and_norm", counting)
+    core.executor._kv_cache.fill_(1)  # as if earlier shapes had left like keys and values
+    Probe(core).measure(Shape(8, 96), 0, with_idle=False)
+    assert fmean(counts) == pytest.approx(64 * (1 - (1 - 8 / 64) ** 8), rel=0.1)

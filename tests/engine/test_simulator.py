@@ -66,9 +66,11 @@ def with_host(tmp_path):
     return str(path)
 
 
-@pytest.mark.parametrize(("name", "mean", "worst"), [("h100", 0.025, 0.14), ("h200", 0.03, 0.25)])
+@pytest.mark.parametrize(
+    ("name", "mean", "worst"), [("h100", 0.02, 0.1), ("h100-fp8", 0.03, 0.25), ("h200", 0.025, 0.25)]
+)
 def test_the_model_fits_each_shipped_profile(name, mean, worst):
-    found = device(profile=name)
+    found = device(profile=str(SHIPPED[name]))
     steps = [step for step in found.measured.steps if not step.waits_for_host]
     errors = sorted(abs(found.time.device_ms(step.step) / step.ms - 1) for step in steps)
     assert sum(errors) / len(errors) < mean and errors[-1] < worst
@@ -76,7 +78,21 @@ def test_the_model_fits_each_shipped_profile(name, mean, worst):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_profile_passes_the_checks_on_a_users_file(name, tmp_path):
-    assert profile(profile=str(shutil.copy(SHIPPED[name], tmp_path))) == profile(profile=name)
+    assert profile(profile=str(shutil.copy(SHIPPED[name], tmp_path))) == profile(profile=str(SHIPPED[name]))
+
+
+@pytest.mark.parametrize(
+    ("card", "quant", "name", "is_estimate"),
+    [
+        ("h100", Quant.FP8, "h100-fp8", False),
+        ("h200", Quant.NONE, "h200", False),
+        ("h200", Quant.FP8, "h100-fp8", True),
+        ("l4", Quant.NONE, "h100", True),
+    ],
+)
+def test_the_nearest_shipped_profile_is_taken(card, quant, name, is_estimate):
+    found = device(profile=card, quant=quant)
+    assert (found.measured, found.uncertainty > 1) == (profile(profile=str(SHIPPED[name])), is_estimate)
 
 
 def test_more_work_never_takes_less_time_even_with_a_noisy_profile():
@@ -95,7 +111,8 @@ def test_the_h200_estimated_from_its_peak_rates_is_near_its_measured_steps():
         replace(h100.deployment, card=held_by(find_card("h200"), h100.deployment.card)),
         h100.constants,
     )
-    steps = [step for step in profile(profile="h200").steps if not step.waits_for_host]
+    # That profile's kernels read a shared prefix once for each request.
+    steps = [step for step in profile(profile="h200").steps if not (step.waits_for_host or step.prefixes)]
     ratios = [model.device_ms(step.step) / step.ms for step in steps]
     assert sum(abs(ratio - 1) for ratio in ratios) / len(ratios) < 0.06
     assert sum(max(ratio, 1 / ratio) > device(profile="a100").uncertainty for ratio in ratios) <= 2

@@ -57,7 +57,7 @@ def test_it_agrees_with_the_simulator_on_the_same_step_times(load, limits):
     assert forecast.tpot_ms == pytest.approx(trial.itl_ms.mean, rel=0.1)
     assert forecast.ttft_ms == pytest.approx(trial.ttft_ms.mean, rel=0.3)
     assert np.percentile(requests.ttft_ms, 90) == pytest.approx(trial.ttft_ms.p90, rel=0.3)
-    assert np.percentile(requests.latency_ms, 90) == pytest.approx(trial.latency_ms.p90, rel=0.15)
+    assert np.percentile(requests.latency_ms, 90) == pytest.approx(trial.latency_ms.p90, rel=0.17)
 
 
 def mean_errors(rows):

@@ -58,7 +58,7 @@ def tune(
         else:
             assert request.command
             runner = LaunchedTrials(request.command, request.load, folder.path, launch_timeout_s)
-        if not device:  # whose basis says all that a simulated trial depends on
+        if not (device and folder.read_manifest().fingerprints):  # those cover all of a simulated trial
             _check_unchanged(request, runner.repeat, folder)
         trials = _run_all(request, request.trials, runner.run, folder, folder.trials_path)
         verified = _verify(request, trials, real, folder) if real else []
@@ -114,6 +114,10 @@ def _manifest(request: TuneRequest, subject: object) -> TuneManifest:
 def _difference(now: TuneManifest, earlier: TuneManifest) -> str | None:
     if earlier.load.rate and not earlier.fingerprints:
         return "its open loop is from a release that did not look for overload"
+    # Version 1's one digest covers the shipped profile, which is measured again as the engine changes.
+    is_alike = (now.load, now.engine) == (earlier.load, earlier.engine) and not now.load.dataset
+    if is_alike and not earlier.fingerprints and now.engine and now.engine.device is Device.SIM:
+        return None
     unnamed = (
         "its load, engine, profile or command differs" if now.fingerprint != earlier.fingerprint else None
     )

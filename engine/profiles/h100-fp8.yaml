@@ -1,0 +1,267 @@
+# Written by `diagnose calibrate`. docs/performance.md names the machine.
+format_version: 1
+device: NVIDIA H100 80GB HBM3
+model: llama-3.1-8b
+quant: fp8
+memory_gib: 79.179
+runtime_gib: 1.287
+ceilings: {memory_tb_per_s: 3.0956, matmul_tflop_per_s: 1278.0785}
+step_memory:
+- {tokens: 512, requests: 256, gib: 0.431641}
+- {tokens: 4096, requests: 256, gib: 0.527344}
+- {tokens: 4096, requests: 2048, gib: 1.017578}
+- {tokens: 16384, requests: 256, gib: 1.533203}
+- {tokens: 32768, requests: 256, gib: 3.314453}
+steps:
+- {requests: 1, new_tokens: 16, context: 16, ms: 3.301, graph_rows: 16, host_ms: 0.814, idle_ms: 0.523}
+- {requests: 1, new_tokens: 32, context: 32, ms: 3.39, graph_rows: 32, host_ms: 0.841}
+- {requests: 1, new_tokens: 48, context: 48, ms: 3.611, graph_rows: 48, host_ms: 0.883}
+- {requests: 1, new_tokens: 64, context: 64, ms: 3.719, graph_rows: 64, host_ms: 0.868}
+- {requests: 1, new_tokens: 80, context: 80, ms: 4.104, graph_rows: 80, host_ms: 0.923, idle_ms: 0.652}
+- {requests: 1, new_tokens: 96, context: 96, ms: 4.061, graph_rows: 96, host_ms: 0.94}
+- {requests: 1, new_tokens: 112, context: 112, ms: 4.12, graph_rows: 112, host_ms: 0.953}
+- {requests: 1, new_tokens: 128, context: 128, ms: 4.172, graph_rows: 128, host_ms: 0.935}
+- {requests: 1, new_tokens: 144, context: 144, ms: 4.527, graph_rows: 144, host_ms: 0.949, idle_ms: 0.689}
+- {requests: 1, new_tokens: 160, context: 160, ms: 4.606, graph_rows: 160, host_ms: 0.97}
+- {requests: 1, new_tokens: 176, context: 176, ms: 4.661, graph_rows: 176, host_ms: 0.989}
+- {requests: 1, new_tokens: 192, context: 192, ms: 4.749, graph_rows: 192, host_ms: 1.0}
+- {requests: 1, new_tokens: 208, context: 208, ms: 4.904, graph_rows: 208, host_ms: 0.988, idle_ms: 0.67}
+- {requests: 1, new_tokens: 224, context: 224, ms: 5.109, graph_rows: 224, host_ms: 1.02}
+- {requests: 1, new_tokens: 240, context: 240, ms: 5.249, graph_rows: 240, host_ms: 0.987}
+- {requests: 1, new_tokens: 256, context: 256, ms: 5.425, graph_rows: 256, host_ms: 1.021}
+- {requests: 1, new_tokens: 288, context: 288, ms: 6.278, graph_rows: 288, host_ms: 1.109, idle_ms: 0.691}
+- {requests: 1, new_tokens: 320, context: 320, ms: 6.201, graph_rows: 320, host_ms: 1.2}
+- {requests: 1, new_tokens: 352, context: 352, ms: 6.831, graph_rows: 352, host_ms: 1.227}
+- {requests: 1, new_tokens: 384, context: 384, ms: 6.816, graph_rows: 384, host_ms: 1.258}
+- {requests: 1, new_tokens: 416, context: 416, ms: 7.849, graph_rows: 416, host_ms: 1.311, idle_ms: 0.707}
+- {requests: 1, new_tokens: 448, context: 448, ms: 10.26, graph_rows: 448, host_ms: 1.309}
+- {requests: 1, new_tokens: 480, context: 480, ms: 8.517, graph_rows: 480, host_ms: 1.332}
+- {requests: 1, new_tokens: 512, context: 512, ms: 8.497, graph_rows: 512, host_ms: 1.314}
+- {requests: 1, new_tokens: 576, context: 576, ms: 9.862, graph_rows: 576, host_ms: 1.418, idle_ms: 0.649}
+- {requests: 1, new_tokens: 640, context: 640, ms: 10.334, graph_rows: 640, host_ms: 1.361}
+- {requests: 1, new_tokens: 704, context: 704, ms: 11.697, graph_rows: 704, host_ms: 1.456}
+- {requests: 1, new_tokens: 768, context: 768, ms: 12.126, graph_rows: 768, host_ms: 1.442}
+- {requests: 1, new_tokens: 832, context: 832, ms: 14.55, graph_rows: 832, host_ms: 1.515, idle_ms: 0.969}
+- {requests: 1, new_tokens: 896, context: 896, ms: 14.778, graph_rows: 896, host_ms: 1.604}
+- {requests: 1, new_tokens: 960, context: 960, ms: 14.905, graph_rows: 960, host_ms: 1.587}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 15.477, graph_rows: 1024, host_ms: 1.677}
+- {requests: 10, new_tokens: 128, context: 128, ms: 17.64, host_ms: 17.836, idle_ms: 1.578, waits_for_host: true}
+- {requests: 12, new_tokens: 128, context: 128, ms: 20.839, host_ms: 17.908}
+- {requests: 14, new_tokens: 128, context: 128, ms: 23.982, host_ms: 18.224}
+- {requests: 16, new_tokens: 128, context: 128, ms: 26.692, host_ms: 18.372}
+- {requests: 20, new_tokens: 128, context: 128, ms: 33.152, host_ms: 18.916, idle_ms: 1.948}
+- {requests: 24, new_tokens: 128, context: 128, ms: 40.223, host_ms: 18.821}
+- {requests: 32, new_tokens: 128, context: 128, ms: 53.786, host_ms: 19.09}
+- {requests: 48, new_tokens: 128, context: 128, ms: 79.016, host_ms: 20.033}
+- {requests: 64, new_tokens: 128, context: 128, ms: 105.5, host_ms: 20.776, idle_ms: 0.237}
+- {requests: 1, new_tokens: 64, context: 576, ms: 4.737, graph_rows: 64, host_ms: 1.05, idle_ms: 0.704}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 7.619, graph_rows: 64, host_ms: 1.359}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 18.981, graph_rows: 64, host_ms: 2.481}
+- {requests: 1, new_tokens: 256, context: 768, ms: 6.257, graph_rows: 256, host_ms: 1.18}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 9.248, graph_rows: 256, host_ms: 1.468, idle_ms: 1.067}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 63.547, graph_rows: 64, host_ms: 5.553}
+- {requests: 2, new_tokens: 512, context: 512, ms: 14.531, graph_rows: 1024, host_ms: 1.767}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 21.108, graph_rows: 256, host_ms: 2.477}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 16.088, graph_rows: 1024, host_ms: 1.679, idle_ms: 0.879}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 22.198, host_ms: 17.354}
+- {requests: 4, new_tokens: 512, context: 512, ms: 27.187, host_ms: 17.895}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 18.859, graph_rows: 1024, host_ms: 1.956}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 28.125, host_ms: 18.147, idle_ms: 1.449}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 29.624, host_ms: 17.487}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 67.784, graph_rows: 256, host_ms: 5.675}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 55.353, host_ms: 18.741}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 47.464, host_ms: 18.272, idle_ms: 2.138}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 29.99, graph_rows: 1024, host_ms: 2.893}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 58.481, host_ms: 19.219}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 69.783, host_ms: 18.848}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 119.434, host_ms: 20.173, idle_ms: 0.001}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 80.781, host_ms: 18.702}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 109.511, host_ms: 19.638}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 77.186, graph_rows: 1024, host_ms: 6.747}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 161.209, host_ms: 20.436, idle_ms: 3.326}
+- {requests: 1, new_tokens: 1, context: 138, ms: 3.185, graph_rows: 1, host_ms: 0.708, idle_ms: 0.478}
+- {requests: 2, new_tokens: 1, context: 137, ms: 3.352, graph_rows: 2, host_ms: 0.882}
+- {requests: 4, new_tokens: 1, context: 138, ms: 3.342, graph_rows: 4, host_ms: 0.836}
+- {requests: 8, new_tokens: 1, context: 137, ms: 3.382, graph_rows: 8, host_ms: 0.932}
+- {requests: 16, new_tokens: 1, context: 137, ms: 3.474, graph_rows: 16, host_ms: 0.892, idle_ms: 0.588}
+- {requests: 24, new_tokens: 1, context: 136, ms: 3.613, graph_rows: 24, host_ms: 0.923}
+- {requests: 32, new_tokens: 1, context: 136, ms: 3.653, graph_rows: 32, host_ms: 0.947}
+- {requests: 40, new_tokens: 1, context: 136, ms: 3.782, graph_rows: 40, host_ms: 1.049}
+- {requests: 48, new_tokens: 1, context: 136, ms: 3.808, graph_rows: 48, host_ms: 1.007, idle_ms: 0.763}
+- {requests: 56, new_tokens: 1, context: 136, ms: 3.838, graph_rows: 56, host_ms: 1.05}
+- {requests: 64, new_tokens: 1, context: 136, ms: 3.869, graph_rows: 64, host_ms: 1.061}
+- {requests: 72, new_tokens: 1, context: 135, ms: 4.426, graph_rows: 72, host_ms: 1.139}
+- {requests: 80, new_tokens: 1, context: 135, ms: 4.481, graph_rows: 80, host_ms: 1.177, idle_ms: 0.845}
+- {requests: 88, new_tokens: 1, context: 135, ms: 4.488, graph_rows: 88, host_ms: 1.293}
+- {requests: 96, new_tokens: 1, context: 135, ms: 4.462, graph_rows: 96, host_ms: 1.217}
+- {requests: 104, new_tokens: 1, context: 135, ms: 4.501, graph_rows: 104, host_ms: 1.269}
+- {requests: 112, new_tokens: 1, context: 135, ms: 4.536, graph_rows: 112, host_ms: 1.319, idle_ms: 0.959}
+- {requests: 120, new_tokens: 1, context: 135, ms: 4.575, graph_rows: 120, host_ms: 1.304}
+- {requests: 128, new_tokens: 1, context: 136, ms: 4.611, graph_rows: 128, host_ms: 1.391}
+- {requests: 144, new_tokens: 1, context: 134, ms: 5.085, graph_rows: 144, host_ms: 1.452}
+- {requests: 160, new_tokens: 1, context: 134, ms: 5.229, graph_rows: 160, host_ms: 1.502, idle_ms: 1.166}
+- {requests: 176, new_tokens: 1, context: 134, ms: 5.309, graph_rows: 176, host_ms: 1.535}
+- {requests: 192, new_tokens: 1, context: 134, ms: 5.424, graph_rows: 192, host_ms: 1.661}
+- {requests: 208, new_tokens: 1, context: 134, ms: 5.636, graph_rows: 208, host_ms: 1.68}
+- {requests: 224, new_tokens: 1, context: 134, ms: 5.857, graph_rows: 224, host_ms: 1.676, idle_ms: 1.367}
+- {requests: 240, new_tokens: 1, context: 134, ms: 5.972, graph_rows: 240, host_ms: 1.76}
+- {requests: 256, new_tokens: 1, context: 134, ms: 6.153, graph_rows: 256, host_ms: 1.862}
+- {requests: 272, new_tokens: 1, context: 134, ms: 6.505, graph_rows: 272, host_ms: 1.99}
+- {requests: 288, new_tokens: 1, context: 133, ms: 7.127, graph_rows: 288, host_ms: 1.983, idle_ms: 1.627}
+- {requests: 304, new_tokens: 1, context: 134, ms: 6.902, graph_rows: 304, host_ms: 1.987}
+- {requests: 320, new_tokens: 1, context: 133, ms: 7.23, graph_rows: 320, host_ms: 2.322}
+- {requests: 336, new_tokens: 1, context: 133, ms: 7.517, graph_rows: 336, host_ms: 2.147}
+- {requests: 352, new_tokens: 1, context: 132, ms: 7.978, graph_rows: 352, host_ms: 2.282, idle_ms: 1.845}
+- {requests: 368, new_tokens: 1, context: 133, ms: 7.771, graph_rows: 368, host_ms: 2.338}
+- {requests: 384, new_tokens: 1, context: 132, ms: 8.007, graph_rows: 384, host_ms: 2.639}
+- {requests: 400, new_tokens: 1, context: 132, ms: 9.801, graph_rows: 400, host_ms: 2.449}
+- {requests: 416, new_tokens: 1, context: 132, ms: 9.125, graph_rows: 416, host_ms: 2.514, idle_ms: 2.038}
+- {requests: 432, new_tokens: 1, context: 132, ms: 8.847, graph_rows: 432, host_ms: 2.616}
+- {requests: 448, new_tokens: 1, context: 132, ms: 11.879, graph_rows: 448, host_ms: 2.643}
+- {requests: 464, new_tokens: 1, context: 132, ms: 9.395, graph_rows: 464, host_ms: 2.581}
+- {requests: 480, new_tokens: 1, context: 132, ms: 9.914, graph_rows: 480, host_ms: 2.822, idle_ms: 2.196}
+- {requests: 496, new_tokens: 1, context: 132, ms: 9.659, graph_rows: 496, host_ms: 2.87}
+- {requests: 512, new_tokens: 1, context: 132, ms: 9.753, graph_rows: 512, host_ms: 2.921}
+- {requests: 528, new_tokens: 1, context: 132, ms: 10.629, graph_rows: 528, host_ms: 2.85}
+- {requests: 544, new_tokens: 1, context: 132, ms: 10.913, graph_rows: 544, host_ms: 2.958, idle_ms: 2.465}
+- {requests: 560, new_tokens: 1, context: 132, ms: 12.697, graph_rows: 560, host_ms: 3.054}
+- {requests: 576, new_tokens: 1, context: 132, ms: 11.57, graph_rows: 576, host_ms: 3.219}
+- {requests: 592, new_tokens: 1, context: 132, ms: 11.406, graph_rows: 592, host_ms: 3.215}
+- {requests: 608, new_tokens: 1, context: 132, ms: 11.674, graph_rows: 608, host_ms: 3.283, idle_ms: 3.188}
+- {requests: 624, new_tokens: 1, context: 132, ms: 11.772, graph_rows: 624, host_ms: 3.343}
+- {requests: 640, new_tokens: 1, context: 131, ms: 12.259, graph_rows: 640, host_ms: 3.372}
+- {requests: 656, new_tokens: 1, context: 131, ms: 13.204, graph_rows: 656, host_ms: 3.275}
+- {requests: 672, new_tokens: 1, context: 131, ms: 13.792, graph_rows: 672, host_ms: 3.191, idle_ms: 2.904}
+- {requests: 688, new_tokens: 1, context: 131, ms: 13.181, graph_rows: 688, host_ms: 3.62}
+- {requests: 704, new_tokens: 1, context: 131, ms: 13.723, graph_rows: 704, host_ms: 3.44}
+- {requests: 720, new_tokens: 1, context: 131, ms: 13.647, graph_rows: 720, host_ms: 3.814}
+- {requests: 736, new_tokens: 1, context: 131, ms: 13.72, graph_rows: 736, host_ms: 3.772, idle_ms: 2.895}
+- {requests: 752, new_tokens: 1, context: 131, ms: 13.781, graph_rows: 752, host_ms: 3.542}
+- {requests: 768, new_tokens: 1, context: 131, ms: 13.902, graph_rows: 768, host_ms: 3.721}
+- {requests: 784, new_tokens: 1, context: 131, ms: 14.833, graph_rows: 784, host_ms: 3.715}
+- {requests: 800, new_tokens: 1, context: 131, ms: 14.718, graph_rows: 800, host_ms: 3.463, idle_ms: 3.34}
+- {requests: 816, new_tokens: 1, context: 131, ms: 15.069, graph_rows: 816, host_ms: 3.725}
+- {requests: 832, new_tokens: 1, context: 131, ms: 17.278, graph_rows: 832, host_ms: 3.752}
+- {requests: 848, new_tokens: 1, context: 131, ms: 15.988, graph_rows: 848, host_ms: 3.976}
+- {requests: 864, new_tokens: 1, context: 131, ms: 16.269, graph_rows: 864, host_ms: 4.111, idle_ms: 3.937}
+- {requests: 880, new_tokens: 1, context: 131, ms: 16.158, graph_rows: 880, host_ms: 3.951}
+- {requests: 896, new_tokens: 1, context: 131, ms: 17.178, graph_rows: 896, host_ms: 4.054}
+- {requests: 912, new_tokens: 1, context: 131, ms: 16.605, graph_rows: 912, host_ms: 4.5}
+- {requests: 928, new_tokens: 1, context: 131, ms: 17.279, graph_rows: 928, host_ms: 4.469, idle_ms: 3.261}
+- {requests: 944, new_tokens: 1, context: 131, ms: 16.84, graph_rows: 944, host_ms: 3.993}
+- {requests: 960, new_tokens: 1, context: 131, ms: 17.417, graph_rows: 960, host_ms: 4.515}
+- {requests: 976, new_tokens: 1, context: 131, ms: 18.744, graph_rows: 976, host_ms: 4.401}
+- {requests: 992, new_tokens: 1, context: 131, ms: 18.194, graph_rows: 992, host_ms: 4.511, idle_ms: 3.932}
+- {requests: 1008, new_tokens: 1, context: 131, ms: 18.424, graph_rows: 1008, host_ms: 4.714}
+- {requests: 1024, new_tokens: 1, context: 131, ms: 18.251, graph_rows: 1024, host_ms: 4.612}
+- {requests: 1088, new_tokens: 1, context: 131, ms: 20.065, graph_rows: 1088, host_ms: 5.251}
+- {requests: 1152, new_tokens: 1, context: 131, ms: 20.181, graph_rows: 1152, host_ms: 5.118, idle_ms: 4.689}
+- {requests: 1216, new_tokens: 1, context: 131, ms: 22.609, graph_rows: 1216, host_ms: 5.22}
+- {requests: 1280, new_tokens: 1, context: 131, ms: 23.3, graph_rows: 1280, host_ms: 5.333}
+- {requests: 1344, new_tokens: 1, context: 131, ms: 24.552, graph_rows: 1344, host_ms: 5.323}
+- {requests: 1408, new_tokens: 1, context: 131, ms: 26.717, graph_rows: 1408, host_ms: 6.037, idle_ms: 4.077}
+- {requests: 1472, new_tokens: 1, context: 131, ms: 27.368, graph_rows: 1472, host_ms: 5.716}
+- {requests: 1536, new_tokens: 1, context: 131, ms: 27.237, graph_rows: 1536, host_ms: 6.161}
+- {requests: 1600, new_tokens: 1, context: 131, ms: 31.414, graph_rows: 1600, host_ms: 6.386}
+- {requests: 1664, new_tokens: 1, context: 131, ms: 32.019, graph_rows: 1664, host_ms: 7.088, idle_ms: 4.308}
+- {requests: 1728, new_tokens: 1, context: 131, ms: 32.172, graph_rows: 1728, host_ms: 6.801}
+- {requests: 1792, new_tokens: 1, context: 131, ms: 32.292, graph_rows: 1792, host_ms: 6.937}
+- {requests: 1856, new_tokens: 1, context: 131, ms: 34.709, graph_rows: 1856, host_ms: 7.185}
+- {requests: 1920, new_tokens: 1, context: 131, ms: 34.055, graph_rows: 1920, host_ms: 7.066, idle_ms: 6.053}
+- {requests: 1984, new_tokens: 1, context: 131, ms: 36.736, graph_rows: 1984, host_ms: 7.289}
+- {requests: 2048, new_tokens: 1, context: 131, ms: 36.572, graph_rows: 2048, host_ms: 8.094}
+- {requests: 1, new_tokens: 1, context: 44, ms: 3.094, graph_rows: 1, host_ms: 0.713, idle_ms: 0.451}
+- {requests: 4, new_tokens: 1, context: 43, ms: 3.254, graph_rows: 4, host_ms: 0.877}
+- {requests: 1, new_tokens: 1, context: 523, ms: 3.317, graph_rows: 1, host_ms: 0.726}
+- {requests: 16, new_tokens: 1, context: 43, ms: 3.377, graph_rows: 16, host_ms: 0.887}
+- {requests: 1, new_tokens: 1, context: 2059, ms: 3.385, graph_rows: 1, host_ms: 0.735, idle_ms: 0.506}
+- {requests: 4, new_tokens: 1, context: 523, ms: 3.423, graph_rows: 4, host_ms: 1.022}
+- {requests: 32, new_tokens: 1, context: 43, ms: 3.49, graph_rows: 32, host_ms: 0.938}
+- {requests: 1, new_tokens: 1, context: 8203, ms: 3.459, graph_rows: 1, host_ms: 0.786}
+- {requests: 64, new_tokens: 1, context: 42, ms: 3.679, graph_rows: 64, host_ms: 1.048, idle_ms: 0.817}
+- {requests: 4, new_tokens: 1, context: 2059, ms: 3.603, graph_rows: 4, host_ms: 1.052}
+- {requests: 16, new_tokens: 1, context: 523, ms: 3.717, graph_rows: 16, host_ms: 1.074}
+- {requests: 128, new_tokens: 1, context: 42, ms: 4.189, graph_rows: 128, host_ms: 1.307}
+- {requests: 32, new_tokens: 1, context: 522, ms: 4.055, graph_rows: 32, host_ms: 1.148, idle_ms: 0.856}
+- {requests: 1, new_tokens: 1, context: 32778, ms: 4.338, graph_rows: 1, host_ms: 0.81}
+- {requests: 4, new_tokens: 1, context: 8202, ms: 4.426, graph_rows: 4, host_ms: 1.154}
+- {requests: 256, new_tokens: 1, context: 40, ms: 5.38, graph_rows: 256, host_ms: 1.709}
+- {requests: 16, new_tokens: 1, context: 2058, ms: 4.345, graph_rows: 16, host_ms: 1.17, idle_ms: 0.811}
+- {requests: 64, new_tokens: 1, context: 522, ms: 4.462, graph_rows: 64, host_ms: 1.34}
+- {requests: 512, new_tokens: 1, context: 38, ms: 9.16, graph_rows: 512, host_ms: 2.739}
+- {requests: 32, new_tokens: 1, context: 2057, ms: 5.251, graph_rows: 32, host_ms: 1.331}
+- {requests: 128, new_tokens: 1, context: 520, ms: 5.728, graph_rows: 128, host_ms: 1.708, idle_ms: 1.349}
+- {requests: 4, new_tokens: 1, context: 32775, ms: 7.402, graph_rows: 4, host_ms: 1.441}
+- {requests: 16, new_tokens: 1, context: 8200, ms: 6.502, graph_rows: 16, host_ms: 1.456}
+- {requests: 64, new_tokens: 1, context: 2056, ms: 6.737, graph_rows: 64, host_ms: 1.684}
+- {requests: 256, new_tokens: 1, context: 518, ms: 8.345, graph_rows: 256, host_ms: 2.259, idle_ms: 1.954}
+- {requests: 32, new_tokens: 1, context: 8198, ms: 9.529, graph_rows: 32, host_ms: 1.937}
+- {requests: 128, new_tokens: 1, context: 2054, ms: 9.964, graph_rows: 128, host_ms: 2.393}
+- {requests: 512, new_tokens: 1, context: 516, ms: 13.776, graph_rows: 512, host_ms: 4.05}
+- {requests: 16, new_tokens: 1, context: 32772, ms: 15.158, graph_rows: 16, host_ms: 2.564, idle_ms: 1.94}
+- {requests: 64, new_tokens: 1, context: 8195, ms: 15.409, graph_rows: 64, host_ms: 2.783}
+- {requests: 256, new_tokens: 1, context: 2051, ms: 16.601, graph_rows: 256, host_ms: 3.383}
+- {requests: 1, new_tokens: 32, context: 32, ms: 3.905, decodes: 4, decode_context: 139, graph_rows: 48, host_ms: 1.255, idle_ms: 0.849}
+- {requests: 1, new_tokens: 32, context: 32, ms: 4.144, decodes: 16, decode_context: 522, graph_rows: 48, host_ms: 1.466}
+- {requests: 1, new_tokens: 128, context: 128, ms: 4.824, decodes: 4, decode_context: 138, graph_rows: 144, host_ms: 1.325}
+- {requests: 1, new_tokens: 128, context: 128, ms: 5.158, decodes: 16, decode_context: 521, graph_rows: 144, host_ms: 1.566}
+- {requests: 1, new_tokens: 32, context: 32, ms: 4.638, decodes: 64, decode_context: 266, graph_rows: 96, host_ms: 1.636, idle_ms: 1.138}
+- {requests: 1, new_tokens: 128, context: 128, ms: 5.455, decodes: 64, decode_context: 264, graph_rows: 192, host_ms: 1.705}
+- {requests: 3, new_tokens: 128, context: 128, ms: 7.547, decodes: 4, decode_context: 134, graph_rows: 416, host_ms: 1.765}
+- {requests: 3, new_tokens: 128, context: 128, ms: 7.789, decodes: 16, decode_context: 518, graph_rows: 416, host_ms: 1.948}
+- {requests: 3, new_tokens: 128, context: 128, ms: 10.485, decodes: 64, decode_context: 261, graph_rows: 448, host_ms: 2.147, idle_ms: 1.438}
+- {requests: 1, new_tokens: 960, context: 960, ms: 15.054, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 2.052}
+- {requests: 1, new_tokens: 960, context: 960, ms: 15.587, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 2.029}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.27, decodes: 64, decode_context: 2055, graph_rows: 96, host_ms: 1.997}
+- {requests: 1, new_tokens: 960, context: 960, ms: 15.904, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 2.371, idle_ms: 1.376}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.863, decodes: 128, decode_context: 1030, graph_rows: 160, host_ms: 2.357}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.451, decodes: 64, decode_context: 2054, graph_rows: 192, host_ms: 2.083}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.749, decodes: 128, decode_context: 1030, graph_rows: 256, host_ms: 2.275}
+- {requests: 3, new_tokens: 128, context: 128, ms: 13.306, decodes: 64, decode_context: 2052, graph_rows: 448, host_ms: 2.399, idle_ms: 1.694}
+- {requests: 3, new_tokens: 128, context: 128, ms: 11.116, decodes: 128, decode_context: 1029, graph_rows: 512, host_ms: 2.663}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.683, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 3.826}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.539, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 3.931}
+- {requests: 3, new_tokens: 128, context: 128, ms: 16.646, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 4.299, idle_ms: 3.599}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 20.809, decodes: 8, decode_context: 2051, host_ms: 20.872, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 17.972, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.658}
+- {requests: 1, new_tokens: 960, context: 960, ms: 20.752, decodes: 128, decode_context: 1027, host_ms: 20.451, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 28.796, decodes: 4, decode_context: 131, host_ms: 19.831, idle_ms: 1.784}
+- {requests: 1, new_tokens: 960, context: 960, ms: 25.605, decodes: 512, decode_context: 259, host_ms: 21.961}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 28.778, decodes: 16, decode_context: 515, host_ms: 20.785}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.596, decodes: 64, decode_context: 259, host_ms: 20.713}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 23.192, decodes: 24, decode_context: 4099, host_ms: 21.219, idle_ms: 2.988, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 31.975, decodes: 64, decode_context: 2051, host_ms: 20.936}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 25.369, decodes: 96, decode_context: 2051, host_ms: 20.664}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 33.803, decodes: 128, decode_context: 1027, host_ms: 21.051}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 39.36, decodes: 512, decode_context: 259, host_ms: 22.53, idle_ms: 3.665}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.739, decodes: 40, decode_context: 8195, host_ms: 20.632}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 60.286, decodes: 4, decode_context: 131, host_ms: 20.394}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.615, decodes: 16, decode_context: 515, host_ms: 21.424}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 64.83, decodes: 64, decode_context: 259, host_ms: 20.837, idle_ms: 0.001}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 62.641, decodes: 64, decode_context: 2051, host_ms: 21.653}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 62.946, decodes: 128, decode_context: 1027, host_ms: 22.816}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 68.867, decodes: 512, decode_context: 259, host_ms: 23.5}
+- {requests: 12, new_tokens: 1, context: 2052, ms: 4.286, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.327, idle_ms: 0.785}
+- {requests: 24, new_tokens: 1, context: 4100, ms: 4.736, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 1.753}
+- {requests: 48, new_tokens: 1, context: 1028, ms: 4.822, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.614}
+- {requests: 72, new_tokens: 1, context: 2564, ms: 5.921, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.376}
+- {requests: 100, new_tokens: 1, context: 2051, ms: 5.985, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.608, idle_ms: 2.058}
+- {requests: 200, new_tokens: 1, context: 1539, ms: 8.228, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.495}
+- {requests: 1, new_tokens: 256, context: 256, ms: 7.269, decodes: 56, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 2.832}
+- {requests: 1, new_tokens: 384, context: 384, ms: 9.392, decodes: 88, decode_context: 2051, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.159}
+- {requests: 1, new_tokens: 512, context: 512, ms: 12.684, decodes: 140, decode_context: 1539, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.818, idle_ms: 2.8}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 21.783, decodes: 40, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 21.529, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.973, decodes: 110, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 22.855, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 134, ms: 10.532, host_ms: 11.334, idle_ms: 0.751, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 132, ms: 20.688, host_ms: 21.484, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 132, ms: 20.938, host_ms: 21.63, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 132, ms: 20.611, host_ms: 21.813, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 132, ms: 20.397, host_ms: 21.511, idle_ms: 0.954, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 132, ms: 17.25, host_ms: 18.559, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 132, ms: 16.891, host_ms: 18.241, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 19.386, host_ms: 20.18, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 18.601, decodes: 8, decode_context: 132, host_ms: 19.522, idle_ms: 0.963, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 18.49, decodes: 128, decode_context: 132, host_ms: 19.897, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 19.779, host_ms: 20.643, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 22.285, decodes: 16, decode_context: 133, host_ms: 23.089, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 21.815, decodes: 64, decode_context: 135, host_ms: 22.874, idle_ms: 1.784, waits_for_host: true}
