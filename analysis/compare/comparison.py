@@ -1,5 +1,7 @@
 """A comparison's result."""
 
+import math
+
 from msgspec import Struct
 
 from batchscope.analysis.compare import differences, gate
@@ -11,9 +13,12 @@ from batchscope.analysis.stats.curve import Load
 from batchscope.records.finding import Finding
 from batchscope.records.load import Level
 
+_WAITS = {"ttft": "time to first token (TTFT)", "itl": "inter-token latency (ITL)", "latency": "latency"}
+
 
 class ComparedRun(Struct, frozen=True, kw_only=True):
     name: str
+    source: str  # its name by its files
     caption: str
     tool: str
     levels: list[Level]
@@ -40,8 +45,9 @@ def compare(runs: list[Subject], tolerances: gate.Tolerances | None) -> Comparis
         for run in others:
             regressions += gate.regressions(baseline, run, found[run.name], tolerances)
             warnings += gate.blind_spots(run.name, found[run.name], tolerances)
+    by_size = sorted(found.items(), key=lambda pair: -max(map(_size, pair[1]), default=0))
     return Comparison(
-        summary=[line for name, some in found.items() for line in _summarize(name, baseline, some)],
+        summary=[line for name, some in by_size for line in _summarize(name, baseline, some)],
         warnings=list(dict.fromkeys(warnings)),
         settings=differences.differing_settings(runs),
         changes=[change for some in found.values() for change in some],
@@ -49,6 +55,7 @@ def compare(runs: list[Subject], tolerances: gate.Tolerances | None) -> Comparis
         runs=[
             ComparedRun(
                 name=run.name,
+                source=run.source,
                 caption=run.caption,
                 tool=run.tool or "batchscope",
                 levels=run.levels,
@@ -75,39 +82,68 @@ def _highest_load(run: Subject) -> Load:
     return max(readings(run, whole_run=False))
 
 
+def largest(some: list[Change]) -> Change | None:
+    return max(filter(_size, some), key=_size, default=None)
+
+
+def _size(change: Change) -> float:
+    """A halving is as large as a doubling. New failures outweigh all, as they flatter what is left."""
+    if change.verdict not in (Verdict.BETTER, Verdict.WORSE):
+        return 0
+    if change.metric == "failures":
+        return math.inf if change.verdict is Verdict.WORSE else 0
+    if METRICS[change.metric].family not in ("throughput", *_WAITS):
+        return 0
+    return abs(math.log(max(change.value, 1e-3) / max(change.baseline, 1e-3)))
+
+
+def _tell(change: Change, baseline: str) -> str:
+    family, _, percentile = change.metric.partition("_")
+    value, before = amount(change.value), amount(change.baseline)
+    what = {
+        "throughput": f"gives {value} tokens/s against {before}",
+        "in_flight": f"holds {value} requests against {before}",
+        "failures": f"fails {value}% of the requests against {before}%",
+    }.get(change.metric) or f"has a {percentile or 'mean'} {_WAITS[family]} of {value} ms against {before}"
+    label = " (simulated)" if change.simulated else " (estimated)" * change.estimated
+    by = f"{describe_change(change)}, which is " * (change.change is not None)
+    return f"At {change.at}, {change.run} {what} for {baseline}{label}: {by}{_describe_verdict(change)}."
+
+
 def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
+    """The largest change, then the highest load's throughput, then the largest change the other way."""
     rates = [x for x in some if x.metric == "throughput" and x.verdict is not Verdict.INVALID]
-    held = [
-        f"At {x.at}, {name} holds {amount(x.value)} requests against {amount(x.baseline)} for "
-        f"{baseline.name}: {describe_change(x)}, which is {_describe_verdict(x)}."
-        for x in some
-        if x.metric == "in_flight"
-    ][-1:]
-    if not rates:
+    held = [x for x in some if x.metric == "in_flight"]
+    lead, top = largest(some), rates[-1] if rates else None
+    contrary = largest([x for x in some if lead and x.verdict is not lead.verdict])
+    told = list(dict.fromkeys(filter(None, [lead, top, contrary, *held[-1:]])))
+    if not told:
         what = "no steady load" if is_watched(baseline) else "no valid level"
-        return held or [f"{name} and {baseline.name} share {what} whose throughput could be compared."]
-    top = rates[-1]
-    label = " (simulated)" if top.simulated else " (estimated)" * top.estimated
-    lines = [
-        f"At {top.at}, {name} gives {amount(top.value)} tokens/s against {amount(top.baseline)} for "
-        f"{baseline.name}{label}: {describe_change(top)}, which is {_describe_verdict(top)}."
-    ]
-    lines = held + lines if top.verdict is Verdict.WITHIN_NOISE else lines + held
+        return [f"{name} and {baseline.name} share {what} whose throughput could be compared."]
+    lines = [_tell(change, baseline.name) for change in told]
     gain = baseline.finding.predicted_gain if baseline.finding else None
     if (
         gain
         and (rate := gain.output_tokens_per_s)
+        and top
         and top.verdict is Verdict.BETTER
         and not is_watched(baseline)
         and top.at == _highest_load(baseline)
     ):
-        lines.append(
+        estimate = (
             f"Estimated for the fix of {baseline.name}: {amount(rate.low)} to {amount(rate.high)} tokens/s."
         )
+        lines.insert(told.index(top) + 1, estimate)
     for verdict in (Verdict.WORSE, Verdict.BETTER):
-        moved = (
-            METRICS[x.metric].title.partition(",")[0] for x in some if x.verdict is verdict and x is not top
-        )
-        if titles := ", ".join(dict.fromkeys(moved)):
-            lines.append(f"{verdict.capitalize()} in {name}, at one load or more: {titles}.")
+        said = {_subject(x) for x in told if x.verdict is verdict}
+        if others := [
+            x for x in dict.fromkeys(_subject(x) for x in some if x.verdict is verdict) if x not in said
+        ]:
+            lines.append(f"{verdict.capitalize()} in {name}, at one load or more: {', '.join(others)}.")
     return lines
+
+
+def _subject(change: Change) -> str:
+    """A percentile's is that of its mean."""
+    metric = METRICS[change.metric.partition("_p")[0]]
+    return metric.title.partition(",")[0].removesuffix(" mean")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from batchscope.analysis.compare.changes import both_readings
 from batchscope.analysis.compare.like_load import is_watched, prompt_ratio
-from batchscope.analysis.report.settings import describe
+from batchscope.analysis.report.settings import CHOSEN, describe
 from batchscope.analysis.report.subject import Subject, Value
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.load import Level
@@ -25,12 +25,15 @@ _OTHER_LENGTH, _OTHER_MIX = 1.1, 1.3
 
 
 def differing_settings(runs: list[Subject]) -> dict[str, list[Value | None]]:
-    """A setting that is known of only some runs is not known to differ."""
+    """A setting that is known of only some runs is not known to differ, unless each one's launch was seen."""
     every = [run.server_settings | run.load_settings | _fleet_size(run) for run in runs]
     columns = {name: [each.get(name) for each in every] for settings in every for name in settings}
     is_whole = all(run.requests for run in runs)  # our own runs state all of their load
     for name in {name for run in runs for name in run.load_settings} if is_whole else ():
         columns[name] = ["none" if value is None else value for value in columns[name]]
+    if all(any(log.settings.launched for log in run.logs) for run in runs):
+        for name in columns.keys() & CHOSEN:
+            columns[name] = ["default" if value is None else value for value in columns[name]]
     return {name: values for name, values in columns.items() if len(set(values) - {None}) > 1}
 
 

@@ -3,8 +3,9 @@
 from msgspec import structs
 
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict
-from batchscope.analysis.compare.comparison import Comparison, describe_change
+from batchscope.analysis.compare.comparison import Comparison, describe_change, largest
 from batchscope.analysis.report.blocks import Block, Card, Fields, Heading, Paragraph, Table, entries
+from batchscope.analysis.report.plain_words import what_is_wrong
 from batchscope.analysis.report.rows import Rows, plain
 from batchscope.analysis.report.settings import describe
 from batchscope.analysis.stats.amounts import amount
@@ -13,14 +14,15 @@ from batchscope.analysis.stats.amounts import amount
 def opening(comparison: Comparison) -> list[Block]:
     first, *more = comparison.summary
     gate = comparison.regressions
-    grounds = entries(("Also", more), ("Regressions", [] if gate is None else gate or ["none"]))
+    answer = entries(("Regressions", [] if gate is None else gate or ["none"]), ("Also", more))
+    lead = largest(comparison.changes)
     is_well = not gate and all(
         x.verdict is not Verdict.WORSE
         for x in comparison.changes
-        if x.metric in ("throughput", "slo", "failures")
+        if x is lead or x.metric in ("throughput", "slo", "failures")
     )
     return [
-        Card(first, grounds, is_well),
+        Card(first, answer, is_well=is_well),
         *(Paragraph(text, is_warning=True) for text in comparison.warnings),
     ]
 
@@ -37,7 +39,13 @@ def details(comparison: Comparison) -> list[Block]:
         if some := [change for change in comparison.changes if change.run == name]:
             blocks += [Heading(f"{name} against {names[0]}"), _table(names[0], some)]
     found = [
-        (run.name, [run.caption, *(f"{each.cause}: {each.summary}" for each in run.findings[:1])])
+        (
+            run.name,
+            [
+                *(f"{what_is_wrong(each)} ({each.cause}): {each.summary}" for each in run.findings[:1]),
+                ": ".join(filter(None, [run.source * (run.source != run.name), run.caption])),
+            ],
+        )
         for run in comparison.runs
     ]
     return [*blocks, Heading("The runs, and what limits each"), Fields(entries(*found))]
@@ -57,10 +65,10 @@ def _table(baseline: str, changes: list[Change]) -> Table:
         [
             str(change.at) * (index == 0 or change.at != changes[index - 1].at),
             METRICS[change.metric].title,
-            _figure(change, change.baseline, change.baseline_ci95),
-            _figure(change, change.value, change.value_ci95),
             describe_change(change),
             change.verdict.replace("_", " "),
+            _figure(change, change.baseline, change.baseline_ci95),
+            _figure(change, change.value, change.value_ci95),
             amount(change.noise) + "?" * change.noise_assumed,
         ]
         for index, change in enumerate(changes)
@@ -74,5 +82,5 @@ def _table(baseline: str, changes: list[Change]) -> Table:
         * any(change.verdict is Verdict.INVALID for change in changes),
         "Figures of a simulated run are among these." * changes[0].simulated,
     ]
-    header = ["load", "figure", baseline, changes[0].run, "change", "verdict", "noise"]
-    return Table(header, rows, list(filter(None, notes)), (0, 1, 5))
+    header = ["load", "figure", "change", "verdict", baseline, changes[0].run, "noise"]
+    return Table(header, rows, list(filter(None, notes)), (0, 1, 3))

@@ -4,14 +4,18 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from batchscope.analysis.planning.page import describe
-from batchscope.analysis.report.figures import style
+from batchscope.analysis.report.figures import lettering, style
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.stats.amounts import amount
 from batchscope.records.planning import Plan, PlannedLevel, PlanResult
-from batchscope.terminal import printable
 
 _MOST_PLANS = 12
-_PANELS = {"output_tokens_per_s": "Output tokens/s", "ttft_ms": "Mean TTFT, ms", "itl_ms": "Mean ITL, ms"}
+_NAME_IN = 2.0
+_PANELS = {
+    "output_tokens_per_s": "Output tokens/s",
+    "ttft_ms": "Mean time to first token, ms",
+    "itl_ms": "Mean time between tokens, ms",
+}
 
 
 def draw(result: PlanResult) -> Chart | None:
@@ -50,7 +54,7 @@ def _draw_panel(axes: Axes, levels: list[PlannedLevel], name: str) -> None:
 
 def _costs(plans: list[Plan]) -> Chart:
     is_priced = all(plan.cost_per_million_output_tokens for plan in plans)
-    chart, (axes,) = style.new_chart(f"{describe(plans[0])} meets the SLO", stretch=0.25 + 0.13 * len(plans))
+    chart, (axes,) = style.new_chart(f"{describe(plans[0])} meets the SLO", stretch=0.25 + 0.16 * len(plans))
     most = 0.0
     for row, plan in enumerate(plans):
         value = (is_priced and plan.cost_per_million_output_tokens) or plan.gpus
@@ -59,10 +63,10 @@ def _costs(plans: list[Plan]) -> Chart:
             for count in (plan.least_replicas, plan.most_replicas)
         )
         label = "checked card" if plan.checked else "unchecked card"
-        axes.barh(row, value, color=style.SKY if plan.checked else "white", edgecolor=style.BLUE, label=label)
+        axes.barh(row, value, color=style.SKY if plan.checked else "none", edgecolor=style.BLUE, label=label)
         axes.plot([low, high], [row, row], "|-", color="black", label="9 times in 10")
         most = max(most, high)
-    names = [printable(f"{plan.gpus:,} x {plan.gpu}, tp {plan.tp}") for plan in plans]
+    names = [lettering.wrap(f"{plan.gpus:,} x {plan.gpu}, tp {plan.tp}", _NAME_IN) for plan in plans]
     axes.set_yticks(range(len(plans)), names, parse_math=False)
     axes.set(xlabel="Cost of a million output tokens" if is_priced else "GPUs", xlim=(0, 1.05 * most))
     axes.invert_yaxis()

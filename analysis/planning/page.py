@@ -2,6 +2,7 @@
 
 from batchscope.analysis.report.blocks import Block, Card, Code, Entries, Fields, Paragraph, Table, entries
 from batchscope.analysis.stats.amounts import amount
+from batchscope.analysis.stats.curve import Load
 from batchscope.records.finding import Cause
 from batchscope.records.planning import Plan, PlannedLevel, PlanResult
 
@@ -15,7 +16,9 @@ _SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def title(result: PlanResult) -> str:
-    return f"{result.model} in {result.quant}, with a KV cache in {result.kv_dtype}: {result.load}"
+    return (
+        f"{result.model} in {result.quant}, with a key-value (KV) cache in {result.kv_dtype}: {result.load}"
+    )
 
 
 def opening(result: PlanResult) -> list[Block]:
@@ -23,14 +26,24 @@ def opening(result: PlanResult) -> list[Block]:
     if plan := result.deployment:
         memory = (
             f"{plan.weights_gib:,.1f} GiB of weights on each GPU; a pool for {plan.kv_requests:,} requests"
+            + " in each replica" * (plan.replicas > 1)
         )
         fields = entries(("Memory", [memory]), ("Card", [_describe_card(plan)]))
-        return [*blocks, Card(describe(plan), fields, is_well=True), _levels(result.levels)]
+        return [
+            *blocks,
+            Card(describe(plan), _most(result.levels), fields, is_well=True),
+            _levels(result.levels),
+        ]
     if not result.plans:
         return [*blocks, Card("None of these meets the SLO", [])]
     best = result.plans[0]
+    assert best.level
     lead = "Cheapest" if best.cost_per_hour else "Fewest GPUs"
-    return [*blocks, Card(f"{lead}: {describe(best)}", _grounds(best), is_well=True), _plans(result.plans)]
+    return [
+        *blocks,
+        Card(f"{lead}: {describe(best)}", _gives(best.level), _grounds(best), is_well=True),
+        _plans(result.plans),
+    ]
 
 
 def details(result: PlanResult) -> list[Block]:
@@ -55,14 +68,28 @@ def _describe_card(plan: Plan) -> str:
     return f"{plan.gpu} has not been checked against measurements, so its figures rest on its datasheet"
 
 
+def _most(levels: list[PlannedLevel]) -> Entries:
+    """At the highest load that it keeps up with."""
+    served = [level for level in levels if not level.overloaded]
+    if not served:
+        return [("What it will give", ["too little: it is overloaded at each of these rates"])]
+    return _gives(max(served, key=lambda level: level.rate or level.concurrency or 0))
+
+
+def _gives(level: PlannedLevel) -> Entries:
+    load = Load("req/s", level.rate) if level.rate else Load("clients", level.concurrency or 0)
+    waits = {"ttft_ms": "to the first token", "itl_ms": "between tokens"}
+    means = " and ".join(f"{_ranged(level, x)} ms {words}" for x, words in waits.items() if level.mean_of(x))
+    rate = f"{amount(level.output_tokens_per_s)} tokens/s at {load}"
+    return [("What it will give", [rate + f", with a mean of {means}" * bool(means)])]
+
+
 def _grounds(plan: Plan) -> Entries:
-    assert plan.level and plan.limit
+    assert plan.limit
     cost = f"{plan.cost_per_hour or 0:,.2f} an hour; {_cost(plan)} for a million output tokens"
-    times = f"TTFT {_ranged(plan.level, 'ttft_ms')} ms; ITL {_ranged(plan.level, 'itl_ms')} ms"
     misses = f"above {amount(plan.most_rate or 0)} requests/s it misses the bound on {plan.bound}"
     return entries(
         ("Cost", [cost] if plan.cost_per_hour else []),
-        ("Mean times", [times]),
         ("Limit", [f"{misses}: the {_LIMITS[plan.limit]} binds"]),
         ("Card", [_describe_card(plan)]),
     )

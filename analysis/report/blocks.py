@@ -30,10 +30,11 @@ class Fields:
 
 @dataclass(frozen=True)
 class Card:
-    """A conclusion, with its grounds."""
+    """A conclusion, what follows from it, and its grounds."""
 
     title: str
-    entries: Entries
+    answer: Entries  # short enough for a phone's first screen
+    grounds: Entries = field(default_factory=list)
     is_well: bool = False
 
 

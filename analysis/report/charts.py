@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from batchscope.analysis.evidence.window import loaded
 from batchscope.analysis.report.figures import (
     activity,
     cache,
@@ -47,7 +48,7 @@ def _for_each_curve(draw: Callable[..., Chart | None]) -> Callable[[Subject], li
 def _activity(subject: Subject) -> list[Chart]:
     servers = [server for server in subject.servers if len(server.samples) >= activity.LEAST_SAMPLES]
     charts = []
-    for server in servers[:_MOST_OF_A_KIND]:
+    for server in ([each for each in servers if loaded(each.samples)] or servers)[:_MOST_OF_A_KIND]:
         log = server.log
         about = (x for x in subject.findings if server.name in x.replicas or not x.replicas)
         finding = next((x for x in about if x.replicas or (x.at or "").startswith(log.source)), None)
@@ -122,14 +123,18 @@ KINDS = {
         _throughput,
         lambda _: f"{_SWEEP}. A load tool's result file or a table of clients and tokens/s also does.",
     ),
-    "latency": Kind("TTFT and ITL percentiles", _for_each_curve(latency.draw_percentiles), _how_to_stream),
+    "latency": Kind(
+        "The waits for the first token and between tokens",
+        _for_each_curve(latency.draw_percentiles),
+        _how_to_stream,
+    ),
     "speed": Kind("Throughput against a user's speed", _for_each_curve(latency.draw_speed), _how_to_stream),
     "cache": Kind(
         "The prefix cache against the conversations",
         _cache,
         lambda _: "Sweep with --turns or a dataset of conversations, on a server that counts cached tokens.",
     ),
-    "activity": Kind("Requests and KV blocks over time", _activity, _how_to_log),
+    "activity": Kind("Requests and the key-value cache over time", _activity, _how_to_log),
     "waterfall": Kind("The waterfall of requests", _waterfall, lambda _: f"{_SWEEP}: it keeps each request."),
     "tuning": Kind(
         "The max_num_tokens curve",

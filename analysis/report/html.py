@@ -2,25 +2,30 @@
 
 import base64
 import functools
+import re
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from batchscope import __version__
 from batchscope.analysis.report.blocks import Block, Page
+from batchscope.analysis.report.terms import spelled_out
 from batchscope.terminal import printable
 
 if TYPE_CHECKING:
     from batchscope.analysis.report.figures.style import Chart
 
+# A browser would end a line at the hyphens of a flag.
+_UNBROKEN = re.compile(r"((?<![^\s(])--?[a-z0-9][^\s,;)]*)")
+
 
 def to_html(page: Page) -> str:
-    return printable(_macros().document(page, __version__))
+    return printable(_macros().document(page.title, spelled_out(page.blocks), __version__))
 
 
 def to_fragment(blocks: list[Block]) -> str:
     """For a notebook's cell."""
-    return printable(_macros().fragment(blocks))
+    return printable(_macros().fragment(spelled_out(blocks)))
 
 
 @functools.cache
@@ -32,7 +37,11 @@ def _macros() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"kind": lambda block: type(block).__name__, "data_uri": _data_uri}
+    environment.filters |= {
+        "kind": lambda block: type(block).__name__,
+        "data_uri": _data_uri,
+        "pieces": _UNBROKEN.split,
+    }
     return environment.get_template("page.html").module
 
 

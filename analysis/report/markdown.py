@@ -16,6 +16,7 @@ from batchscope.analysis.report.blocks import (
     Table,
     one_line,
 )
+from batchscope.analysis.report.terms import spelled_out
 from batchscope.terminal import printable
 
 # Letters and digits, with single marks between them. A backslash would stop emphasis, but not a link, a
@@ -32,7 +33,7 @@ def to_markdown(page: Page, figures_folder: str | None) -> str:
 
 def to_fragment(blocks: list[Block], figures_folder: str | None = None) -> str:
     """Without a folder for their files, figures are given by their titles."""
-    return "\n\n".join(_block(block, figures_folder) for block in blocks)
+    return "\n\n".join(_block(block, figures_folder) for block in spelled_out(blocks))
 
 
 def escape(text: str, *, starts_line: bool = True) -> str:
@@ -71,8 +72,8 @@ def _block(block: Block, figures_folder: str | None) -> str:
             return f"## {escape(text)}"
         case Paragraph(text, is_warning):
             return "> " * is_warning + escape(text)
-        case Card(title, entries):
-            return f"## {escape(title)}\n\n{_entries(entries)}".rstrip()
+        case Card(title, answer, grounds):
+            return f"## {escape(title)}\n\n{_entries(answer + grounds)}".rstrip()
         case Fields(entries):
             return _entries(entries)
         case Table():

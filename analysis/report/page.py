@@ -50,7 +50,7 @@ def missing(subject: Subject, charts: Charts) -> list[Block]:
         "cache": any(x.conversations for x in subject.levels),
     }
     for name, kind in KINDS.items():
-        if not charts[name] and applies.get(name, True):
+        if subject.findings and not charts[name] and applies.get(name, True):
             titles.setdefault(kind.how_to_collect(subject), []).append(kind.title)
     listed = [("; ".join(names), [how]) for how, names in titles.items()]
     return [Heading("Figures left out, and how to collect them"), Fields(listed)] if listed else []
@@ -60,8 +60,13 @@ def background(subject: Subject) -> list[Block]:
     def listed(values: Settings | dict[str, str]) -> list[str]:
         return ["; ".join(f"{name}: {settings.describe(value)}" for name, value in values.items())]
 
+    server = dict(subject.server_settings)
+    if subject.overview.replicas[1:]:  # one replica's value is not the fleet's
+        unlike = {name for row in subject.overview.replicas for name in row.settings}
+        server |= dict.fromkeys(unlike, "differs by replica") | {"replicas": len(subject.overview.replicas)}
     facts = entries(
-        ("Server", listed(subject.server_settings)),
+        ("Scenario's title", [subject.description and f'"{subject.description}"']),
+        ("Server", listed(server)),
         ("Load", listed(subject.load_settings)),
         ("Measured with", [subject.tool, *listed(subject.environment)]),
         ("Read from", subject.inputs),

@@ -19,8 +19,12 @@ max_connections driver seed reuse_prompts
 _SERVER = """
 replicas max_batch_size max_num_tokens max_seq_len max_input_len kv_tokens kv_blocks tokens_per_block
 kv_token_cap kv_block_cap kv_fraction policy chunked_prefill cuda_graphs max_graph_batch_size
-overlap speculative frontend_limit
+overlap speculative draft_tokens frontend_limit tp precision kv_precision prefix_cache lora
 """.split()  # noqa: SIM905
+# These follow from other settings, though a launch may also give the first and the last.
+FOLLOWING = ("kv_token_cap", "kv_tokens", "kv_blocks", "kv_blocks_uncapped", "max_graph_batch_size")
+# A launch that lacks one of these leaves it at its default.
+CHOSEN = [name for name in _SERVER if name not in ("kv_tokens", "kv_blocks")]
 _ENGINE = """
 max_num_tokens max_batch_size max_kv_tokens policy chunked_prefill cuda_graphs fusion prefix_cache
 random_weights frontend_limit host_ms stall_after

@@ -22,7 +22,9 @@ Settings = dict[str, Value]
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     name: str
-    caption: str = ""
+    source: str = ""  # its name by its files, where a comparison has given it another
+    caption: str = ""  # what was measured
+    description: str = ""  # its scenario's own words, which may not hold for this run
     folder: Path | None = None
     tool: str | None = None  # that measured the levels, if we did not
     findings: list[Finding] = field(default_factory=list)  # none for a tune alone

@@ -16,7 +16,7 @@ from batchscope.analysis.report.blocks import (
 )
 from batchscope.terminal import printable
 
-_WIDEST_LABEL = 16
+_WIDEST_LABEL = 19
 
 
 def to_text(blocks: list[Block], width: int) -> str:
@@ -29,8 +29,8 @@ def _block(block: Block, width: int) -> str:
             return f"{one_line(text)}:"
         case Paragraph(text, is_warning):
             return _wrap("Warning: " * is_warning + text, width)
-        case Card(title, entries):
-            return "\n".join([_wrap(title, width), *_entries(entries, width)])
+        case Card(title, answer, grounds):
+            return "\n".join([_wrap(title, width), *_entries(answer + grounds, width)])
         case Fields(entries):
             return "\n".join(_entries(entries, width))
         case Table():

@@ -19,7 +19,9 @@ def compare(
             help="Runs, load tools' results, logs, folders, or a Prometheus. The first is the baseline."
         ),
     ],
-    names: Annotated[str | None, option("What to call them.", "their file names", "NAME,NAME,...")] = None,
+    names: Annotated[
+        str | None, option("What to call them.", "the setting that differs", "NAME,NAME,...")
+    ] = None,
     fail_on_regression: Annotated[
         bool,
         typer.Option(

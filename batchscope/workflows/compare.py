@@ -9,6 +9,7 @@ from typing import Any
 
 from batchscope.analysis.compare import page
 from batchscope.analysis.compare.comparison import Comparison
+from batchscope.analysis.compare.names import by_settings
 from batchscope.analysis.report.blocks import Block, Heading, Page, Pictures
 from batchscope.analysis.report.csv_text import write_csv
 from batchscope.analysis.report.subject import Subject
@@ -38,29 +39,35 @@ def gather(
         for source, own in zip([*sources] * (count // max(1, len(sources))), each_options, strict=True)
         for run in ([source] if isinstance(source, Subject) else read_each_curve(source, own))
     ]
-    if names is None and len(sources) == 1 < len(options) == len(found):
-        is_in_order = len(options) == 2 and (options[0].since_s or 0) < (options[1].since_s or 0)
-        names = ["before", "after"] if is_in_order else [f"time {n}" for n in range(1, len(options) + 1)]
     if not 2 <= len(found) <= _MOST_RUNS:
         raise InputError(f"A comparison takes 2 to {_MOST_RUNS} runs, and these hold {len(found):,}.")
-    if names is None:
-        counts = Counter(run.name for _, run in found)
-        # Tools give every result one file name, so the folders must tell them apart.
-        names = [
-            run.name if counts[run.name] == 1 or source is run else shown_name(str(source))
-            for source, run in found
-        ]
-        names = [
-            f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)
-        ]
-    elif len(set(filter(None, names))) != len(found) or len(names) != len(found):
+    if names is not None and not len(set(filter(None, names))) == len(names) == len(found):
         raise InputError(f"Give {len(found)} different names, one for each run.")
-    runs = [replace(run, name=name) for (_, run), name in zip(found, names, strict=True)]
+    own = _by_times(options) if len(sources) == 1 < len(options) == len(found) else _by_files(found)
+    runs = [replace(run, source=name) for (_, run), name in zip(found, own, strict=True)]
     if several := next((run for run in runs if len(run.curves) > 1 or not run.findings), None):
         raise InputError(
-            f"{several.name} is a tune, or holds several runs. Compare runs, or result files by their paths."
+            f"{several.source} is a tune, or holds several runs. "
+            "Compare runs, or result files by their paths."
         )
-    return runs
+    return [
+        replace(run, name=name) for run, name in zip(runs, names or by_settings(runs) or own, strict=True)
+    ]
+
+
+def _by_times(options: Sequence[SourceOptions]) -> list[str]:
+    is_in_order = len(options) == 2 and (options[0].since_s or 0) < (options[1].since_s or 0)
+    return ["before", "after"] if is_in_order else [f"time {n}" for n in range(1, len(options) + 1)]
+
+
+def _by_files(found: Sequence[tuple[str | Path | Subject, Subject]]) -> list[str]:
+    counts = Counter(run.name for _, run in found)
+    # Tools give every result one file name, so the folders must tell them apart.
+    names = [
+        run.name if counts[run.name] == 1 or source is run else shown_name(str(source))
+        for source, run in found
+    ]
+    return [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
 
 
 def parse_ranges(since: Sequence[str], until: Sequence[str], **flags: Any) -> list[SourceOptions]:
@@ -90,7 +97,7 @@ def write(comparison: Comparison, runs: list[Subject], to: Destination) -> None:
 
     charts = draw_all(runs)
     figures: list[Block] = [Heading("Figures"), Pictures(charts)] if charts else []
-    title = f"{', '.join(run.name for run in runs[1:])} against {runs[0].name}"
+    title = f"{f'{len(runs) - 1} runs' if runs[2:] else runs[1].name} against {runs[0].name}"
     to.write_page(
         Page(f"Comparison: {title}", [*page.opening(comparison), *figures, *page.details(comparison)])
     )

@@ -117,7 +117,8 @@ def _with_run(subject: Subject, run: RunFolder, analysis: Analysis) -> Subject:
     server = settings.of_kind(manifest.server) | model | subject.server_settings
     return replace(
         subject,
-        caption=". ".join(filter(None, [manifest.description.rstrip("."), manifest.caption])),
+        caption=manifest.caption,
+        description=manifest.description,
         curves={subject.name: analysis.levels} if analysis.levels else {},
         slo=manifest.load.objective,
         load_settings=settings.of_load(manifest.load),

@@ -149,9 +149,8 @@ def test_two_times_are_compared_at_like_throughput():
     pod = Pod("a-0").during(0, 120, running=12, waiting=40).during(120, running=12)
     with serving(*Prometheus(pod).routes) as url:
         result = diagnose_json("compare", url, *HOUR, "--since", START_S + 1800)
-    assert (
-        "holds 12" in result["summary"][0] and result["runs"][0]["findings"][0]["cause"] == "batch_size_cap"
-    )
+    assert "(TTFT) of 70 ms" in result["summary"][0] and "holds 12" in " ".join(result["summary"])
+    assert result["runs"][0]["findings"][0]["cause"] == "batch_size_cap"
     assert [changes_of(result)["tokens/s served", x] for x in ("in_flight", "ttft", "itl")] == [
         "better",
         "better",

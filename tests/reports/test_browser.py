@@ -1,17 +1,20 @@
 """The HTML pages, in headless Chromium."""
 
+import io
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
-import batchscope
 from tests.reports.support import run
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 LAPTOP, PHONE = 1280, 360
-LEAST_FONT_PX = 8.5
+LEAST_FONT_PX = 9.5
+FIRST_SCREEN_PX = 660  # of a phone, less the browser's bars
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,8 @@ def test_pages_read_well_offline_on_a_laptop_and_a_phone(browser, starved, fixed
             page, events = open_page(browser, name, width)
             assert events == []
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.locator(".card").first.bounding_box()["y"] < 400
+            answer = page.locator(".card dd" if name == "compare.html" else ".card dl").first.bounding_box()
+            assert answer["y"] + answer["height"] * (name == "report.html") < FIRST_SCREEN_PX
             images = page.eval_on_selector_all(
                 "img", "all => all.map(x => [x.x, x.width, x.naturalWidth, x.alt])"
             )
@@ -50,6 +54,13 @@ def test_pages_read_well_offline_on_a_laptop_and_a_phone(browser, starved, fixed
             for _, shown, natural, alt in images:
                 assert natural and alt
                 assert 9.5 * 96 / 72 * shown / natural >= LEAST_FONT_PX  # a legend's 9.5 points
+        for theme, is_dark in (("light", False), ("dark", True)):
+            page.emulate_media(color_scheme=theme)
+            for part in (page.locator(".card").first, page.locator("img").first):
+                grey = np.array(Image.open(io.BytesIO(part.screenshot())).convert("L"))
+                ground, title = np.median(grey), grey[:50, 20:]
+                assert (ground < 50) == is_dark
+                assert np.abs(title - ground).max() > 150
 
 
 def test_hostile_text_is_shown_and_not_run(browser, hostile, fixed):
@@ -62,15 +73,3 @@ def test_hostile_text_is_shown_and_not_run(browser, hostile, fixed):
         assert "<script>document.title='owned'</script>" in page.inner_text("body")
         assert "<b>'run\"" in page.title()
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE
-
-
-def test_no_figure_cuts_off_its_title_or_legend(starved, fixed, tuned, hostile):
-    kinds = ("throughput", "latency", "speed", "activity", "waterfall", "tuning")
-    both = batchscope.analyze(starved, tuned)
-    for figure in (
-        *map(both.figure, kinds),
-        batchscope.compare(fixed, hostile, names=["a", "long " * 30]).figure(),
-    ):
-        figure.draw_without_rendering()
-        box, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
-        assert min(box.x0, box.y0, width - box.x1, height - box.y1) >= 0, figure.title

@@ -85,7 +85,50 @@ def test_stalls_that_go_away_show_in_the_tail_where_the_mean_stays(made):
     )
     result = compare(made("a", **stalls), made("b", **none))
     assert [at_16(result, metric)["verdict"] for metric in ("itl", "itl_p99")] == ["within_noise", "better"]
-    assert any("Better in b" in line and "ITL p99" in line for line in result["summary"])
+    assert "b has a p99 inter-token latency (ITL) of 87 ms against 746" in result["summary"][0]
+
+
+@pytest.mark.parametrize(
+    ("other", "told"),
+    [
+        ({"rate": 1200, "ttft": 10}, ["(TTFT) of 10 ms against 100", "gives 1,200"]),
+        ({"rate": 3000, "ttft": 50}, ["gives 3,000", "Better in b, at one load or more: TTFT."]),
+        ({"rate": 3000, "ttft": 200}, ["gives 3,000", "(TTFT) of 200 ms"]),
+        ({"rate": 1010, "ttft": 400}, ["(TTFT) of 400 ms", "gives 1,010"]),
+        ({"ttft": 10, "failed": 16}, ["fails 33.3% of the requests", "gives 1,000", "(TTFT) of 10 ms"]),
+        ({}, ["which is within the noise"]),
+    ],
+)
+def test_the_largest_change_leads_and_the_largest_the_other_way_follows(made, other, told):
+    summary = [line for line in compare(made("a"), made("b", **other))["summary"] if "Estimated" not in line]
+    assert [words for words, line in zip(told, summary, strict=True) if words not in line] == []
+
+
+def test_of_several_runs_the_one_that_changed_most_leads(made):
+    assert "c gives 400" in compare(made("a"), made("b", 1200), made("c", 400))["summary"][0]
+
+
+def test_runs_are_named_by_the_setting_that_differs(starved, fixed):
+    result = compare(starved, fixed)
+    named = [(each["name"], each["source"]) for each in result["runs"]]
+    assert named == [("max_kv_tokens=192", "starved"), ("max_kv_tokens=0", "fixed")]
+    assert {change["run"] for change in result["changes"]} == {"max_kv_tokens=0"}
+    assert [each["name"] for each in compare(starved, fixed, "--names", "x,y")["runs"]] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ("--max-num-seqs 32", ["max_batch_size=default", "max_batch_size=32"]),
+        ("--quantization fp8", ["precision=default", "precision=fp8"]),
+        ("--max-num-seqs 32 --max-num-batched-tokens 64 --enforce-eager", ["a.sh", "b.sh"]),
+        ("--port 1", ["a.sh", "b.sh"]),
+    ],
+)
+def test_a_flag_of_one_launch_names_both_unless_there_are_many(flags, names):
+    Path("a.sh").write_text("vllm serve org/model --max-model-len 512\n")
+    Path("b.sh").write_text(f"vllm serve org/model --max-model-len 512 {flags}\n")
+    assert [each["name"] for each in compare("a.sh", "b.sh")["runs"]] == names
 
 
 def test_waves_do_not_hide_a_loss_that_the_latencies_show(made):

@@ -1,5 +1,6 @@
 """What the figures show, read from matplotlib's objects."""
 
+import re
 from pathlib import Path
 
 import msgspec
@@ -11,11 +12,13 @@ import batchscope
 from batchscope.analysis.evidence.input_file import read_input_file
 from batchscope.analysis.formats import blocks, collector
 from batchscope.analysis.report.figures import waterfall
+from batchscope.analysis.report.figures.style import is_queued
 from batchscope.analysis.servers import builtin_bulk
 from batchscope.analysis.stats.tally import Tally
 from batchscope.engine.iteration_log import triton_line
 from batchscope.records.run_folder import RunFolder
-from tests.reports.support import texts
+from tests.reports.support import faults_of, texts
+from tests.support import lines
 from tests.support.levels import record
 from tests.support.records import level
 
@@ -82,10 +85,63 @@ def test_a_tunes_figure_and_a_comparisons_are_marked_too(tuned, starved, fixed, 
         fixed, "_$flawed$", level=lambda x: x | {"valid": False, "audit": {"problems": ["late"]}}
     )
     for kind in ("throughput", "latency"):
-        figure = batchscope.compare(starved, flawed).figure(kind)
+        figure = batchscope.compare(starved, flawed, names=["starved", flawed.name]).figure(kind)
         assert all(
             words in texts(figure) for words in ("starved (simulated)", "_$flawed$ (simulated)", "invalid")
         )
+
+
+def test_a_users_speed_is_a_share_of_the_total(starved, copy_of):
+    """With four of 16 running, a begun reply runs about four times as fast as its user is served."""
+    run = batchscope.load(copy_of(starved, "unbounded", level=lambda x: x | {"goodput": None}))
+    figure = run.figure("speed")
+    total, clients, each = (float(x.replace(",", "")) for x in re.findall(r"\d[\d,.]*", figure.title))
+    assert (total, clients) == (round(run.levels.output_tokens_per_s[1]), 16)
+    assert each == pytest.approx(total / clients, rel=0.25)
+    assert line(figure.axes[0], "waits included").get_xdata()[1] == pytest.approx(each, rel=0.01)
+    assert line(figure.axes[0], "once the reply has begun").get_xdata()[1] > 2.5 * each
+
+
+def test_clients_that_pause_are_not_marked_as_held_back():
+    assert is_queued(structs.replace(level(16, 100), effective_batch=4))
+    assert not is_queued(structs.replace(level(16, 100), effective_batch=4, thinking=11.8))
+
+
+def test_no_word_of_a_figure_is_cut_or_covered(starved, tuned, hostile):
+    both, load = batchscope.analyze(starved, tuned), {"concurrency": 2, "requests": 2, "osl": 2}
+    names = [f"{n}-{'WIDE-' * 14}-{n}" for n in range(8)]
+    crowded = batchscope.compare(hostile, *[starved] * 7, names=names).figure("latency")
+    policies = ["guaranteed_no_evict", "static_batch"]
+    long_legend = batchscope.tune(
+        max_num_tokens=[64, 128],
+        max_batch_size=[1, 2],
+        max_kv_tokens=[100_000, 200_000],
+        policy=policies,
+        **load,
+    )
+    many_ticks = batchscope.tune(max_kv_tokens=range(100_000, 108_000, 1000), **load).figure("tuning")
+    plans = [
+        batchscope.plan(model="Qwen3-32B", gpu="h100", **x) for x in ({}, {"rate": 900, "slo": "ttft=1s"})
+    ]
+    for figure in (
+        *map(both.figure, [*OF_A_SWEEP, "tuning"]),
+        *(plan.figure() for plan in plans),
+        long_legend.figure("tuning"),
+        many_ticks,
+        crowded,
+    ):
+        assert faults_of(figure) == [], figure.title
+    assert all(name in texts(crowded).replace(" ", "") for name in names)
+    assert len(many_ticks.axes[0].get_xticklabels()) == 8
+
+
+def test_replicas_whose_names_differ_only_at_the_start_keep_their_labels():
+    names = [f"{n}-of-the-fleet-in-the-west.log" for n in "abc"]
+    for name in names:
+        Path(name).write_text("\n".join(lines.vllm_run(*[(8, 2, 10)] * 6)) + "\n")
+    figure = batchscope.analyze(*names).figure("replicas")
+    assert [each.get_text()[0] for each in figure.axes[0].get_yticklabels()] == list("abc")
+    assert faults_of(figure) == []
 
 
 def long_log(folder, form, count=12_000, waiting=lambda _: 3):

@@ -7,10 +7,14 @@ from pathlib import Path
 import nbformat
 import pytest
 from markdown_it import MarkdownIt
+from msgspec import structs
 
 import batchscope
 from batchscope.analysis.report.markdown import escape
+from batchscope.analysis.report.plain_words import what_is_wrong, what_it_gives
+from batchscope.analysis.report.terms import TERMS
 from batchscope.errors import InputError
+from batchscope.records.finding import Cause, Confidence, Prediction, Range
 from tests.reports.conftest import HOSTILE, edit_lines
 from tests.reports.support import run
 from tests.support import lines
@@ -31,16 +35,91 @@ def test_the_verdict_comes_before_every_figure(starved, tuned):
     page = Path("report.html").read_text()
     order = [
         "is simulated",
+        "cache, which holds each request&#39;s tokens, is too small",
+        "What to change",
+        "What it will give",
         "kv_pool_exhausted",
-        ">Fix",
-        "Predicted gain",
         "Evidence",
+        "Predicted gain",
         "Will not help",
         "Recommended",
     ]
     places = [page.index(words) for words in [*order, *(f'<img id="{name}"' for name in EVERY_FIGURE)]]
     assert places == sorted(places)
     assert "left out" not in page
+
+
+def test_markdown_opens_with_what_is_wrong_what_to_change_and_what_it_gives(starved):
+    gain = batchscope.load(starved).findings[0].predicted_gain
+    _, simulated, wrong, seen, change, gives, *_ = filter(
+        None, run("report", starved, "--out", "-").split("\n")
+    )
+    assert "simulated" in simulated
+    assert wrong.startswith("## The key-value (KV) cache") and wrong.endswith("is too small for this load")
+    assert seen.startswith("- **What was seen:** 4 of 16 requests")
+    assert change.startswith("- **What to change:** remove --max-kv-tokens")
+    assert f"give:** by the estimate, about {gain.throughput_ratio.best:.1f} times the throughput" in gives
+
+
+def test_every_cause_has_plain_words_and_a_guess_is_called_one(starved):
+    (finding, *_) = batchscope.load(starved).findings
+    for cause in Cause:
+        told = what_is_wrong(structs.replace(finding, cause=cause, confidence=Confidence.POSSIBLE))
+        assert told.startswith("It may be that") == (cause is not Cause.UNDETERMINED)
+        assert "_" not in told
+
+
+@pytest.mark.parametrize(
+    ("gain", "words"),
+    [
+        ({"throughput_ratio": Range(0.9, 1.2, 1.02)}, "little or nothing, by the estimate"),
+        ({"throughput_ratio": Range(5, 21)}, "by the estimate, about 13 times the throughput"),
+        (
+            {"throughput_ratio": Range(1.5, 2.3, 1.89), "ttft_ratio": Range(3, 11, 5.42)},
+            "by the estimate, about 1.9 times the throughput and 5.4 times the waiting for the first token",
+        ),
+        (
+            {"throughput_ratio": Range(1, 1, 1), "latency_ratio": Range(0.001, 0.01, 0.002)},
+            "by the estimate, 99% less waiting for a whole reply",
+        ),
+        (
+            {"throughput_ratio": Range(0.8, 1.3, 1), "stall_ms": Range(93, 170, 130)},
+            "by the estimate, pauses between tokens of at most about 130 ms",
+        ),
+        ({"missing": "the pool"}, "it cannot be predicted without the pool"),
+    ],
+)
+def test_a_gain_in_plain_words(gain, words):
+    assert what_it_gives(Prediction(summary="cannot be predicted without the pool", **gain)) == words
+
+
+def test_each_abbreviation_is_spelled_out_where_it_first_appears(starved, fixed, tuned):
+    plan = ("plan", "--model", "llama-3.1-8b", "--gpu", "h100")
+    for command in (("report", fixed), ("report", tuned), ("compare", starved, fixed), plan):
+        text = run(*command, "--out", "-")
+        for term in ("KV", "TTFT", "ITL"):
+            # The rest of that entry, which may be a list.
+            first = re.search(rf"\b{term}\b.*(\n  - .*)*", text)
+            assert not first or TERMS[term][0] in text[: first.end()].lower(), (command, term)
+        assert "TTFT" in text
+
+
+def test_a_scenarios_description_is_not_given_as_the_finding(fixed, copy_of):
+    cured = copy_of(fixed, "cured")
+    manifest = json.loads((cured / "run.json").read_text()) | {"description": "A leftover cap starves it"}
+    (cured / "run.json").write_text(json.dumps(manifest))
+    findings, settings = run("report", cured, "--out", "-").split("## Settings and sources")
+    assert "leftover" not in findings + run("compare", fixed, cured) + batchscope.load(cured)._repr_html_()
+    assert """**Scenario's title:** "A leftover cap starves it\"""" in settings
+
+
+def test_one_replicas_setting_is_not_given_as_the_fleets():
+    for name, cap in (("a.log", 64), ("b.log", 4)):
+        launch = f"INFO 01-01 00:00:00 [utils.py:1] non-default args: {{'max_num_seqs': {cap}}}"
+        Path(name).write_text("\n".join([launch, *lines.vllm_run(*[(4, 9, 10)] * 6)]) + "\n")
+    settings = run("report", "a.log", "b.log", "--out", "-").partition("## Settings and sources")[2]
+    assert "max_batch_size: differs by replica" in settings
+    assert "replicas: 2" in settings
 
 
 def test_a_figure_without_data_is_left_out_and_the_page_says_how_to_get_it():

@@ -86,6 +86,7 @@ def draw(replica: Replica, finding: Finding | None, levels: list[Level], caption
     if (cap := replica.settings.max_batch_size) and cap <= 1.1 * most:
         axes.axhline(cap, color=style.GREY, linewidth=1, label=f"batch limit {cap:,}")
     axes.set(ylabel="Requests", ylim=(0, 1.15 * most))
+    axes.locator_params(axis="y", integer=True)
     if limit := style.limit_label(finding):
         waits = bins.of(lambda sample: bool(sample.waiting)).mean >= 0.5
         if waits.any():
@@ -125,12 +126,14 @@ def _draw_pool(axes: Axes, bins: _Bins, replica: Replica) -> None:
     taken = total * (used.mean + np.nan_to_num(bins.of(lambda sample: sample.kv_reserved).mean))
     axes.fill_between(bins.x, 0, total * used.mean, color=style.SKY, linewidth=0, label="KV used")
     if any(sample.kv_reserved for sample in replica.samples):
-        hatched = {"facecolor": "white", "edgecolor": style.GREEN, "hatch": "////", "linewidth": 0}
+        hatched = {"facecolor": "none", "edgecolor": style.GREEN, "hatch": "////", "linewidth": 0}
         axes.fill_between(bins.x, total * used.mean, taken, label="KV reserved", **hatched)  # type: ignore[arg-type]
-    axes.fill_between(bins.x, taken, total, color="#e3e3e3", linewidth=0, label="KV free")
+    axes.fill_between(bins.x, taken, total, color=style.FAINT, linewidth=0, label="KV free")
     axes.fill_between(
         bins.x, total * used.mean, total * used.most, color=style.SKY, alpha=0.45, linewidth=0.5
     )
     if (peak := float(np.nanmax(used.most))) < _NEARLY_EMPTY:
         axes.text(0.5, 0.5, f"At most {peak:.1%} is used", transform=axes.transAxes, ha="center")
-    axes.set(ylabel="KV blocks" if replica.settings.kv_blocks else "KV pool, %", ylim=(0, total))
+    axes.set(
+        ylabel=f"Key-value (KV) cache, {'blocks' if replica.settings.kv_blocks else '%'}", ylim=(0, total)
+    )

@@ -24,13 +24,13 @@ def draw_percentiles(
     first, top = levels[0], levels[-1]
 
     def change(before: Stats, after: Stats) -> str:
-        start = f"goes from {amount(before.p50 or 0)} to" if len(levels) > 1 else "is"
-        return f"{start} {amount(after.p50 or 0)} ms"
+        start = f"from {amount(before.p50 or 0)} to " * (len(levels) > 1)
+        return f"{start}{amount(after.p50 or 0)} ms"
 
     has_gaps = bool(first.itl_ms.p50 and top.itl_ms.p50)  # one-token replies have none
     title = (
-        f"Median TTFT {change(first.ttft_ms, top.ttft_ms)}"
-        + f", and ITL {change(first.itl_ms, top.itl_ms)}" * has_gaps
+        f"The median wait {'goes' if levels[1:] else 'is'} {change(first.ttft_ms, top.ttft_ms)} "
+        "for the first token" + f", and {change(first.itl_ms, top.itl_ms)} between tokens" * has_gaps
     )
     chart, panels = style.new_chart(title, 1 + has_gaps, stretch=0.9 if has_gaps else 1.2)
     _draw_panel(
@@ -77,17 +77,16 @@ def draw_speed(
         "At best" if not best.goodput else "Within the SLO" if meeting else "No level meets the SLO. At best"
     )
     speed, rate = place(best)
+    each = _overall_speed(best)
     chart, (axes,) = style.new_chart(
-        f"{scope}, {amount(rate)} tokens/s in all and {amount(speed)} for each user", stretch=1.2
+        f"{scope}, {amount(rate)} tokens/s in all at {load_of(best)}: "
+        + (f"{amount(each)} for a user, waits included" if each else f"a reply streams at {amount(speed)}"),
+        stretch=1.2,
     )
     speeds, rates = zip(*map(place, levels), strict=True)
-    axes.plot(
-        speeds,
-        rates,
-        "o-",
-        color=style.BLUE,
-        label=f"a level, with its {load_of(levels[0]).kind}",
-    )
+    axes.plot(speeds, rates, "o-", color=style.BLUE, label="once the reply has begun")
+    if overall := [(x, level.output_tokens_per_s) for level in levels if (x := _overall_speed(level))]:
+        axes.plot(*zip(*overall, strict=True), "D--", color=style.GREEN, markersize=4, label="waits included")
     queued = [place(level) for level in levels if style.is_queued(level)]
     if queued and (limit := style.limit_label(finding)):
         halo = {"color": style.ORANGE, "markersize": 22, "alpha": 0.3, "markeredgewidth": 0, "zorder": 1}
@@ -105,9 +104,19 @@ def draw_speed(
     if least_speed:
         axes.axvline(least_speed, color="black", linewidth=1, label="the SLO's least speed")
     style.mark_invalid(axes, levels, place)
-    axes.set(xlabel="A user's tokens/s, once the reply has begun", ylabel="Output tokens/s")
-    axes.set(xlim=(0, 1.12 * max(*speeds, least_speed)), ylim=(0, 1.2 * max(*rates, 1)))
+    axes.set(xlabel="One user's tokens/s", ylabel="Output tokens/s in all")
+    axes.set(
+        xlim=(0, 1.12 * max(*speeds, *(x for x, _ in overall), least_speed)), ylim=(0, 1.2 * max(*rates, 1))
+    )
     style.name_points(
         axes, [(*place(level), f"{load_of(level).amount:,.8g}") for level in reversed(levels)], (0, 12)
     )
-    return style.finish(chart, style.caveats(levels, caption))
+    named = f"The numbers are {load_of(levels[0]).kind}."
+    return style.finish(chart, [*style.caveats(levels, caption), named])
+
+
+def _overall_speed(level: Level) -> float | None:
+    """From sending to the last token. Where requests queue, a begun reply alone runs far faster."""
+    if not (level.completed and level.latency_ms.mean):
+        return None
+    return 1e3 * level.output_tokens / level.completed / level.latency_ms.mean

@@ -14,7 +14,6 @@ class Dot(NamedTuple):
 
 
 Lines = dict[str, list[Dot]]  # by the run's name
-_LONGEST_NAME = 44
 
 
 def draw(title: str, load_name: str, panels: dict[str, Lines], notes: list[str], *, is_log: bool) -> Chart:
@@ -24,7 +23,9 @@ def draw(title: str, load_name: str, panels: dict[str, Lines], notes: list[str],
         for (name, dots), (colour, marker) in zip(lines.items(), style.styles(), strict=False):
             if dots:
                 loads, values, errors, _ = zip(*dots, strict=True)
-                axes.plot(loads, values, color=colour, marker=marker, label=_label(name))
+                axes.plot(
+                    loads, values, color=colour, marker=marker, label=f" {name}"
+                )  # a leading _ would hide it
                 axes.errorbar(loads, values, errors, fmt="none", color=colour)
         dots = [dot for some in lines.values() for dot in some]
         style.mark_invalid_points(axes, [(dot.load, dot.value) for dot in dots if not dot.valid])
@@ -35,10 +36,3 @@ def draw(title: str, load_name: str, panels: dict[str, Lines], notes: list[str],
             axes.set_ylim(0, 1.15 * max(1, *(dot.value + dot.ci95 for dot in dots)))
     every[-1].set_xlabel(load_name)
     return style.finish(chart, [*notes, "Bars are 95% intervals, where they are known."])
-
-
-def _label(name: str) -> str:
-    """matplotlib leaves a label that starts with an underscore out of the legend."""
-    return " " * name.startswith("_") + (
-        name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
-    )

@@ -1,5 +1,6 @@
 """Heat maps of the replicas over time: their load, their queues and their steps."""
 
+import itertools
 import math
 import warnings
 from datetime import UTC, datetime
@@ -18,7 +19,7 @@ from batchscope.records.server_log import FIRST_DATED_S
 
 _BINS, _MOMENTS_A_BIN = 120, 6
 _LEAST_MOMENTS = 3
-_MOST_LABELS, _LONGEST_LABEL = 12, 18
+_MOST_LABELS, _LONGEST_LABEL = 10, 16
 
 
 def can_draw(fleet: Fleet) -> bool:
@@ -38,7 +39,7 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
         "Running": means["running"],
         "Waiting": means["waiting"],
         "Step, ms": step_ms,
-        "KV used, %": 100 * means["kv_usage"],
+        "Key-value cache used, %": 100 * means["kv_usage"],
     }
     panels = {title: x for title, x in panels.items() if title == "Running" or (x[np.isfinite(x)] > 0).any()}
     concerned = [name for name in (finding.replicas if finding else []) if name in names]
@@ -47,8 +48,11 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
         f"{finding.cause} on {len(concerned):,} of {len(names):,} replicas" if finding and is_marked else None
     )
     chart, every = style.new_chart(
-        title or f"{len(names):,} replicas over time", len(panels), stretch=min(1.0, 0.25 + 0.06 * len(names))
+        title or f"{len(names):,} replicas over time",
+        len(panels),
+        stretch=min(1.2, 0.25 + 0.095 * len(names)),
     )
+    short = _shorten(names)
     labelled: list[int] = []  # those that have the finding come first, and no two may touch
     for row in (*map(names.index, concerned if is_marked else []), *range(len(names))):
         labelled += [row] * all(abs(row - other) >= len(names) / _MOST_LABELS for other in labelled)
@@ -63,11 +67,11 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
             interpolation="none",
             extent=(first, last, len(names) - 0.5, -0.5),
         )
-        chart.colorbar(image, ax=axes, pad=0.02, aspect=8, ticks=MaxNLocator(2))
+        chart.colorbar(image, ax=axes, pad=0.02, aspect=8, ticks=MaxNLocator(2), format="{x:,.6g}")
         axes.set_title(title, loc="left", fontsize=9.5)
         axes.grid(visible=False)
-        labels = [_short(names[row]) + " *" * bool(is_marked and names[row] in concerned) for row in labelled]
-        axes.set_yticks(labelled, labels, fontsize=8, parse_math=False)
+        labels = [short[row] + " *" * bool(is_marked and names[row] in concerned) for row in labelled]
+        axes.set_yticks(labelled, labels, parse_math=False)
     _label_time(chart, fleet, first, last)
     notes = ["* has the finding." * bool(is_marked), "Blank is idle or not known."]
     return style.finish(chart, [*style.caveats([], simulated=fleet.replicas[0].log.simulated), *notes])
@@ -85,9 +89,9 @@ def _binned(fleet: Fleet, names: list[str], first: float, last: float) -> Floats
 
 def _label_time(chart: Chart, fleet: Fleet, first: float, last: float) -> None:
     axes = [each for each in chart.axes if each.images][-1]
-    axes.set_xticks(np.linspace(first, last, 7)[1::2])
+    axes.set_xticks(np.linspace(first, last, 11)[1::4])
     if fleet.is_timed and first >= FIRST_DATED_S:
-        form = "%m-%d %H:%M" if last - first > 86_400 else "%H:%M" if last - first > 600 else "%H:%M:%S"
+        form = "%m-%d\n%H:%M" if last - first > 86_400 else "%H:%M" if last - first > 600 else "%H:%M:%S"
         axes.xaxis.set_major_formatter(
             FuncFormatter(lambda time_s, _: f"{datetime.fromtimestamp(time_s, UTC):{form}}")
         )
@@ -96,7 +100,13 @@ def _label_time(chart: Chart, fleet: Fleet, first: float, last: float) -> None:
     axes.set_xlabel(f"Time, from {clock(first)}" if fleet.is_timed else "Line of the log")
 
 
-def _short(name: str) -> str:
-    """Names differ at their ends."""
-    name = one_line(name)
-    return name if len(name) <= _LONGEST_LABEL else f"\N{HORIZONTAL ELLIPSIS}{name[1 - _LONGEST_LABEL :]}"
+def _shorten(names: list[str]) -> list[str]:
+    """Keeps the part in which they differ, which is mostly the end."""
+    names, dots = [one_line(name).removeprefix("http://") for name in names], "\N{HORIZONTAL ELLIPSIS}"
+    if max(map(len, names)) <= _LONGEST_LABEL:
+        return names
+    ends = zip(*map(reversed, names), strict=False)
+    tail = len(list(itertools.takewhile(lambda letters: len(set(letters)) == 1, ends)))
+    if tail > _LONGEST_LABEL // 2:
+        names = [name[:-tail] + dots for name in names]
+    return [name if len(name) <= _LONGEST_LABEL else dots + name[1 - _LONGEST_LABEL :] for name in names]

@@ -3,20 +3,20 @@
 import io
 import itertools
 import math
-import re
-import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from batchscope.analysis.report.figures import dark, lettering
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Level
-from batchscope.terminal import printable
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = (
@@ -28,9 +28,14 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = (
     "#d55e00",
     "#767676",
 )
-_WIDTH_IN, _FRAME_IN, _PANEL_IN = 5.0, 1.5, 2.0
-_TITLE_CHARACTERS, _NOTE_CHARACTERS = 50, 66
-_BEFORE_UNIT = re.compile(r"(?<=\d) (?=ms\b|s\b|tokens/s|clients?\b)")
+FAINT = "#e6e6e6"
+# A phone shows this width at four fifths of its size.
+_WIDTH_IN, _FRAME_IN, _PANEL_IN = 4.6, 0.7, 2.0
+_TEXT_IN = _WIDTH_IN - 0.25
+PANEL_WIDTH_IN = _WIDTH_IN - 1.0
+_LINE_IN, _KEY_IN, _COLUMN_GAP_IN = 0.2, 0.38, 0.2
+_TITLE_FONT = FontProperties(size=11, weight="bold")
+_NOTE_FONT = FontProperties(size=9.5, style="italic")
 _QUEUED = 0.8  # of the clients: a batch below it is held down
 _MOST_NAMED_LOADS = 12
 _MAKER = "batchscope"
@@ -57,7 +62,7 @@ class Chart(Figure):
                 dpi=_DPI,
                 metadata={"Date": None} if kind == "svg" else {"Software": _MAKER},
             )
-        return stream.getvalue()
+        return dark.themed(stream.getvalue()) if kind == "svg" else stream.getvalue()
 
     @staticmethod
     def is_ours(png: bytes) -> bool:
@@ -70,56 +75,73 @@ class Chart(Figure):
 def new_chart(
     title: str, panels: int = 1, *, shares_x: bool = True, stretch: float = 1.0
 ) -> tuple[Chart, list[Axes]]:
-    chart = Chart(figsize=(_WIDTH_IN, _FRAME_IN + stretch * _PANEL_IN * panels), layout="constrained")
+    heading = lettering.wrap_evenly(title, _TEXT_IN, _TITLE_FONT)
+    height_in = _FRAME_IN + _LINE_IN * _count_lines(heading) + stretch * _PANEL_IN * panels
+    chart = Chart(figsize=(_WIDTH_IN, height_in), layout="constrained")
     chart.title = title
-    chart.suptitle(
-        _even_lines(printable(title)), x=0.015, ha="left", fontsize=11, fontweight="bold", parse_math=False
-    )
+    chart.suptitle(heading, x=0.015, ha="left", fontproperties=_TITLE_FONT, parse_math=False)
     every = list(chart.subplots(panels, sharex=shares_x, squeeze=False)[:, 0])
     for axes in every:
         axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", color="#e6e6e6")
+        axes.grid(axis="y", color=FAINT)
         axes.set_axisbelow(True)
+        axes.tick_params(labelsize=lettering.FONT.get_size())
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.8g}"))
     return chart, every
 
 
-def _even_lines(title: str) -> str:
-    """As few as fit, with no word left alone on the last."""
-    title = _BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", title)
-    widths = range(20, _TITLE_CHARACTERS + 1)
-    ways = ["\n".join(textwrap.wrap(title, width, break_on_hyphens=False)) for width in widths]
-    return min(ways, key=lambda text: text.count("\n"))
-
-
 def finish(chart: Chart, notes: Iterable[str]) -> Chart:
-    """One legend for all panels, below them, with the notes as its heading."""
+    """One legend for all panels, below them, with the notes as its heading. The figure grows to hold it."""
     named = {
         label: handle
         for axes in chart.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    note = textwrap.fill(printable(" ".join(filter(None, notes))), _NOTE_CHARACTERS)
-    longest = max(map(len, named), default=0)
-    columns = 1 if longest > 28 else 2 if longest > 14 else 3
+    panel_in = (chart.get_figheight() - 1.5 * _FRAME_IN) / len(
+        [x for x in chart.axes if x.get_ylabel()] or [0]
+    )
+    for axes in chart.axes:
+        axes.set_xlabel(lettering.wrap(axes.get_xlabel(), PANEL_WIDTH_IN), size=9.5, parse_math=False)
+        axes.set_ylabel(lettering.wrap_evenly(axes.get_ylabel(), panel_in), size=9.5)
+    chart.align_ylabels()
+    note = lettering.wrap(" ".join(filter(None, notes)), _TEXT_IN, _NOTE_FONT)
+    labels = [lettering.wrap(label, _TEXT_IN - _KEY_IN) for label in named]
+    columns = _into_columns(labels)
     legend = chart.legend(
         named.values(),
-        [printable(label) for label in named],
+        [""] * len(labels),  # matplotlib would leave out one that starts with an underscore
         loc="outside lower left",
-        ncols=columns,
+        ncols=len(columns),
+        columnspacing=1.4,
+        markerscale=0.75,
         frameon=False,
-        fontsize=9.5,
+        prop=lettering.FONT,
         title=note or None,
-        title_fontproperties={"size": 9.5, "style": "italic"},
+        title_fontproperties=_NOTE_FONT,
         alignment="left",
     )
-    for text in (*legend.get_texts(), legend.get_title()):
-        text.set_parse_math(False)
-    added_rows = math.ceil(len(named) / columns) + note.count("\n") - 2
-    chart.set_figheight(chart.get_figheight() + 0.2 * max(0, added_rows))
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+    legend.get_title().set_parse_math(False)
+    lines = max(sum(map(_count_lines, column)) for column in columns) + _count_lines(note)
+    chart.set_figheight(chart.get_figheight() + _LINE_IN * lines)
     return chart
+
+
+def _into_columns(labels: list[str]) -> list[list[str]]:
+    """As many as fit, filled as matplotlib fills them."""
+    for count in (3, 2):
+        columns = [part.tolist() for part in np.array_split(np.array(labels, object), count) if len(part)]
+        widths_in = [_KEY_IN + max(map(lettering.width_in, column)) for column in columns]
+        if columns and sum(widths_in) + _COLUMN_GAP_IN * (len(columns) - 1) <= _TEXT_IN:
+            return columns
+    return [labels]
+
+
+def _count_lines(text: str) -> int:
+    return len(text.splitlines())
 
 
 def styles() -> Iterator[tuple[str, str]]:
@@ -205,4 +227,5 @@ def limit_label(finding: Finding | None) -> str | None:
 
 
 def is_queued(level: Level) -> bool:
-    return level.effective_batch < min(_QUEUED * level.concurrency, level.concurrency - 1)
+    asking = level.concurrency - (level.thinking or 0)  # a client that pauses waits for nothing
+    return level.effective_batch < min(_QUEUED * asking, asking - 1)

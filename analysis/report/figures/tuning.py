@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from matplotlib.axes import Axes
 
-from batchscope.analysis.report.figures import style
+from batchscope.analysis.report.figures import lettering, style
 from batchscope.analysis.report.figures.style import Chart
 from batchscope.analysis.report.tuning import describe_settings, swept
 from batchscope.analysis.tuning.values import describe_value, value_of
@@ -39,7 +39,7 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
     lines = {name: trials for name, trials in lines.items() if name in ranked[-_MOST_LINES:]}
     chosen = result.recommended and f"The best setting is {describe_settings(result.recommended, knobs)}"
     chart, (by_knob, by_ttft, by_itl) = style.new_chart(
-        chosen or "No setting is recommended", 3, shares_x=False
+        chosen or "No setting is recommended", 3, shares_x=False, stretch=1.1
     )
     most = max(max(t.output_tokens_per_s_range or [t.output_tokens_per_s]) for t in result.trials)
     for axes in chart.axes:
@@ -49,11 +49,7 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
         return values.index(trial.settings.given[main])
 
     ran = _draw_lines(by_knob, result, lines, position, 1.5)
-    every = -(-len(values) // 12)
-    by_knob.set_xticks(
-        range(0, len(values), every), [describe_value(main, value) for value in values[::every]]
-    )
-    by_knob.tick_params(axis="x", labelrotation=30 * (len(values) > 5 or isinstance(values[0], str)))
+    lettering.name_places(by_knob, [describe_value(main, value) for value in values], style.PANEL_WIDTH_IN)
     by_knob.set(xlabel=main, xlim=(-0.5, len(values) - 0.5))
     for outcome, (words, marker) in _UNRUN.items():
         if places := [position(trial) for trial in result.trials if trial.outcome is outcome]:
@@ -62,8 +58,13 @@ def draw(result: TuneResult, slo: Slo | None, caption: str = "") -> Chart:
         _mark_ranges_and_limits(by_knob, ran)
 
     panels: list[tuple[Axes, str, Callable[[Trial], float | None], float | None]] = [
-        (by_ttft, "TTFT, p99, ms", lambda trial: trial.ttft_ms.p99, slo.ttft_ms if slo else None),
-        (by_itl, "ITL, p99, ms", lambda trial: trial.itl_ms.p99, None),  # the SLO bounds its mean
+        (
+            by_ttft,
+            "Time to first token, p99, ms",
+            lambda trial: trial.ttft_ms.p99,
+            slo.ttft_ms if slo else None,
+        ),
+        (by_itl, "Between tokens, p99, ms", lambda trial: trial.itl_ms.p99, None),  # the SLO bounds its mean
     ]
     for axes, name, latency_ms, bound_ms in panels:
         axes.set_xlabel(name)
