@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # mypy hides the errors of whatever it finds through PYTHONPATH.
 unexport PYTHONPATH
 
-.PHONY: run dev test test-gpu test-servers test-install test-floors bench lint
+.PHONY: run dev test test-gpu test-servers test-install test-floors bench notebooks lint
 
 run: .venv/.$(ENGINE_EXTRA)
 	$(BIN)/diagnose sweep --concurrency 1,50,100 $(ARGS)
@@ -43,6 +43,9 @@ bench: .venv/.$(ENGINE_EXTRA) $(if $(filter file,$(origin VLLM_PYTHON)),.servers
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet vllm==0.26.0
 	touch $@
+
+notebooks: .venv/.dev-$(ENGINE_EXTRA)
+	$(BIN)/python -m tests.support.notebooks
 
 lint: .venv/.dev-$(ENGINE_EXTRA)
 	$(BIN)/ruff check .

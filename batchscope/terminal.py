@@ -17,8 +17,9 @@ def printable(text: str) -> str:
 
 
 def notify(message: str) -> None:
-    """Progress goes to stderr: stdout is for results."""
-    print(printable(message), file=sys.stderr, flush=True)
+    """Progress goes to stderr, since stdout is for results. But Jupyter paints stderr as an error."""
+    is_in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    print(printable(message), file=sys.stdout if is_in_notebook else sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -3,13 +3,13 @@
 import ast
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
-import nbclient
 import nbformat
 import numpy as np
 import pytest
@@ -21,10 +21,10 @@ import batchscope
 from batchscope.api.options import SweepOptions, TuneOptions
 from batchscope.records.settings import EngineSettings, LoadSettings
 from batchscope.runtime import run_network_loop
+from tests.support.notebooks import NOTEBOOKS, executed
 from tests.support.records import triton_line
 
 ROOT = Path(__file__).parents[2]
-NOTEBOOKS = ROOT / "notebooks"
 RUN = Path(__file__).parents[1] / "data" / "run-v1"
 
 
@@ -138,25 +138,33 @@ def kernel():
         (
             "1-founding-incident",
             5,
-            ["kv_pool_exhausted: 3 of 80", "kv_pool_exhausted: 13 of", "better by more"],
+            ["is too small", "3 of 80", "13 of 100", "max_kv_tokens=0 gives", "better by more"],
         ),
-        ("2-your-own-server", 5, ["batch_size_cap: 16 of"]),
+        ("2-your-own-server", 5, ["batch_size_cap", "16 of"]),
         ("3-choose-max-num-tokens", 1, ["max_num_tokens 512</h2>", "max_num_tokens 2,048</h2>"]),
-        ("4-the-cache-cliff", 1, ["healthy: ", "evicts conversations between", "better by more"]),
+        ("4-the-cache-cliff", 1, ["Nothing holds", "evicts conversations between", "better by more"]),
     ],
 )
 def test_each_notebook_runs_to_its_conclusions(name, figures, conclusions, kernel, tmp_path):
-    assert len(list(NOTEBOOKS.glob("*.ipynb"))) == 4
-    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    statements = [statement for cell in code for statement in ast.parse(cell.source).body]
-    assert {type(each) for each in statements} == {ast.Import, ast.Assign, ast.Expr}  # no logic of its own
-    afresh = f"%reset -f\n%load_ext tests.support.kernel\n%cd -q {tmp_path}"
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(afresh))
-    client = nbclient.NotebookClient(notebook, kernel)
-    client.execute()
-    client.kc.stop_channels()
-    shown = [output.data for cell in code for output in cell.outputs if "data" in output]
-    assert sum("image/png" in each for each in shown) == figures
-    pages = "".join(each.get("text/html", "") for each in shown)
-    assert [words for words in conclusions if words not in pages] == []
+    assert len(NOTEBOOKS) == 4
+    path = ROOT / "notebooks" / f"{name}.ipynb"
+    for notebook in (
+        executed(path, tmp_path, kernel),
+        nbformat.read(path, 4),
+    ):  # as it runs, and as it is stored
+        code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        statements = [statement for cell in code for statement in ast.parse(cell.source).body]
+        assert {type(each) for each in statements} <= {
+            ast.Import,
+            ast.Assign,
+            ast.Expr,
+        }  # no logic of its own
+        outputs = [output for cell in code for output in cell.outputs]
+        assert [output for output in outputs if output.get("name") == "stderr"] == []
+        shown = [output.data for output in outputs if "data" in output]
+        assert sum("image/png" in each for each in shown) == figures
+        pages = "".join(each.get("text/html", "") for each in shown)
+        assert [words for words in conclusions if words not in pages] == []
+        words = [text for each in (*outputs, *shown) for key, text in each.items() if key.startswith("text")]
+        assert re.findall(r"(?<![\w</])/\w+/\S*", " ".join(words)) == []  # no absolute path
+    assert path.stat().st_size < 250_000
