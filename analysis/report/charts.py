@@ -124,7 +124,7 @@ KINDS = {
         lambda _: f"{_SWEEP}. A load tool's result file or a table of clients and tokens/s also does.",
     ),
     "latency": Kind(
-        "The waits for the first token and between tokens",
+        "Latency percentiles",
         _for_each_curve(latency.draw_percentiles),
         _how_to_stream,
     ),

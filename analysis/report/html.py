@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from batchscope.analysis.report.figures.style import Chart
 
 # A browser would end a line at the hyphens of a flag.
-_UNBROKEN = re.compile(r"((?<![^\s(])--?[a-z0-9][^\s,;)]*)")
+_UNBROKEN = re.compile(r"((?<!\S)\(?--?[a-z0-9]\S*)")
 
 
 def to_html(page: Page) -> str:

@@ -5,48 +5,50 @@ from dataclasses import replace
 
 from batchscope.analysis.report.blocks import Block, Card, Entries, Fields, Paragraph, Pictures, Table
 
-# The words that spell each out, and the note for a page that lacks them.
-TERMS = {
-    "KV": ("key-value", "KV is the key-value cache: the memory that holds each request's tokens."),
-    "TTFT": ("time to first token", "TTFT is the time to first token."),
-    "ITL": ("inter-token latency", "ITL is the inter-token latency: the time between a reply's tokens."),
-    "SLO": (
-        "service-level objective",
-        "SLO is the service-level objective: the bounds on a request's waits.",
-    ),
+_TERMS = {
+    "KV": "key-value cache",
+    "TTFT": "time to first token",
+    "ITL": "inter-token latency",
+    "SLO": "service-level objective",
 }
+COMMAND = "Command"  # the label of an entry that is copied, and so gets no note
 
 
 def spelled_out(blocks: list[Block]) -> list[Block]:
-    """By a note beside the text, which may be a user's and so is not changed."""
-    left = dict(TERMS)
+    """By a note beside the text, whose own words may be a user's and so are not changed."""
+    left = dict(_TERMS)
 
     def notes(*texts: str) -> list[str]:
         text = " ".join(texts)
-        met = [left.pop(term) for term in list(left) if re.search(rf"\b{term}\b", text)]
-        return [note for words, note in met if words not in text.lower()]
+        met = {term: left.pop(term) for term in list(left) if re.search(rf"\b{term}\b", text)}
+        return [f"{term}: {words}" for term, words in met.items() if f"({term})" not in text]
 
-    def noted(entries: Entries, title: str = "") -> Entries:
-        return [(label, items + notes(title, label, *items)) for label, items in entries]
+    def noted(*texts: str) -> str:
+        return texts[-1] + (f" ({'; '.join(met)})" if (met := notes(*texts)) else "")
+
+    def each_noted(entries: Entries) -> Entries:
+        return [
+            (label, items if label == COMMAND else [noted(label, item) for item in items])
+            for label, items in entries
+        ]
 
     done: list[Block] = []
     for block in blocks:
         match block:
-            case Card(title, answer, grounds):
-                done.append(replace(block, answer=noted(answer, title), grounds=noted(grounds, title)))
-                done += _said(notes(title))
+            case Card(title, answer, grounds, is_well):
+                done.append(Card(noted(title), each_noted(answer), each_noted(grounds), is_well))
             case Fields(entries):
-                done.append(Fields(noted(entries)))
+                done.append(Fields(each_noted(entries)))
             case Table(header, rows, own):
                 done += [*_said(notes(*header, *(cell for row in rows for cell in row), *own)), block]
             case Pictures(charts):
                 done += [*_said(notes(*(chart.title for chart in charts.values()))), block]
             case Paragraph(text):
-                done += [block, *_said(notes(text))]
+                done.append(replace(block, text=noted(text)))
             case _:
                 done.append(block)
     return done
 
 
 def _said(notes: list[str]) -> list[Block]:
-    return [Paragraph(" ".join(notes))] if notes else []
+    return [Paragraph(f"{'; '.join(notes)}.")] if notes else []

@@ -6,6 +6,7 @@ from batchscope.analysis.report.fleet import describe_replicas
 from batchscope.analysis.report.plain_words import what_is_wrong, what_it_gives
 from batchscope.analysis.report.subject import Subject
 from batchscope.analysis.report.terminal import describe_breakdown, describe_spans
+from batchscope.analysis.report.terms import COMMAND
 from batchscope.analysis.stats.amounts import amount
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.tune import TuneResult
@@ -36,7 +37,7 @@ def finding_card(finding: Finding, lead: str = "", measured: str = "") -> Card:
             ("What it will give", [what_it_gives(gain)] if gain else []),
         ),
         entries(
-            ("Command", [finding.command]),
+            (COMMAND, [finding.command]),
             ("Measured", [measured]),
             ("Cause", [finding.cause]),
             ("Confidence", [f"{finding.confidence}: {finding.basis}"]),

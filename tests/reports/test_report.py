@@ -12,7 +12,6 @@ from msgspec import structs
 import batchscope
 from batchscope.analysis.report.markdown import escape
 from batchscope.analysis.report.plain_words import what_is_wrong, what_it_gives
-from batchscope.analysis.report.terms import TERMS
 from batchscope.errors import InputError
 from batchscope.records.finding import Cause, Confidence, Prediction, Range
 from tests.reports.conftest import HOSTILE, edit_lines
@@ -97,10 +96,9 @@ def test_each_abbreviation_is_spelled_out_where_it_first_appears(starved, fixed,
     plan = ("plan", "--model", "llama-3.1-8b", "--gpu", "h100")
     for command in (("report", fixed), ("report", tuned), ("compare", starved, fixed), plan):
         text = run(*command, "--out", "-")
-        for term in ("KV", "TTFT", "ITL"):
-            # The rest of that entry, which may be a list.
-            first = re.search(rf"\b{term}\b.*(\n  - .*)*", text)
-            assert not first or TERMS[term][0] in text[: first.end()].lower(), (command, term)
+        for term, words in (("KV", "key-value"), ("TTFT", "to first token"), ("ITL", "inter-token")):
+            first = next((line for line in text.split("\n") if re.search(rf"\b{term}\b", line)), None)
+            assert not first or words in first.lower(), (command, term)
         assert "TTFT" in text
 
 

@@ -44,7 +44,8 @@ def draw_percentiles(
     if (limit := style.limit_label(finding)) and style.is_queued(top):
         for axes in panels:
             axes.axvspan(top.effective_batch, right, color=style.ORANGE, alpha=0.13, linewidth=0, label=limit)
-    return style.finish(chart, [*style.caveats(levels, caption), style.name_loads(levels)])
+    of_means = "Between tokens, the SLO bounds each reply's mean." * bool(has_gaps and slo and slo.itl_ms)
+    return style.finish(chart, [*style.caveats(levels, caption), style.name_loads(levels), of_means])
 
 
 def _draw_panel(

@@ -19,6 +19,7 @@ from batchscope.records.server_log import FIRST_DATED_S
 
 _BINS, _MOMENTS_A_BIN = 120, 6
 _LEAST_MOMENTS = 3
+_MOST_OVER_USUAL = 4
 _MOST_LABELS, _LONGEST_LABEL = 10, 16
 
 
@@ -57,7 +58,10 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
     for row in (*map(names.index, concerned if is_marked else []), *range(len(names))):
         labelled += [row] * all(abs(row - other) >= len(names) / _MOST_LABELS for other in labelled)
     for axes, (title, values) in zip(every, panels.items(), strict=True):
-        top = 100 if "%" in title else values[np.isfinite(values)].max(initial=1)
+        known = values[np.isfinite(values)]
+        top = most = 100 if "%" in title else known.max(initial=1)
+        if values is step_ms:  # a step across an idle time would leave all others one colour
+            top = min(most, _MOST_OVER_USUAL * float(np.median(known))) or most
         image = axes.imshow(
             values,
             cmap="viridis",
@@ -67,7 +71,15 @@ def draw(fleet: Fleet, finding: Finding | None) -> Chart:
             interpolation="none",
             extent=(first, last, len(names) - 0.5, -0.5),
         )
-        chart.colorbar(image, ax=axes, pad=0.02, aspect=8, ticks=MaxNLocator(2), format="{x:,.6g}")
+        chart.colorbar(
+            image,
+            ax=axes,
+            pad=0.02,
+            aspect=8,
+            ticks=MaxNLocator(2),
+            format="{x:,.6g}",
+            extend="max" if top < most else "neither",
+        )
         axes.set_title(title, loc="left", fontsize=9.5)
         axes.grid(visible=False)
         labels = [short[row] + " *" * bool(is_marked and names[row] in concerned) for row in labelled]

@@ -187,7 +187,8 @@ def use_log(axis: Axis, values: Sequence[float]) -> tuple[float, float]:
     decades = math.log10(most / least)
     assert axis.axes
     axis.axes.set(**{f"{axis.axis_name}scale": "log", f"{axis.axis_name}lim": (least, most)})  # type: ignore[attr-defined]
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 1.5 else (1, 3) if decades < 3 else (1,)))
+    subs = (1, 2, 5) if decades < 1.5 else (1, 3) if decades < 3 else (1,)
+    axis.set_major_locator(LogLocator(subs=subs) if decades > 0.8 else MaxNLocator(4, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.8g}"))
     axis.set_minor_formatter(NullFormatter())
     return least, most
