@@ -14,7 +14,7 @@ from batchscope.records.choices import LogFormat
 from batchscope.records.iteration import EngineInfo
 from batchscope.records.settings import EngineSettings
 from batchscope.runtime import run_network_loop
-from batchscope.terminal import notify
+from batchscope.terminal import notify, stderr_for_child
 
 _GRPC = "grpc"
 
@@ -40,7 +40,7 @@ def spawn_server(settings: EngineSettings, log_path: Path, *, grpc: bool = False
     """
     require_posix()
     arguments = [msgspec.json.encode(settings).decode(), str(log_path), *([_GRPC] if grpc else [])]
-    with run_child(__name__, *arguments) as child:
+    with stderr_for_child() as stderr, run_child(__name__, *arguments, stderr=stderr) as child:
         assert child.stdout
         line = child.stdout.readline()
         if not line:

@@ -10,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+import nbclient
 import nbformat
 import numpy as np
 import pytest
@@ -130,6 +131,19 @@ def kernel():
     run_sync(manager.start_kernel)(cwd=ROOT)
     yield manager
     run_sync(manager.shutdown_kernel)()
+
+
+def test_progress_is_no_error_in_a_notebook_also_from_the_engines_process(kernel, tmp_path):
+    cell = nbformat.v4.new_code_cell(
+        "from batchscope.engine.server import spawn\n"
+        "spawn.notify('ours')\n"
+        f"with spawn.spawn_server(spawn.EngineSettings(device='sim'), {str(tmp_path / 'log')!r}): pass"
+    )
+    client = nbclient.NotebookClient(nbformat.v4.new_notebook(cells=[cell]), kernel, coalesce_streams=True)
+    (output,) = client.execute().cells[0].outputs
+    client.kc.stop_channels()
+    assert output.name == "stdout"
+    assert output.text.startswith("ours\n") and "Memory budget" in output.text
 
 
 @pytest.mark.parametrize(
