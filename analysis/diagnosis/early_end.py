@@ -18,6 +18,8 @@ from batchscope.records.finding import Cause, Confidence, Finding
 from batchscope.records.load import Audit, Failure, Level, Plan, RequestRecord
 from batchscope.records.slo import Slo
 
+UNFINISHED_MARK = " (unfinished sweep)"
+
 
 @dataclass(frozen=True)
 class Unfinished:
@@ -97,7 +99,7 @@ def diagnose_unfinished(evidence: Evidence, last: Unfinished) -> list[Finding]:
 
 def marked_unfinished(findings: list[Finding], note: str) -> list[Finding]:
     first, *others = with_notes(findings, [note])
-    return [structs.replace(first, summary=f"{first.summary} (unfinished sweep)"), *others]
+    return [structs.replace(first, summary=first.summary + UNFINISHED_MARK), *others]
 
 
 def with_hangs(findings: list[Finding], levels: list[Level]) -> list[Finding]:

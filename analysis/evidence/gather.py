@@ -129,7 +129,7 @@ def _of_the_load(evidence: Evidence) -> list[ServerLog]:
 
 def _during(replica: Replica, context: Context, level: Level) -> Window | None:
     """Logs are appended to, so one may hold the start before a fix beside the start that served the run."""
-    start_s = (level.overloaded and level.full_load_start_s) or level.start_s  # its ramp is long, and light
+    start_s = level.judged_from_s
     samples = [
         s for s in replica.samples if s.active and start_s <= (s.time_s or -1) <= level.full_load_end_s
     ]

@@ -165,10 +165,10 @@ class Window:
     def mean_present(self) -> float:
         """Requests in the engine, with its idle time counted where the steps and the level show that."""
         level, steps = self.level, self.samples
-        if not level or any(s.step_ms is None for s in steps) or level.full_load_end_s <= level.start_s:
+        if not level or any(s.step_ms is None for s in steps) or level.full_load_end_s <= level.judged_from_s:
             return self.mean_active
         request_s = self.replica.log.thinning * sum(s.active * (s.step_ms or 0) for s in steps) / 1e3
-        return min(level.concurrency, request_s / (level.full_load_end_s - level.start_s))
+        return min(level.concurrency, request_s / (level.full_load_end_s - level.judged_from_s))
 
     def lacks_requests(self, share: float) -> bool:
         """Whether under that share of the clients had a request in the engine."""

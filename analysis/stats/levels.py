@@ -15,7 +15,7 @@ from batchscope.analysis.stats.conversations import describe_conversations, shar
 from batchscope.analysis.stats.full_load import Interval, full_load, is_steady_state
 from batchscope.analysis.stats.statistics import SLICES, Histogram
 from batchscope.analysis.stats.tally import Columns, Floats, Tally
-from batchscope.records.load import Audit, Goodput, Level, Plan, RequestRecord, Stats
+from batchscope.records.load import RAMP_ROUNDS, Audit, Goodput, Level, Plan, RequestRecord, Stats
 from batchscope.records.slo import Slo
 
 _CHUNKS_AT_ONCE = 200_000
@@ -39,7 +39,7 @@ def summarize_level(
     admitted_s = _admitted_s(done)
     full, in_full = full_load(every, plan, done.end_s - admitted_s)
     is_steady = is_steady_state(every, in_full, plan)
-    window, counted = (full, every.take(in_full)) if is_steady else (whole, every)
+    window, counted = (full, every.take(in_full)) if is_steady else _last_of_a_slow_ramp(every, plan, full)
     # One round still has a stretch of full load, unless clients whose requests failed cut it short.
     loaded = full if is_steady or (plan.concurrency and not tally.failures) else whole
     timed = counted.take(counted.done)
@@ -49,7 +49,9 @@ def summarize_level(
     running = loaded.mean_count(admitted_s, done.end_s)
     total_tokens = int(done.tokens.sum())
     overall = total_tokens / whole.seconds
-    tokens_per_s, ci95 = _token_rate(done, admitted_s, window) if is_steady else (overall, None)
+    tokens_per_s, ci95 = (
+        _token_rate(done, admitted_s, window) if window != whole or is_steady else (overall, None)
+    )
     itl, arrived = _token_gaps(records, window) if is_streamed else (Stats(), None)
     is_overloaded = bool(plan.rate and judge_backlog(every, plan.rate).grows)
     if is_overloaded and is_steady and arrived is not None:  # its requests speed up in the drain
@@ -102,6 +104,19 @@ def summarize_level(
         conversations=describe_conversations(every, timed, admitted_s, loaded),
     )
     return structs.replace(level, goodput=_goodput(slo, counted, level)) if slo else level
+
+
+def _last_of_a_slow_ramp(every: Columns, plan: Plan, full: Interval) -> tuple[Interval, Columns]:
+    """With no steady state the whole level counts, unless most of it had far fewer clients."""
+    whole, done = Interval.around(every), every.take(every.done)
+    if not (plan.concurrency and len(done.end_s)):
+        return whole, every
+    round_s = float((done.end_s - done.start_s + done.think_s).mean())
+    window = Interval(full.start_s - round_s, full.end_s)
+    is_slow = full.start_s - whole.start_s > RAMP_ROUNDS * round_s
+    if not (is_slow and (done.start_s >= window.start_s).any()):
+        return whole, every
+    return window, every.take(every.start_s >= window.start_s)
 
 
 def _admitted_s(done: Columns) -> Floats:

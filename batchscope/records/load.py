@@ -1,5 +1,6 @@
 """What the load generator was to send, and what it measured: each request, and each level in sum."""
 
+import itertools
 import math
 from enum import StrEnum
 
@@ -8,6 +9,7 @@ from msgspec import Struct, structs
 from batchscope.records.settings import Count, Positive
 
 _FAILING_SHARE = 0.1
+RAMP_ROUNDS = 2  # of a request and its pause. A closed loop whose clients take longer to start ramps slowly
 
 
 class Failure(StrEnum):
@@ -74,6 +76,12 @@ class RequestRecord(Struct, kw_only=True, gc=False):
     @property
     def first_answer_ms(self) -> float | None:
         return next(iter(self.chunks_ms[self.reasoning_chunks :]), None)
+
+    @property
+    def gaps_ms(self) -> list[float]:
+        """Between chunks, scaled so that they average the time per token."""
+        scale = (len(self.chunks_ms) - 1) / max(self.streamed_tokens - 1, 1)
+        return [(after - before) * scale for before, after in itertools.pairwise(self.chunks_ms)]
 
     @property
     def mean_itl_ms(self) -> float | None:
@@ -222,6 +230,16 @@ class Level(Struct, frozen=True, kw_only=True):
         if self.thinking and self.conversations and self.conversations.mean_think_s:
             return self.conversations.mean_think_s
         return self.thinking / self.requests_per_s if self.requests_per_s else 0.0
+
+    @property
+    def judged_from_s(self) -> float:
+        """The server's samples before it are of a lighter load."""
+        if self.full_load_start_s is None or self.rate or self.speedup:
+            return (self.overloaded and self.full_load_start_s) or self.start_s
+        round_s = (self.latency_ms.mean or 0) / 1e3 + self.mean_think_s
+        if self.full_load_start_s - self.start_s <= RAMP_ROUNDS * round_s:
+            return self.start_s
+        return self.full_load_start_s - round_s * (not self.steady)
 
     @property
     def usual_hit_rate(self) -> float:

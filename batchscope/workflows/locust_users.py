@@ -1,5 +1,6 @@
 """Measure a test whose users Locust itself paces. Each count of users that is asked for is a level."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from batchscope.workflows.session import Session, hang_error, outage_error
 
 _POLL_S = 0.1
 _GRACE_S = 2  # on Ctrl-C, workers quit just before the master does
+_HOPELESS_FAILURES = 10  # with no success yet
 
 
 @dataclass
@@ -21,6 +23,8 @@ class _Level:
     target: int
     from_byte: int
     users: int = 1  # the most that were spawned, up to the target
+    full_from_s: float = math.inf
+    ended_at_full_load: int = 0
     tally: Tally = field(default_factory=Tally)
     audit: Audit = field(default_factory=Audit)
     lost: list[str] = field(default_factory=list)
@@ -30,26 +34,30 @@ class UserLevels:
     def __init__(self, session: Session, workers: Workers) -> None:
         self._session, self._workers = session, workers
         self._levels: list[_Level] = []
+        self._num_closed = 0
         self._seen_s: dict[str, float] = {}
 
+    @property
+    def is_settled(self) -> bool:
+        """The level under way has had a round at full load, and those before it are stored."""
+        return len(self._levels) == self._num_closed + 1 and (
+            self._levels[-1].ended_at_full_load >= self._levels[-1].users
+        )
+
     def run(self) -> None:
-        """Until it is killed."""
-        workers, runner = self._workers, self._workers.runner
+        """Until --duration or --requests ends it, or it is killed."""
+        workers = self._workers
         workers.on_record = self._add
-        while True:
-            if not self._levels or runner.target_user_count != self._levels[-1].target:
-                self._levels.append(
-                    _Level(now_s(), runner.target_user_count, self._session.run.requests_bytes)
-                )
-                for ended in self._levels[-2:-1]:
-                    self._audit(ended)
-            level = self._levels[-1]
-            level.users = max(level.users, min(level.target, runner.user_count))
-            workers.ask("free", {worker: {} for worker in workers.enrol(self._session.setup)})
+        while not self._is_over():
+            self._follow_users()
+            new = workers.enrol(self._session.setup)
+            workers.ask("free", {worker: {"requests": self._session.load.requests} for worker in new})
             self._seen_s |= dict.fromkeys(workers.alive, now_s())
             for worker in [worker for worker, seen_s in self._seen_s.items() if now_s() - seen_s > _GRACE_S]:
-                level.lost.append(worker)
+                self._levels[-1].lost.append(worker)
                 del self._seen_s[worker]
+            if self._num_closed + 1 < len(self._levels) and self._has_drained(self._num_closed):
+                self._close_next()
             gevent.sleep(_POLL_S)
 
     def finish(self) -> None:
@@ -57,17 +65,53 @@ class UserLevels:
             self._audit(self._levels[-1])
         self._workers.ask("drain", {worker: {} for worker in self._workers.enrolled})
         self._workers.on_record = None
-        for index, level in enumerate(self._levels):
-            if level.tally.count:
-                if not any(other.tally.completed for other in self._levels):
-                    self._session.check_server(level.tally, level.audit)
-                if level is self._levels[-1] and level.tally.outage > level.users:  # a stop fails one each
-                    raise outage_error(level.tally)
-                plan = Plan(level=index, concurrency=level.users)
-                summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
-                self._session.finish_level(plan, summary, level.tally)
+        while self._num_closed < len(self._levels):
+            self._close_next()
         if hung := sum(level.audit.hung for level in self._levels):
             raise hang_error(hung)
+
+    def _is_over(self) -> bool:
+        load, tallies = self._session.load, [level.tally for level in self._levels]
+        ended = sum(tally.count for tally in tallies)
+        return (
+            ended >= (load.requests or math.inf)
+            or (ended >= _HOPELESS_FAILURES and not any(tally.completed for tally in tallies))
+            or any(
+                now_s() - level.full_from_s >= (load.duration_s or math.inf) for level in self._levels[-1:]
+            )
+        )
+
+    def _follow_users(self) -> None:
+        """Users that come are a level's ramp-up, and those that leave are the drain of the one before."""
+        runner = self._workers.runner
+        target, users = runner.target_user_count, runner.user_count
+        if not self._levels or (target != self._levels[-1].target and users <= target):
+            self._levels.append(_Level(now_s(), target, self._session.run.requests_bytes))
+            for ended in self._levels[-2:-1]:
+                self._audit(ended)
+        level = self._levels[-1]
+        level.users = max(level.users, min(level.target, users))
+        if users == level.target:
+            level.full_from_s = min(level.full_from_s, now_s())
+        self._session.doing = f"{users:,} of {target:,} users" if users != target else f"users: {users:,}"
+
+    def _has_drained(self, index: int) -> bool:
+        workers, end_s = self._workers, self._levels[index + 1].start_s
+        oldest = workers.ask("oldest", {worker: {} for worker in workers.enrolled})
+        return all(sent_s >= workers.on_their_clock(worker, end_s) for worker, sent_s in oldest.items())
+
+    def _close_next(self) -> None:
+        index, level = self._num_closed, self._levels[self._num_closed]
+        self._num_closed += 1
+        if not level.tally.count:
+            return
+        if not any(other.tally.completed for other in self._levels):
+            self._session.check_server(level.tally, level.audit)
+        if level is self._levels[-1] and level.tally.outage > level.users:  # a stop fails one each
+            raise outage_error(level.tally)
+        plan = Plan(level=index, concurrency=level.users)
+        summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
+        self._session.finish_level(plan, summary, level.tally)
 
     def _audit(self, level: _Level) -> None:
         answers = self._workers.ask("audit", {worker: {} for worker in self._workers.enrolled})
@@ -75,5 +119,7 @@ class UserLevels:
 
     def _add(self, record: RequestRecord) -> None:
         record.level = max(0, bisect_right(self._levels, record.start_s, key=lambda level: level.start_s) - 1)
-        self._session.run.append_request(record)
-        self._levels[record.level].tally.add(record)
+        self._session.keep(record)
+        level = self._levels[record.level]
+        level.tally.add(record)
+        level.ended_at_full_load += record.start_s >= level.full_from_s

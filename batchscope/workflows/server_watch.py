@@ -8,6 +8,7 @@ import functools
 import math
 import tempfile
 import threading
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -46,10 +47,12 @@ class _Feed:
         self._last_lines: list[int] = []
         self._times_s: list[float] = []
         self._old_lines = 0
+        self.latest = b""
 
     def put(self, data: bytes, time_s: float) -> None:
         with self._lock:
             self._spool.write(data)
+            self.latest = data
             self._pieces.append((time_s, len(data)))
 
     def read_old(self, tail: Tail) -> None:
@@ -64,6 +67,7 @@ class _Feed:
             self._spool.seek(0)
             for time_s, size in self._pieces:
                 self._parse(self._spool.read(size), time_s)
+                time.sleep(0)  # under Locust a load may be running, in this thread
             self._pieces.clear()
             self._spool.seek(0)
             self._spool.truncate()
@@ -189,6 +193,18 @@ class ServerWatch:
         return [
             log if log.is_scraped or not log.life else structs.replace(log, life=self._life) for log in logs
         ]
+
+    def running_and_waiting(self) -> tuple[int | None, int | None]:
+        """By the latest scrapes alone, which is quick enough to ask while load runs."""
+        samples = []
+        for scraper in self._scrapers:
+            file = InputFile(scraper.name)
+            with contextlib.suppress(InputError):
+                file.add(Decoder().decode(scraper.feed.latest, final=True))
+                file.finish()
+                samples += [log.recent[-1] for log in file.logs if log.recent]
+        waiting = [each.waiting for each in samples if each.waiting is not None]
+        return sum(each.scheduled for each in samples) if samples else None, sum(waiting) if waiting else None
 
     def warn_of_silence(self) -> None:
         """A source that the user named, and that gave nothing, is most likely the wrong one."""

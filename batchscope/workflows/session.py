@@ -21,11 +21,12 @@ from batchscope.loadgen.secrecy import without_secrets
 from batchscope.loadgen.target import NO_REDIRECTS, discover, split_url
 from batchscope.loadgen.workloads.datasets import read_dataset
 from batchscope.records.choices import WireProtocol
-from batchscope.records.load import Audit, Failure, Level, Plan
+from batchscope.records.load import Audit, Failure, Level, Plan, RequestRecord
 from batchscope.records.run_folder import FORMAT_VERSION, Manifest, RunFolder
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.terminal import notify
 from batchscope.workflows.environment import describe_environment
+from batchscope.workflows.live_figures import LiveFigures
 from batchscope.workflows.resume import fingerprints_of, resumed_manifest
 from batchscope.workflows.sameness import describe_difference
 from batchscope.workflows.search import describe_load
@@ -69,6 +70,8 @@ class Session:
     def __init__(self, stack: contextlib.ExitStack, scenario: Scenario, run: RunFolder) -> None:
         self.run, self.load = run, scenario.load
         load, self._slo = self.load, self.load.objective
+        self.doing = "starting"
+        self.live: LiveFigures | None = None  # for whoever watches to set
         if load.url:
             self._url = load.url
             if variables := variables_of(load):
@@ -105,6 +108,15 @@ class Session:
         self._has_begun, self._hung = False, 0
         if not earlier:
             self.begin()
+
+    @property
+    def caption(self) -> str:
+        return self._manifest.caption
+
+    def keep(self, record: RequestRecord) -> None:
+        self.run.append_request(record)
+        if self.live:
+            self.live.add(record)
 
     def begin(self) -> None:
         """Until now, a folder that is resumed has not been touched."""

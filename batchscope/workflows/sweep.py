@@ -120,7 +120,8 @@ class Levels:
 
     def _send_unmeasured(self, plan: Plan, doing: str) -> tuple[list[RequestRecord], Tally]:
         records, tally = list[RequestRecord](), Tally()
-        with progress_bar(f"{self._session.label(plan)}, {doing}", plan.requests or math.inf) as advance:
+        self._session.doing = f"{self._session.label(plan)}, {doing}"
+        with progress_bar(self._session.doing, plan.requests or math.inf) as advance:
 
             def on_record(record: RequestRecord) -> None:
                 records.append(record)
@@ -176,10 +177,11 @@ class Levels:
             self._send_unmeasured(opening, "opening the conversations")
         from_byte = session.run.requests_bytes
         label = session.label(plan) + (f", for {plan.duration_s:g} s" if plan.duration_s else "")
+        session.doing, session.live = label, None
         with progress_bar(label, plan.requests or math.inf) as advance:
 
             def on_record(record: RequestRecord) -> None:
-                session.run.append_request(record)
+                session.keep(record)
                 tally.add(record)
                 advance()
 

@@ -32,11 +32,14 @@ class _Connection:
     socket: socket.socket
     connect_s: float
     idle_since_s: float = 0.0
+    reply_bytes: int = 0  # of the last
 
     def exchange(self, request: bytes, response: Response) -> Response:
+        self.reply_bytes = 0
         try:
             self.socket.sendall(request)
             while data := self.socket.recv(_READ_BYTES):
+                self.reply_bytes += len(data)
                 if response.feed(data):
                     return response
             response.feed_end()
@@ -54,8 +57,8 @@ class HttpTransport:
         self._requester = requester
         self._idle: list[_Connection] = []
 
-    def send(self, job: Job) -> tuple[Reply, float]:
-        """The reply, and when it ended."""
+    def send(self, job: Job) -> tuple[Reply, float, int]:
+        """The reply, when it ended, and its bytes."""
         requester, resent = self._requester, False
         request, sent_s = requester.http_request(job), now_s()
         try:
@@ -68,13 +71,13 @@ class HttpTransport:
                     connection = self._connect()
                     response = connection.exchange(request, requester.response_to(job, request))
         except OSError as error:
-            return requester.unanswered(error, sent_s), now_s()
+            return requester.unanswered(error, sent_s), now_s(), 0
         end_s = connection.idle_since_s = now_s()
         if requester.reuses_connections and connection.socket.fileno() >= 0:
             self._idle.append(connection)
         else:
             connection.socket.close()
-        return requester.read(response, resent=resent), end_s
+        return requester.read(response, resent=resent), end_s, connection.reply_bytes
 
     def close(self) -> None:
         while self._idle:
@@ -104,25 +107,26 @@ class GrpcTransport:
         self._requester, self._metadata = requester, metadata_of(requester.address)
         self._channel, self._stub = open_channel(requester.address)
 
-    def send(self, job: Job) -> tuple[Reply, float]:
+    def send(self, job: Job) -> tuple[Reply, float, int]:
         import grpc
 
-        requester, sent_s = self._requester, now_s()
+        requester, sent_s, size = self._requester, now_s(), 0
         stream = requester.grpc_stream(job)
         call = self._stub.ModelStreamInfer(iter([stream.request]), metadata=self._metadata)
         try:
             with _bounded(requester.deadlines):
                 for response in call:
+                    size += response.ByteSize()
                     if stream.feed(response):
                         break
         except grpc.RpcError as error:
-            return stream.failure_of(error), now_s()
+            return stream.failure_of(error), now_s(), 0
         except TimeoutError as error:
-            return requester.unanswered(error, sent_s), now_s()
+            return requester.unanswered(error, sent_s), now_s(), 0
         finally:
             call.cancel()
         end_s = now_s()
-        return stream.decode(), end_s
+        return stream.decode(), end_s, size
 
     def close(self) -> None:
         self._channel.close()

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,6 +14,7 @@ from gevent.event import Event
 from gevent.lock import BoundedSemaphore
 from gevent.pool import Group
 from locust import User, task
+from locust.stats import bucket_response_time
 
 from batchscope.errors import BatchscopeError
 from batchscope.loadgen.drivers.gevent_transports import GrpcTransport, HttpTransport
@@ -38,19 +41,33 @@ def let_grpc_yield(load: LoadSettings) -> None:
             init_gevent()
 
 
+def _log_all(entry: Any, times_ms: list[float]) -> None:
+    """Locust's own `log` is too slow to call for each token."""
+    entry.log(times_ms[0], 0)  # so the row's rate is that of requests
+    entry.num_requests += len(times_ms) - 1
+    entry.total_response_time += sum(times_ms) - times_ms[0]
+    entry.min_response_time = min(entry.min_response_time, *times_ms)
+    entry.max_response_time = max(entry.max_response_time, *times_ms)
+    for whole_ms, count in Counter(map(round, times_ms[1:])).items():
+        bucket = bucket_response_time(whole_ms)
+        entry.response_times[bucket] = entry.response_times.get(bucket, 0) + count
+
+
 class Worker:
     def __init__(self, environment: Any) -> None:
         self._environment, self._runner = environment, environment.runner
         self._records: list[RequestRecord] = []
         self._tasks = Group()
         self._users_may_send = Event()
-        self._in_flight: set[Any] = set()
+        self._in_flight: dict[Any, float] = {}  # when each greenlet sent
+        self._requests_left = math.inf  # for users to send
         self._transport: HttpTransport | GrpcTransport | None = None
         self._answers: dict[str, Callable[..., Any]] = {
             "time": now_s,
             "set_up": self._set_up,
             "run": self._run,
             "free": self._free,
+            "oldest": lambda: min(self._in_flight.values(), default=now_s()),
             "audit": self._audit,
             "drain": self._drain,
             "abort": self._abort,
@@ -66,7 +83,9 @@ class Worker:
         client = self._clients.numbered(user.client_id)
         while (left_s := client.ready_s - now_s()) > 0 and self._users_may_send.is_set():
             gevent.sleep(min(left_s, _FLUSH_S))
-        if self._users_may_send.is_set():
+        if len(self._in_flight) >= self._requests_left:  # one of those may yet be lost with its user
+            gevent.sleep(_FLUSH_S)
+        elif self._users_may_send.is_set():
             self._send(client, client.job(), None)
 
     def _answer(self, question: dict[str, Any]) -> None:
@@ -122,7 +141,8 @@ class Worker:
             else:
                 gevent.sleep(step)
 
-    def _free(self) -> None:
+    def _free(self, requests: int | None) -> None:
+        self._requests_left = requests or math.inf
         self._users_may_send.set()
 
     def _audit(self) -> object:
@@ -157,32 +177,33 @@ class Worker:
             self._progress.lacks_connection()
         with self._connections:
             sent_s = now_s()
-            self._in_flight.add(gevent.getcurrent())
+            self._in_flight[gevent.getcurrent()] = sent_s
             try:
-                reply, end_s = self._transport.send(job)
+                reply, end_s, reply_bytes = self._transport.send(job)
             finally:
-                self._in_flight.discard(gevent.getcurrent())
+                del self._in_flight[gevent.getcurrent()]
         record = self._requester.record(self._plan, client, job, (start_s, sent_s, end_s), reply)
         self._records.append(record)
+        self._requests_left -= 1
         if not self._plan.is_warmup:
-            self._show(record)
+            self._show(record, reply_bytes)
         if pause_s := self._progress.count(record):
             gevent.sleep(pause_s)
 
-    def _show(self, record: RequestRecord) -> None:
+    def _show(self, record: RequestRecord, reply_bytes: int) -> None:
         self._environment.events.request.fire(
             request_type="LLM",
             name="latency",
             response_time=(record.end_s - record.start_s) * 1e3,
-            response_length=record.output_tokens,
+            response_length=reply_bytes,
             exception=record.failure and f"{record.failure}: {record.error}",
             context={},
         )
         # These bypass the event, which would count each as a request in the total.
         if record.chunks_ms and not record.failure:
             self._environment.stats.get("TTFT", "LLM").log(record.chunks_ms[0], 0)
-            if (itl_ms := record.mean_itl_ms) is not None:
-                self._environment.stats.get("ITL", "LLM").log(itl_ms, 0)
+            if gaps_ms := record.gaps_ms:
+                _log_all(self._environment.stats.get("ITL", "LLM"), gaps_ms)
 
     def _tick(self) -> None:
         flushed_s = now_s()

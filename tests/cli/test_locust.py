@@ -1,52 +1,22 @@
-"""Locust, as users run it and as `diagnose sweep` does. It patches its process, so it is not imported."""
+"""Locust, as users run it and as `diagnose sweep` does."""
 
 import contextlib
 import json
 import os
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import psutil
 import pytest
 
 import batchscope
 from batchscope.records.run_folder import RunFolder
-from tests.support import plots
+from tests.support.locust_process import WITHOUT_PLOTS, free_port, locust
 from tests.support.processes import diagnose, diagnose_json, has_ended, start, wait_until
 from tests.support.servers import Completions, answering, serving
 
-LOCUSTFILE = Path(__file__).parents[2] / "scenarios" / "llm.py"
 SMALL = ("--isl", 8, "--osl", 10)
-WITHOUT_PLOTS = Path(plots.__file__).read_text() + (
-    "\nimport batchscope.analysis.report.figures as f; f.throughput = NO_PLOT\n"
-)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@contextlib.contextmanager
-def locust(*flags, before=WITHOUT_PLOTS):
-    """Runs the shipped locustfile, with these lines before it."""
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with tempfile.TemporaryDirectory() as folder:
-        (edited := Path(folder, "edited.py")).write_text(before + LOCUSTFILE.read_text())
-        command = [sys.executable, "-m", "locust", "-f", edited if before else LOCUSTFILE, "--only-summary"]
-        words = list(map(str, (*command, *flags)))
-        with subprocess.Popen(words, text=True, start_new_session=True, **streams) as process:
-            try:
-                yield process
-            finally:
-                process.terminate()
 
 
 def after_requests(count, statement):
@@ -267,3 +237,13 @@ def test_nothing_outlives_a_killed_sweep(tmp_path):
         process.kill()
     assert len(children) == 5
     wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_users_that_leave_slowly_do_not_count_for_the_lower_level(tmp_path):
+    fewer = after_requests(40, "environment.runner.start(2, 8)")
+    flags = ("--headless", "-u", 8, "-r", 100, *SMALL, "--requests", 130, "--out", tmp_path / "run")
+    with serving(*Completions(token_s=0.005).routes) as url, locust("-H", url, *flags, before=fewer) as done:
+        output, _ = done.communicate(timeout=120)
+    run = RunFolder(tmp_path / "run")
+    assert [level.concurrency for level in run.read_levels()] == [8, 2], output
+    assert len({record.client for record in run.iter_requests() if record.level == 1}) == 2

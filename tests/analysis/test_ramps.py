@@ -1,0 +1,44 @@
+"""Clients that start slowly, and a load's figures while it runs."""
+
+import pytest
+
+from batchscope.workflows.live_figures import LiveFigures
+from tests.support.in_process import diagnose_json
+from tests.support.levels import record, summarize
+
+SECOND_OF_TOKENS = [100 * n for n in range(1, 11)]
+
+
+def ramp(clients, until_s):
+    """One more each second."""
+    return [
+        record(n, at_s, SECOND_OF_TOKENS) for at_s in range(until_s) for n in range(min(clients, at_s + 1))
+    ]
+
+
+@pytest.mark.parametrize(("until_s", "is_steady"), [(50, False), (55, True)])
+def test_a_slow_ramp_does_not_lower_a_levels_throughput(until_s, is_steady):
+    level = summarize(ramp(50, until_s), concurrency=50)
+    assert (level.steady, level.output_tokens_per_s) == (is_steady, pytest.approx(500, rel=0.02))
+    assert level.judged_from_s >= 48
+
+
+@pytest.mark.usefixtures("without_plots", "virtual_clock")
+@pytest.mark.parametrize("duration_s", [3.8, 5])
+def test_the_server_is_judged_at_full_load_after_a_slow_ramp(tmp_path, duration_s):
+    load = "--concurrency", 16, "--stagger", 4, "--duration", duration_s, "--isl", 16, "--osl", 32
+    (finding,) = diagnose_json("sweep", "--device", "sim", *load, "--out", tmp_path)["findings"]
+    assert (finding["cause"], finding["warnings"]) == ("healthy", [])
+    assert int(finding["summary"].split(" of ")[1].split()[0]) >= 13
+
+
+def test_live_figures_count_no_tokens_as_missing_that_are_still_in_flight():
+    live = LiveFigures(0)
+    for each in ramp(4, 30):
+        live.add(each)
+    for time_s in (30.0, 30.5, 30.99):
+        figures = live.at(time_s)
+        assert (figures.output_tokens_per_s, figures.ttft_ms.p50, figures.itl_ms.p99) == pytest.approx(
+            (40, 100, 100)
+        )
+    assert live.at(40).output_tokens_per_s == 0
