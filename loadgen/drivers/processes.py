@@ -19,6 +19,7 @@ from batchscope.loadgen.drivers.progress import OnRecord, merge_audits
 from batchscope.loadgen.drivers.requester import Requester, Setup
 from batchscope.records.load import Audit, Plan
 from batchscope.runtime import now_s
+from batchscope.terminal import stderr_for_child
 
 _GROWTH = 4  # a process that is fully busy does not show by how much it falls short
 _LEAD_S = 0.01  # for the start to reach every process
@@ -79,7 +80,8 @@ class ProcessDriver(contextlib.ExitStack):
         link = self.enter_context(Connection(ours.detach()))
         with theirs:
             files = theirs.fileno(), heard_file
-            self.enter_context(run_child(f"{__package__}.process_main", *map(str, files), pass_fds=files))
+            module, stderr = f"{__package__}.process_main", self.enter_context(stderr_for_child())
+            self.enter_context(run_child(module, *map(str, files), pass_fds=files, stderr=stderr))
         return link
 
 

@@ -1,17 +1,15 @@
 """The HTML pages, in headless Chromium."""
 
 import io
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from tests.reports.support import run
+from tests.support.browser import chromium
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 LAPTOP, PHONE = 1280, 360
 LEAST_FONT_PX = 9.5
 FIRST_SCREEN_PX = 660  # of a phone, less the browser's bars
@@ -19,11 +17,8 @@ FIRST_SCREEN_PX = 660  # of a phone, less the browser's bars
 
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not path:
-        pytest.skip("needs Chromium or Chrome on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+    with chromium() as started:
+        yield started
 
 
 def open_page(browser, name, width):
