@@ -116,7 +116,9 @@ KINDS = {
     "replicas": Kind(
         "The replicas over time",
         _replicas,
-        lambda _: "It needs two replicas or more. Name each one's log or metrics, or their Prometheus.",
+        lambda _: (
+            "It needs two replicas or more, each at three moments. Name their logs, or their Prometheus."
+        ),
     ),
     "throughput": Kind(
         "Throughput against the load",

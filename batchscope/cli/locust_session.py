@@ -87,7 +87,7 @@ class Test:
         if greenlet is not None and greenlet is not gevent.getcurrent():
             greenlet.kill()
             if self.session and self.users is None:
-                self._warn("The test was stopped before the sweep's last level had finished.")
+                self._warn(f"The sweep was stopped before its end ({self.session.doing}).")
                 self._workers.ask("abort", {worker: {} for worker in self._workers.enrolled})
         users, self.users = self.users, None
         with self.reporting():
@@ -99,7 +99,7 @@ class Test:
             return
         session.run.discard_if_unused()
         if not session.run.exists():
-            self._warn("No request was served, so there is nothing to diagnose.")
+            self._warn("No reply had ended, so there is nothing to diagnose.")
             return
         with self.reporting():
             result = self.result = conclude(session.run)

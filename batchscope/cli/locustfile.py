@@ -65,7 +65,9 @@ def _add_options(parser: Any) -> None:
     parser.set_defaults(web_host=_LOOPBACK)
     if any(word.partition("=")[0] == "--processes" for word in sys.argv):  # so the workers are here
         parser.set_defaults(master_bind_host=_LOOPBACK)
-    parser.add_argument("--scenario", default="", help="A YAML file of settings.")
+    parser.add_argument(
+        "--scenario", default="", help="A YAML file of settings. Its levels replace the users."
+    )
     parser.add_argument("--out", default="", help="The run folder to make.")
     for name in (*_LOAD, *_ENGINE):
         kind, flag = (LOAD_FLAGS | ENGINE_FLAGS)[name]

@@ -22,10 +22,12 @@ class Figures(Struct, kw_only=True):
 class LiveFigures:
     def __init__(self, since_s: float) -> None:
         self._records: deque[RequestRecord] = deque()
+        self.error: str | None = None  # of the latest request
         self._level = 0
         self._known_from_s = since_s  # all that ended since are kept
 
     def add(self, record: RequestRecord) -> None:
+        self.error = record.error if record.failure else None
         if record.failure:
             return
         records = self._records
@@ -36,7 +38,7 @@ class LiveFigures:
             self._known_from_s = records.popleft().end_s
 
     def at(self, time_s: float) -> Figures:
-        if not self._records:
+        if self.error or not self._records:
             return Figures()
         starts_s, ends_s, tokens = np.array([(x.start_s, x.end_s, x.output_tokens) for x in self._records]).T
         # The window ends a request's time ago: those in flight have not told of their tokens yet.

@@ -5,10 +5,11 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 import gevent
+from msgspec import structs
 
 from batchscope.analysis.stats.tally import Tally
 from batchscope.loadgen.drivers.locust_master import Workers, audit_of
-from batchscope.records.load import Audit, Plan, RequestRecord
+from batchscope.records.load import Audit, Failure, Plan, RequestRecord
 from batchscope.runtime import now_s
 from batchscope.workflows.session import Session, hang_error, outage_error
 
@@ -34,7 +35,7 @@ class UserLevels:
     def __init__(self, session: Session, workers: Workers) -> None:
         self._session, self._workers = session, workers
         self._levels: list[_Level] = []
-        self._num_closed = 0
+        self._num_closed, self._is_stopping = 0, False
         self._seen_s: dict[str, float] = {}
 
     @property
@@ -63,10 +64,13 @@ class UserLevels:
     def finish(self) -> None:
         if self._levels:
             self._audit(self._levels[-1])
+        self._is_stopping = True
         self._workers.ask("drain", {worker: {} for worker in self._workers.enrolled})
         self._workers.on_record = None
         while self._num_closed < len(self._levels):
             self._close_next()
+        if measured := tuple(level.concurrency for level in self._session.run.read_levels()):
+            self._session.store_levels(structs.replace(self._session.load, concurrency=measured))
         if hung := sum(level.audit.hung for level in self._levels):
             raise hang_error(hung)
 
@@ -109,7 +113,7 @@ class UserLevels:
             self._session.check_server(level.tally, level.audit)
         if level is self._levels[-1] and level.tally.outage > level.users:  # a stop fails one each
             raise outage_error(level.tally)
-        plan = Plan(level=index, concurrency=level.users)
+        plan = Plan(level=index, concurrency=min(level.users, level.tally.count))
         summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
         self._session.finish_level(plan, summary, level.tally)
 
@@ -119,7 +123,9 @@ class UserLevels:
 
     def _add(self, record: RequestRecord) -> None:
         record.level = max(0, bisect_right(self._levels, record.start_s, key=lambda level: level.start_s) - 1)
-        self._session.keep(record)
         level = self._levels[record.level]
+        if self._is_stopping and record.failure is Failure.TIMEOUT and not level.tally.completed:
+            return  # replies that only outlasted our stop would read as a hang
+        self._session.keep(record)
         level.tally.add(record)
         level.ended_at_full_load += record.start_s >= level.full_from_s

@@ -132,6 +132,7 @@ class _Scraper:
                 return
             except BatchscopeError as error:  # a busy server may miss a scrape
                 self._missed.append(str(error))
+                self.feed.latest = b""
                 continue
             finally:
                 self._asked_s = math.inf

@@ -156,8 +156,13 @@ class Worker:
         while self._in_flight and now_s() < deadline_s:
             gevent.sleep(TICK_S)
         for greenlet in self._in_flight:  # they are recorded, so that the load that they were is not lost
-            greenlet.kill(TimeoutError("the test was stopped before it ended"), block=False)
+            # Not `kill`, after which Locust could no longer find the user that the greenlet runs.
+            gevent.get_hub().loop.run_callback(self._cut_off, greenlet)
         gevent.sleep(_FLUSH_S)
+
+    def _cut_off(self, greenlet: Any) -> None:
+        if greenlet in self._in_flight:
+            greenlet.throw(TimeoutError("the test was stopped before it ended"))
 
     def _abort(self) -> None:
         for greenlet in [greenlet for greenlet in self._tasks if greenlet is not gevent.getcurrent()]:

@@ -1,7 +1,9 @@
 """Clients that start slowly, and a load's figures while it runs."""
 
 import pytest
+from msgspec import structs
 
+from batchscope.records.load import Failure
 from batchscope.workflows.live_figures import LiveFigures
 from tests.support.in_process import diagnose_json
 from tests.support.levels import record, summarize
@@ -42,3 +44,5 @@ def test_live_figures_count_no_tokens_as_missing_that_are_still_in_flight():
             (40, 100, 100)
         )
     assert live.at(40).output_tokens_per_s == 0
+    live.add(structs.replace(record(0, 41, [1]), failure=Failure.CONNECTION, error="refused"))
+    assert (live.error, live.at(42).ttft_ms.p50) == ("refused", None)

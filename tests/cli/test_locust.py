@@ -247,3 +247,32 @@ def test_users_that_leave_slowly_do_not_count_for_the_lower_level(tmp_path):
     run = RunFolder(tmp_path / "run")
     assert [level.concurrency for level in run.read_levels()] == [8, 2], output
     assert len({record.client for record in run.iter_requests() if record.level == 1}) == 2
+
+
+def test_fewer_requests_than_users_are_a_level_of_that_many_and_a_finished_sweep(tmp_path):
+    flags = ("--headless", "-u", 20, "-r", 100, *SMALL, "--requests", 5, "--out", tmp_path / "run")
+    with serving(*Completions(token_s=0.05).routes) as url, locust("-H", url, *flags) as done:
+        output, _ = done.communicate(timeout=120)
+    (level,) = RunFolder(tmp_path / "run").read_levels()
+    assert (level.concurrency, level.completed) == (5, 5), output
+    assert RunFolder(tmp_path / "run").read_manifest().load.concurrency == (5,)
+
+
+def test_replies_that_outlast_a_stop_are_no_hang_and_their_users_end(tmp_path):
+    hurried = WITHOUT_PLOTS + (
+        "import locust, batchscope.loadgen.drivers.locust_worker as worker\n"
+        "worker._DRAIN_S = 0.1\n"
+        "@locust.events.test_stop.add_listener\n"
+        "def count(environment): print('left', len(environment.runner.user_greenlets))\n"
+    )
+    server, flags = Completions(token_s=0.05), ("--headless", "-u", 2, "-r", 10, "--osl", 5000)
+    with (
+        serving(*server.routes) as url,
+        locust("-H", url, *flags, "--out", tmp_path / "run", before=hurried) as process,
+    ):
+        wait_until(lambda: len(server.bodies) == 2)
+        process.send_signal(signal.SIGINT)
+        output, _ = process.communicate(timeout=120)
+    assert ("No reply had ended" in output, "left 0" in output, "hung" in output) == (True, True, False), (
+        output
+    )

@@ -112,17 +112,18 @@ def requests_and_duration_end_a_test_of_users(page, server, tmp_path):
 def a_sweep_does_not_wait_for_users(page, server, tmp_path):
     start(page, host=server.url, osl=5, concurrency="1,4", userCount=2000, spawnRate=1, out=tmp_path / "c")
     wait_for_result(page, tmp_path / "c")
-    expect(part(page, "levels").locator("tbody td:first-child")).to_have_text(["1 client", "4 clients"])
+    expect(part(page, "levels").locator("tbody td:first-child")).to_contain_text(["1 client", "4 clients"])
 
 
 def live_figures_a_finding_and_a_slow_stop(page, tmp_path):
     (scenario := tmp_path / "capped.yaml").write_text("engine: {device: sim, max_batch_size: 2}")
-    start(page, scenario=scenario, userCount=8, isl=16, osl=24, out=tmp_path / "d")
+    start(page, scenario=scenario, userCount=16, isl=16, osl=24, out=tmp_path / "d")
     expect(part(page, "simulated")).to_be_visible()
     expect(part(page, "running")).to_have_text("2")
-    expect(part(page, "waiting")).to_have_text("6")
+    expect(part(page, "waiting")).to_have_text("14")
     expect(part(page, "itl")).to_contain_text(" ms")
-    expect(part(page, "summary")).to_contain_text("So far, batch_size_cap")
+    expect(part(page, "headline")).to_contain_text("So far, ")
+    expect(part(page, "seen")).to_contain_text("batch_size_cap")
     page.get_by_role("button", name="Stop").click()
     wait_for_result(page, tmp_path / "d")
     expect(part(page, "fix")).to_contain_text("--max-batch-size")

@@ -58,7 +58,10 @@ class Page:
         if test.doing:
             return _refusal(f"One test runs at a time, and this one is {test.doing}.")
         if test.is_running:
-            return _refusal(why) if (why := self._why_not_edit(options)) else locusts()
+            if not (why := self._why_not_edit(options)):
+                return locusts()
+            self._panels.tell(why)  # Locust closes the form of an edit whatever the answer
+            return _refusal(why)
         test.stop()  # a master with no workers leaves one open
         with test.reporting():
             self._started_with = self._scenario_of(options)
