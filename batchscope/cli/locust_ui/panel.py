@@ -49,7 +49,7 @@ class Verdict(Struct):
             headline=what_is_wrong(first, lead),
             seen=f"{first.summary.removesuffix(UNFINISHED_MARK)} ({first.cause}, {first.confidence})",
             fix=first.fix,
-            gain=gain and what_it_gives(gain),
+            gain=what_it_gives(gain) if gain else None,
             others=sorted({each.cause for each in findings} - {first.cause, Cause.HEALTHY}),
             is_well=first.cause is Cause.HEALTHY,
         )
