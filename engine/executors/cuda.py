@@ -214,8 +214,9 @@ def as_served(name: str, config: ModelConfig, settings: EngineSettings) -> Model
 def _fp8_obstacle(name: str, config: ModelConfig, settings: EngineSettings) -> str | None:
     if torch.cuda.get_device_capability() < (8, 9):
         return f"{torch.cuda.get_device_name()} has no fp8 matmuls: they begin with Ada and Hopper."
-    if config.hidden_size % 32 or config.mlp_size % 32:
-        return f"--quant fp8 needs layer widths that 32 divides, which {name} lacks."
+    unit = 32 if config.is_fp8 else 16  # published scales may be by blocks, which take the experts' kernel
+    if config.hidden_size % unit or config.mlp_size % unit:
+        return f"--quant fp8 needs layer widths that {unit} divides, which {name} lacks."
     return None if settings.fusion else "--quant fp8 runs in the fused kernels alone. Drop --no-fusion."
 
 

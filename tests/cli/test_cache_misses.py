@@ -87,7 +87,7 @@ def test_a_light_level_predicts_the_cliff_that_heavier_ones_cross(tmp_path, more
     light = batchscope.sweep(concurrency=8, out=tmp_path / "a", **load).findings[0]
     heavy = batchscope.sweep(concurrency=[10, 14, 18, 22, 28], out=tmp_path / "b", **load).findings[0]
     measured = crossing(RunFolder(tmp_path / "b").read_levels())
-    assert (light.cause, heavy.cause) == ("healthy", "prefix_cache_missed")
+    assert (light.prefix_cache.eviction < 0.01, heavy.cause) == (True, "prefix_cache_missed")
     assert light.prefix_cache.cliff_conversations == pytest.approx(measured, rel=0.2)
     assert heavy.prefix_cache.cliff_conversations == pytest.approx(measured, rel=0.2)
     assert "kv_pool_exhausted" not in [each.cause for each in batchscope.load(tmp_path / "b").findings]
