@@ -32,6 +32,7 @@ class Test:
         self._stack = contextlib.ExitStack()
         self._greenlet: Any = None
         self._stopping = gevent.lock.Semaphore()
+        self.scenario: Scenario | None = None  # as asked for, before the server filled in the rest
         self.session: Session | None = None
         self.users: UserLevels | None = None
         self.doing: str | None = None  # before the session, and after it
@@ -39,6 +40,7 @@ class Test:
         self.result: Sweep | None = None
 
     def open(self, scenario: Scenario, out: str) -> None:
+        self.scenario = scenario
         self.error = self.result = self._environment.process_exit_code = None
         self.doing = "asking the server" if scenario.load.url else "starting the built-in engine"
         let_grpc_yield(scenario.load)

@@ -1,6 +1,7 @@
 """Locust's web UI, in headless Chromium."""
 
 import contextlib
+import json
 import subprocess
 import urllib.request
 
@@ -86,6 +87,20 @@ def test_the_whole_of_a_users_visit(page, server, tmp_path):
     requests_and_duration_end_a_test_of_users(page, server, tmp_path)
     a_sweep_does_not_wait_for_users(page, server, tmp_path)
     live_figures_a_finding_and_a_slow_stop(page, tmp_path)
+
+
+def test_only_the_users_of_a_test_that_the_command_line_started_can_be_edited(server, tmp_path):
+    port = free_port()
+
+    def edit(form):
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/swarm", form.encode()) as reply:
+            return json.load(reply)
+
+    flags = ("-P", port, "--autostart", "-H", server.url, "--osl", 5, "-t", 60)
+    with locust(*flags, cwd=tmp_path, stdout=subprocess.DEVNULL):
+        wait_until(lambda: server.bodies)
+        assert "Only the users" in edit("user_count=2&spawn_rate=100&osl=6")["message"]
+        assert edit("user_count=2&spawn_rate=100")["success"]
 
 
 def what_cannot_start_says_why(page, tmp_path):

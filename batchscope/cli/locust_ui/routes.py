@@ -23,7 +23,7 @@ _PREFIX = "/batchscope"
 class Page:
     def __init__(self, environment: Any, test: Test, scenario_of: ScenarioOf) -> None:
         self._environment, self._test, self._scenario_of = environment, test, scenario_of
-        self._panels, self._started_with = Panels(test), Scenario()
+        self._panels = Panels(test)
         ui, base = environment.web_ui, environment.parsed_options.web_base_path + _PREFIX
         guarded, views = ui.auth_required_if_enabled, ui.app.view_functions
         for name, around in (("index", self._index), ("swarm", self._swarm), ("request_stats", _stats)):
@@ -64,8 +64,7 @@ class Page:
             return _refusal(why)
         test.stop()  # a master with no workers leaves one open
         with test.reporting():
-            self._started_with = self._scenario_of(options)
-            test.open(self._started_with, options["out"])
+            test.open(self._scenario_of(options), options["out"])
         if not test.session:
             return _refusal(test.error)
         if test.is_stepped:  # the sweep sets the users, and would else wait for Locust to spawn these
@@ -80,7 +79,7 @@ class Page:
         if self._test.is_stepped:
             return "The sweep sets the users of this test. Stop it first."
         try:
-            is_same = self._scenario_of(options) == self._started_with
+            is_same = self._scenario_of(options) == self._test.scenario
         except InputError as error:
             return str(error)
         return None if is_same else "Only the users can change while a test runs. Stop it first."
