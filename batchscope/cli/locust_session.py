@@ -50,6 +50,11 @@ class Test:
             self.doing = None
 
     @property
+    def options(self) -> dict[str, Any]:
+        """Locust keeps the form's host apart from its other options."""
+        return dict(vars(self._environment.parsed_options), host=self._environment.host)
+
+    @property
     def is_stepped(self) -> bool:
         assert self.session
         load = self.session.load

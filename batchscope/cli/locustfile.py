@@ -114,7 +114,7 @@ def _lead(environment: Any) -> None:
 
     def open_as_given() -> None:
         with test.reporting():
-            test.open(scenario_of(vars(options) | {"host": environment.host}), options.out)
+            test.open(scenario_of(test.options), options.out)
 
     def start(**_: object) -> None:
         if not test.session:  # the web UI's form opens its own

@@ -53,8 +53,7 @@ class Page:
     def _swarm(self, locusts: View) -> Any:
         """What cannot start is refused here, where the form shows why and stays as it is."""
         test = self._test
-        options = vars(self._environment.parsed_options) | {"host": self._environment.host}
-        options |= request.form.to_dict()
+        options = test.options | request.form.to_dict()
         if test.doing:
             return _refusal(f"One test runs at a time, and this one is {test.doing}.")
         if test.is_running:
