@@ -52,7 +52,6 @@ class _TimedExecutor:
         self._inner, self._clock = core.executor, core.clock
         self.device_name, self.dtype, self.memory = core.info.device_name, core.info.dtype, core.info.memory
         self.max_graph_batch_size = core.info.max_graph_batch_size
-        self.invent_kv = self._inner.invent_kv
         self.waited_s, self.result, self.decode_context = 0.0, StepResult([], 0.0), 0
 
     def launch(self, plan: StepPlan) -> tuple[Any, int]:
@@ -69,6 +68,7 @@ class Probe:
     def __init__(self, core: EngineCore) -> None:
         assert core.info.prefix_cache, "a prompt's earlier tokens come from it"
         self._info, self._executor = core.info, _TimedExecutor(core)
+        # One scheduler for all shapes: its cache then walks the pool, which fills with real values.
         self._core = EngineCore(core.info, self._executor, core.clock)
         self._ids = itertools.count()
 
@@ -116,7 +116,7 @@ class Probe:
             yield rng.choice(prefixes) + self._tokens(own + change)
 
     def _pretend(self, requests: list[Request]) -> None:
-        """Take their prompts as computed. Each has its own next token, as real ones do."""
+        """Take their prompts as computed. Their next tokens differ, or all would choose the same experts."""
         if not requests:
             return
         scheduler, limits = self._core.scheduler, self._core.scheduler.limits
@@ -124,7 +124,6 @@ class Probe:
         for request in requests:
             scheduler.add(request)
         plan = scheduler.schedule()
-        self._executor.invent_kv(list({block for each in plan.yielding for block in each.held_blocks}))
         scheduler.complete(plan, self._tokens(_HEAD_TOKENS + len(plan.yielding))[_HEAD_TOKENS:])
         scheduler.limits = limits
 
@@ -156,9 +155,10 @@ class Probe:
     def _tokens(self, count: int) -> list[int]:
         """No two lists begin alike, and their tokens vary: a GPU runs cooler, and faster, on equal rows."""
         number, size = next(self._ids), self._info.vocab_size
-        head = [number // size**place % size for place in range(_HEAD_TOKENS)]
-        rest: list[int] = ((number + np.arange(count - _HEAD_TOKENS) * 7919) % size).tolist()
-        return (head + rest)[:count]
+        starts = np.full(count, number)
+        starts[:_HEAD_TOKENS] = [number // size**place for place in range(min(count, _HEAD_TOKENS))]
+        tokens: list[int] = ((starts + np.arange(count) * 7919) % size).tolist()
+        return tokens
 
 
 def _sum_up(

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from batchscope.engine.models.checkpoint import find_source
+from batchscope.engine.models.checkpoint import PRESETS, find_source
+from batchscope.engine.models.tensors import RandomTensors
 from batchscope.records.choices import Quant
 from batchscope.workflows.tuning import process_group
 from tests.servers.rig import require_loopback
@@ -44,7 +45,8 @@ def run_vllm(
         }
         model, job, result, log = (Path(folder, name) for name in ("config.json", "job", "result", "log"))
         model.write_text(json.dumps(config | {"architectures": [_ARCHITECTURES[config["model_type"]]]}))
-        job.write_text(json.dumps({"settings": settings, "batches": batches, "osl": osl}))
+        stds = {"std": RandomTensors.STD, "embedding_std": RandomTensors.embedding_std(PRESETS[preset])}
+        job.write_text(json.dumps({"settings": settings, "batches": batches, "osl": osl, **stds}))
         words = [python, str(Path(__file__).with_name("vllm_offline.py")), str(job), str(result)]
         path = os.pathsep.join([str(Path(python).absolute().parent), os.environ["PATH"]])  # for its ninja
         environment = os.environ | _ENVIRONMENT | {"PATH": path}

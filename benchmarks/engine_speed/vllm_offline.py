@@ -20,15 +20,25 @@ network_utils.get_distributed_init_method = lambda ip, port: f"file://{tempfile.
 from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.model_executor.model_loader import dummy_loader, weight_utils  # noqa: E402
 
+JOB = json.loads(Path(sys.argv[1]).read_text())
+
 
 @torch.no_grad()
 def draw_as_we_do(weight: torch.Tensor, *_: Any) -> None:
     """vLLM's own are so small that attention is even and routers are alike, which changes the speed."""
     if weight.is_floating_point() and not weight.is_meta:
-        weight.normal_(std=0.02) if weight.dim() > 1 else weight.fill_(1)
+        weight.normal_(std=JOB["std"]) if weight.dim() > 1 else weight.fill_(1)
+
+
+@torch.no_grad()
+def load_with_our_embedding(loader: Any, model: Any, *rest: Any) -> None:
+    load_weights(loader, model, *rest)
+    model.model.embed_tokens.weight.normal_(std=JOB["embedding_std"])
 
 
 dummy_loader.initialize_single_dummy_weight = weight_utils.initialize_single_dummy_weight = draw_as_we_do
+load_weights = dummy_loader.DummyModelLoader.load_weights
+dummy_loader.DummyModelLoader.load_weights = load_with_our_embedding
 
 
 def run(llm: Any, prompts: list[list[int]], osl: int) -> dict[str, float]:
@@ -45,6 +55,5 @@ def run(llm: Any, prompts: list[list[int]], osl: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    job = json.loads(Path(sys.argv[1]).read_text())
-    llm = LLM(load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False, **job["settings"])
-    Path(sys.argv[2]).write_text(json.dumps([run(llm, prompts, job["osl"]) for prompts in job["batches"]]))
+    llm = LLM(load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False, **JOB["settings"])
+    Path(sys.argv[2]).write_text(json.dumps([run(llm, prompts, JOB["osl"]) for prompts in JOB["batches"]]))

@@ -23,6 +23,3 @@ class Executor(Protocol[Pending]):
 
     def collect(self, step: Pending) -> StepResult:
         """Wait for the oldest step's tokens: the only call that waits for the device to finish."""
-
-    def invent_kv(self, blocks: list[int]) -> None:
-        """Fill these blocks as if each held other tokens."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from batchscope.engine.executors.cpu_attention import CpuAttention
-from batchscope.engine.executors.kv_noise import fill_with_noise
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import compiling_steps
 from batchscope.engine.models.checkpoint import Checkpoint
@@ -92,9 +91,6 @@ class CpuExecutor:
         (batch, yielding), start_s = step, time.perf_counter()
         self._last_tokens = sample(self._logits(batch), yielding)
         return StepResult(self._last_tokens.tolist(), (time.perf_counter() - start_s) * 1e3)
-
-    def invent_kv(self, blocks: list[int]) -> None:
-        fill_with_noise(self._kv_cache, blocks)
 
     @torch.inference_mode()
     def _logits(self, batch: Batch) -> Tensor:

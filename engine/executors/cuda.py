@@ -10,7 +10,6 @@ from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.cuda_kernels import FusedKernels
 from batchscope.engine.executors.graph_sizes import are_long_prompts, graphs_bytes
-from batchscope.engine.executors.kv_noise import fill_with_noise
 from batchscope.engine.executors.long_prompts import LongPrompts
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import largest_step, trial_chunk, warm_up_steps
@@ -133,9 +132,6 @@ class CudaExecutor:
         step.done.synchronize()
         return StepResult(step.tokens_host.tolist(), step.begun.elapsed_time(step.done), step.graph_rows)
 
-    def invent_kv(self, blocks: list[int]) -> None:
-        fill_with_noise(self._kv_cache, blocks)
-
     def _prepare(self, plan: StepPlan) -> HostInputs:
         batch = Batch.pack(plan, self._tokens_per_block)
         is_long = bool(self._long_prompts) and are_long_prompts(batch.prompt_pairs, plan.context_tokens)
@@ -181,7 +177,7 @@ class CudaExecutor:
         config = self._config
         block = config.num_kv_heads, self._tokens_per_block, config.head_size
         shape = config.num_layers, 2, num_blocks, *block
-        layers = self._kv_cache = torch.zeros(shape, dtype=self._kv_dtype, device="cuda")
+        layers = torch.zeros(shape, dtype=self._kv_dtype, device="cuda")
         scales = self._model.kv_scales or [(1.0, 1.0)] * config.num_layers
         return [LayerCache(keys, values, *pair) for (keys, values), pair in zip(layers, scales, strict=True)]
 

@@ -101,9 +101,6 @@ class SimulatedExecutor:
         self._clock.sleep_until(step.done_s)
         return step.result
 
-    def invent_kv(self, blocks: list[int]) -> None:
-        """It keeps none."""
-
     def _graph_rows(self, plan: StepPlan, shape: Step) -> int:
         sizes = self._mixed_rows if shape.prompts else self._decode_rows
         index = bisect.bisect_left(sizes, shape.tokens)

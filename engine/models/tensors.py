@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchscope.engine.models import fp8
-from batchscope.engine.models.config import FP8_BLOCK
+from batchscope.engine.models.config import FP8_BLOCK, ModelConfig
 from batchscope.errors import InputError
 
 _SCALE_ENDINGS = ("_scale", "_scale_inv")  # despite its name, the second multiplies too
@@ -77,14 +77,21 @@ class RandomTensors:
 
     STD = 0.02
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._generator = dtype, torch.Generator(device).manual_seed(0)
+        self._embedding_std = self.embedding_std(config)
+
+    @classmethod
+    def embedding_std(cls, config: ModelConfig) -> float:
+        """Random attention drowns a small embedding, and a prompt's tokens then all choose a few experts."""
+        return 16.0 if config.routing else cls.STD
 
     def has(self, name: str) -> bool:
         return True
 
     def read(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, None]:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
-        return tensor.fill_(1) if "norm" in name else tensor.normal_(
-            0, self.STD, generator=self._generator
-        ), None
+        if "norm" in name:
+            return tensor.fill_(1), None
+        std = self._embedding_std if "embed_tokens" in name else self.STD
+        return tensor.normal_(0, std, generator=self._generator), None

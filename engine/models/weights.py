@@ -20,7 +20,7 @@ def load_llama(
 ) -> Llama:
     """`is_fp8` quantizes the layers' weights that are not yet, and gives the KV cache scales."""
     config, hidden, folder = checkpoint.config, checkpoint.config.hidden_size, checkpoint.folder
-    tensors: Tensors = TensorFiles(folder) if folder else RandomTensors(dtype, device)
+    tensors: Tensors = TensorFiles(folder) if folder else RandomTensors(config, dtype, device)
     quantizes = is_fp8 or (config.is_fp8 and not folder)
 
     def read(name: str, *shape: int) -> Linear:

@@ -119,7 +119,12 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(tmp_path
         build_core(EngineSettings(device=Device.CPU, model=str(tmp_path)), None, print)
 
 
-def test_a_calibrations_decodes_choose_their_experts_independently(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "step",
+    [Shape(8, 96), Shape(8, 96, prefixes=1, prefix_tokens=64), Shape(prompts=1, new_tokens=8)],
+    ids=["decodes", "decodes that share a prefix", "a prompt"],
+)
+def test_with_random_weights_each_token_chooses_its_own_experts(tmp_path, monkeypatch, step):
     shape = {
         "num_hidden_layers": 6,
         "hidden_size": 1024,
@@ -138,5 +143,5 @@ def test_a_calibrations_decodes_choose_their_experts_independently(tmp_path, mon
 
     monkeypatch.setattr(TorchKernels, "mix_and_norm", counting)
     core.executor._kv_cache.fill_(1)  # as if earlier shapes had left like keys and values
-    Probe(core).measure(Shape(8, 96), 0, with_idle=False)
+    Probe(core).measure(step, 0, with_idle=False)
     assert fmean(counts) == pytest.approx(64 * (1 - (1 - 8 / 64) ** 8), rel=0.1)
