@@ -9,7 +9,7 @@ from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention
 from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.cuda_kernels import FusedKernels
-from batchscope.engine.executors.graph_sizes import are_long_prompts, graphs_bytes
+from batchscope.engine.executors.graph_sizes import MOST_THIN_TOKENS, are_long_prompts, graphs_bytes
 from batchscope.engine.executors.long_prompts import LongPrompts
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import largest_step, trial_chunk, warm_up_steps
@@ -77,7 +77,7 @@ class CudaExecutor:
         self.max_graph_batch_size = step_requests if layouts else 0
         self._graphs: Graphs | None = None
         self._reaches = self._model.reaches
-        self._shares = settings.prefix_cache and not any(reach.window for reach in self._reaches)
+        self._shares = not any(reach.window for reach in self._reaches)
 
         try:
             # Each id gives itself, and a negative one a token of the last step, which are kept at the end.
@@ -162,10 +162,16 @@ class CudaExecutor:
         longest = min(step_tokens, self._config.max_seq_len)
         for plan in warm_up_steps(longest, step_requests, self._tokens_per_block):
             self.collect(self.launch(plan))
+        context = min(_WARM_UP_CONTEXT_TOKENS, self._config.max_seq_len)
+
+        def chunk_of(tokens: int) -> StepPlan:
+            return StepPlan(
+                [], [trial_chunk(min(tokens, longest), context, self._tokens_per_block, Sampling())]
+            )
+
+        self.collect(self.launch(chunk_of(MOST_THIN_TOKENS)))  # more decodes than the batch limit allows
         if self._long_prompts:  # with contexts in their pages, and copied out
-            for tokens in (1, min(longest, _WARM_UP_CONTEXT_TOKENS // 2)):
-                context = min(_WARM_UP_CONTEXT_TOKENS, self._config.max_seq_len)
-                plan = StepPlan([], [trial_chunk(tokens, context, self._tokens_per_block, Sampling())])
+            for plan in (chunk_of(1), chunk_of(_WARM_UP_CONTEXT_TOKENS // 2)):
                 batch = Batch.pack(plan, self._tokens_per_block)
                 self._run_eagerly(HostInputs.of(batch, self._group, has_long_prompts=True))
         if layouts:

@@ -9,7 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
-from batchscope.engine.executors.graph_sizes import decode_rows, mixed_rows, most_prompt_items
+from batchscope.engine.executors.graph_sizes import (
+    MOST_THIN_TOKENS,
+    decode_rows,
+    mixed_rows,
+    most_prompt_items,
+)
 from batchscope.engine.kernels.attention_work import EXTRA_SPANS
 
 _MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids than the pool has blocks
@@ -17,7 +22,7 @@ _MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids t
 
 def graph_layouts(max_requests: int, max_tokens: int, group: int) -> list[Layout]:
     return [Layout(rows, rows + EXTRA_SPANS, 0) for rows in decode_rows(max_requests)] + [
-        Layout(rows, min(rows, max_requests) + EXTRA_SPANS, most_prompt_items(rows, group))
+        Layout(rows, min(rows, max_requests + MOST_THIN_TOKENS) + EXTRA_SPANS, most_prompt_items(rows, group))
         for rows in mixed_rows(max_tokens)
     ]
 
@@ -79,7 +84,9 @@ class Graphs:
 
     def find(self, inputs: HostInputs) -> Graph | None:
         needed = inputs.layout
-        graphs = self._by_kind[needed.prompt_items > 0]
+        graphs = self._by_kind[
+            needed.prompt_items > 0 or inputs.batch.num_decodes < inputs.batch.num_requests
+        ]
         index = bisect.bisect_left(graphs, needed.rows, key=lambda graph: graph.layout.rows)
         if index == len(graphs):
             return None

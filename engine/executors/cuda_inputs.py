@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchscope.engine.executors.graph_sizes import are_thin_prompts
 from batchscope.engine.kernels.attention_work import (
     EXTRA_SPANS,
     NO_WORK,
     WIDTH,
+    Decodes,
     SharedWork,
     decode_work,
     prompt_work,
@@ -58,6 +60,7 @@ class Layout(NamedTuple):
 @dataclass(slots=True)
 class HostInputs:
     batch: Batch
+    num_decodes: int  # with the tokens of thin prompts
     decode_work: Ints
     prompt_work: Ints  # shared prefixes, then prompts
     sharers: Ints
@@ -65,11 +68,15 @@ class HostInputs:
 
     @classmethod
     def of(cls, batch: Batch, group: int, *, shares: bool = False, has_long_prompts: bool = False) -> Self:
-        shared = shared_work(batch, group) if shares else SharedWork.none(batch)
-        has_prompts = batch.num_decodes < batch.num_requests and not has_long_prompts
+        prompt_tokens = len(batch.positions) - batch.num_decodes
+        are_thin = shares and are_thin_prompts(batch.prompt_pairs, prompt_tokens)
+        decodes = Decodes.of(batch, with_prompts=are_thin)
+        shared = shared_work(batch, decodes, group) if shares else SharedWork.none(decodes)
+        has_prompts = prompt_tokens and not (has_long_prompts or are_thin)
         return cls(
             batch,
-            decode_work(batch, shared) if batch.num_decodes else NO_WORK,
+            len(decodes.lengths),
+            decode_work(decodes, shared) if len(decodes.lengths) else NO_WORK,
             np.concatenate([shared.items, prompt_work(batch, group)]) if has_prompts else shared.items,
             shared.sharers,
             has_long_prompts,
@@ -78,7 +85,7 @@ class HostInputs:
     @property
     def layout(self) -> Layout:
         """The least that holds them."""
-        num_decodes = self.batch.num_decodes
+        num_decodes = self.num_decodes
         return Layout(
             len(self.batch.token_ids), num_decodes and num_decodes + EXTRA_SPANS, len(self.prompt_work)
         )

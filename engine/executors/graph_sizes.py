@@ -10,6 +10,9 @@ _DRIVER_BYTES_PER_GRAPH = 4 << 20  # kept outside PyTorch's allocator, where no 
 # enough to hide its launches.
 _LONG_CONTEXT_TOKENS = 512
 _LONG_STEP_PAIRS = 1 << 21
+# So few prompt tokens leave most of the card idle, unless their long context is split as that of decodes is.
+MOST_THIN_TOKENS = 256
+_THIN_CONTEXT_TOKENS = 1024
 
 
 def decode_rows(max_requests: int) -> list[int]:
@@ -29,7 +32,12 @@ def most_prompt_items(rows: int, group: int) -> int:
 
 def are_long_prompts(seen_pairs: float, prompt_tokens: float) -> bool:
     """`seen_pairs` is the sum of the prompt tokens' positions."""
-    return seen_pairs >= max(_LONG_STEP_PAIRS, _LONG_CONTEXT_TOKENS * prompt_tokens)
+    least_pairs = max(_LONG_STEP_PAIRS, _LONG_CONTEXT_TOKENS * prompt_tokens)
+    return prompt_tokens > MOST_THIN_TOKENS and seen_pairs >= least_pairs
+
+
+def are_thin_prompts(seen_pairs: float, prompt_tokens: float) -> bool:
+    return 0 < prompt_tokens <= MOST_THIN_TOKENS and seen_pairs >= _THIN_CONTEXT_TOKENS * prompt_tokens
 
 
 def graphs_bytes(config: ModelConfig, max_requests: int, max_tokens: int, bytes_per_value: int) -> int:

@@ -82,12 +82,16 @@ def sharing(*families):
     "families", [[(9, 2000, 1)], [(70, 100, 30), (3, 500, 2), (5, 17, 300), (20, 0, 40)], [(5, 40, 3)] * 90]
 )
 def test_shared_and_own_spans_tile_each_context(families, group):
-    batch, run = sharing(*families), 128 // group
-    host = HostInputs.of(batch, group, shares=True)
+    host = HostInputs.of(sharing(*families), group, shares=True)
     assert 0 < len(host.prompt_work) <= MOST_SHARED_ITEMS
-    for row, length in enumerate(batch.lengths):
+    assert_each_row_reads_its_context_once(host, group)
+
+
+def assert_each_row_reads_its_context_once(host, group):
+    batch = host.batch
+    for row, position in enumerate(batch.positions):
         own = host.decode_work[host.decode_work[:, 0] == row]
-        (item, place), spans = divmod(own[0, 7], run), own[:, 8].sum()
+        (item, place), spans = divmod(own[0, 7], 128 // group), own[:, 8].sum()
         shared = host.prompt_work[item : item + spans]
         assert (host.sharers[shared[:, 0] + place] == row).all() and (place < shared[:, 4]).all()
         read = [
@@ -95,7 +99,34 @@ def test_shared_and_own_spans_tile_each_context(families, group):
             for _, table, start, end, *_ in (*shared, *own)
             for token in range(start, end, 16)
         ]
-        assert (read, own[-1, 3]) == (list(batch.block_ids[slice(*batch.block_indptr[row:][:2])]), length)
+        table = batch.block_indptr[np.searchsorted(batch.token_indptr, row, side="right") - 1]
+        assert (read, own[-1, 3]) == (list(batch.block_ids[table:][: position // 16 + 1]), position + 1)
+
+
+@pytest.mark.parametrize("group", [1, 3, 4, 8, 128])
+@pytest.mark.parametrize(
+    "prompts", [[(64, 8256)], [(256, 2300)], [(1, 5000)], [(70, 9000), (5, 5), (33, 1000)], [(2, 1500)] * 128]
+)
+def test_few_tokens_after_a_long_context_are_decoded_in_a_graph(prompts, group):
+    """The decodes begin with the prompts' first blocks, as after a system prompt."""
+    ids = itertools.count(20)
+    chunks = [trial_chunk(*sizes, 16, Sampling()) for sizes in [(1, 3000)] * 6 + prompts]
+    for chunk in chunks:
+        chunk.sequence.blocks = [nth if nth < 20 else next(ids) for nth in range(len(chunk.sequence.blocks))]
+    host = HostInputs.of(Batch.pack(StepPlan(chunks[:6], chunks[6:]), 16), group, shares=True)
+    assert_each_row_reads_its_context_once(host, group)
+    layouts = graph_layouts(len(chunks), 512, group)
+    room = min(layout for layout in layouts if layout.prompt_items and layout.rows >= host.layout.rows)
+    assert len(host.decode_work) <= host.layout.decode_items <= room.decode_items
+    assert len(host.prompt_work) <= MOST_SHARED_ITEMS
+
+
+@pytest.mark.parametrize(("tokens", "group", "spans"), [(64, 4, 32), (256, 4, 64), (256, 8, 64)])
+def test_a_thin_prompts_context_is_spread_evenly_over_the_card(tokens, group, spans):
+    host = HostInputs.of(batch_of([], [(tokens, 32_768 + tokens)]), group, shares=True)
+    sizes = host.prompt_work[:, 3] - host.prompt_work[:, 2]
+    assert len(sizes) == spans and sizes.max() < 1.05 * sizes.mean()
+    assert (host.decode_work[:, 3] - host.decode_work[:, 2]).max() <= 128
 
 
 @pytest.mark.parametrize("families", [[(200, 0, 100)], [(3, 4000, 1)], [(8, 32, 4)]])

@@ -128,6 +128,12 @@ def test_logits_where_a_shared_prefix_is_read_once(llama, monkeypatch):
     assert sum(len(run.sharers) == len(tails) for run in runs) > 2
 
 
+@pytest.mark.parametrize("settings", [{}, {"cuda_graphs": False}, {"max_batch_size": 2}], ids=str)
+def test_logits_of_few_tokens_after_a_long_context(llama, settings):
+    plans = assert_within_rounding(llama, [40, 3000, 1400], [40, 5, 5], max_num_tokens=200, **settings)
+    assert sum(chunk.start > 1024 for plan in plans if plan.generation for chunk in plan.context) > 8
+
+
 def test_logits_with_a_window_in_a_pool_that_holds_no_whole_context(tmp_path):
     shape = {"hidden_size": 512, "head_dim": 128, "num_local_experts": 3, "sliding_window": 100}
     checkpoint, reference = save_random_experts(tmp_path, "mixtral", **shape)

@@ -112,7 +112,10 @@ def test_silu_and_mul(width, dtype):
         (2, 2, 64, 5, DTYPE, Reach(window=1)),
     ],
 )
-def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_dtype, reach, monkeypatch):
+@pytest.mark.parametrize("are_thin", [False, True])
+def test_rope_the_page_write_and_attention(
+    heads, kv_heads, head_size, page, kv_dtype, reach, are_thin, monkeypatch
+):
     """Decodes, split or with a shared prefix, beside whole and resumed prompts, padded as in a graph."""
     from batchscope.engine.executors.cuda_attention import CudaAttention
     from batchscope.engine.kernels.attention import SpanBuffers
@@ -120,7 +123,7 @@ def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_
 
     sharers = (701, 720, 1300, 800, 705)
     decodes = [(1, context) for context in (*sharers, 1, 31, 32, 33, 2500, 64, 65, 257)]
-    prompts = [(1, 1), (70, 70), (23, 300), (128, 128)]
+    prompts = [(1, 1), (70, 70), (23, 300), (128, 2400 if are_thin else 128)]
     chunks = [trial_chunk(new, context, page, Sampling()) for new, context in decodes + prompts]
     free = list(range(sum(len(chunk.sequence.blocks) for chunk in chunks) + 1))
     shape = len(free), kv_heads, page, head_size
@@ -132,7 +135,7 @@ def test_rope_the_page_write_and_attention(heads, kv_heads, head_size, page, kv_
     monkeypatch.setattr(shared_prefixes, "_LEAST_SPARED_TOKENS", 0)
     batch = Batch.pack(StepPlan(chunks[: len(decodes)], chunks[len(decodes) :]), page)
     host = HostInputs.of(batch, heads // kv_heads, shares=not reach.window)
-    assert len(host.sharers) == len(sharers) * (not reach.window)
+    assert len(host.sharers) == (len(sharers) + (23 + 128) * are_thin) * (not reach.window)
     layout = Layout(*(size + 3 for size in host.layout))
     inputs = layout.views(host.pack(layout).to(DEVICE))
 
