@@ -66,7 +66,9 @@ def bench(
     compare: Annotated[
         list[str] | None,
         option(
-            "Also run with these engine settings changed. Repeat it for more runs.", None, "KEY=VALUE,..."
+            "Also run with these engine flags changed, as in quant=fp8,no-overlap. Repeat it for more runs.",
+            None,
+            "KEY=VALUE,...",
         ),
     ] = None,
     streaming: Annotated[bool, typer.Option("--streaming", help="Also print TTFT and TPOT.")] = False,
@@ -86,7 +88,11 @@ def bench(
 ) -> None:
     """Measure the built-in engine in-process, as trtllm-bench throughput does.
 
-    That tool's main flags work as it spells them, such as --num_requests and --max_batch_size.
+    That tool's spellings work too: `throughput`, --num_requests, --max_batch_size, --max_num_tokens,
+    --max_seq_len, --eos_id, --model_path, --kv_cache_free_gpu_mem_fraction, --scheduler_policy,
+    --enable_chunked_context, --disable_chunked_context, --report_json, --output_json, --iteration_log, and
+    --backend pytorch or _autodeploy. Its --tp, --pp, --ep and --beam_width must be 1, and --target_input_len
+    and --target_output_len are not used.
 
     Example: diagnose bench --requests 100 --compare max-batch-size=16
     """

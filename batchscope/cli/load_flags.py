@@ -16,9 +16,9 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
     "speedup": (str, option("Replay a trace this many times faster at each level.", "1", "X,X,...")),
     "slo": (str, option("Bounds for goodput, as in ttft=500ms,itl=50ms.", None)),
     "search": (Search, option("Find the knee, or the highest load that meets --slo.", None)),
-    "requests": (int, option("Measured requests a level.", "3 a client, or 20 s of a rate")),
+    "requests": (int, option("Measured requests a level.", "3 a client, 2 on a CPU engine; 20 s of a rate")),
     "duration": (float, option("Start requests for this many seconds a level.", None)),
-    "warmup": (int, option("Short requests before each level; 0 for none.", "1 a client")),
+    "warmup": (int, option("Requests of 4 output tokens before each level; 0 for none.", "1 a client")),
     "stagger": (float, option("Seconds over which a level's clients start.", "5% of the level")),
     "isl": (str, option("Tokens in each prompt: 128, 64-256, lognormal:512,400...", _BY_DEVICE, "LENGTH")),
     "osl": (str, option("Tokens in each reply, likewise.", _BY_DEVICE, "LENGTH")),
@@ -34,7 +34,7 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
     "think_time": (
         str,
         option(
-            "Seconds from a reply to its client's next request: 2, exponential:5...",
+            "Seconds from a reply to its client's next request: 2, 500ms, exponential:5...",
             "0, or the dataset's",
             "SECONDS",
         ),
@@ -53,7 +53,10 @@ LOAD_FLAGS: dict[str, tuple[Any, Any]] = {
     "protocol": (WireProtocol, option("The wire format.", "detected")),
     "stream": (bool, option("Stream the replies.", "on")),
     "timeout": (float, option("Seconds until a request counts as failed.", "600")),
-    "stall_timeout": (float, option("The same, while the server sends nothing at all.", "60, if streaming")),
+    "stall_timeout": (
+        float,
+        option("The same, while no client gets a token.", "60 if streaming; none for a CPU engine"),
+    ),
     "api_key_env": (str, option("Send the key in this variable.", "none; OpenAI gets its own", "NAME")),
     "header": (
         list[str],

@@ -30,7 +30,9 @@ def report(
     table: Annotated[
         str | None,
         option(
-            "For CSV: levels, trials, requests, iterations, samples or replicas.", "the first it has", "NAME"
+            "For CSV: levels, trials, requests, iterations, samples, conversations or replicas.",
+            "the first it has",
+            "NAME",
         ),
     ] = None,
     concurrency: Annotated[

@@ -23,7 +23,7 @@ _LOAD_FLAGS = {key: flag for key, flag in LOAD_FLAGS.items() if key != "search"}
     "rate": (str, option("Requests a second: an open loop.", None, "R")),
     "speedup": (str, option("Replay a trace this many times faster.", "1", "X")),
     "slo": (str, option("Recommend only a trial that meets this, as in ttft=500ms,itl=50ms.", None)),
-    "requests": (int, option("Requests in each trial.", "10 a client, or 20 s of a rate")),
+    "requests": (int, option("Requests in each trial.", "10 a client, 2 on a CPU engine; 20 s of a rate")),
     "warmup": (int, option("Short requests before each trial.", "1; 1 a client with --launch")),
     "stagger": (float, option("Seconds over which the clients start.", "0.6 ms a client")),
 }
