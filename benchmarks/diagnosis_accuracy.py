@@ -1,7 +1,9 @@
 """Score the diagnosis against the scheduler's own record, on seeded random runs of the simulated engine.
 
 The record of a run is the reason for which admission stopped in most of its steps. The diagnosis sees
-neither that reason nor the count of reserved blocks.
+neither that reason nor the count of reserved blocks. A run lasts 65 s, and is unconstrained if its reason is
+`none`. The pool's three causes all agree with `kv_blocks`, and `healthy` and `compute_saturated` with `none`.
+The record knows nothing of the host, so `host_bound` always counts as wrong.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Measure the plateau, the advice that did not help, and the fix; print the table in docs/performance.md.
+"""Measure the plateau, the advice that did not help, and the fix. The figures are in docs/performance.md.
 
 Arguments are passed on to each sweep, as in: python -m benchmarks.founding_incident --device sim
 """

@@ -2,6 +2,9 @@
 
 Any server will do. One that answers POST /reset and GET /truth also says what really happened. Further
 arguments go to each sweep, as in: --driver locust --processes 2
+
+The docs' mock takes 50 ms to the first token and 10 ms a token, and their row of 256 clients is the middle
+one of three runs. A server's count in flight includes ramp-up and drain. CPU time is the whole command's.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How long `diagnose plan` takes as a whole command; print the table in docs/performance-model.md."""
+"""How long `diagnose plan` takes as a whole command, as the median of three runs. See docs/performance.md."""
 
 import time
 from statistics import median

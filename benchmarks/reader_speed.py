@@ -2,6 +2,7 @@
 
 Each log is of a server that runs 16 of 48 requests. It holds only lines that give samples, which is the worst
 case. The scrapes are a real server's, repeated. Each figure is of a whole process, start-up included.
+From a pipe or an archive, whose length is not known, more lines would be parsed.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How much faster than real time the simulator runs; print the table in docs/simulator.md.
+"""How much faster than real time the simulator runs; the figures are in docs/simulator.md.
 
 python -m benchmarks.simulator_speed [TRACE [PROFILE]]
 """

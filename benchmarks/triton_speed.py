@@ -1,6 +1,7 @@
 """Time `diagnose analyze` on a long Triton log, beside a plain loop of json.loads over the same lines.
 
-Each figure is of a whole process, start-up included, and is the least of several runs.
+Each figure is of a whole process, start-up included, and is the least of several runs. The docs' are of
+`--lines 10 1000000 --repeats 1`. For an escaped line, the loop's one call gives only a string.
 """
 
 import argparse

@@ -1,6 +1,17 @@
 """Score the diagnosis and its fixes on real servers: python -m benchmarks.real_servers
 
-docs/real-servers.md has the method. A run that was stopped goes on where it was.
+docs/accuracy.md has the results. A run that was stopped goes on where it was.
+
+The seed draws the stand-in's speed, the lengths, the load, and how hard the faulty setting binds. A closed
+loop has 8 s at one client and 8 s at 16 to 44, or at up to 12 on a real model. An open loop has 12 s at more
+than the faulty server can serve. vLLM logs every 2 s, not every 10, so that these leave several lines.
+
+Each case is diagnosed from the run folder with the launch command, from the log alone, and from scrapes
+taken every 2 s. The first finding's `command`, or else its `change`, is applied to a new server under the
+same load. A finding with no change does not help, and a range counts only where there is a change. If no
+advice helps, the known cure is applied, to prove that the fault is one.
+
+In a replay, advice that was never measured is judged by a measured change of the same setting.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Conversations on vLLM: healthy, with no cache, with a small pool, sent round-robin, or over the cliff.
 
 The chats are made up. The agents are a recorded trace, which is not in the repository.
+Chats have 20 to 32 clients for 24 s. Agents have 16 to 20 for 70 s, with 125,000 tokens in a mean turn and
+pauses cut to about 4 s. A sweep must name the right reason for the misses too.
 """
 
 import random

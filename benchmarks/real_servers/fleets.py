@@ -1,4 +1,8 @@
-"""Fleets behind SGLang's router: healthy, with one replica capped or slow, or routed unevenly."""
+"""Fleets behind SGLang's router: healthy, with one replica capped or slow, or routed unevenly.
+
+A closed loop has 16 s at one client and 16 s at 27 to 42. Requests take about half of that to pile up on a
+capped or slow replica. Prometheus scrapes every 2 s, and its saved reply is what is scored.
+"""
 
 import random
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
 """Record a real vLLM on a GPU, before and after each change: python -m benchmarks.real_servers.h100
 
 It needs a Python that has vLLM. A start takes a minute or two, so each server takes several loads.
+The weights are random, so what speculation gains here says nothing of real text.
 """
 
 import argparse
