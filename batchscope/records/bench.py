@@ -1,4 +1,4 @@
-"""What `diagnose bench` measures. docs/bench.md defines each figure."""
+"""What `diagnose bench` measures. docs/engine.md defines each figure."""
 
 from typing import Literal
 
