@@ -1,9 +1,10 @@
-"""Hold a profile against the real engine that it was measured on; print the tables in docs/simulator.md.
+"""Hold a profile against the real engine that it was measured on. The figures are in docs/simulator.md.
 
 diagnose calibrate --out profile.yaml && python -m benchmarks.simulator_accuracy profile.yaml
 
 Calibration times single steps, so none of these workloads is used for fitting. Replace any that comes to
 shape the step-time model, so that they stay a test of it. `--random N` draws workloads that nobody chose.
+A median jumps where it lies between two kinds of step.
 """
 
 import argparse
@@ -15,11 +16,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import structs
 
 from batchscope.analysis.tuning.choice import recommend
 from batchscope.engine.build import LoadedModel
-from batchscope.records import stored
 from batchscope.records.choices import Device
 from batchscope.records.settings import EngineSettings
 from batchscope.records.tune import KNOBS, Outcome, Trial, Tuned
@@ -82,29 +83,53 @@ _SWEEPS = {
 }
 
 
-class Pair:
-    """The simulator and the real engine, each loaded once."""
+class Measured(NamedTuple):
+    workload: Workload
+    tokens_per_s: float  # 0 where it did not run
+    itl_p50_ms: float
+    ttft_p50_ms: float
 
-    def __init__(self, profile: str, keep: Path | None) -> None:
-        self._settings, self._keep = EngineSettings(device=Device.SIM, profile=profile), keep
-        simulated = LoadedModel(self._settings, notify)
-        known = simulated.simulated
+    @classmethod
+    def of(cls, workload: Workload, trial: Trial) -> "Measured":
+        return cls(workload, trial.output_tokens_per_s, trial.itl_ms.p50 or 0, trial.ttft_ms.p50 or 0)
+
+
+def read_kept(path: Path) -> list[Measured]:
+    return msgspec.json.Decoder(Measured).decode_lines(path.read_bytes())
+
+
+class Simulator:
+    def __init__(self, profile: str) -> None:
+        self._settings = EngineSettings(device=Device.SIM, profile=profile)
+        self.model = LoadedModel(self._settings, notify)
+
+    def run(self, workload: Workload) -> Trial:
+        return _trial(workload, self.model, self._settings)
+
+    def errors(self, real: Measured) -> list[float]:
+        guess = Measured.of(real.workload, self.run(real.workload))
+        return [each / truth - 1 for each, truth in zip(guess[1:], real[1:], strict=True)]
+
+
+class RealEngine:
+    """What the simulator stands for."""
+
+    def __init__(self, simulator: Simulator, keep: Path | None) -> None:
+        known, self._keep = simulator.model.simulated, keep
         assert known
-        self.device = Device.CPU if simulated.is_cpu else Device.CUDA
-        real = EngineSettings(device=self.device, model=known.model, dtype=known.dtype, quant=known.quant)
-        self._models = ((simulated, self._settings), (LoadedModel(real, notify), real))
+        self.device = Device.CPU if known.is_cpu else Device.CUDA
+        self._settings = EngineSettings(
+            device=self.device, model=known.model, dtype=known.dtype, quant=known.quant
+        )
+        self._model = LoadedModel(self._settings, notify)
 
-    def run(self, workload: Workload) -> list[Trial]:
-        """The simulated trial, then the real one."""
+    def run(self, workload: Workload) -> Measured:
         notify(workload.name)
-        trials = [_trial(workload, *each) for each in self._models]
-        if self._keep:
-            for trial in trials:
-                stored.append_line(self._keep, trial)
-        return trials
-
-    def simulate(self, workload: Workload) -> Trial:
-        return _trial(workload, *self._models[0])
+        measured = Measured.of(workload, _trial(workload, self._model, self._settings))
+        if self._keep and measured.tokens_per_s:
+            with self._keep.open("ab") as file:
+                file.write(msgspec.json.encode(measured) + b"\n")
+        return measured
 
 
 def _trial(workload: Workload, model: LoadedModel, base: EngineSettings) -> Trial:
@@ -129,26 +154,21 @@ def _draw(rng: random.Random) -> Workload:
     return Workload(name, _closed(clients, max(12, clients * 3), *lengths), engine)
 
 
-def drawn(pair: Pair, seed: int) -> Iterator[Workload]:
+def drawn(simulator: Simulator, seed: int) -> Iterator[Workload]:
     """Only those that take about as long as the chosen ones."""
     rng = random.Random(seed)
     while True:
-        trial = pair.simulate(workload := _draw(rng))
+        trial = simulator.run(workload := _draw(rng))
         if trial.outcome is Outcome.RAN and 3 <= trial.end_s - trial.start_s <= 8:
             yield workload
 
 
-def _figures(trial: Trial) -> list[float]:
-    return [trial.output_tokens_per_s, trial.itl_ms.p50 or 0, trial.ttft_ms.p50 or 0]
-
-
-def print_workloads(pair: Pair, workloads: Iterable[Workload]) -> None:
+def print_workloads(simulator: Simulator, measured: Iterable[Measured]) -> None:
     rows, errors = [], []
-    for workload in workloads:
-        simulated, real = map(_figures, pair.run(workload))
-        errors.append([guess / truth - 1 for guess, truth in zip(simulated, real, strict=True)])
-        cells = (f"{truth:,.1f} ({error:+.1%})" for truth, error in zip(real, errors[-1], strict=True))
-        rows.append([workload.name, *cells])
+    for real in measured:
+        errors.append(simulator.errors(real))
+        cells = (f"{truth:,.1f} ({error:+.1%})" for truth, error in zip(real[1:], errors[-1], strict=True))
+        rows.append([real.workload.name, *cells])
     for name, over in (("Mean error", fmean), ("Worst", max)):
         rows.append([name, *(f"{over(map(abs, column)):.1%}" for column in zip(*errors, strict=True))])
     print_table(
@@ -156,38 +176,40 @@ def print_workloads(pair: Pair, workloads: Iterable[Workload]) -> None:
     )
 
 
-def print_sweep(pair: Pair) -> None:
-    (_, load, engine), budgets = _SWEEPS[pair.device]
-    pairs = [pair.run(Workload(f"Budget {n}", load, engine | {"max_num_tokens": n})) for n in budgets]
-    rows = [
-        [
-            f"{budget:,}",
-            *(f"{t.output_tokens_per_s:,.1f}" if t.outcome is Outcome.RAN else t.outcome for t in both),
-        ]
-        for budget, both in zip(budgets, pairs, strict=True)
-    ]
-    print_table(["max_num_tokens", "Simulated tokens/s", "Real"], rows)
-    picked = recommend([simulated for simulated, _ in pairs], None).trial
-    real = next(real for simulated, real in pairs if simulated is picked)
-    share = real.output_tokens_per_s / max(real.output_tokens_per_s for _, real in pairs)
-    print(
-        f"The simulator picks {real.settings.max_num_tokens:,}, which really gives {share:.1%} of the best."
+def print_sweep(simulator: Simulator, real: RealEngine) -> None:
+    (_, load, engine), budgets = _SWEEPS[real.device]
+    workloads = [Workload(f"Budget {n}", load, engine | {"max_num_tokens": n}) for n in budgets]
+    trials = [simulator.run(workload) for workload in workloads]
+    rates = [real.run(workload).tokens_per_s for workload in workloads]
+    rows = (
+        [f"{budget:,}", f"{trial.output_tokens_per_s:,.1f}", f"{rate:,.1f}"]
+        for budget, trial, rate in zip(budgets, trials, rates, strict=True)
     )
+    print_table(["max_num_tokens", "Simulated tokens/s", "Real"], rows)
+    picked = trials.index(recommend(trials, None).trial)
+    share = rates[picked] / max(rates)
+    print(f"The simulator picks {budgets[picked]:,}, which really gives {share:.1%} of the best.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profile")
-    parser.add_argument("--keep", type=Path, help="append every trial to this file")
+    parser.add_argument("--keep", type=Path, help="append the real engine's figures to this file")
+    parser.add_argument("--kept", type=Path, help="take them from such a file, which needs no device")
     parser.add_argument("--random", type=int, metavar="N", help="run N drawn workloads instead, on a GPU")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    pair = Pair(arguments.profile, arguments.keep)
+    simulator = Simulator(arguments.profile)
+    if arguments.kept:
+        print_workloads(simulator, read_kept(arguments.kept))
+        return
+    real = RealEngine(simulator, arguments.keep)
     if arguments.random:
-        print_workloads(pair, itertools.islice(drawn(pair, arguments.seed), arguments.random))
+        workloads = itertools.islice(drawn(simulator, arguments.seed), arguments.random)
+        print_workloads(simulator, map(real.run, workloads))
     else:
-        print_workloads(pair, _ON_A_CPU if pair.device is Device.CPU else _ON_A_GPU)
-        print_sweep(pair)
+        print_workloads(simulator, map(real.run, _ON_A_CPU if real.device is Device.CPU else _ON_A_GPU))
+        print_sweep(simulator, real)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from batchscope.perf.deployment import Deployment
 from batchscope.records.choices import Precision
 
 _FILLING_PROMPT_TOKENS = 1024
+_UNSPLIT_CONTEXT_TOKENS = 1024  # a longer one is spread over the card, however few the new tokens
 
 
 class Step(Struct, gc=False, kw_only=True):
@@ -125,6 +126,8 @@ class Roofline:
             reread_ms += token_ms * reread
             decode_attention_ms += decode_pair_ms * own * (1 + drafts)
             attention_ms += pair_ms * step.prompt_tokens * min(position, window)
+        thin_share = max(0, 1 - step.prompt_tokens / _FILLING_PROMPT_TOKENS)
+        thin_share *= _UNSPLIT_CONTEXT_TOKENS / max(_UNSPLIT_CONTEXT_TOKENS, prompt_context)
         experts_ms, expert_matmuls_ms = self._experts(tokens) if shape.experts else (0.0, 0.0)
         # Each draft token takes one more layer and the head, as with EAGLE or multi-token prediction.
         depth = 1 + drafts / shape.layers
@@ -140,7 +143,7 @@ class Roofline:
             depth * kv_ms * decode_wait,
             depth * reread_ms,
             prompt_kv_ms,
-            prompt_kv_ms * max(0, 1 - step.prompt_tokens / _FILLING_PROMPT_TOKENS),
+            prompt_kv_ms * thin_share,
             decode_attention_ms,
             attention_ms * prompt_wait,
             self._activation_row_ms * dense_rows,

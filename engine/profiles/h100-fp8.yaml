@@ -5,7 +5,7 @@ model: llama-3.1-8b
 quant: fp8
 memory_gib: 79.179
 runtime_gib: 1.287
-ceilings: {memory_tb_per_s: 3.0956, matmul_tflop_per_s: 1278.0785}
+ceilings: {memory_tb_per_s: 3.0998, matmul_tflop_per_s: 1277.1562}
 step_memory:
 - {tokens: 512, requests: 256, gib: 0.431641}
 - {tokens: 4096, requests: 256, gib: 0.527344}
@@ -13,255 +13,256 @@ step_memory:
 - {tokens: 16384, requests: 256, gib: 1.533203}
 - {tokens: 32768, requests: 256, gib: 3.314453}
 steps:
-- {requests: 1, new_tokens: 16, context: 16, ms: 3.301, graph_rows: 16, host_ms: 0.814, idle_ms: 0.523}
-- {requests: 1, new_tokens: 32, context: 32, ms: 3.39, graph_rows: 32, host_ms: 0.841}
-- {requests: 1, new_tokens: 48, context: 48, ms: 3.611, graph_rows: 48, host_ms: 0.883}
-- {requests: 1, new_tokens: 64, context: 64, ms: 3.719, graph_rows: 64, host_ms: 0.868}
-- {requests: 1, new_tokens: 80, context: 80, ms: 4.104, graph_rows: 80, host_ms: 0.923, idle_ms: 0.652}
-- {requests: 1, new_tokens: 96, context: 96, ms: 4.061, graph_rows: 96, host_ms: 0.94}
-- {requests: 1, new_tokens: 112, context: 112, ms: 4.12, graph_rows: 112, host_ms: 0.953}
-- {requests: 1, new_tokens: 128, context: 128, ms: 4.172, graph_rows: 128, host_ms: 0.935}
-- {requests: 1, new_tokens: 144, context: 144, ms: 4.527, graph_rows: 144, host_ms: 0.949, idle_ms: 0.689}
-- {requests: 1, new_tokens: 160, context: 160, ms: 4.606, graph_rows: 160, host_ms: 0.97}
-- {requests: 1, new_tokens: 176, context: 176, ms: 4.661, graph_rows: 176, host_ms: 0.989}
-- {requests: 1, new_tokens: 192, context: 192, ms: 4.749, graph_rows: 192, host_ms: 1.0}
-- {requests: 1, new_tokens: 208, context: 208, ms: 4.904, graph_rows: 208, host_ms: 0.988, idle_ms: 0.67}
-- {requests: 1, new_tokens: 224, context: 224, ms: 5.109, graph_rows: 224, host_ms: 1.02}
-- {requests: 1, new_tokens: 240, context: 240, ms: 5.249, graph_rows: 240, host_ms: 0.987}
-- {requests: 1, new_tokens: 256, context: 256, ms: 5.425, graph_rows: 256, host_ms: 1.021}
-- {requests: 1, new_tokens: 288, context: 288, ms: 6.278, graph_rows: 288, host_ms: 1.109, idle_ms: 0.691}
-- {requests: 1, new_tokens: 320, context: 320, ms: 6.201, graph_rows: 320, host_ms: 1.2}
-- {requests: 1, new_tokens: 352, context: 352, ms: 6.831, graph_rows: 352, host_ms: 1.227}
-- {requests: 1, new_tokens: 384, context: 384, ms: 6.816, graph_rows: 384, host_ms: 1.258}
-- {requests: 1, new_tokens: 416, context: 416, ms: 7.849, graph_rows: 416, host_ms: 1.311, idle_ms: 0.707}
-- {requests: 1, new_tokens: 448, context: 448, ms: 10.26, graph_rows: 448, host_ms: 1.309}
-- {requests: 1, new_tokens: 480, context: 480, ms: 8.517, graph_rows: 480, host_ms: 1.332}
-- {requests: 1, new_tokens: 512, context: 512, ms: 8.497, graph_rows: 512, host_ms: 1.314}
-- {requests: 1, new_tokens: 576, context: 576, ms: 9.862, graph_rows: 576, host_ms: 1.418, idle_ms: 0.649}
-- {requests: 1, new_tokens: 640, context: 640, ms: 10.334, graph_rows: 640, host_ms: 1.361}
-- {requests: 1, new_tokens: 704, context: 704, ms: 11.697, graph_rows: 704, host_ms: 1.456}
-- {requests: 1, new_tokens: 768, context: 768, ms: 12.126, graph_rows: 768, host_ms: 1.442}
-- {requests: 1, new_tokens: 832, context: 832, ms: 14.55, graph_rows: 832, host_ms: 1.515, idle_ms: 0.969}
-- {requests: 1, new_tokens: 896, context: 896, ms: 14.778, graph_rows: 896, host_ms: 1.604}
-- {requests: 1, new_tokens: 960, context: 960, ms: 14.905, graph_rows: 960, host_ms: 1.587}
-- {requests: 1, new_tokens: 1024, context: 1024, ms: 15.477, graph_rows: 1024, host_ms: 1.677}
-- {requests: 10, new_tokens: 128, context: 128, ms: 17.64, host_ms: 17.836, idle_ms: 1.578, waits_for_host: true}
-- {requests: 12, new_tokens: 128, context: 128, ms: 20.839, host_ms: 17.908}
-- {requests: 14, new_tokens: 128, context: 128, ms: 23.982, host_ms: 18.224}
-- {requests: 16, new_tokens: 128, context: 128, ms: 26.692, host_ms: 18.372}
-- {requests: 20, new_tokens: 128, context: 128, ms: 33.152, host_ms: 18.916, idle_ms: 1.948}
-- {requests: 24, new_tokens: 128, context: 128, ms: 40.223, host_ms: 18.821}
-- {requests: 32, new_tokens: 128, context: 128, ms: 53.786, host_ms: 19.09}
-- {requests: 48, new_tokens: 128, context: 128, ms: 79.016, host_ms: 20.033}
-- {requests: 64, new_tokens: 128, context: 128, ms: 105.5, host_ms: 20.776, idle_ms: 0.237}
-- {requests: 1, new_tokens: 64, context: 576, ms: 4.737, graph_rows: 64, host_ms: 1.05, idle_ms: 0.704}
-- {requests: 1, new_tokens: 64, context: 2112, ms: 7.619, graph_rows: 64, host_ms: 1.359}
-- {requests: 1, new_tokens: 64, context: 8256, ms: 18.981, graph_rows: 64, host_ms: 2.481}
-- {requests: 1, new_tokens: 256, context: 768, ms: 6.257, graph_rows: 256, host_ms: 1.18}
-- {requests: 1, new_tokens: 256, context: 2304, ms: 9.248, graph_rows: 256, host_ms: 1.468, idle_ms: 1.067}
-- {requests: 1, new_tokens: 64, context: 32832, ms: 63.547, graph_rows: 64, host_ms: 5.553}
-- {requests: 2, new_tokens: 512, context: 512, ms: 14.531, graph_rows: 1024, host_ms: 1.767}
-- {requests: 1, new_tokens: 256, context: 8448, ms: 21.108, graph_rows: 256, host_ms: 2.477}
-- {requests: 1, new_tokens: 1024, context: 1536, ms: 16.088, graph_rows: 1024, host_ms: 1.679, idle_ms: 0.879}
-- {requests: 1, new_tokens: 1536, context: 1536, ms: 22.198, host_ms: 17.354}
-- {requests: 4, new_tokens: 512, context: 512, ms: 27.187, host_ms: 17.895}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 18.859, graph_rows: 1024, host_ms: 1.956}
-- {requests: 2, new_tokens: 1024, context: 1024, ms: 28.125, host_ms: 18.147, idle_ms: 1.449}
-- {requests: 1, new_tokens: 2048, context: 2048, ms: 29.624, host_ms: 17.487}
-- {requests: 1, new_tokens: 256, context: 33024, ms: 67.784, graph_rows: 256, host_ms: 5.675}
-- {requests: 4, new_tokens: 1024, context: 1024, ms: 55.353, host_ms: 18.741}
-- {requests: 1, new_tokens: 3072, context: 3072, ms: 47.464, host_ms: 18.272, idle_ms: 2.138}
-- {requests: 1, new_tokens: 1024, context: 9216, ms: 29.99, graph_rows: 1024, host_ms: 2.893}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 58.481, host_ms: 19.219}
-- {requests: 1, new_tokens: 4096, context: 4608, ms: 69.783, host_ms: 18.848}
-- {requests: 4, new_tokens: 2048, context: 2048, ms: 119.434, host_ms: 20.173, idle_ms: 0.001}
-- {requests: 1, new_tokens: 4096, context: 6144, ms: 80.781, host_ms: 18.702}
-- {requests: 1, new_tokens: 6144, context: 6144, ms: 109.511, host_ms: 19.638}
-- {requests: 1, new_tokens: 1024, context: 33792, ms: 77.186, graph_rows: 1024, host_ms: 6.747}
-- {requests: 1, new_tokens: 8192, context: 8192, ms: 161.209, host_ms: 20.436, idle_ms: 3.326}
-- {requests: 1, new_tokens: 1, context: 138, ms: 3.185, graph_rows: 1, host_ms: 0.708, idle_ms: 0.478}
-- {requests: 2, new_tokens: 1, context: 137, ms: 3.352, graph_rows: 2, host_ms: 0.882}
-- {requests: 4, new_tokens: 1, context: 138, ms: 3.342, graph_rows: 4, host_ms: 0.836}
-- {requests: 8, new_tokens: 1, context: 137, ms: 3.382, graph_rows: 8, host_ms: 0.932}
-- {requests: 16, new_tokens: 1, context: 137, ms: 3.474, graph_rows: 16, host_ms: 0.892, idle_ms: 0.588}
-- {requests: 24, new_tokens: 1, context: 136, ms: 3.613, graph_rows: 24, host_ms: 0.923}
-- {requests: 32, new_tokens: 1, context: 136, ms: 3.653, graph_rows: 32, host_ms: 0.947}
-- {requests: 40, new_tokens: 1, context: 136, ms: 3.782, graph_rows: 40, host_ms: 1.049}
-- {requests: 48, new_tokens: 1, context: 136, ms: 3.808, graph_rows: 48, host_ms: 1.007, idle_ms: 0.763}
-- {requests: 56, new_tokens: 1, context: 136, ms: 3.838, graph_rows: 56, host_ms: 1.05}
-- {requests: 64, new_tokens: 1, context: 136, ms: 3.869, graph_rows: 64, host_ms: 1.061}
-- {requests: 72, new_tokens: 1, context: 135, ms: 4.426, graph_rows: 72, host_ms: 1.139}
-- {requests: 80, new_tokens: 1, context: 135, ms: 4.481, graph_rows: 80, host_ms: 1.177, idle_ms: 0.845}
-- {requests: 88, new_tokens: 1, context: 135, ms: 4.488, graph_rows: 88, host_ms: 1.293}
-- {requests: 96, new_tokens: 1, context: 135, ms: 4.462, graph_rows: 96, host_ms: 1.217}
-- {requests: 104, new_tokens: 1, context: 135, ms: 4.501, graph_rows: 104, host_ms: 1.269}
-- {requests: 112, new_tokens: 1, context: 135, ms: 4.536, graph_rows: 112, host_ms: 1.319, idle_ms: 0.959}
-- {requests: 120, new_tokens: 1, context: 135, ms: 4.575, graph_rows: 120, host_ms: 1.304}
-- {requests: 128, new_tokens: 1, context: 136, ms: 4.611, graph_rows: 128, host_ms: 1.391}
-- {requests: 144, new_tokens: 1, context: 134, ms: 5.085, graph_rows: 144, host_ms: 1.452}
-- {requests: 160, new_tokens: 1, context: 134, ms: 5.229, graph_rows: 160, host_ms: 1.502, idle_ms: 1.166}
-- {requests: 176, new_tokens: 1, context: 134, ms: 5.309, graph_rows: 176, host_ms: 1.535}
-- {requests: 192, new_tokens: 1, context: 134, ms: 5.424, graph_rows: 192, host_ms: 1.661}
-- {requests: 208, new_tokens: 1, context: 134, ms: 5.636, graph_rows: 208, host_ms: 1.68}
-- {requests: 224, new_tokens: 1, context: 134, ms: 5.857, graph_rows: 224, host_ms: 1.676, idle_ms: 1.367}
-- {requests: 240, new_tokens: 1, context: 134, ms: 5.972, graph_rows: 240, host_ms: 1.76}
-- {requests: 256, new_tokens: 1, context: 134, ms: 6.153, graph_rows: 256, host_ms: 1.862}
-- {requests: 272, new_tokens: 1, context: 134, ms: 6.505, graph_rows: 272, host_ms: 1.99}
-- {requests: 288, new_tokens: 1, context: 133, ms: 7.127, graph_rows: 288, host_ms: 1.983, idle_ms: 1.627}
-- {requests: 304, new_tokens: 1, context: 134, ms: 6.902, graph_rows: 304, host_ms: 1.987}
-- {requests: 320, new_tokens: 1, context: 133, ms: 7.23, graph_rows: 320, host_ms: 2.322}
-- {requests: 336, new_tokens: 1, context: 133, ms: 7.517, graph_rows: 336, host_ms: 2.147}
-- {requests: 352, new_tokens: 1, context: 132, ms: 7.978, graph_rows: 352, host_ms: 2.282, idle_ms: 1.845}
-- {requests: 368, new_tokens: 1, context: 133, ms: 7.771, graph_rows: 368, host_ms: 2.338}
-- {requests: 384, new_tokens: 1, context: 132, ms: 8.007, graph_rows: 384, host_ms: 2.639}
-- {requests: 400, new_tokens: 1, context: 132, ms: 9.801, graph_rows: 400, host_ms: 2.449}
-- {requests: 416, new_tokens: 1, context: 132, ms: 9.125, graph_rows: 416, host_ms: 2.514, idle_ms: 2.038}
-- {requests: 432, new_tokens: 1, context: 132, ms: 8.847, graph_rows: 432, host_ms: 2.616}
-- {requests: 448, new_tokens: 1, context: 132, ms: 11.879, graph_rows: 448, host_ms: 2.643}
-- {requests: 464, new_tokens: 1, context: 132, ms: 9.395, graph_rows: 464, host_ms: 2.581}
-- {requests: 480, new_tokens: 1, context: 132, ms: 9.914, graph_rows: 480, host_ms: 2.822, idle_ms: 2.196}
-- {requests: 496, new_tokens: 1, context: 132, ms: 9.659, graph_rows: 496, host_ms: 2.87}
-- {requests: 512, new_tokens: 1, context: 132, ms: 9.753, graph_rows: 512, host_ms: 2.921}
-- {requests: 528, new_tokens: 1, context: 132, ms: 10.629, graph_rows: 528, host_ms: 2.85}
-- {requests: 544, new_tokens: 1, context: 132, ms: 10.913, graph_rows: 544, host_ms: 2.958, idle_ms: 2.465}
-- {requests: 560, new_tokens: 1, context: 132, ms: 12.697, graph_rows: 560, host_ms: 3.054}
-- {requests: 576, new_tokens: 1, context: 132, ms: 11.57, graph_rows: 576, host_ms: 3.219}
-- {requests: 592, new_tokens: 1, context: 132, ms: 11.406, graph_rows: 592, host_ms: 3.215}
-- {requests: 608, new_tokens: 1, context: 132, ms: 11.674, graph_rows: 608, host_ms: 3.283, idle_ms: 3.188}
-- {requests: 624, new_tokens: 1, context: 132, ms: 11.772, graph_rows: 624, host_ms: 3.343}
-- {requests: 640, new_tokens: 1, context: 131, ms: 12.259, graph_rows: 640, host_ms: 3.372}
-- {requests: 656, new_tokens: 1, context: 131, ms: 13.204, graph_rows: 656, host_ms: 3.275}
-- {requests: 672, new_tokens: 1, context: 131, ms: 13.792, graph_rows: 672, host_ms: 3.191, idle_ms: 2.904}
-- {requests: 688, new_tokens: 1, context: 131, ms: 13.181, graph_rows: 688, host_ms: 3.62}
-- {requests: 704, new_tokens: 1, context: 131, ms: 13.723, graph_rows: 704, host_ms: 3.44}
-- {requests: 720, new_tokens: 1, context: 131, ms: 13.647, graph_rows: 720, host_ms: 3.814}
-- {requests: 736, new_tokens: 1, context: 131, ms: 13.72, graph_rows: 736, host_ms: 3.772, idle_ms: 2.895}
-- {requests: 752, new_tokens: 1, context: 131, ms: 13.781, graph_rows: 752, host_ms: 3.542}
-- {requests: 768, new_tokens: 1, context: 131, ms: 13.902, graph_rows: 768, host_ms: 3.721}
-- {requests: 784, new_tokens: 1, context: 131, ms: 14.833, graph_rows: 784, host_ms: 3.715}
-- {requests: 800, new_tokens: 1, context: 131, ms: 14.718, graph_rows: 800, host_ms: 3.463, idle_ms: 3.34}
-- {requests: 816, new_tokens: 1, context: 131, ms: 15.069, graph_rows: 816, host_ms: 3.725}
-- {requests: 832, new_tokens: 1, context: 131, ms: 17.278, graph_rows: 832, host_ms: 3.752}
-- {requests: 848, new_tokens: 1, context: 131, ms: 15.988, graph_rows: 848, host_ms: 3.976}
-- {requests: 864, new_tokens: 1, context: 131, ms: 16.269, graph_rows: 864, host_ms: 4.111, idle_ms: 3.937}
-- {requests: 880, new_tokens: 1, context: 131, ms: 16.158, graph_rows: 880, host_ms: 3.951}
-- {requests: 896, new_tokens: 1, context: 131, ms: 17.178, graph_rows: 896, host_ms: 4.054}
-- {requests: 912, new_tokens: 1, context: 131, ms: 16.605, graph_rows: 912, host_ms: 4.5}
-- {requests: 928, new_tokens: 1, context: 131, ms: 17.279, graph_rows: 928, host_ms: 4.469, idle_ms: 3.261}
-- {requests: 944, new_tokens: 1, context: 131, ms: 16.84, graph_rows: 944, host_ms: 3.993}
-- {requests: 960, new_tokens: 1, context: 131, ms: 17.417, graph_rows: 960, host_ms: 4.515}
-- {requests: 976, new_tokens: 1, context: 131, ms: 18.744, graph_rows: 976, host_ms: 4.401}
-- {requests: 992, new_tokens: 1, context: 131, ms: 18.194, graph_rows: 992, host_ms: 4.511, idle_ms: 3.932}
-- {requests: 1008, new_tokens: 1, context: 131, ms: 18.424, graph_rows: 1008, host_ms: 4.714}
-- {requests: 1024, new_tokens: 1, context: 131, ms: 18.251, graph_rows: 1024, host_ms: 4.612}
-- {requests: 1088, new_tokens: 1, context: 131, ms: 20.065, graph_rows: 1088, host_ms: 5.251}
-- {requests: 1152, new_tokens: 1, context: 131, ms: 20.181, graph_rows: 1152, host_ms: 5.118, idle_ms: 4.689}
-- {requests: 1216, new_tokens: 1, context: 131, ms: 22.609, graph_rows: 1216, host_ms: 5.22}
-- {requests: 1280, new_tokens: 1, context: 131, ms: 23.3, graph_rows: 1280, host_ms: 5.333}
-- {requests: 1344, new_tokens: 1, context: 131, ms: 24.552, graph_rows: 1344, host_ms: 5.323}
-- {requests: 1408, new_tokens: 1, context: 131, ms: 26.717, graph_rows: 1408, host_ms: 6.037, idle_ms: 4.077}
-- {requests: 1472, new_tokens: 1, context: 131, ms: 27.368, graph_rows: 1472, host_ms: 5.716}
-- {requests: 1536, new_tokens: 1, context: 131, ms: 27.237, graph_rows: 1536, host_ms: 6.161}
-- {requests: 1600, new_tokens: 1, context: 131, ms: 31.414, graph_rows: 1600, host_ms: 6.386}
-- {requests: 1664, new_tokens: 1, context: 131, ms: 32.019, graph_rows: 1664, host_ms: 7.088, idle_ms: 4.308}
-- {requests: 1728, new_tokens: 1, context: 131, ms: 32.172, graph_rows: 1728, host_ms: 6.801}
-- {requests: 1792, new_tokens: 1, context: 131, ms: 32.292, graph_rows: 1792, host_ms: 6.937}
-- {requests: 1856, new_tokens: 1, context: 131, ms: 34.709, graph_rows: 1856, host_ms: 7.185}
-- {requests: 1920, new_tokens: 1, context: 131, ms: 34.055, graph_rows: 1920, host_ms: 7.066, idle_ms: 6.053}
-- {requests: 1984, new_tokens: 1, context: 131, ms: 36.736, graph_rows: 1984, host_ms: 7.289}
-- {requests: 2048, new_tokens: 1, context: 131, ms: 36.572, graph_rows: 2048, host_ms: 8.094}
-- {requests: 1, new_tokens: 1, context: 44, ms: 3.094, graph_rows: 1, host_ms: 0.713, idle_ms: 0.451}
-- {requests: 4, new_tokens: 1, context: 43, ms: 3.254, graph_rows: 4, host_ms: 0.877}
-- {requests: 1, new_tokens: 1, context: 523, ms: 3.317, graph_rows: 1, host_ms: 0.726}
-- {requests: 16, new_tokens: 1, context: 43, ms: 3.377, graph_rows: 16, host_ms: 0.887}
-- {requests: 1, new_tokens: 1, context: 2059, ms: 3.385, graph_rows: 1, host_ms: 0.735, idle_ms: 0.506}
-- {requests: 4, new_tokens: 1, context: 523, ms: 3.423, graph_rows: 4, host_ms: 1.022}
-- {requests: 32, new_tokens: 1, context: 43, ms: 3.49, graph_rows: 32, host_ms: 0.938}
-- {requests: 1, new_tokens: 1, context: 8203, ms: 3.459, graph_rows: 1, host_ms: 0.786}
-- {requests: 64, new_tokens: 1, context: 42, ms: 3.679, graph_rows: 64, host_ms: 1.048, idle_ms: 0.817}
-- {requests: 4, new_tokens: 1, context: 2059, ms: 3.603, graph_rows: 4, host_ms: 1.052}
-- {requests: 16, new_tokens: 1, context: 523, ms: 3.717, graph_rows: 16, host_ms: 1.074}
-- {requests: 128, new_tokens: 1, context: 42, ms: 4.189, graph_rows: 128, host_ms: 1.307}
-- {requests: 32, new_tokens: 1, context: 522, ms: 4.055, graph_rows: 32, host_ms: 1.148, idle_ms: 0.856}
-- {requests: 1, new_tokens: 1, context: 32778, ms: 4.338, graph_rows: 1, host_ms: 0.81}
-- {requests: 4, new_tokens: 1, context: 8202, ms: 4.426, graph_rows: 4, host_ms: 1.154}
-- {requests: 256, new_tokens: 1, context: 40, ms: 5.38, graph_rows: 256, host_ms: 1.709}
-- {requests: 16, new_tokens: 1, context: 2058, ms: 4.345, graph_rows: 16, host_ms: 1.17, idle_ms: 0.811}
-- {requests: 64, new_tokens: 1, context: 522, ms: 4.462, graph_rows: 64, host_ms: 1.34}
-- {requests: 512, new_tokens: 1, context: 38, ms: 9.16, graph_rows: 512, host_ms: 2.739}
-- {requests: 32, new_tokens: 1, context: 2057, ms: 5.251, graph_rows: 32, host_ms: 1.331}
-- {requests: 128, new_tokens: 1, context: 520, ms: 5.728, graph_rows: 128, host_ms: 1.708, idle_ms: 1.349}
-- {requests: 4, new_tokens: 1, context: 32775, ms: 7.402, graph_rows: 4, host_ms: 1.441}
-- {requests: 16, new_tokens: 1, context: 8200, ms: 6.502, graph_rows: 16, host_ms: 1.456}
-- {requests: 64, new_tokens: 1, context: 2056, ms: 6.737, graph_rows: 64, host_ms: 1.684}
-- {requests: 256, new_tokens: 1, context: 518, ms: 8.345, graph_rows: 256, host_ms: 2.259, idle_ms: 1.954}
-- {requests: 32, new_tokens: 1, context: 8198, ms: 9.529, graph_rows: 32, host_ms: 1.937}
-- {requests: 128, new_tokens: 1, context: 2054, ms: 9.964, graph_rows: 128, host_ms: 2.393}
-- {requests: 512, new_tokens: 1, context: 516, ms: 13.776, graph_rows: 512, host_ms: 4.05}
-- {requests: 16, new_tokens: 1, context: 32772, ms: 15.158, graph_rows: 16, host_ms: 2.564, idle_ms: 1.94}
-- {requests: 64, new_tokens: 1, context: 8195, ms: 15.409, graph_rows: 64, host_ms: 2.783}
-- {requests: 256, new_tokens: 1, context: 2051, ms: 16.601, graph_rows: 256, host_ms: 3.383}
-- {requests: 1, new_tokens: 32, context: 32, ms: 3.905, decodes: 4, decode_context: 139, graph_rows: 48, host_ms: 1.255, idle_ms: 0.849}
-- {requests: 1, new_tokens: 32, context: 32, ms: 4.144, decodes: 16, decode_context: 522, graph_rows: 48, host_ms: 1.466}
-- {requests: 1, new_tokens: 128, context: 128, ms: 4.824, decodes: 4, decode_context: 138, graph_rows: 144, host_ms: 1.325}
-- {requests: 1, new_tokens: 128, context: 128, ms: 5.158, decodes: 16, decode_context: 521, graph_rows: 144, host_ms: 1.566}
-- {requests: 1, new_tokens: 32, context: 32, ms: 4.638, decodes: 64, decode_context: 266, graph_rows: 96, host_ms: 1.636, idle_ms: 1.138}
-- {requests: 1, new_tokens: 128, context: 128, ms: 5.455, decodes: 64, decode_context: 264, graph_rows: 192, host_ms: 1.705}
-- {requests: 3, new_tokens: 128, context: 128, ms: 7.547, decodes: 4, decode_context: 134, graph_rows: 416, host_ms: 1.765}
-- {requests: 3, new_tokens: 128, context: 128, ms: 7.789, decodes: 16, decode_context: 518, graph_rows: 416, host_ms: 1.948}
-- {requests: 3, new_tokens: 128, context: 128, ms: 10.485, decodes: 64, decode_context: 261, graph_rows: 448, host_ms: 2.147, idle_ms: 1.438}
-- {requests: 1, new_tokens: 960, context: 960, ms: 15.054, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 2.052}
-- {requests: 1, new_tokens: 960, context: 960, ms: 15.587, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 2.029}
-- {requests: 1, new_tokens: 32, context: 32, ms: 7.27, decodes: 64, decode_context: 2055, graph_rows: 96, host_ms: 1.997}
-- {requests: 1, new_tokens: 960, context: 960, ms: 15.904, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 2.371, idle_ms: 1.376}
-- {requests: 1, new_tokens: 32, context: 32, ms: 7.863, decodes: 128, decode_context: 1030, graph_rows: 160, host_ms: 2.357}
-- {requests: 1, new_tokens: 128, context: 128, ms: 8.451, decodes: 64, decode_context: 2054, graph_rows: 192, host_ms: 2.083}
-- {requests: 1, new_tokens: 128, context: 128, ms: 8.749, decodes: 128, decode_context: 1030, graph_rows: 256, host_ms: 2.275}
-- {requests: 3, new_tokens: 128, context: 128, ms: 13.306, decodes: 64, decode_context: 2052, graph_rows: 448, host_ms: 2.399, idle_ms: 1.694}
-- {requests: 3, new_tokens: 128, context: 128, ms: 11.116, decodes: 128, decode_context: 1029, graph_rows: 512, host_ms: 2.663}
-- {requests: 1, new_tokens: 32, context: 32, ms: 12.683, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 3.826}
-- {requests: 1, new_tokens: 128, context: 128, ms: 13.539, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 3.931}
-- {requests: 3, new_tokens: 128, context: 128, ms: 16.646, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 4.299, idle_ms: 3.599}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 20.809, decodes: 8, decode_context: 2051, host_ms: 20.872, waits_for_host: true}
-- {requests: 1, new_tokens: 960, context: 960, ms: 17.972, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.658}
-- {requests: 1, new_tokens: 960, context: 960, ms: 20.752, decodes: 128, decode_context: 1027, host_ms: 20.451, waits_for_host: true}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 28.796, decodes: 4, decode_context: 131, host_ms: 19.831, idle_ms: 1.784}
-- {requests: 1, new_tokens: 960, context: 960, ms: 25.605, decodes: 512, decode_context: 259, host_ms: 21.961}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 28.778, decodes: 16, decode_context: 515, host_ms: 20.785}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.596, decodes: 64, decode_context: 259, host_ms: 20.713}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 23.192, decodes: 24, decode_context: 4099, host_ms: 21.219, idle_ms: 2.988, waits_for_host: true}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 31.975, decodes: 64, decode_context: 2051, host_ms: 20.936}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 25.369, decodes: 96, decode_context: 2051, host_ms: 20.664}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 33.803, decodes: 128, decode_context: 1027, host_ms: 21.051}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 39.36, decodes: 512, decode_context: 259, host_ms: 22.53, idle_ms: 3.665}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.739, decodes: 40, decode_context: 8195, host_ms: 20.632}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 60.286, decodes: 4, decode_context: 131, host_ms: 20.394}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.615, decodes: 16, decode_context: 515, host_ms: 21.424}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 64.83, decodes: 64, decode_context: 259, host_ms: 20.837, idle_ms: 0.001}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 62.641, decodes: 64, decode_context: 2051, host_ms: 21.653}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 62.946, decodes: 128, decode_context: 1027, host_ms: 22.816}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 68.867, decodes: 512, decode_context: 259, host_ms: 23.5}
-- {requests: 12, new_tokens: 1, context: 2052, ms: 4.286, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.327, idle_ms: 0.785}
-- {requests: 24, new_tokens: 1, context: 4100, ms: 4.736, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 1.753}
-- {requests: 48, new_tokens: 1, context: 1028, ms: 4.822, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.614}
-- {requests: 72, new_tokens: 1, context: 2564, ms: 5.921, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.376}
-- {requests: 100, new_tokens: 1, context: 2051, ms: 5.985, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.608, idle_ms: 2.058}
-- {requests: 200, new_tokens: 1, context: 1539, ms: 8.228, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.495}
-- {requests: 1, new_tokens: 256, context: 256, ms: 7.269, decodes: 56, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 2.832}
-- {requests: 1, new_tokens: 384, context: 384, ms: 9.392, decodes: 88, decode_context: 2051, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.159}
-- {requests: 1, new_tokens: 512, context: 512, ms: 12.684, decodes: 140, decode_context: 1539, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.818, idle_ms: 2.8}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 21.783, decodes: 40, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 21.529, waits_for_host: true}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.973, decodes: 110, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 22.855, waits_for_host: true}
-- {requests: 1, new_tokens: 1, context: 134, ms: 10.532, host_ms: 11.334, idle_ms: 0.751, waits_for_host: true}
-- {requests: 8, new_tokens: 1, context: 132, ms: 20.688, host_ms: 21.484, waits_for_host: true}
-- {requests: 32, new_tokens: 1, context: 132, ms: 20.938, host_ms: 21.63, waits_for_host: true}
-- {requests: 64, new_tokens: 1, context: 132, ms: 20.611, host_ms: 21.813, waits_for_host: true}
-- {requests: 96, new_tokens: 1, context: 132, ms: 20.397, host_ms: 21.511, idle_ms: 0.954, waits_for_host: true}
-- {requests: 192, new_tokens: 1, context: 132, ms: 17.25, host_ms: 18.559, waits_for_host: true}
-- {requests: 256, new_tokens: 1, context: 132, ms: 16.891, host_ms: 18.241, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 19.386, host_ms: 20.18, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 18.601, decodes: 8, decode_context: 132, host_ms: 19.522, idle_ms: 0.963, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 18.49, decodes: 128, decode_context: 132, host_ms: 19.897, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 19.779, host_ms: 20.643, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 22.285, decodes: 16, decode_context: 133, host_ms: 23.089, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 21.815, decodes: 64, decode_context: 135, host_ms: 22.874, idle_ms: 1.784, waits_for_host: true}
+- {requests: 1, new_tokens: 16, context: 16, ms: 3.306, graph_rows: 16, host_ms: 0.929, idle_ms: 0.649}
+- {requests: 1, new_tokens: 32, context: 32, ms: 3.389, graph_rows: 32, host_ms: 0.978}
+- {requests: 1, new_tokens: 48, context: 48, ms: 3.608, graph_rows: 48, host_ms: 0.99}
+- {requests: 1, new_tokens: 64, context: 64, ms: 3.718, graph_rows: 64, host_ms: 1.041}
+- {requests: 1, new_tokens: 80, context: 80, ms: 4.096, graph_rows: 80, host_ms: 1.053, idle_ms: 0.764}
+- {requests: 1, new_tokens: 96, context: 96, ms: 4.067, graph_rows: 96, host_ms: 1.067}
+- {requests: 1, new_tokens: 112, context: 112, ms: 4.12, graph_rows: 112, host_ms: 1.058}
+- {requests: 1, new_tokens: 128, context: 128, ms: 4.169, graph_rows: 128, host_ms: 1.085}
+- {requests: 1, new_tokens: 144, context: 144, ms: 4.535, graph_rows: 144, host_ms: 1.118, idle_ms: 0.747}
+- {requests: 1, new_tokens: 160, context: 160, ms: 4.616, graph_rows: 160, host_ms: 1.104}
+- {requests: 1, new_tokens: 176, context: 176, ms: 4.661, graph_rows: 176, host_ms: 1.102}
+- {requests: 1, new_tokens: 192, context: 192, ms: 4.777, graph_rows: 192, host_ms: 1.13}
+- {requests: 1, new_tokens: 208, context: 208, ms: 4.915, graph_rows: 208, host_ms: 1.15, idle_ms: 0.799}
+- {requests: 1, new_tokens: 224, context: 224, ms: 5.158, graph_rows: 224, host_ms: 1.157}
+- {requests: 1, new_tokens: 240, context: 240, ms: 5.326, graph_rows: 240, host_ms: 1.174}
+- {requests: 1, new_tokens: 256, context: 256, ms: 5.409, graph_rows: 256, host_ms: 1.174}
+- {requests: 1, new_tokens: 288, context: 288, ms: 6.269, graph_rows: 288, host_ms: 1.177, idle_ms: 0.772}
+- {requests: 1, new_tokens: 320, context: 320, ms: 6.252, graph_rows: 320, host_ms: 1.357}
+- {requests: 1, new_tokens: 352, context: 352, ms: 6.928, graph_rows: 352, host_ms: 1.355}
+- {requests: 1, new_tokens: 384, context: 384, ms: 7.024, graph_rows: 384, host_ms: 1.401}
+- {requests: 1, new_tokens: 416, context: 416, ms: 7.859, graph_rows: 416, host_ms: 1.38, idle_ms: 0.832}
+- {requests: 1, new_tokens: 448, context: 448, ms: 10.307, graph_rows: 448, host_ms: 1.421}
+- {requests: 1, new_tokens: 480, context: 480, ms: 8.511, graph_rows: 480, host_ms: 1.493}
+- {requests: 1, new_tokens: 512, context: 512, ms: 8.792, graph_rows: 512, host_ms: 1.527}
+- {requests: 1, new_tokens: 576, context: 576, ms: 9.919, graph_rows: 576, host_ms: 1.602, idle_ms: 0.764}
+- {requests: 1, new_tokens: 640, context: 640, ms: 10.415, graph_rows: 640, host_ms: 1.587}
+- {requests: 1, new_tokens: 704, context: 704, ms: 11.751, graph_rows: 704, host_ms: 1.606}
+- {requests: 1, new_tokens: 768, context: 768, ms: 12.066, graph_rows: 768, host_ms: 1.647}
+- {requests: 1, new_tokens: 832, context: 832, ms: 14.796, graph_rows: 832, host_ms: 1.716, idle_ms: 0.736}
+- {requests: 1, new_tokens: 896, context: 896, ms: 14.781, graph_rows: 896, host_ms: 1.673}
+- {requests: 1, new_tokens: 960, context: 960, ms: 14.902, graph_rows: 960, host_ms: 1.715}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 15.63, graph_rows: 1024, host_ms: 1.744}
+- {requests: 10, new_tokens: 128, context: 128, ms: 18.412, host_ms: 19.48, idle_ms: 1.192, waits_for_host: true}
+- {requests: 12, new_tokens: 128, context: 128, ms: 20.437, host_ms: 19.91, waits_for_host: true}
+- {requests: 14, new_tokens: 128, context: 128, ms: 24.108, host_ms: 20.825}
+- {requests: 16, new_tokens: 128, context: 128, ms: 27.41, host_ms: 20.431}
+- {requests: 20, new_tokens: 128, context: 128, ms: 32.977, host_ms: 20.487, idle_ms: 2.32}
+- {requests: 24, new_tokens: 128, context: 128, ms: 40.808, host_ms: 19.392}
+- {requests: 32, new_tokens: 128, context: 128, ms: 53.464, host_ms: 21.021}
+- {requests: 48, new_tokens: 128, context: 128, ms: 79.374, host_ms: 21.962}
+- {requests: 64, new_tokens: 128, context: 128, ms: 106.466, host_ms: 22.291, idle_ms: 2.774}
+- {requests: 96, new_tokens: 128, context: 128, ms: 154.883, host_ms: 23.46}
+- {requests: 1, new_tokens: 64, context: 576, ms: 4.73, graph_rows: 64, host_ms: 1.192, idle_ms: 0.852}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 4.484, graph_rows: 64, host_ms: 1.835}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 5.129, graph_rows: 64, host_ms: 2.974}
+- {requests: 1, new_tokens: 256, context: 768, ms: 6.269, graph_rows: 256, host_ms: 1.263}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 7.529, graph_rows: 256, host_ms: 2.036, idle_ms: 1.492}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 8.091, graph_rows: 64, host_ms: 6.691}
+- {requests: 2, new_tokens: 512, context: 512, ms: 14.745, graph_rows: 1024, host_ms: 1.889}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 10.628, graph_rows: 256, host_ms: 3.16}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 16.324, graph_rows: 1024, host_ms: 1.814, idle_ms: 0.901}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 22.577, host_ms: 18.514}
+- {requests: 4, new_tokens: 512, context: 512, ms: 28.091, host_ms: 19.257}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 18.73, graph_rows: 1024, host_ms: 2.108}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 28.37, host_ms: 19.445, idle_ms: 2.025}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 31.409, host_ms: 19.141}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 22.578, graph_rows: 256, host_ms: 6.761}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 55.724, host_ms: 20.508}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 47.476, host_ms: 19.085, idle_ms: 4.673}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 30.775, graph_rows: 1024, host_ms: 3.439}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.577, host_ms: 20.159}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 72.501, host_ms: 20.133}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 118.015, host_ms: 22.022, idle_ms: 3.421}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 81.808, host_ms: 20.366}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 112.326, host_ms: 20.773}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 77.152, graph_rows: 1024, host_ms: 6.839}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 161.512, host_ms: 20.806, idle_ms: 5.845}
+- {requests: 1, new_tokens: 1, context: 140, ms: 3.198, graph_rows: 1, host_ms: 0.763, idle_ms: 0.481}
+- {requests: 2, new_tokens: 1, context: 140, ms: 3.356, graph_rows: 2, host_ms: 0.909}
+- {requests: 4, new_tokens: 1, context: 140, ms: 3.348, graph_rows: 4, host_ms: 0.909}
+- {requests: 8, new_tokens: 1, context: 140, ms: 3.376, graph_rows: 8, host_ms: 0.949}
+- {requests: 16, new_tokens: 1, context: 139, ms: 3.47, graph_rows: 16, host_ms: 0.958, idle_ms: 0.649}
+- {requests: 24, new_tokens: 1, context: 138, ms: 3.61, graph_rows: 24, host_ms: 1.015}
+- {requests: 32, new_tokens: 1, context: 138, ms: 3.651, graph_rows: 32, host_ms: 0.993}
+- {requests: 40, new_tokens: 1, context: 138, ms: 3.773, graph_rows: 40, host_ms: 1.033}
+- {requests: 48, new_tokens: 1, context: 138, ms: 3.8, graph_rows: 48, host_ms: 1.075, idle_ms: 0.784}
+- {requests: 56, new_tokens: 1, context: 138, ms: 3.829, graph_rows: 56, host_ms: 1.114}
+- {requests: 64, new_tokens: 1, context: 138, ms: 3.871, graph_rows: 64, host_ms: 1.136}
+- {requests: 72, new_tokens: 1, context: 137, ms: 4.428, graph_rows: 72, host_ms: 1.189}
+- {requests: 80, new_tokens: 1, context: 137, ms: 4.499, graph_rows: 80, host_ms: 1.268, idle_ms: 0.93}
+- {requests: 88, new_tokens: 1, context: 136, ms: 4.487, graph_rows: 88, host_ms: 1.267}
+- {requests: 96, new_tokens: 1, context: 137, ms: 4.464, graph_rows: 96, host_ms: 1.297}
+- {requests: 104, new_tokens: 1, context: 137, ms: 4.5, graph_rows: 104, host_ms: 1.326}
+- {requests: 112, new_tokens: 1, context: 137, ms: 4.534, graph_rows: 112, host_ms: 1.366, idle_ms: 1.053}
+- {requests: 120, new_tokens: 1, context: 136, ms: 4.576, graph_rows: 120, host_ms: 1.377}
+- {requests: 128, new_tokens: 1, context: 137, ms: 4.606, graph_rows: 128, host_ms: 1.428}
+- {requests: 144, new_tokens: 1, context: 136, ms: 5.093, graph_rows: 144, host_ms: 1.453}
+- {requests: 160, new_tokens: 1, context: 136, ms: 5.228, graph_rows: 160, host_ms: 1.583, idle_ms: 1.189}
+- {requests: 176, new_tokens: 1, context: 136, ms: 5.308, graph_rows: 176, host_ms: 1.67}
+- {requests: 192, new_tokens: 1, context: 136, ms: 5.459, graph_rows: 192, host_ms: 1.67}
+- {requests: 208, new_tokens: 1, context: 136, ms: 5.666, graph_rows: 208, host_ms: 1.722}
+- {requests: 224, new_tokens: 1, context: 135, ms: 5.918, graph_rows: 224, host_ms: 1.79, idle_ms: 1.4}
+- {requests: 240, new_tokens: 1, context: 135, ms: 5.99, graph_rows: 240, host_ms: 2.002}
+- {requests: 256, new_tokens: 1, context: 135, ms: 6.218, graph_rows: 256, host_ms: 1.976}
+- {requests: 272, new_tokens: 1, context: 134, ms: 6.555, graph_rows: 272, host_ms: 2.037}
+- {requests: 288, new_tokens: 1, context: 134, ms: 7.231, graph_rows: 288, host_ms: 2.125, idle_ms: 1.625}
+- {requests: 304, new_tokens: 1, context: 134, ms: 7.021, graph_rows: 304, host_ms: 2.19}
+- {requests: 320, new_tokens: 1, context: 134, ms: 7.219, graph_rows: 320, host_ms: 2.205}
+- {requests: 336, new_tokens: 1, context: 134, ms: 7.66, graph_rows: 336, host_ms: 2.267}
+- {requests: 352, new_tokens: 1, context: 134, ms: 8.091, graph_rows: 352, host_ms: 2.438, idle_ms: 1.767}
+- {requests: 368, new_tokens: 1, context: 134, ms: 7.964, graph_rows: 368, host_ms: 2.451}
+- {requests: 384, new_tokens: 1, context: 134, ms: 7.987, graph_rows: 384, host_ms: 2.623}
+- {requests: 400, new_tokens: 1, context: 133, ms: 9.585, graph_rows: 400, host_ms: 2.714}
+- {requests: 416, new_tokens: 1, context: 133, ms: 9.13, graph_rows: 416, host_ms: 2.703, idle_ms: 2.023}
+- {requests: 432, new_tokens: 1, context: 134, ms: 9.104, graph_rows: 432, host_ms: 2.957}
+- {requests: 448, new_tokens: 1, context: 132, ms: 11.912, graph_rows: 448, host_ms: 2.886}
+- {requests: 464, new_tokens: 1, context: 133, ms: 9.328, graph_rows: 464, host_ms: 2.956}
+- {requests: 480, new_tokens: 1, context: 133, ms: 9.869, graph_rows: 480, host_ms: 3.046, idle_ms: 2.421}
+- {requests: 496, new_tokens: 1, context: 133, ms: 9.981, graph_rows: 496, host_ms: 3.208}
+- {requests: 512, new_tokens: 1, context: 133, ms: 10.144, graph_rows: 512, host_ms: 3.52}
+- {requests: 528, new_tokens: 1, context: 132, ms: 10.73, graph_rows: 528, host_ms: 3.299}
+- {requests: 544, new_tokens: 1, context: 132, ms: 10.84, graph_rows: 544, host_ms: 3.464, idle_ms: 2.897}
+- {requests: 560, new_tokens: 1, context: 132, ms: 12.85, graph_rows: 560, host_ms: 3.742}
+- {requests: 576, new_tokens: 1, context: 132, ms: 11.594, graph_rows: 576, host_ms: 3.434}
+- {requests: 592, new_tokens: 1, context: 132, ms: 11.425, graph_rows: 592, host_ms: 3.601}
+- {requests: 608, new_tokens: 1, context: 132, ms: 11.996, graph_rows: 608, host_ms: 3.659, idle_ms: 2.625}
+- {requests: 624, new_tokens: 1, context: 132, ms: 12.164, graph_rows: 624, host_ms: 3.764}
+- {requests: 640, new_tokens: 1, context: 132, ms: 12.275, graph_rows: 640, host_ms: 3.656}
+- {requests: 656, new_tokens: 1, context: 132, ms: 13.43, graph_rows: 656, host_ms: 3.816}
+- {requests: 672, new_tokens: 1, context: 132, ms: 13.573, graph_rows: 672, host_ms: 3.7, idle_ms: 3.548}
+- {requests: 688, new_tokens: 1, context: 132, ms: 13.196, graph_rows: 688, host_ms: 3.65}
+- {requests: 704, new_tokens: 1, context: 132, ms: 13.805, graph_rows: 704, host_ms: 3.655}
+- {requests: 720, new_tokens: 1, context: 132, ms: 13.75, graph_rows: 720, host_ms: 3.797}
+- {requests: 736, new_tokens: 1, context: 132, ms: 14.103, graph_rows: 736, host_ms: 3.596, idle_ms: 2.872}
+- {requests: 752, new_tokens: 1, context: 132, ms: 14.19, graph_rows: 752, host_ms: 3.744}
+- {requests: 768, new_tokens: 1, context: 132, ms: 14.285, graph_rows: 768, host_ms: 3.996}
+- {requests: 784, new_tokens: 1, context: 132, ms: 15.069, graph_rows: 784, host_ms: 3.847}
+- {requests: 800, new_tokens: 1, context: 132, ms: 15.123, graph_rows: 800, host_ms: 3.928, idle_ms: 3.556}
+- {requests: 816, new_tokens: 1, context: 131, ms: 15.333, graph_rows: 816, host_ms: 4.951}
+- {requests: 832, new_tokens: 1, context: 131, ms: 17.005, graph_rows: 832, host_ms: 4.865}
+- {requests: 848, new_tokens: 1, context: 131, ms: 16.187, graph_rows: 848, host_ms: 5.111}
+- {requests: 864, new_tokens: 1, context: 131, ms: 16.427, graph_rows: 864, host_ms: 5.031, idle_ms: 4.058}
+- {requests: 880, new_tokens: 1, context: 131, ms: 16.179, graph_rows: 880, host_ms: 4.838}
+- {requests: 896, new_tokens: 1, context: 131, ms: 17.535, graph_rows: 896, host_ms: 4.876}
+- {requests: 912, new_tokens: 1, context: 131, ms: 17.025, graph_rows: 912, host_ms: 4.423}
+- {requests: 928, new_tokens: 1, context: 131, ms: 16.839, graph_rows: 928, host_ms: 4.582, idle_ms: 4.57}
+- {requests: 944, new_tokens: 1, context: 131, ms: 16.817, graph_rows: 944, host_ms: 4.954}
+- {requests: 960, new_tokens: 1, context: 131, ms: 17.727, graph_rows: 960, host_ms: 4.844}
+- {requests: 976, new_tokens: 1, context: 131, ms: 18.231, graph_rows: 976, host_ms: 4.828}
+- {requests: 992, new_tokens: 1, context: 131, ms: 18.067, graph_rows: 992, host_ms: 4.855, idle_ms: 3.707}
+- {requests: 1008, new_tokens: 1, context: 131, ms: 18.61, graph_rows: 1008, host_ms: 4.937}
+- {requests: 1024, new_tokens: 1, context: 131, ms: 18.484, graph_rows: 1024, host_ms: 5.174}
+- {requests: 1088, new_tokens: 1, context: 131, ms: 19.622, graph_rows: 1088, host_ms: 5.275}
+- {requests: 1152, new_tokens: 1, context: 131, ms: 20.485, graph_rows: 1152, host_ms: 5.291, idle_ms: 4.307}
+- {requests: 1216, new_tokens: 1, context: 131, ms: 22.641, graph_rows: 1216, host_ms: 5.427}
+- {requests: 1280, new_tokens: 1, context: 131, ms: 23.492, graph_rows: 1280, host_ms: 5.64}
+- {requests: 1344, new_tokens: 1, context: 131, ms: 24.95, graph_rows: 1344, host_ms: 5.384}
+- {requests: 1408, new_tokens: 1, context: 131, ms: 27.479, graph_rows: 1408, host_ms: 5.759, idle_ms: 3.75}
+- {requests: 1472, new_tokens: 1, context: 131, ms: 27.385, graph_rows: 1472, host_ms: 6.427}
+- {requests: 1536, new_tokens: 1, context: 131, ms: 26.732, graph_rows: 1536, host_ms: 6.262}
+- {requests: 1600, new_tokens: 1, context: 131, ms: 31.149, graph_rows: 1600, host_ms: 7.08}
+- {requests: 1664, new_tokens: 1, context: 131, ms: 32.101, graph_rows: 1664, host_ms: 6.261, idle_ms: 4.74}
+- {requests: 1728, new_tokens: 1, context: 131, ms: 32.673, graph_rows: 1728, host_ms: 7.021}
+- {requests: 1792, new_tokens: 1, context: 131, ms: 32.716, graph_rows: 1792, host_ms: 9.227}
+- {requests: 1856, new_tokens: 1, context: 131, ms: 35.001, graph_rows: 1856, host_ms: 8.52}
+- {requests: 1920, new_tokens: 1, context: 131, ms: 35.437, graph_rows: 1920, host_ms: 9.154, idle_ms: 6.671}
+- {requests: 1984, new_tokens: 1, context: 131, ms: 37.233, graph_rows: 1984, host_ms: 8.543}
+- {requests: 2048, new_tokens: 1, context: 131, ms: 37.405, graph_rows: 2048, host_ms: 8.185}
+- {requests: 1, new_tokens: 1, context: 48, ms: 3.098, graph_rows: 1, host_ms: 0.782, idle_ms: 0.601}
+- {requests: 4, new_tokens: 1, context: 47, ms: 3.262, graph_rows: 4, host_ms: 0.92}
+- {requests: 1, new_tokens: 1, context: 527, ms: 3.327, graph_rows: 1, host_ms: 0.818}
+- {requests: 16, new_tokens: 1, context: 47, ms: 3.378, graph_rows: 16, host_ms: 0.978}
+- {requests: 1, new_tokens: 1, context: 2063, ms: 3.386, graph_rows: 1, host_ms: 0.823, idle_ms: 0.585}
+- {requests: 4, new_tokens: 1, context: 527, ms: 3.421, graph_rows: 4, host_ms: 1.065}
+- {requests: 32, new_tokens: 1, context: 47, ms: 3.485, graph_rows: 32, host_ms: 1.06}
+- {requests: 1, new_tokens: 1, context: 8208, ms: 3.459, graph_rows: 1, host_ms: 0.847}
+- {requests: 64, new_tokens: 1, context: 46, ms: 3.684, graph_rows: 64, host_ms: 1.146, idle_ms: 0.95}
+- {requests: 4, new_tokens: 1, context: 2063, ms: 3.61, graph_rows: 4, host_ms: 1.114}
+- {requests: 16, new_tokens: 1, context: 527, ms: 3.72, graph_rows: 16, host_ms: 1.114}
+- {requests: 128, new_tokens: 1, context: 46, ms: 4.21, graph_rows: 128, host_ms: 1.366}
+- {requests: 32, new_tokens: 1, context: 526, ms: 4.048, graph_rows: 32, host_ms: 1.171, idle_ms: 0.887}
+- {requests: 1, new_tokens: 1, context: 32782, ms: 4.336, graph_rows: 1, host_ms: 0.899}
+- {requests: 4, new_tokens: 1, context: 8206, ms: 4.425, graph_rows: 4, host_ms: 1.181}
+- {requests: 256, new_tokens: 1, context: 44, ms: 5.462, graph_rows: 256, host_ms: 1.898}
+- {requests: 16, new_tokens: 1, context: 2062, ms: 4.307, graph_rows: 16, host_ms: 1.245, idle_ms: 0.895}
+- {requests: 64, new_tokens: 1, context: 526, ms: 4.464, graph_rows: 64, host_ms: 1.357}
+- {requests: 512, new_tokens: 1, context: 40, ms: 8.919, graph_rows: 512, host_ms: 2.979}
+- {requests: 32, new_tokens: 1, context: 2061, ms: 5.211, graph_rows: 32, host_ms: 1.388}
+- {requests: 128, new_tokens: 1, context: 524, ms: 5.737, graph_rows: 128, host_ms: 1.73, idle_ms: 1.369}
+- {requests: 4, new_tokens: 1, context: 32778, ms: 7.363, graph_rows: 4, host_ms: 1.541}
+- {requests: 16, new_tokens: 1, context: 8204, ms: 6.496, graph_rows: 16, host_ms: 1.509}
+- {requests: 64, new_tokens: 1, context: 2060, ms: 6.737, graph_rows: 64, host_ms: 1.788}
+- {requests: 256, new_tokens: 1, context: 522, ms: 8.303, graph_rows: 256, host_ms: 2.514, idle_ms: 2.016}
+- {requests: 32, new_tokens: 1, context: 8200, ms: 9.525, graph_rows: 32, host_ms: 2.134}
+- {requests: 128, new_tokens: 1, context: 2056, ms: 9.976, graph_rows: 128, host_ms: 2.606}
+- {requests: 512, new_tokens: 1, context: 518, ms: 14.398, graph_rows: 512, host_ms: 4.394}
+- {requests: 16, new_tokens: 1, context: 32774, ms: 15.164, graph_rows: 16, host_ms: 2.662, idle_ms: 2.089}
+- {requests: 64, new_tokens: 1, context: 8196, ms: 15.645, graph_rows: 64, host_ms: 2.905}
+- {requests: 256, new_tokens: 1, context: 2052, ms: 16.649, graph_rows: 256, host_ms: 3.936}
+- {requests: 1, new_tokens: 32, context: 32, ms: 3.887, decodes: 4, decode_context: 144, graph_rows: 48, host_ms: 1.343, idle_ms: 0.923}
+- {requests: 1, new_tokens: 32, context: 32, ms: 4.131, decodes: 16, decode_context: 527, graph_rows: 48, host_ms: 1.595}
+- {requests: 1, new_tokens: 128, context: 128, ms: 4.829, decodes: 4, decode_context: 141, graph_rows: 144, host_ms: 1.408}
+- {requests: 1, new_tokens: 128, context: 128, ms: 5.158, decodes: 16, decode_context: 524, graph_rows: 144, host_ms: 1.611}
+- {requests: 1, new_tokens: 32, context: 32, ms: 4.648, decodes: 64, decode_context: 270, graph_rows: 96, host_ms: 1.738, idle_ms: 1.307}
+- {requests: 1, new_tokens: 128, context: 128, ms: 5.466, decodes: 64, decode_context: 268, graph_rows: 192, host_ms: 1.814}
+- {requests: 3, new_tokens: 128, context: 128, ms: 7.596, decodes: 4, decode_context: 137, graph_rows: 416, host_ms: 1.848}
+- {requests: 3, new_tokens: 128, context: 128, ms: 7.905, decodes: 16, decode_context: 521, graph_rows: 416, host_ms: 2.061}
+- {requests: 3, new_tokens: 128, context: 128, ms: 10.537, decodes: 64, decode_context: 263, graph_rows: 448, host_ms: 2.301, idle_ms: 1.412}
+- {requests: 1, new_tokens: 960, context: 960, ms: 14.6, decodes: 4, decode_context: 134, graph_rows: 1024, host_ms: 2.09}
+- {requests: 1, new_tokens: 960, context: 960, ms: 16.219, decodes: 16, decode_context: 517, graph_rows: 1024, host_ms: 2.12}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.275, decodes: 64, decode_context: 2058, graph_rows: 96, host_ms: 2.142}
+- {requests: 1, new_tokens: 960, context: 960, ms: 15.301, decodes: 64, decode_context: 262, graph_rows: 1024, host_ms: 2.306, idle_ms: 1.959}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.88, decodes: 128, decode_context: 1032, graph_rows: 160, host_ms: 2.332}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.456, decodes: 64, decode_context: 2056, graph_rows: 192, host_ms: 2.113}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.768, decodes: 128, decode_context: 1032, graph_rows: 256, host_ms: 2.553}
+- {requests: 3, new_tokens: 128, context: 128, ms: 13.357, decodes: 64, decode_context: 2054, graph_rows: 448, host_ms: 2.764, idle_ms: 1.822}
+- {requests: 3, new_tokens: 128, context: 128, ms: 11.184, decodes: 128, decode_context: 1030, graph_rows: 512, host_ms: 3.061}
+- {requests: 1, new_tokens: 32, context: 32, ms: 13.112, decodes: 512, decode_context: 262, graph_rows: 576, host_ms: 4.068}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.734, decodes: 512, decode_context: 262, graph_rows: 640, host_ms: 4.02}
+- {requests: 3, new_tokens: 128, context: 128, ms: 17.63, decodes: 512, decode_context: 261, graph_rows: 896, host_ms: 4.163, idle_ms: 2.634}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 21.075, decodes: 8, decode_context: 2052, host_ms: 21.072, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 18.246, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.809}
+- {requests: 1, new_tokens: 960, context: 960, ms: 20.891, decodes: 128, decode_context: 1028, host_ms: 21.561, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.181, decodes: 4, decode_context: 132, host_ms: 22.132, idle_ms: 1.243}
+- {requests: 1, new_tokens: 960, context: 960, ms: 25.98, decodes: 512, decode_context: 260, host_ms: 22.67}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.194, decodes: 16, decode_context: 516, host_ms: 21.36}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.872, decodes: 64, decode_context: 260, host_ms: 21.367}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 23.46, decodes: 24, decode_context: 4100, host_ms: 22.685, idle_ms: 2.736, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 32.542, decodes: 64, decode_context: 2051, host_ms: 22.258}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 26.295, decodes: 96, decode_context: 2052, host_ms: 22.85}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 34.068, decodes: 128, decode_context: 1027, host_ms: 22.658}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 39.83, decodes: 512, decode_context: 259, host_ms: 25.853, idle_ms: 4.737}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.995, decodes: 40, decode_context: 8195, host_ms: 24.809}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.462, decodes: 4, decode_context: 131, host_ms: 23.561}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.947, decodes: 16, decode_context: 515, host_ms: 24.194}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 64.534, decodes: 64, decode_context: 259, host_ms: 24.24, idle_ms: 0.001}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 63.099, decodes: 64, decode_context: 2051, host_ms: 24.732}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 63.493, decodes: 128, decode_context: 1027, host_ms: 25.488}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 69.655, decodes: 512, decode_context: 259, host_ms: 25.791}
+- {requests: 12, new_tokens: 1, context: 2068, ms: 4.062, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.481, idle_ms: 1.085}
+- {requests: 24, new_tokens: 1, context: 4114, ms: 4.717, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 2.012}
+- {requests: 48, new_tokens: 1, context: 1042, ms: 4.81, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.714}
+- {requests: 72, new_tokens: 1, context: 2575, ms: 5.953, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.356}
+- {requests: 100, new_tokens: 1, context: 2064, ms: 6.059, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.6, idle_ms: 2.225}
+- {requests: 200, new_tokens: 1, context: 1548, ms: 8.251, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.462}
+- {requests: 1, new_tokens: 256, context: 256, ms: 7.435, decodes: 56, decode_context: 3086, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 2.922}
+- {requests: 1, new_tokens: 384, context: 384, ms: 9.76, decodes: 88, decode_context: 2060, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.313}
+- {requests: 1, new_tokens: 512, context: 512, ms: 13.355, decodes: 140, decode_context: 1546, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.792, idle_ms: 2.562}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.171, decodes: 40, decode_context: 3078, prefixes: 2, prefix_tokens: 2688, host_ms: 23.574, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.833, decodes: 110, decode_context: 3079, prefixes: 2, prefix_tokens: 2688, host_ms: 22.409, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 134, ms: 12.012, host_ms: 12.787, idle_ms: 0.7, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 132, ms: 23.531, host_ms: 24.313, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 132, ms: 22.905, host_ms: 23.864, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 132, ms: 23.069, host_ms: 23.989, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 132, ms: 22.887, host_ms: 23.989, idle_ms: 0.691, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 132, ms: 18.893, host_ms: 19.783, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 133, ms: 17.33, host_ms: 18.785, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 21.388, host_ms: 22.222, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 20.715, decodes: 8, decode_context: 133, host_ms: 21.727, idle_ms: 1.268, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 20.86, decodes: 128, decode_context: 132, host_ms: 22.271, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 22.262, host_ms: 23.112, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 25.436, decodes: 16, decode_context: 133, host_ms: 27.475, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 25.052, decodes: 64, decode_context: 136, host_ms: 26.37, idle_ms: 1.069, waits_for_host: true}

@@ -4,7 +4,7 @@ device: NVIDIA H100 80GB HBM3
 model: llama-3.1-8b
 memory_gib: 79.179
 runtime_gib: 1.369
-ceilings: {memory_tb_per_s: 3.0924, matmul_tflop_per_s: 676.2461}
+ceilings: {memory_tb_per_s: 3.0811, matmul_tflop_per_s: 671.9354}
 step_memory:
 - {tokens: 512, requests: 256, gib: 0.587891}
 - {tokens: 4096, requests: 256, gib: 0.681641}
@@ -12,252 +12,252 @@ step_memory:
 - {tokens: 16384, requests: 256, gib: 1.001953}
 - {tokens: 32768, requests: 256, gib: 2.001953}
 steps:
-- {requests: 1, new_tokens: 16, context: 16, ms: 5.537, graph_rows: 16, host_ms: 0.928, idle_ms: 0.614}
-- {requests: 1, new_tokens: 32, context: 32, ms: 5.693, graph_rows: 32, host_ms: 1.007}
-- {requests: 1, new_tokens: 48, context: 48, ms: 5.921, graph_rows: 48, host_ms: 1.009}
-- {requests: 1, new_tokens: 64, context: 64, ms: 5.998, graph_rows: 64, host_ms: 1.014}
-- {requests: 1, new_tokens: 80, context: 80, ms: 6.503, graph_rows: 80, host_ms: 1.03, idle_ms: 0.726}
-- {requests: 1, new_tokens: 96, context: 96, ms: 6.385, graph_rows: 96, host_ms: 1.07}
-- {requests: 1, new_tokens: 112, context: 112, ms: 6.291, graph_rows: 112, host_ms: 1.032}
-- {requests: 1, new_tokens: 128, context: 128, ms: 6.388, graph_rows: 128, host_ms: 1.102}
-- {requests: 1, new_tokens: 144, context: 144, ms: 6.977, graph_rows: 144, host_ms: 1.083, idle_ms: 0.755}
-- {requests: 1, new_tokens: 160, context: 160, ms: 7.151, graph_rows: 160, host_ms: 1.114}
-- {requests: 1, new_tokens: 176, context: 176, ms: 7.324, graph_rows: 176, host_ms: 1.119}
-- {requests: 1, new_tokens: 192, context: 192, ms: 7.214, graph_rows: 192, host_ms: 1.121}
-- {requests: 1, new_tokens: 208, context: 208, ms: 7.634, graph_rows: 208, host_ms: 1.137, idle_ms: 0.779}
-- {requests: 1, new_tokens: 224, context: 224, ms: 8.295, graph_rows: 224, host_ms: 1.152}
-- {requests: 1, new_tokens: 240, context: 240, ms: 8.3, graph_rows: 240, host_ms: 1.129}
-- {requests: 1, new_tokens: 256, context: 256, ms: 8.292, graph_rows: 256, host_ms: 1.127}
-- {requests: 1, new_tokens: 288, context: 288, ms: 9.809, graph_rows: 288, host_ms: 1.225, idle_ms: 0.839}
-- {requests: 1, new_tokens: 320, context: 320, ms: 9.757, graph_rows: 320, host_ms: 1.343}
-- {requests: 1, new_tokens: 352, context: 352, ms: 10.843, graph_rows: 352, host_ms: 1.271}
-- {requests: 1, new_tokens: 384, context: 384, ms: 11.016, graph_rows: 384, host_ms: 1.26}
-- {requests: 1, new_tokens: 416, context: 416, ms: 12.281, graph_rows: 416, host_ms: 1.417, idle_ms: 0.772}
-- {requests: 1, new_tokens: 448, context: 448, ms: 13.218, graph_rows: 448, host_ms: 1.285}
-- {requests: 1, new_tokens: 480, context: 480, ms: 13.664, graph_rows: 480, host_ms: 1.336}
-- {requests: 1, new_tokens: 512, context: 512, ms: 13.724, graph_rows: 512, host_ms: 1.364}
-- {requests: 1, new_tokens: 576, context: 576, ms: 15.916, graph_rows: 576, host_ms: 1.434, idle_ms: 0.646}
-- {requests: 1, new_tokens: 640, context: 640, ms: 16.564, graph_rows: 640, host_ms: 1.485}
-- {requests: 1, new_tokens: 704, context: 704, ms: 19.194, graph_rows: 704, host_ms: 1.471}
-- {requests: 1, new_tokens: 768, context: 768, ms: 19.361, graph_rows: 768, host_ms: 1.595}
-- {requests: 1, new_tokens: 832, context: 832, ms: 21.897, graph_rows: 832, host_ms: 1.581, idle_ms: 1.114}
-- {requests: 1, new_tokens: 896, context: 896, ms: 22.445, graph_rows: 896, host_ms: 1.594}
-- {requests: 1, new_tokens: 960, context: 960, ms: 24.409, graph_rows: 960, host_ms: 1.54}
-- {requests: 1, new_tokens: 1024, context: 1024, ms: 24.361, graph_rows: 1024, host_ms: 1.654}
-- {requests: 10, new_tokens: 128, context: 128, ms: 28.632, host_ms: 14.557, idle_ms: 1.366}
-- {requests: 12, new_tokens: 128, context: 128, ms: 34.959, host_ms: 14.579}
-- {requests: 14, new_tokens: 128, context: 128, ms: 39.961, host_ms: 14.938}
-- {requests: 16, new_tokens: 128, context: 128, ms: 45.307, host_ms: 14.958}
-- {requests: 20, new_tokens: 128, context: 128, ms: 54.195, host_ms: 15.331, idle_ms: 4.208}
-- {requests: 24, new_tokens: 128, context: 128, ms: 64.97, host_ms: 15.521}
-- {requests: 32, new_tokens: 128, context: 128, ms: 90.605, host_ms: 16.017}
-- {requests: 48, new_tokens: 128, context: 128, ms: 127.599, host_ms: 17.221}
-- {requests: 64, new_tokens: 128, context: 128, ms: 172.142, host_ms: 17.425, idle_ms: 4.112}
-- {requests: 1, new_tokens: 64, context: 576, ms: 6.654, graph_rows: 64, host_ms: 1.144, idle_ms: 0.808}
-- {requests: 1, new_tokens: 64, context: 2112, ms: 8.466, graph_rows: 64, host_ms: 1.411}
-- {requests: 1, new_tokens: 64, context: 8256, ms: 15.727, graph_rows: 64, host_ms: 2.483}
-- {requests: 1, new_tokens: 256, context: 768, ms: 8.86, graph_rows: 256, host_ms: 1.254}
-- {requests: 1, new_tokens: 256, context: 2304, ms: 10.54, graph_rows: 256, host_ms: 1.526, idle_ms: 0.983}
-- {requests: 1, new_tokens: 64, context: 32832, ms: 22.237, host_ms: 25.718, waits_for_host: true}
-- {requests: 2, new_tokens: 512, context: 512, ms: 23.209, graph_rows: 1024, host_ms: 1.808}
-- {requests: 1, new_tokens: 256, context: 8448, ms: 17.591, host_ms: 19.437, waits_for_host: true}
-- {requests: 1, new_tokens: 1024, context: 1536, ms: 24.626, graph_rows: 1024, host_ms: 1.753, idle_ms: 0.948}
-- {requests: 1, new_tokens: 1536, context: 1536, ms: 35.688, host_ms: 14.376}
-- {requests: 4, new_tokens: 512, context: 512, ms: 43.217, host_ms: 15.288}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 25.602, host_ms: 20.328}
-- {requests: 2, new_tokens: 1024, context: 1024, ms: 46.984, host_ms: 15.365, idle_ms: 0.299}
-- {requests: 1, new_tokens: 2048, context: 2048, ms: 47.203, host_ms: 15.037}
-- {requests: 1, new_tokens: 256, context: 33024, ms: 23.644, host_ms: 23.292, waits_for_host: true}
-- {requests: 4, new_tokens: 1024, context: 1024, ms: 89.671, host_ms: 15.571}
-- {requests: 1, new_tokens: 3072, context: 3072, ms: 73.364, host_ms: 21.681, idle_ms: 0.001}
-- {requests: 1, new_tokens: 1024, context: 9216, ms: 30.484, host_ms: 22.247}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 94.963, host_ms: 22.329}
-- {requests: 1, new_tokens: 4096, context: 4608, ms: 97.134, host_ms: 21.069}
-- {requests: 4, new_tokens: 2048, context: 2048, ms: 178.641, host_ms: 23.866, idle_ms: 2.701}
-- {requests: 1, new_tokens: 4096, context: 6144, ms: 101.497, host_ms: 22.773}
-- {requests: 1, new_tokens: 6144, context: 6144, ms: 143.883, host_ms: 22.757}
-- {requests: 1, new_tokens: 1024, context: 33792, ms: 52.784, host_ms: 23.368}
-- {requests: 1, new_tokens: 8192, context: 8192, ms: 198.874, host_ms: 24.807, idle_ms: 1.089}
-- {requests: 1, new_tokens: 1, context: 136, ms: 5.533, graph_rows: 1, host_ms: 0.838, idle_ms: 0.466}
-- {requests: 2, new_tokens: 1, context: 136, ms: 5.572, graph_rows: 2, host_ms: 1.021}
-- {requests: 4, new_tokens: 1, context: 136, ms: 5.556, graph_rows: 4, host_ms: 1.039}
-- {requests: 8, new_tokens: 1, context: 136, ms: 5.65, graph_rows: 8, host_ms: 1.025}
-- {requests: 16, new_tokens: 1, context: 136, ms: 5.769, graph_rows: 16, host_ms: 1.011, idle_ms: 0.717}
-- {requests: 24, new_tokens: 1, context: 136, ms: 5.937, graph_rows: 24, host_ms: 1.037}
-- {requests: 32, new_tokens: 1, context: 135, ms: 6.043, graph_rows: 32, host_ms: 1.118}
-- {requests: 40, new_tokens: 1, context: 135, ms: 6.208, graph_rows: 40, host_ms: 1.127}
-- {requests: 48, new_tokens: 1, context: 135, ms: 6.239, graph_rows: 48, host_ms: 1.105, idle_ms: 0.809}
-- {requests: 56, new_tokens: 1, context: 135, ms: 6.282, graph_rows: 56, host_ms: 1.118}
-- {requests: 64, new_tokens: 1, context: 135, ms: 6.344, graph_rows: 64, host_ms: 1.167}
-- {requests: 72, new_tokens: 1, context: 134, ms: 7.134, graph_rows: 72, host_ms: 1.268}
-- {requests: 80, new_tokens: 1, context: 134, ms: 7.109, graph_rows: 80, host_ms: 1.283, idle_ms: 1.01}
-- {requests: 88, new_tokens: 1, context: 134, ms: 7.027, graph_rows: 88, host_ms: 1.302}
-- {requests: 96, new_tokens: 1, context: 134, ms: 7.026, graph_rows: 96, host_ms: 1.339}
-- {requests: 104, new_tokens: 1, context: 134, ms: 7.018, graph_rows: 104, host_ms: 1.451}
-- {requests: 112, new_tokens: 1, context: 134, ms: 7.05, graph_rows: 112, host_ms: 1.442, idle_ms: 1.099}
-- {requests: 120, new_tokens: 1, context: 134, ms: 7.133, graph_rows: 120, host_ms: 1.486}
-- {requests: 128, new_tokens: 1, context: 134, ms: 7.205, graph_rows: 128, host_ms: 1.471}
-- {requests: 144, new_tokens: 1, context: 134, ms: 7.924, graph_rows: 144, host_ms: 1.649}
-- {requests: 160, new_tokens: 1, context: 134, ms: 8.101, graph_rows: 160, host_ms: 1.542, idle_ms: 1.252}
-- {requests: 176, new_tokens: 1, context: 134, ms: 8.328, graph_rows: 176, host_ms: 1.736}
-- {requests: 192, new_tokens: 1, context: 134, ms: 8.321, graph_rows: 192, host_ms: 1.636}
-- {requests: 208, new_tokens: 1, context: 134, ms: 8.855, graph_rows: 208, host_ms: 1.855}
-- {requests: 224, new_tokens: 1, context: 133, ms: 9.328, graph_rows: 224, host_ms: 1.872, idle_ms: 1.405}
-- {requests: 240, new_tokens: 1, context: 133, ms: 9.389, graph_rows: 240, host_ms: 2.002}
-- {requests: 256, new_tokens: 1, context: 133, ms: 9.561, graph_rows: 256, host_ms: 1.999}
-- {requests: 272, new_tokens: 1, context: 133, ms: 10.27, graph_rows: 272, host_ms: 1.949}
-- {requests: 288, new_tokens: 1, context: 132, ms: 11.51, graph_rows: 288, host_ms: 2.22, idle_ms: 1.666}
-- {requests: 304, new_tokens: 1, context: 132, ms: 10.787, graph_rows: 304, host_ms: 2.293}
-- {requests: 320, new_tokens: 1, context: 132, ms: 11.204, graph_rows: 320, host_ms: 2.491}
-- {requests: 336, new_tokens: 1, context: 132, ms: 12.143, graph_rows: 336, host_ms: 2.131}
-- {requests: 352, new_tokens: 1, context: 132, ms: 12.398, graph_rows: 352, host_ms: 2.317, idle_ms: 1.811}
-- {requests: 368, new_tokens: 1, context: 132, ms: 12.059, graph_rows: 368, host_ms: 2.457}
-- {requests: 384, new_tokens: 1, context: 132, ms: 12.788, graph_rows: 384, host_ms: 2.419}
-- {requests: 400, new_tokens: 1, context: 132, ms: 15.269, graph_rows: 400, host_ms: 2.658}
-- {requests: 416, new_tokens: 1, context: 132, ms: 14.539, graph_rows: 416, host_ms: 2.756, idle_ms: 2.301}
-- {requests: 432, new_tokens: 1, context: 132, ms: 13.992, graph_rows: 432, host_ms: 2.67}
-- {requests: 448, new_tokens: 1, context: 132, ms: 14.993, graph_rows: 448, host_ms: 2.634}
-- {requests: 464, new_tokens: 1, context: 132, ms: 15.172, graph_rows: 464, host_ms: 2.779}
-- {requests: 480, new_tokens: 1, context: 132, ms: 15.107, graph_rows: 480, host_ms: 2.667, idle_ms: 2.492}
-- {requests: 496, new_tokens: 1, context: 132, ms: 15.261, graph_rows: 496, host_ms: 2.904}
-- {requests: 512, new_tokens: 1, context: 132, ms: 15.288, graph_rows: 512, host_ms: 2.723}
-- {requests: 528, new_tokens: 1, context: 132, ms: 16.636, graph_rows: 528, host_ms: 3.058}
-- {requests: 544, new_tokens: 1, context: 132, ms: 17.663, graph_rows: 544, host_ms: 3.181, idle_ms: 2.606}
-- {requests: 560, new_tokens: 1, context: 131, ms: 17.915, graph_rows: 560, host_ms: 3.094}
-- {requests: 576, new_tokens: 1, context: 131, ms: 18.059, graph_rows: 576, host_ms: 3.127}
-- {requests: 592, new_tokens: 1, context: 131, ms: 18.395, graph_rows: 592, host_ms: 3.234}
-- {requests: 608, new_tokens: 1, context: 131, ms: 18.473, graph_rows: 608, host_ms: 3.325, idle_ms: 2.767}
-- {requests: 624, new_tokens: 1, context: 131, ms: 18.806, graph_rows: 624, host_ms: 3.122}
-- {requests: 640, new_tokens: 1, context: 131, ms: 18.785, graph_rows: 640, host_ms: 3.243}
-- {requests: 656, new_tokens: 1, context: 131, ms: 21.352, graph_rows: 656, host_ms: 3.605}
-- {requests: 672, new_tokens: 1, context: 131, ms: 22.194, graph_rows: 672, host_ms: 3.432, idle_ms: 3.075}
-- {requests: 688, new_tokens: 1, context: 131, ms: 21.646, graph_rows: 688, host_ms: 3.82}
-- {requests: 704, new_tokens: 1, context: 131, ms: 21.721, graph_rows: 704, host_ms: 3.741}
-- {requests: 720, new_tokens: 1, context: 131, ms: 22.665, graph_rows: 720, host_ms: 3.72}
-- {requests: 736, new_tokens: 1, context: 131, ms: 22.175, graph_rows: 736, host_ms: 3.484, idle_ms: 3.096}
-- {requests: 752, new_tokens: 1, context: 131, ms: 22.711, graph_rows: 752, host_ms: 3.892}
-- {requests: 768, new_tokens: 1, context: 131, ms: 21.737, graph_rows: 768, host_ms: 3.849}
-- {requests: 784, new_tokens: 1, context: 131, ms: 23.939, graph_rows: 784, host_ms: 3.787}
-- {requests: 800, new_tokens: 1, context: 131, ms: 22.5, graph_rows: 800, host_ms: 4.067, idle_ms: 4.184}
-- {requests: 816, new_tokens: 1, context: 131, ms: 23.429, graph_rows: 816, host_ms: 3.902}
-- {requests: 832, new_tokens: 1, context: 131, ms: 26.337, graph_rows: 832, host_ms: 4.035}
-- {requests: 848, new_tokens: 1, context: 131, ms: 24.08, graph_rows: 848, host_ms: 4.311}
-- {requests: 864, new_tokens: 1, context: 131, ms: 24.09, graph_rows: 864, host_ms: 4.083, idle_ms: 4.004}
-- {requests: 880, new_tokens: 1, context: 131, ms: 25.385, graph_rows: 880, host_ms: 4.186}
-- {requests: 896, new_tokens: 1, context: 131, ms: 26.061, graph_rows: 896, host_ms: 4.189}
-- {requests: 912, new_tokens: 1, context: 131, ms: 25.902, graph_rows: 912, host_ms: 3.866}
-- {requests: 928, new_tokens: 1, context: 131, ms: 28.024, graph_rows: 928, host_ms: 4.336, idle_ms: 2.258}
-- {requests: 944, new_tokens: 1, context: 131, ms: 26.644, graph_rows: 944, host_ms: 4.443}
-- {requests: 960, new_tokens: 1, context: 131, ms: 26.855, graph_rows: 960, host_ms: 4.485}
-- {requests: 976, new_tokens: 1, context: 131, ms: 28.755, graph_rows: 976, host_ms: 4.417}
-- {requests: 992, new_tokens: 1, context: 131, ms: 28.869, graph_rows: 992, host_ms: 4.148, idle_ms: 2.542}
-- {requests: 1008, new_tokens: 1, context: 131, ms: 29.07, graph_rows: 1008, host_ms: 4.422}
-- {requests: 1024, new_tokens: 1, context: 131, ms: 29.264, graph_rows: 1024, host_ms: 4.427}
-- {requests: 1088, new_tokens: 1, context: 131, ms: 32.384, graph_rows: 1088, host_ms: 4.84}
-- {requests: 1152, new_tokens: 1, context: 131, ms: 32.366, graph_rows: 1152, host_ms: 5.092, idle_ms: 3.919}
-- {requests: 1216, new_tokens: 1, context: 131, ms: 35.64, graph_rows: 1216, host_ms: 5.131}
-- {requests: 1280, new_tokens: 1, context: 131, ms: 35.279, graph_rows: 1280, host_ms: 5.075}
-- {requests: 1344, new_tokens: 1, context: 131, ms: 39.713, graph_rows: 1344, host_ms: 5.519}
-- {requests: 1408, new_tokens: 1, context: 131, ms: 40.601, graph_rows: 1408, host_ms: 5.44, idle_ms: 4.435}
-- {requests: 1472, new_tokens: 1, context: 131, ms: 43.155, graph_rows: 1472, host_ms: 5.925}
-- {requests: 1536, new_tokens: 1, context: 131, ms: 44.295, graph_rows: 1536, host_ms: 6.021}
-- {requests: 1600, new_tokens: 1, context: 131, ms: 49.404, graph_rows: 1600, host_ms: 6.203}
-- {requests: 1664, new_tokens: 1, context: 131, ms: 50.043, graph_rows: 1664, host_ms: 6.739, idle_ms: 3.853}
-- {requests: 1728, new_tokens: 1, context: 131, ms: 50.576, graph_rows: 1728, host_ms: 6.95}
-- {requests: 1792, new_tokens: 1, context: 131, ms: 51.742, graph_rows: 1792, host_ms: 6.471}
-- {requests: 1856, new_tokens: 1, context: 131, ms: 55.838, graph_rows: 1856, host_ms: 7.19}
-- {requests: 1920, new_tokens: 1, context: 131, ms: 55.509, graph_rows: 1920, host_ms: 6.911, idle_ms: 3.089}
-- {requests: 1984, new_tokens: 1, context: 131, ms: 55.251, graph_rows: 1984, host_ms: 8.351}
-- {requests: 2048, new_tokens: 1, context: 131, ms: 58.928, graph_rows: 2048, host_ms: 7.385}
-- {requests: 1, new_tokens: 1, context: 42, ms: 5.364, graph_rows: 1, host_ms: 0.832, idle_ms: 0.581}
-- {requests: 4, new_tokens: 1, context: 42, ms: 5.471, graph_rows: 4, host_ms: 1.065}
-- {requests: 1, new_tokens: 1, context: 522, ms: 5.482, graph_rows: 1, host_ms: 0.869}
-- {requests: 16, new_tokens: 1, context: 42, ms: 5.637, graph_rows: 16, host_ms: 1.018}
-- {requests: 1, new_tokens: 1, context: 2058, ms: 5.522, graph_rows: 1, host_ms: 0.833, idle_ms: 0.625}
-- {requests: 4, new_tokens: 1, context: 522, ms: 5.655, graph_rows: 4, host_ms: 1.213}
-- {requests: 32, new_tokens: 1, context: 42, ms: 5.82, graph_rows: 32, host_ms: 1.129}
-- {requests: 1, new_tokens: 1, context: 8202, ms: 5.8, graph_rows: 1, host_ms: 0.901}
-- {requests: 64, new_tokens: 1, context: 42, ms: 6.059, graph_rows: 64, host_ms: 1.201, idle_ms: 0.888}
-- {requests: 4, new_tokens: 1, context: 2058, ms: 5.979, graph_rows: 4, host_ms: 1.22}
-- {requests: 16, new_tokens: 1, context: 522, ms: 6.077, graph_rows: 16, host_ms: 1.183}
-- {requests: 128, new_tokens: 1, context: 42, ms: 6.599, graph_rows: 128, host_ms: 1.433}
-- {requests: 32, new_tokens: 1, context: 522, ms: 6.677, graph_rows: 32, host_ms: 1.281, idle_ms: 1.033}
-- {requests: 1, new_tokens: 1, context: 32777, ms: 7.17, graph_rows: 1, host_ms: 0.981}
-- {requests: 4, new_tokens: 1, context: 8201, ms: 7.258, graph_rows: 4, host_ms: 1.261}
-- {requests: 256, new_tokens: 1, context: 40, ms: 8.519, graph_rows: 256, host_ms: 1.742}
-- {requests: 16, new_tokens: 1, context: 2058, ms: 7.302, graph_rows: 16, host_ms: 1.324, idle_ms: 0.958}
-- {requests: 64, new_tokens: 1, context: 522, ms: 7.437, graph_rows: 64, host_ms: 1.503}
-- {requests: 512, new_tokens: 1, context: 38, ms: 14.158, graph_rows: 512, host_ms: 2.641}
-- {requests: 32, new_tokens: 1, context: 2056, ms: 8.947, graph_rows: 32, host_ms: 1.451}
-- {requests: 128, new_tokens: 1, context: 520, ms: 9.27, graph_rows: 128, host_ms: 1.754, idle_ms: 1.462}
-- {requests: 4, new_tokens: 1, context: 32775, ms: 11.91, graph_rows: 4, host_ms: 1.616}
-- {requests: 16, new_tokens: 1, context: 8199, ms: 11.647, graph_rows: 16, host_ms: 1.609}
-- {requests: 64, new_tokens: 1, context: 2056, ms: 11.663, graph_rows: 64, host_ms: 1.847}
-- {requests: 256, new_tokens: 1, context: 519, ms: 13.639, graph_rows: 256, host_ms: 2.441, idle_ms: 2.01}
-- {requests: 32, new_tokens: 1, context: 8197, ms: 18.113, graph_rows: 32, host_ms: 1.963}
-- {requests: 128, new_tokens: 1, context: 2054, ms: 17.594, graph_rows: 128, host_ms: 2.335}
-- {requests: 512, new_tokens: 1, context: 517, ms: 23.387, graph_rows: 512, host_ms: 3.66}
-- {requests: 1, new_tokens: 32, context: 32, ms: 6.198, decodes: 4, decode_context: 138, graph_rows: 48, host_ms: 1.404, idle_ms: 0.919}
-- {requests: 1, new_tokens: 32, context: 32, ms: 6.55, decodes: 16, decode_context: 522, graph_rows: 48, host_ms: 1.649}
-- {requests: 1, new_tokens: 128, context: 128, ms: 7.259, decodes: 4, decode_context: 136, graph_rows: 144, host_ms: 1.418}
-- {requests: 1, new_tokens: 128, context: 128, ms: 7.692, decodes: 16, decode_context: 520, graph_rows: 144, host_ms: 1.682}
-- {requests: 1, new_tokens: 32, context: 32, ms: 7.345, decodes: 64, decode_context: 264, graph_rows: 96, host_ms: 1.721, idle_ms: 1.366}
-- {requests: 1, new_tokens: 128, context: 128, ms: 8.16, decodes: 64, decode_context: 264, graph_rows: 192, host_ms: 1.925}
-- {requests: 3, new_tokens: 128, context: 128, ms: 12.215, decodes: 4, decode_context: 134, graph_rows: 416, host_ms: 2.027}
-- {requests: 3, new_tokens: 128, context: 128, ms: 12.535, decodes: 16, decode_context: 518, graph_rows: 416, host_ms: 2.22}
-- {requests: 3, new_tokens: 128, context: 128, ms: 13.417, decodes: 64, decode_context: 262, graph_rows: 448, host_ms: 2.136, idle_ms: 1.74}
-- {requests: 1, new_tokens: 960, context: 960, ms: 24.629, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 2.004}
-- {requests: 1, new_tokens: 960, context: 960, ms: 25.632, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 2.206}
-- {requests: 1, new_tokens: 32, context: 32, ms: 12.285, decodes: 64, decode_context: 2054, graph_rows: 96, host_ms: 2.278}
-- {requests: 1, new_tokens: 960, context: 960, ms: 23.192, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 2.43, idle_ms: 2.306}
-- {requests: 1, new_tokens: 32, context: 32, ms: 12.96, decodes: 128, decode_context: 1030, graph_rows: 160, host_ms: 2.392}
-- {requests: 1, new_tokens: 128, context: 128, ms: 13.004, decodes: 64, decode_context: 2054, graph_rows: 192, host_ms: 2.383}
-- {requests: 1, new_tokens: 128, context: 128, ms: 13.726, decodes: 128, decode_context: 1030, graph_rows: 256, host_ms: 2.553}
-- {requests: 3, new_tokens: 128, context: 128, ms: 17.86, decodes: 64, decode_context: 2052, graph_rows: 448, host_ms: 2.533, idle_ms: 1.63}
-- {requests: 3, new_tokens: 128, context: 128, ms: 18.14, decodes: 128, decode_context: 1028, graph_rows: 512, host_ms: 2.744}
-- {requests: 1, new_tokens: 32, context: 32, ms: 21.351, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 3.885}
-- {requests: 1, new_tokens: 128, context: 128, ms: 21.389, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 3.944}
-- {requests: 3, new_tokens: 128, context: 128, ms: 26.484, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 4.01, idle_ms: 3.313}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 26.997, decodes: 8, decode_context: 2051, host_ms: 24.785, waits_for_host: true}
-- {requests: 1, new_tokens: 960, context: 960, ms: 28.483, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.729}
-- {requests: 1, new_tokens: 960, context: 960, ms: 30.788, decodes: 128, decode_context: 1027, host_ms: 17.565}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 45.97, decodes: 4, decode_context: 131, host_ms: 17.515, idle_ms: 1.691}
-- {requests: 1, new_tokens: 960, context: 960, ms: 40.419, decodes: 512, decode_context: 259, host_ms: 18.255}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 46.637, decodes: 16, decode_context: 515, host_ms: 16.908}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 47.229, decodes: 64, decode_context: 259, host_ms: 17.237}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 30.346, decodes: 24, decode_context: 4099, host_ms: 24.512, idle_ms: 4.744}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 52.248, decodes: 64, decode_context: 2051, host_ms: 17.18}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 34.799, decodes: 96, decode_context: 2051, host_ms: 24.993}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 54.918, decodes: 128, decode_context: 1027, host_ms: 17.323}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 63.363, decodes: 512, decode_context: 259, host_ms: 18.763, idle_ms: 2.642}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 39.381, decodes: 40, decode_context: 8195, host_ms: 24.694}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 93.737, decodes: 4, decode_context: 131, host_ms: 25.234}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 97.494, decodes: 16, decode_context: 515, host_ms: 24.685}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 92.64, decodes: 64, decode_context: 259, host_ms: 24.897, idle_ms: 8.081}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 99.854, decodes: 64, decode_context: 2051, host_ms: 26.425}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 100.234, decodes: 128, decode_context: 1027, host_ms: 25.646}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 104.967, decodes: 512, decode_context: 259, host_ms: 27.357}
-- {requests: 12, new_tokens: 1, context: 2052, ms: 6.552, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.521, idle_ms: 0.976}
-- {requests: 24, new_tokens: 1, context: 4099, ms: 6.943, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 1.807}
-- {requests: 48, new_tokens: 1, context: 1027, ms: 7.324, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.698}
-- {requests: 72, new_tokens: 1, context: 2563, ms: 8.556, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.432}
-- {requests: 100, new_tokens: 1, context: 2051, ms: 8.762, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.685, idle_ms: 2.258}
-- {requests: 200, new_tokens: 1, context: 1539, ms: 11.986, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.533}
-- {requests: 1, new_tokens: 256, context: 256, ms: 10.684, decodes: 56, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 3.076}
-- {requests: 1, new_tokens: 384, context: 384, ms: 13.9, decodes: 88, decode_context: 2051, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.086}
-- {requests: 1, new_tokens: 512, context: 512, ms: 20.747, decodes: 140, decode_context: 1539, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.834, idle_ms: 3.132}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.388, decodes: 40, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 27.045, waits_for_host: true}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 30.086, decodes: 110, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 27.949, waits_for_host: true}
-- {requests: 1, new_tokens: 1, context: 136, ms: 9.886, host_ms: 10.653, idle_ms: 0.952, waits_for_host: true}
-- {requests: 8, new_tokens: 1, context: 133, ms: 17.379, host_ms: 18.199, waits_for_host: true}
-- {requests: 32, new_tokens: 1, context: 133, ms: 16.958, host_ms: 17.747, waits_for_host: true}
-- {requests: 64, new_tokens: 1, context: 134, ms: 16.349, host_ms: 17.321, waits_for_host: true}
-- {requests: 96, new_tokens: 1, context: 134, ms: 15.724, host_ms: 16.861, idle_ms: 0.626, waits_for_host: true}
-- {requests: 192, new_tokens: 1, context: 135, ms: 12.403, host_ms: 13.746, waits_for_host: true}
-- {requests: 256, new_tokens: 1, context: 135, ms: 13.285, host_ms: 14.788, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 15.021, host_ms: 15.851, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 14.296, decodes: 8, decode_context: 136, host_ms: 15.295, idle_ms: 1.147, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 14.069, decodes: 128, decode_context: 136, host_ms: 15.31, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 15.988, host_ms: 16.884, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 18.832, decodes: 16, decode_context: 136, host_ms: 19.907, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 16.571, decodes: 64, decode_context: 140, host_ms: 17.757, idle_ms: 2.61, waits_for_host: true}
+- {requests: 1, new_tokens: 16, context: 16, ms: 5.532, graph_rows: 16, host_ms: 1.042, idle_ms: 0.727}
+- {requests: 1, new_tokens: 32, context: 32, ms: 5.681, graph_rows: 32, host_ms: 1.145}
+- {requests: 1, new_tokens: 48, context: 48, ms: 5.911, graph_rows: 48, host_ms: 1.103}
+- {requests: 1, new_tokens: 64, context: 64, ms: 5.99, graph_rows: 64, host_ms: 1.107}
+- {requests: 1, new_tokens: 80, context: 80, ms: 6.489, graph_rows: 80, host_ms: 1.107, idle_ms: 0.781}
+- {requests: 1, new_tokens: 96, context: 96, ms: 6.372, graph_rows: 96, host_ms: 1.121}
+- {requests: 1, new_tokens: 112, context: 112, ms: 6.308, graph_rows: 112, host_ms: 1.174}
+- {requests: 1, new_tokens: 128, context: 128, ms: 6.478, graph_rows: 128, host_ms: 1.146}
+- {requests: 1, new_tokens: 144, context: 144, ms: 6.976, graph_rows: 144, host_ms: 1.185, idle_ms: 0.74}
+- {requests: 1, new_tokens: 160, context: 160, ms: 7.117, graph_rows: 160, host_ms: 1.184}
+- {requests: 1, new_tokens: 176, context: 176, ms: 7.295, graph_rows: 176, host_ms: 1.17}
+- {requests: 1, new_tokens: 192, context: 192, ms: 7.287, graph_rows: 192, host_ms: 1.215}
+- {requests: 1, new_tokens: 208, context: 208, ms: 7.782, graph_rows: 208, host_ms: 1.257, idle_ms: 0.833}
+- {requests: 1, new_tokens: 224, context: 224, ms: 8.283, graph_rows: 224, host_ms: 1.287}
+- {requests: 1, new_tokens: 240, context: 240, ms: 8.206, graph_rows: 240, host_ms: 1.268}
+- {requests: 1, new_tokens: 256, context: 256, ms: 8.254, graph_rows: 256, host_ms: 1.206}
+- {requests: 1, new_tokens: 288, context: 288, ms: 10.037, graph_rows: 288, host_ms: 1.347, idle_ms: 0.797}
+- {requests: 1, new_tokens: 320, context: 320, ms: 9.835, graph_rows: 320, host_ms: 1.491}
+- {requests: 1, new_tokens: 352, context: 352, ms: 10.717, graph_rows: 352, host_ms: 1.434}
+- {requests: 1, new_tokens: 384, context: 384, ms: 11.029, graph_rows: 384, host_ms: 1.423}
+- {requests: 1, new_tokens: 416, context: 416, ms: 12.64, graph_rows: 416, host_ms: 1.549, idle_ms: 0.733}
+- {requests: 1, new_tokens: 448, context: 448, ms: 13.203, graph_rows: 448, host_ms: 1.523}
+- {requests: 1, new_tokens: 480, context: 480, ms: 13.409, graph_rows: 480, host_ms: 1.503}
+- {requests: 1, new_tokens: 512, context: 512, ms: 13.769, graph_rows: 512, host_ms: 1.567}
+- {requests: 1, new_tokens: 576, context: 576, ms: 16.337, graph_rows: 576, host_ms: 1.545, idle_ms: 0.539}
+- {requests: 1, new_tokens: 640, context: 640, ms: 16.565, graph_rows: 640, host_ms: 1.564}
+- {requests: 1, new_tokens: 704, context: 704, ms: 19.158, graph_rows: 704, host_ms: 1.613}
+- {requests: 1, new_tokens: 768, context: 768, ms: 19.517, graph_rows: 768, host_ms: 1.564}
+- {requests: 1, new_tokens: 832, context: 832, ms: 22.216, graph_rows: 832, host_ms: 1.719, idle_ms: 0.972}
+- {requests: 1, new_tokens: 896, context: 896, ms: 22.556, graph_rows: 896, host_ms: 1.763}
+- {requests: 1, new_tokens: 960, context: 960, ms: 23.881, graph_rows: 960, host_ms: 1.729}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 24.866, graph_rows: 1024, host_ms: 1.75}
+- {requests: 10, new_tokens: 128, context: 128, ms: 29.061, host_ms: 15.348, idle_ms: 0.456}
+- {requests: 12, new_tokens: 128, context: 128, ms: 34.453, host_ms: 15.761}
+- {requests: 14, new_tokens: 128, context: 128, ms: 39.871, host_ms: 15.983}
+- {requests: 16, new_tokens: 128, context: 128, ms: 44.847, host_ms: 15.851}
+- {requests: 20, new_tokens: 128, context: 128, ms: 55.736, host_ms: 16.026, idle_ms: 1.114}
+- {requests: 24, new_tokens: 128, context: 128, ms: 67.501, host_ms: 16.994}
+- {requests: 32, new_tokens: 128, context: 128, ms: 89.223, host_ms: 17.051}
+- {requests: 48, new_tokens: 128, context: 128, ms: 128.925, host_ms: 17.302}
+- {requests: 64, new_tokens: 128, context: 128, ms: 172.983, host_ms: 18.651, idle_ms: 3.292}
+- {requests: 1, new_tokens: 64, context: 576, ms: 6.652, graph_rows: 64, host_ms: 1.327, idle_ms: 0.949}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 6.583, graph_rows: 64, host_ms: 1.96}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 7.037, graph_rows: 64, host_ms: 3.131}
+- {requests: 1, new_tokens: 256, context: 768, ms: 8.873, graph_rows: 256, host_ms: 1.422}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 10.498, graph_rows: 256, host_ms: 2.228, idle_ms: 1.306}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 8.964, graph_rows: 64, host_ms: 7.113}
+- {requests: 2, new_tokens: 512, context: 512, ms: 23.229, graph_rows: 1024, host_ms: 1.98}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 12.681, graph_rows: 256, host_ms: 3.352}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 25.292, graph_rows: 1024, host_ms: 1.881, idle_ms: 0.351}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 36.464, host_ms: 14.794}
+- {requests: 4, new_tokens: 512, context: 512, ms: 45.441, host_ms: 15.294}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 25.338, host_ms: 21.662}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 45.235, host_ms: 15.468, idle_ms: 3.143}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 47.099, host_ms: 15.396}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 20.926, graph_rows: 256, host_ms: 6.427}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 92.303, host_ms: 16.151}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 71.225, host_ms: 23.376, idle_ms: 3.531}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 31.416, host_ms: 24.233}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 93.644, host_ms: 24.164}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 98.562, host_ms: 23.928}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 179.523, host_ms: 26.215, idle_ms: 4.662}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 101.931, host_ms: 27.395}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 144.727, host_ms: 25.059}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 53.578, host_ms: 26.993}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 201.989, host_ms: 24.867, idle_ms: 6.038}
+- {requests: 1, new_tokens: 1, context: 136, ms: 5.541, graph_rows: 1, host_ms: 0.907, idle_ms: 0.535}
+- {requests: 2, new_tokens: 1, context: 136, ms: 5.567, graph_rows: 2, host_ms: 1.078}
+- {requests: 4, new_tokens: 1, context: 136, ms: 5.542, graph_rows: 4, host_ms: 1.107}
+- {requests: 8, new_tokens: 1, context: 136, ms: 5.64, graph_rows: 8, host_ms: 1.112}
+- {requests: 16, new_tokens: 1, context: 136, ms: 5.759, graph_rows: 16, host_ms: 1.1, idle_ms: 0.751}
+- {requests: 24, new_tokens: 1, context: 136, ms: 5.943, graph_rows: 24, host_ms: 1.107}
+- {requests: 32, new_tokens: 1, context: 136, ms: 6.033, graph_rows: 32, host_ms: 1.153}
+- {requests: 40, new_tokens: 1, context: 136, ms: 6.198, graph_rows: 40, host_ms: 1.2}
+- {requests: 48, new_tokens: 1, context: 136, ms: 6.227, graph_rows: 48, host_ms: 1.169, idle_ms: 0.903}
+- {requests: 56, new_tokens: 1, context: 136, ms: 6.278, graph_rows: 56, host_ms: 1.297}
+- {requests: 64, new_tokens: 1, context: 136, ms: 6.342, graph_rows: 64, host_ms: 1.3}
+- {requests: 72, new_tokens: 1, context: 135, ms: 7.124, graph_rows: 72, host_ms: 1.37}
+- {requests: 80, new_tokens: 1, context: 135, ms: 7.118, graph_rows: 80, host_ms: 1.344, idle_ms: 1.094}
+- {requests: 88, new_tokens: 1, context: 135, ms: 7.023, graph_rows: 88, host_ms: 1.498}
+- {requests: 96, new_tokens: 1, context: 135, ms: 7.038, graph_rows: 96, host_ms: 1.44}
+- {requests: 104, new_tokens: 1, context: 135, ms: 7.02, graph_rows: 104, host_ms: 1.536}
+- {requests: 112, new_tokens: 1, context: 135, ms: 7.054, graph_rows: 112, host_ms: 1.485, idle_ms: 1.316}
+- {requests: 120, new_tokens: 1, context: 134, ms: 7.136, graph_rows: 120, host_ms: 1.963}
+- {requests: 128, new_tokens: 1, context: 135, ms: 7.202, graph_rows: 128, host_ms: 1.857}
+- {requests: 144, new_tokens: 1, context: 134, ms: 7.919, graph_rows: 144, host_ms: 1.711}
+- {requests: 160, new_tokens: 1, context: 134, ms: 8.097, graph_rows: 160, host_ms: 1.85, idle_ms: 1.424}
+- {requests: 176, new_tokens: 1, context: 134, ms: 8.307, graph_rows: 176, host_ms: 1.941}
+- {requests: 192, new_tokens: 1, context: 134, ms: 8.342, graph_rows: 192, host_ms: 1.977}
+- {requests: 208, new_tokens: 1, context: 134, ms: 8.84, graph_rows: 208, host_ms: 1.964}
+- {requests: 224, new_tokens: 1, context: 134, ms: 9.282, graph_rows: 224, host_ms: 2.118, idle_ms: 1.493}
+- {requests: 240, new_tokens: 1, context: 134, ms: 9.363, graph_rows: 240, host_ms: 2.19}
+- {requests: 256, new_tokens: 1, context: 134, ms: 9.513, graph_rows: 256, host_ms: 2.096}
+- {requests: 272, new_tokens: 1, context: 133, ms: 10.342, graph_rows: 272, host_ms: 2.29}
+- {requests: 288, new_tokens: 1, context: 132, ms: 11.537, graph_rows: 288, host_ms: 2.314, idle_ms: 1.855}
+- {requests: 304, new_tokens: 1, context: 133, ms: 10.701, graph_rows: 304, host_ms: 2.333}
+- {requests: 320, new_tokens: 1, context: 133, ms: 11.364, graph_rows: 320, host_ms: 2.573}
+- {requests: 336, new_tokens: 1, context: 132, ms: 12.185, graph_rows: 336, host_ms: 2.442}
+- {requests: 352, new_tokens: 1, context: 132, ms: 12.47, graph_rows: 352, host_ms: 2.573, idle_ms: 2.055}
+- {requests: 368, new_tokens: 1, context: 132, ms: 12.118, graph_rows: 368, host_ms: 2.601}
+- {requests: 384, new_tokens: 1, context: 132, ms: 12.843, graph_rows: 384, host_ms: 2.64}
+- {requests: 400, new_tokens: 1, context: 132, ms: 15.277, graph_rows: 400, host_ms: 2.845}
+- {requests: 416, new_tokens: 1, context: 132, ms: 14.553, graph_rows: 416, host_ms: 3.037, idle_ms: 2.403}
+- {requests: 432, new_tokens: 1, context: 132, ms: 14.005, graph_rows: 432, host_ms: 2.739}
+- {requests: 448, new_tokens: 1, context: 132, ms: 14.978, graph_rows: 448, host_ms: 2.921}
+- {requests: 464, new_tokens: 1, context: 132, ms: 15.347, graph_rows: 464, host_ms: 2.876}
+- {requests: 480, new_tokens: 1, context: 132, ms: 15.106, graph_rows: 480, host_ms: 3.015, idle_ms: 2.382}
+- {requests: 496, new_tokens: 1, context: 132, ms: 15.508, graph_rows: 496, host_ms: 3.269}
+- {requests: 512, new_tokens: 1, context: 132, ms: 15.8, graph_rows: 512, host_ms: 3.117}
+- {requests: 528, new_tokens: 1, context: 132, ms: 16.455, graph_rows: 528, host_ms: 3.609}
+- {requests: 544, new_tokens: 1, context: 132, ms: 17.8, graph_rows: 544, host_ms: 3.432, idle_ms: 2.457}
+- {requests: 560, new_tokens: 1, context: 132, ms: 17.932, graph_rows: 560, host_ms: 3.136}
+- {requests: 576, new_tokens: 1, context: 132, ms: 18.759, graph_rows: 576, host_ms: 3.365}
+- {requests: 592, new_tokens: 1, context: 132, ms: 18.372, graph_rows: 592, host_ms: 3.314}
+- {requests: 608, new_tokens: 1, context: 132, ms: 18.799, graph_rows: 608, host_ms: 3.605, idle_ms: 2.793}
+- {requests: 624, new_tokens: 1, context: 132, ms: 18.677, graph_rows: 624, host_ms: 3.65}
+- {requests: 640, new_tokens: 1, context: 132, ms: 19.26, graph_rows: 640, host_ms: 4.039}
+- {requests: 656, new_tokens: 1, context: 131, ms: 21.429, graph_rows: 656, host_ms: 4.094}
+- {requests: 672, new_tokens: 1, context: 131, ms: 22.2, graph_rows: 672, host_ms: 3.799, idle_ms: 3.237}
+- {requests: 688, new_tokens: 1, context: 131, ms: 21.622, graph_rows: 688, host_ms: 3.791}
+- {requests: 704, new_tokens: 1, context: 131, ms: 22.332, graph_rows: 704, host_ms: 4.066}
+- {requests: 720, new_tokens: 1, context: 131, ms: 22.069, graph_rows: 720, host_ms: 3.817}
+- {requests: 736, new_tokens: 1, context: 131, ms: 21.862, graph_rows: 736, host_ms: 3.933, idle_ms: 3.644}
+- {requests: 752, new_tokens: 1, context: 131, ms: 22.139, graph_rows: 752, host_ms: 3.849}
+- {requests: 768, new_tokens: 1, context: 131, ms: 22.671, graph_rows: 768, host_ms: 4.096}
+- {requests: 784, new_tokens: 1, context: 131, ms: 24.014, graph_rows: 784, host_ms: 3.948}
+- {requests: 800, new_tokens: 1, context: 131, ms: 23.625, graph_rows: 800, host_ms: 4.268, idle_ms: 3.595}
+- {requests: 816, new_tokens: 1, context: 131, ms: 23.424, graph_rows: 816, host_ms: 4.272}
+- {requests: 832, new_tokens: 1, context: 131, ms: 25.875, graph_rows: 832, host_ms: 4.349}
+- {requests: 848, new_tokens: 1, context: 131, ms: 24.756, graph_rows: 848, host_ms: 4.165}
+- {requests: 864, new_tokens: 1, context: 131, ms: 24.537, graph_rows: 864, host_ms: 4.317, idle_ms: 3.884}
+- {requests: 880, new_tokens: 1, context: 131, ms: 25.414, graph_rows: 880, host_ms: 4.615}
+- {requests: 896, new_tokens: 1, context: 131, ms: 25.007, graph_rows: 896, host_ms: 4.851}
+- {requests: 912, new_tokens: 1, context: 131, ms: 25.782, graph_rows: 912, host_ms: 4.777}
+- {requests: 928, new_tokens: 1, context: 131, ms: 26.901, graph_rows: 928, host_ms: 4.741, idle_ms: 3.987}
+- {requests: 944, new_tokens: 1, context: 131, ms: 27.457, graph_rows: 944, host_ms: 4.695}
+- {requests: 960, new_tokens: 1, context: 131, ms: 28.439, graph_rows: 960, host_ms: 4.994}
+- {requests: 976, new_tokens: 1, context: 131, ms: 27.992, graph_rows: 976, host_ms: 4.717}
+- {requests: 992, new_tokens: 1, context: 131, ms: 27.333, graph_rows: 992, host_ms: 4.823, idle_ms: 6.068}
+- {requests: 1008, new_tokens: 1, context: 131, ms: 29.866, graph_rows: 1008, host_ms: 5.084}
+- {requests: 1024, new_tokens: 1, context: 131, ms: 26.974, graph_rows: 1024, host_ms: 5.356}
+- {requests: 1088, new_tokens: 1, context: 131, ms: 33.045, graph_rows: 1088, host_ms: 5.52}
+- {requests: 1152, new_tokens: 1, context: 131, ms: 32.026, graph_rows: 1152, host_ms: 5.707, idle_ms: 4.922}
+- {requests: 1216, new_tokens: 1, context: 131, ms: 34.407, graph_rows: 1216, host_ms: 5.404}
+- {requests: 1280, new_tokens: 1, context: 131, ms: 35.173, graph_rows: 1280, host_ms: 6.129}
+- {requests: 1344, new_tokens: 1, context: 131, ms: 40.132, graph_rows: 1344, host_ms: 6.071}
+- {requests: 1408, new_tokens: 1, context: 131, ms: 41.032, graph_rows: 1408, host_ms: 7.501, idle_ms: 4.341}
+- {requests: 1472, new_tokens: 1, context: 131, ms: 43.528, graph_rows: 1472, host_ms: 6.285}
+- {requests: 1536, new_tokens: 1, context: 131, ms: 44.396, graph_rows: 1536, host_ms: 6.532}
+- {requests: 1600, new_tokens: 1, context: 131, ms: 49.476, graph_rows: 1600, host_ms: 6.893}
+- {requests: 1664, new_tokens: 1, context: 131, ms: 49.411, graph_rows: 1664, host_ms: 7.333, idle_ms: 5.033}
+- {requests: 1728, new_tokens: 1, context: 131, ms: 51.241, graph_rows: 1728, host_ms: 7.341}
+- {requests: 1792, new_tokens: 1, context: 131, ms: 52.173, graph_rows: 1792, host_ms: 8.309}
+- {requests: 1856, new_tokens: 1, context: 131, ms: 54.639, graph_rows: 1856, host_ms: 8.26}
+- {requests: 1920, new_tokens: 1, context: 131, ms: 54.925, graph_rows: 1920, host_ms: 7.733, idle_ms: 4.695}
+- {requests: 1984, new_tokens: 1, context: 131, ms: 58.23, graph_rows: 1984, host_ms: 7.927}
+- {requests: 2048, new_tokens: 1, context: 131, ms: 58.894, graph_rows: 2048, host_ms: 8.311}
+- {requests: 1, new_tokens: 1, context: 44, ms: 5.352, graph_rows: 1, host_ms: 0.968, idle_ms: 0.685}
+- {requests: 4, new_tokens: 1, context: 43, ms: 5.467, graph_rows: 4, host_ms: 1.158}
+- {requests: 1, new_tokens: 1, context: 524, ms: 5.483, graph_rows: 1, host_ms: 0.984}
+- {requests: 16, new_tokens: 1, context: 43, ms: 5.635, graph_rows: 16, host_ms: 1.151}
+- {requests: 1, new_tokens: 1, context: 2060, ms: 5.514, graph_rows: 1, host_ms: 0.93, idle_ms: 0.703}
+- {requests: 4, new_tokens: 1, context: 524, ms: 5.655, graph_rows: 4, host_ms: 1.262}
+- {requests: 32, new_tokens: 1, context: 43, ms: 5.812, graph_rows: 32, host_ms: 1.207}
+- {requests: 1, new_tokens: 1, context: 8204, ms: 5.796, graph_rows: 1, host_ms: 0.973}
+- {requests: 64, new_tokens: 1, context: 43, ms: 6.059, graph_rows: 64, host_ms: 1.256, idle_ms: 0.94}
+- {requests: 4, new_tokens: 1, context: 2060, ms: 5.979, graph_rows: 4, host_ms: 1.214}
+- {requests: 16, new_tokens: 1, context: 524, ms: 6.076, graph_rows: 16, host_ms: 1.25}
+- {requests: 128, new_tokens: 1, context: 43, ms: 6.597, graph_rows: 128, host_ms: 1.536}
+- {requests: 32, new_tokens: 1, context: 523, ms: 6.674, graph_rows: 32, host_ms: 1.369, idle_ms: 1.077}
+- {requests: 1, new_tokens: 1, context: 32778, ms: 7.177, graph_rows: 1, host_ms: 1.017}
+- {requests: 4, new_tokens: 1, context: 8202, ms: 7.256, graph_rows: 4, host_ms: 1.329}
+- {requests: 256, new_tokens: 1, context: 42, ms: 8.47, graph_rows: 256, host_ms: 1.911}
+- {requests: 16, new_tokens: 1, context: 2059, ms: 7.292, graph_rows: 16, host_ms: 1.343, idle_ms: 1.132}
+- {requests: 64, new_tokens: 1, context: 523, ms: 7.432, graph_rows: 64, host_ms: 1.628}
+- {requests: 512, new_tokens: 1, context: 38, ms: 13.963, graph_rows: 512, host_ms: 3.051}
+- {requests: 32, new_tokens: 1, context: 2058, ms: 8.971, graph_rows: 32, host_ms: 1.612}
+- {requests: 128, new_tokens: 1, context: 522, ms: 9.286, graph_rows: 128, host_ms: 2.12, idle_ms: 1.699}
+- {requests: 4, new_tokens: 1, context: 32776, ms: 11.87, graph_rows: 4, host_ms: 1.729}
+- {requests: 16, new_tokens: 1, context: 8200, ms: 11.627, graph_rows: 16, host_ms: 1.737}
+- {requests: 64, new_tokens: 1, context: 2057, ms: 11.663, graph_rows: 64, host_ms: 1.868}
+- {requests: 256, new_tokens: 1, context: 520, ms: 13.675, graph_rows: 256, host_ms: 2.635, idle_ms: 2.22}
+- {requests: 32, new_tokens: 1, context: 8198, ms: 18.152, graph_rows: 32, host_ms: 2.23}
+- {requests: 128, new_tokens: 1, context: 2055, ms: 17.594, graph_rows: 128, host_ms: 2.838}
+- {requests: 512, new_tokens: 1, context: 518, ms: 23.67, graph_rows: 512, host_ms: 4.318}
+- {requests: 1, new_tokens: 32, context: 32, ms: 6.196, decodes: 4, decode_context: 139, graph_rows: 48, host_ms: 1.489, idle_ms: 1.0}
+- {requests: 1, new_tokens: 32, context: 32, ms: 6.546, decodes: 16, decode_context: 522, graph_rows: 48, host_ms: 1.776}
+- {requests: 1, new_tokens: 128, context: 128, ms: 7.295, decodes: 4, decode_context: 138, graph_rows: 144, host_ms: 1.565}
+- {requests: 1, new_tokens: 128, context: 128, ms: 7.705, decodes: 16, decode_context: 522, graph_rows: 144, host_ms: 1.81}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.339, decodes: 64, decode_context: 266, graph_rows: 96, host_ms: 1.878, idle_ms: 1.347}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.179, decodes: 64, decode_context: 265, graph_rows: 192, host_ms: 1.897}
+- {requests: 3, new_tokens: 128, context: 128, ms: 12.147, decodes: 4, decode_context: 134, graph_rows: 416, host_ms: 1.99}
+- {requests: 3, new_tokens: 128, context: 128, ms: 13.215, decodes: 16, decode_context: 518, graph_rows: 416, host_ms: 2.286}
+- {requests: 3, new_tokens: 128, context: 128, ms: 13.705, decodes: 64, decode_context: 262, graph_rows: 448, host_ms: 2.36, idle_ms: 1.081}
+- {requests: 1, new_tokens: 960, context: 960, ms: 24.835, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 2.133}
+- {requests: 1, new_tokens: 960, context: 960, ms: 24.61, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 2.334}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.282, decodes: 64, decode_context: 2054, graph_rows: 96, host_ms: 2.574}
+- {requests: 1, new_tokens: 960, context: 960, ms: 24.586, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 2.766, idle_ms: 1.381}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.971, decodes: 128, decode_context: 1030, graph_rows: 160, host_ms: 2.82}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.011, decodes: 64, decode_context: 2054, graph_rows: 192, host_ms: 2.645}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.88, decodes: 128, decode_context: 1030, graph_rows: 256, host_ms: 2.716}
+- {requests: 3, new_tokens: 128, context: 128, ms: 17.745, decodes: 64, decode_context: 2053, graph_rows: 448, host_ms: 2.813, idle_ms: 1.927}
+- {requests: 3, new_tokens: 128, context: 128, ms: 18.311, decodes: 128, decode_context: 1029, graph_rows: 512, host_ms: 2.81}
+- {requests: 1, new_tokens: 32, context: 32, ms: 21.377, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 3.747}
+- {requests: 1, new_tokens: 128, context: 128, ms: 21.837, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 4.135}
+- {requests: 3, new_tokens: 128, context: 128, ms: 26.606, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 4.282, idle_ms: 3.05}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 27.337, decodes: 8, decode_context: 2051, host_ms: 25.95, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 28.23, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.893}
+- {requests: 1, new_tokens: 960, context: 960, ms: 31.426, decodes: 128, decode_context: 1028, host_ms: 18.498}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 45.435, decodes: 4, decode_context: 131, host_ms: 17.724, idle_ms: 2.508}
+- {requests: 1, new_tokens: 960, context: 960, ms: 40.906, decodes: 512, decode_context: 259, host_ms: 19.167}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 47.284, decodes: 16, decode_context: 515, host_ms: 17.907}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 47.782, decodes: 64, decode_context: 259, host_ms: 18.229}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 31.098, decodes: 24, decode_context: 4100, host_ms: 25.686, idle_ms: 4.887}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 50.618, decodes: 64, decode_context: 2051, host_ms: 19.222}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 37.03, decodes: 96, decode_context: 2051, host_ms: 27.878}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 55.198, decodes: 128, decode_context: 1027, host_ms: 19.133}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 63.75, decodes: 512, decode_context: 259, host_ms: 19.74, idle_ms: 2.75}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 39.498, decodes: 40, decode_context: 8195, host_ms: 26.731}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 93.162, decodes: 4, decode_context: 131, host_ms: 27.557}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 98.336, decodes: 16, decode_context: 515, host_ms: 26.982}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 91.884, decodes: 64, decode_context: 259, host_ms: 27.491, idle_ms: 9.474}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 99.742, decodes: 64, decode_context: 2051, host_ms: 28.798}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 100.765, decodes: 128, decode_context: 1027, host_ms: 28.949}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 108.46, decodes: 512, decode_context: 259, host_ms: 29.977}
+- {requests: 12, new_tokens: 1, context: 2056, ms: 6.467, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.593, idle_ms: 1.081}
+- {requests: 24, new_tokens: 1, context: 4104, ms: 6.912, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 2.199}
+- {requests: 48, new_tokens: 1, context: 1032, ms: 7.298, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.955}
+- {requests: 72, new_tokens: 1, context: 2567, ms: 8.585, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.674}
+- {requests: 100, new_tokens: 1, context: 2055, ms: 8.801, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.881, idle_ms: 2.316}
+- {requests: 200, new_tokens: 1, context: 1541, ms: 11.993, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.952}
+- {requests: 1, new_tokens: 256, context: 256, ms: 10.913, decodes: 56, decode_context: 3078, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 3.391}
+- {requests: 1, new_tokens: 384, context: 384, ms: 14.358, decodes: 88, decode_context: 2052, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.66}
+- {requests: 1, new_tokens: 512, context: 512, ms: 20.453, decodes: 140, decode_context: 1540, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.861, idle_ms: 3.099}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 29.578, decodes: 40, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 30.45, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 31.9, decodes: 110, decode_context: 3075, prefixes: 2, prefix_tokens: 2688, host_ms: 29.39, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 136, ms: 10.824, host_ms: 11.622, idle_ms: 1.088, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 133, ms: 18.712, host_ms: 19.551, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 133, ms: 18.489, host_ms: 19.409, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 134, ms: 18.621, host_ms: 19.596, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 134, ms: 16.88, host_ms: 18.084, idle_ms: 1.023, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 135, ms: 13.435, host_ms: 14.846, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 135, ms: 14.146, host_ms: 15.73, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 16.569, host_ms: 17.41, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 15.546, decodes: 8, decode_context: 136, host_ms: 16.594, idle_ms: 1.342, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 16.334, decodes: 128, decode_context: 135, host_ms: 17.894, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 18.452, host_ms: 19.358, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 20.577, decodes: 16, decode_context: 136, host_ms: 21.659, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 18.439, decodes: 64, decode_context: 140, host_ms: 19.655, idle_ms: 1.782, waits_for_host: true}

@@ -132,9 +132,9 @@ def test_each_comparison_changes_the_base_alone():
     assert capped["limit"] == base["limit"], "a starved batch must not lower the limit"
 
 
-@pytest.mark.parametrize(("requests", "limit", "bound_by"), [(1, 206, "memory"), (1000, 23_790, "matmuls")])
+@pytest.mark.parametrize(("requests", "limit", "bound_by"), [(1, 205, "memory"), (1000, 23_640, "matmuls")])
 def test_the_limit_is_the_cards_for_this_workload(requests, limit, bound_by):
-    """15.0 GB of weights a step at 3.10 TB/s; about 28.4 GFLOP an output token at 684 TFLOP/s."""
+    """15.0 GB of weights a step at 3.08 TB/s; about 28.4 GFLOP an output token at 672 TFLOP/s."""
     run = bench("--requests", requests)
     assert run["limit"]["output_tokens_per_s"] == pytest.approx(limit, rel=0.005)
     assert run["limit"]["bound_by"] == bound_by

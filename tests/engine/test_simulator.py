@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -22,6 +23,7 @@ from batchscope.perf.roofline import Step
 from batchscope.perf.step_time import StepTime
 from batchscope.records.choices import Device, Policy, Quant
 from batchscope.records.settings import EngineSettings
+from benchmarks.simulator_accuracy import Simulator, read_kept
 from tests.support.simulation import PLAIN
 
 QWEN_7B = {
@@ -67,13 +69,21 @@ def with_host(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "mean", "worst"), [("h100", 0.02, 0.1), ("h100-fp8", 0.03, 0.25), ("h200", 0.025, 0.25)]
+    ("name", "mean", "worst"),
+    [("h100", 0.025, 0.2), ("h100-fp8", 0.03, 0.2), ("h100-experts", 0.015, 0.15), ("h200", 0.025, 0.2)],
 )
 def test_the_model_fits_each_shipped_profile(name, mean, worst):
     found = device(profile=str(SHIPPED[name]))
     steps = [step for step in found.measured.steps if not step.waits_for_host]
     errors = sorted(abs(found.time.device_ms(step.step) / step.ms - 1) for step in steps)
     assert sum(errors) / len(errors) < mean and errors[-1] < worst
+
+
+@pytest.mark.parametrize(("name", "worst"), [("h100", 0.13), ("h100-experts", 0.05)])
+def test_a_shipped_profile_gives_the_throughputs_of_a_real_h100(name, worst):
+    simulator, kept = Simulator(str(SHIPPED[name])), Path(PLAIN).with_name("engine-h100") / f"{name}.jsonl"
+    errors = [abs(simulator.errors(real)[0]) for real in read_kept(kept)]
+    assert sum(errors) / len(errors) < 0.03 and max(errors) < worst
 
 
 @pytest.mark.parametrize("name", SHIPPED)

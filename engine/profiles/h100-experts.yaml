@@ -1,0 +1,233 @@
+# Written by `diagnose calibrate`. docs/performance.md names the machine.
+format_version: 1
+device: NVIDIA H100 80GB HBM3
+model: qwen3-30b-a3b
+memory_gib: 79.179
+runtime_gib: 1.394
+ceilings: {memory_tb_per_s: 3.0795, matmul_tflop_per_s: 670.9895}
+step_memory:
+- {tokens: 512, requests: 256, gib: 0.808594}
+- {tokens: 4096, requests: 256, gib: 0.966797}
+- {tokens: 4096, requests: 2048, gib: 1.472656}
+- {tokens: 16384, requests: 256, gib: 1.220703}
+- {tokens: 32768, requests: 256, gib: 2.439453}
+steps:
+- {requests: 1, new_tokens: 16, context: 16, ms: 14.286, graph_rows: 16, host_ms: 1.314, idle_ms: 0.911}
+- {requests: 1, new_tokens: 32, context: 32, ms: 18.655, graph_rows: 32, host_ms: 1.485}
+- {requests: 1, new_tokens: 48, context: 48, ms: 20.413, graph_rows: 48, host_ms: 1.588}
+- {requests: 1, new_tokens: 64, context: 64, ms: 21.098, graph_rows: 64, host_ms: 1.552}
+- {requests: 1, new_tokens: 80, context: 80, ms: 21.541, graph_rows: 80, host_ms: 1.597, idle_ms: 1.116}
+- {requests: 1, new_tokens: 96, context: 96, ms: 21.682, graph_rows: 96, host_ms: 1.64}
+- {requests: 1, new_tokens: 112, context: 112, ms: 21.915, graph_rows: 112, host_ms: 1.593}
+- {requests: 1, new_tokens: 128, context: 128, ms: 21.968, graph_rows: 128, host_ms: 1.55}
+- {requests: 1, new_tokens: 144, context: 144, ms: 22.823, graph_rows: 144, host_ms: 1.58, idle_ms: 1.127}
+- {requests: 1, new_tokens: 160, context: 160, ms: 22.998, graph_rows: 160, host_ms: 1.678}
+- {requests: 1, new_tokens: 176, context: 176, ms: 23.13, graph_rows: 176, host_ms: 1.687}
+- {requests: 1, new_tokens: 192, context: 192, ms: 23.211, graph_rows: 192, host_ms: 1.626}
+- {requests: 1, new_tokens: 208, context: 208, ms: 23.297, graph_rows: 208, host_ms: 1.623, idle_ms: 1.132}
+- {requests: 1, new_tokens: 224, context: 224, ms: 23.36, graph_rows: 224, host_ms: 1.653}
+- {requests: 1, new_tokens: 240, context: 240, ms: 23.314, graph_rows: 240, host_ms: 1.476}
+- {requests: 1, new_tokens: 256, context: 256, ms: 23.299, graph_rows: 256, host_ms: 1.487}
+- {requests: 1, new_tokens: 288, context: 288, ms: 23.532, graph_rows: 288, host_ms: 1.481, idle_ms: 1.119}
+- {requests: 1, new_tokens: 320, context: 320, ms: 24.169, graph_rows: 320, host_ms: 1.434}
+- {requests: 1, new_tokens: 352, context: 352, ms: 24.149, graph_rows: 352, host_ms: 1.714}
+- {requests: 1, new_tokens: 384, context: 384, ms: 24.096, graph_rows: 384, host_ms: 1.748}
+- {requests: 1, new_tokens: 416, context: 416, ms: 24.518, graph_rows: 416, host_ms: 1.84, idle_ms: 1.164}
+- {requests: 1, new_tokens: 448, context: 448, ms: 24.587, graph_rows: 448, host_ms: 1.768}
+- {requests: 1, new_tokens: 480, context: 480, ms: 24.978, graph_rows: 480, host_ms: 1.804}
+- {requests: 1, new_tokens: 512, context: 512, ms: 25.053, graph_rows: 512, host_ms: 1.782}
+- {requests: 1, new_tokens: 576, context: 576, ms: 27.931, graph_rows: 576, host_ms: 1.818, idle_ms: 0.859}
+- {requests: 1, new_tokens: 640, context: 640, ms: 27.851, graph_rows: 640, host_ms: 1.933}
+- {requests: 1, new_tokens: 704, context: 704, ms: 28.471, graph_rows: 704, host_ms: 1.76}
+- {requests: 1, new_tokens: 768, context: 768, ms: 28.872, graph_rows: 768, host_ms: 1.898}
+- {requests: 1, new_tokens: 832, context: 832, ms: 30.376, graph_rows: 832, host_ms: 1.928, idle_ms: 1.265}
+- {requests: 1, new_tokens: 896, context: 896, ms: 29.483, graph_rows: 896, host_ms: 1.726}
+- {requests: 1, new_tokens: 960, context: 960, ms: 30.142, graph_rows: 960, host_ms: 1.774}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 30.211, graph_rows: 1024, host_ms: 1.841}
+- {requests: 10, new_tokens: 128, context: 128, ms: 30.038, host_ms: 27.158, idle_ms: 2.952, waits_for_host: true}
+- {requests: 12, new_tokens: 128, context: 128, ms: 31.748, host_ms: 27.822}
+- {requests: 14, new_tokens: 128, context: 128, ms: 33.883, host_ms: 28.001}
+- {requests: 16, new_tokens: 128, context: 128, ms: 37.709, host_ms: 26.944}
+- {requests: 20, new_tokens: 128, context: 128, ms: 46.841, host_ms: 28.639, idle_ms: 2.283}
+- {requests: 24, new_tokens: 128, context: 128, ms: 48.843, host_ms: 29.14}
+- {requests: 32, new_tokens: 128, context: 128, ms: 59.739, host_ms: 29.438}
+- {requests: 48, new_tokens: 128, context: 128, ms: 82.159, host_ms: 31.024}
+- {requests: 64, new_tokens: 128, context: 128, ms: 105.589, host_ms: 39.888, idle_ms: 3.297}
+- {requests: 96, new_tokens: 128, context: 128, ms: 152.157, host_ms: 56.846}
+- {requests: 1, new_tokens: 64, context: 576, ms: 22.145, graph_rows: 64, host_ms: 1.611, idle_ms: 1.063}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 22.051, graph_rows: 64, host_ms: 2.22}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 22.688, graph_rows: 64, host_ms: 3.265}
+- {requests: 1, new_tokens: 256, context: 768, ms: 24.236, graph_rows: 256, host_ms: 1.776}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 24.815, graph_rows: 256, host_ms: 2.423, idle_ms: 1.882}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 25.477, graph_rows: 64, host_ms: 6.377}
+- {requests: 2, new_tokens: 512, context: 512, ms: 29.137, graph_rows: 1024, host_ms: 2.205}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 27.545, graph_rows: 256, host_ms: 3.363}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 31.992, graph_rows: 1024, host_ms: 2.136, idle_ms: 0.07}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 33.481, host_ms: 27.541}
+- {requests: 4, new_tokens: 512, context: 512, ms: 40.021, host_ms: 27.287}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 36.412, host_ms: 37.317, waits_for_host: true}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 38.666, host_ms: 26.332, idle_ms: 2.615}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 41.956, host_ms: 27.696}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 38.618, graph_rows: 256, host_ms: 6.572}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 64.541, host_ms: 28.63}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 55.226, host_ms: 40.506, idle_ms: 3.06}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 40.11, host_ms: 39.254, waits_for_host: true}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 65.774, host_ms: 41.054}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 73.594, host_ms: 40.413}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 116.9, host_ms: 59.035, idle_ms: 4.047}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 81.77, host_ms: 41.267}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 107.109, host_ms: 53.356}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 71.216, host_ms: 40.888}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 148.718, host_ms: 73.578, idle_ms: 3.137}
+- {requests: 1, new_tokens: 4096, context: 12288, ms: 113.337, host_ms: 43.561}
+- {requests: 1, new_tokens: 12288, context: 12288, ms: 246.609, host_ms: 122.716}
+- {requests: 1, new_tokens: 1, context: 145, ms: 3.126, graph_rows: 1, host_ms: 0.871, idle_ms: 0.557}
+- {requests: 2, new_tokens: 1, context: 140, ms: 4.969, graph_rows: 2, host_ms: 1.148}
+- {requests: 4, new_tokens: 1, context: 136, ms: 6.926, graph_rows: 4, host_ms: 1.188}
+- {requests: 8, new_tokens: 1, context: 134, ms: 10.24, graph_rows: 8, host_ms: 1.294}
+- {requests: 16, new_tokens: 1, context: 132, ms: 14.737, graph_rows: 16, host_ms: 1.473, idle_ms: 1.002}
+- {requests: 24, new_tokens: 1, context: 132, ms: 17.506, graph_rows: 24, host_ms: 1.579}
+- {requests: 32, new_tokens: 1, context: 132, ms: 19.23, graph_rows: 32, host_ms: 1.611}
+- {requests: 40, new_tokens: 1, context: 132, ms: 20.246, graph_rows: 40, host_ms: 1.653}
+- {requests: 48, new_tokens: 1, context: 132, ms: 20.869, graph_rows: 48, host_ms: 1.803, idle_ms: 1.333}
+- {requests: 56, new_tokens: 1, context: 132, ms: 21.297, graph_rows: 56, host_ms: 1.608}
+- {requests: 64, new_tokens: 1, context: 132, ms: 21.526, graph_rows: 64, host_ms: 1.684}
+- {requests: 72, new_tokens: 1, context: 132, ms: 21.815, graph_rows: 72, host_ms: 1.73}
+- {requests: 80, new_tokens: 1, context: 132, ms: 21.983, graph_rows: 80, host_ms: 1.76, idle_ms: 1.548}
+- {requests: 88, new_tokens: 1, context: 132, ms: 22.032, graph_rows: 88, host_ms: 1.716}
+- {requests: 96, new_tokens: 1, context: 132, ms: 22.144, graph_rows: 96, host_ms: 1.723}
+- {requests: 104, new_tokens: 1, context: 132, ms: 22.266, graph_rows: 104, host_ms: 1.763}
+- {requests: 112, new_tokens: 1, context: 132, ms: 22.406, graph_rows: 112, host_ms: 1.871, idle_ms: 1.319}
+- {requests: 120, new_tokens: 1, context: 132, ms: 22.41, graph_rows: 120, host_ms: 1.851}
+- {requests: 128, new_tokens: 1, context: 132, ms: 22.524, graph_rows: 128, host_ms: 2.033}
+- {requests: 144, new_tokens: 1, context: 132, ms: 23.525, graph_rows: 144, host_ms: 1.9}
+- {requests: 160, new_tokens: 1, context: 132, ms: 23.776, graph_rows: 160, host_ms: 2.115, idle_ms: 1.475}
+- {requests: 176, new_tokens: 1, context: 132, ms: 23.932, graph_rows: 176, host_ms: 2.025}
+- {requests: 192, new_tokens: 1, context: 132, ms: 24.066, graph_rows: 192, host_ms: 2.38}
+- {requests: 208, new_tokens: 1, context: 132, ms: 24.175, graph_rows: 208, host_ms: 2.238}
+- {requests: 224, new_tokens: 1, context: 132, ms: 24.332, graph_rows: 224, host_ms: 2.262, idle_ms: 1.784}
+- {requests: 240, new_tokens: 1, context: 132, ms: 24.331, graph_rows: 240, host_ms: 2.323}
+- {requests: 256, new_tokens: 1, context: 132, ms: 24.386, graph_rows: 256, host_ms: 2.469}
+- {requests: 272, new_tokens: 1, context: 132, ms: 24.665, graph_rows: 272, host_ms: 2.417}
+- {requests: 288, new_tokens: 1, context: 132, ms: 24.779, graph_rows: 288, host_ms: 2.645, idle_ms: 2.064}
+- {requests: 304, new_tokens: 1, context: 131, ms: 25.018, graph_rows: 304, host_ms: 2.621}
+- {requests: 320, new_tokens: 1, context: 131, ms: 25.432, graph_rows: 320, host_ms: 2.914}
+- {requests: 336, new_tokens: 1, context: 131, ms: 25.3, graph_rows: 336, host_ms: 2.755}
+- {requests: 352, new_tokens: 1, context: 132, ms: 25.535, graph_rows: 352, host_ms: 2.649, idle_ms: 2.432}
+- {requests: 368, new_tokens: 1, context: 132, ms: 25.567, graph_rows: 368, host_ms: 3.049}
+- {requests: 384, new_tokens: 1, context: 132, ms: 25.597, graph_rows: 384, host_ms: 3.135}
+- {requests: 400, new_tokens: 1, context: 131, ms: 25.902, graph_rows: 400, host_ms: 3.05}
+- {requests: 416, new_tokens: 1, context: 131, ms: 26.169, graph_rows: 416, host_ms: 3.067, idle_ms: 2.434}
+- {requests: 432, new_tokens: 1, context: 131, ms: 26.255, graph_rows: 432, host_ms: 3.117}
+- {requests: 448, new_tokens: 1, context: 131, ms: 26.375, graph_rows: 448, host_ms: 3.05}
+- {requests: 464, new_tokens: 1, context: 131, ms: 26.608, graph_rows: 464, host_ms: 3.388}
+- {requests: 480, new_tokens: 1, context: 131, ms: 26.878, graph_rows: 480, host_ms: 3.365, idle_ms: 2.551}
+- {requests: 496, new_tokens: 1, context: 131, ms: 26.956, graph_rows: 496, host_ms: 3.514}
+- {requests: 512, new_tokens: 1, context: 131, ms: 27.041, graph_rows: 512, host_ms: 3.466}
+- {requests: 528, new_tokens: 1, context: 131, ms: 29.103, graph_rows: 528, host_ms: 3.298}
+- {requests: 544, new_tokens: 1, context: 131, ms: 29.296, graph_rows: 544, host_ms: 3.727, idle_ms: 2.481}
+- {requests: 560, new_tokens: 1, context: 131, ms: 29.441, graph_rows: 560, host_ms: 3.68}
+- {requests: 576, new_tokens: 1, context: 131, ms: 29.639, graph_rows: 576, host_ms: 3.6}
+- {requests: 592, new_tokens: 1, context: 131, ms: 29.851, graph_rows: 592, host_ms: 3.529}
+- {requests: 608, new_tokens: 1, context: 131, ms: 29.878, graph_rows: 608, host_ms: 3.525, idle_ms: 2.887}
+- {requests: 624, new_tokens: 1, context: 131, ms: 29.895, graph_rows: 624, host_ms: 3.832}
+- {requests: 640, new_tokens: 1, context: 131, ms: 30.24, graph_rows: 640, host_ms: 3.717}
+- {requests: 656, new_tokens: 1, context: 131, ms: 30.275, graph_rows: 656, host_ms: 3.884}
+- {requests: 672, new_tokens: 1, context: 131, ms: 30.229, graph_rows: 672, host_ms: 4.082, idle_ms: 3.239}
+- {requests: 688, new_tokens: 1, context: 131, ms: 30.46, graph_rows: 688, host_ms: 4.123}
+- {requests: 704, new_tokens: 1, context: 131, ms: 30.922, graph_rows: 704, host_ms: 4.397}
+- {requests: 720, new_tokens: 1, context: 131, ms: 31.056, graph_rows: 720, host_ms: 4.343}
+- {requests: 736, new_tokens: 1, context: 131, ms: 31.154, graph_rows: 736, host_ms: 4.314, idle_ms: 3.445}
+- {requests: 752, new_tokens: 1, context: 131, ms: 31.022, graph_rows: 752, host_ms: 4.452}
+- {requests: 768, new_tokens: 1, context: 131, ms: 31.158, graph_rows: 768, host_ms: 5.195}
+- {requests: 784, new_tokens: 1, context: 131, ms: 31.663, graph_rows: 784, host_ms: 4.954}
+- {requests: 800, new_tokens: 1, context: 131, ms: 32.036, graph_rows: 800, host_ms: 4.816, idle_ms: 3.863}
+- {requests: 816, new_tokens: 1, context: 131, ms: 31.767, graph_rows: 816, host_ms: 5.122}
+- {requests: 832, new_tokens: 1, context: 131, ms: 33.772, graph_rows: 832, host_ms: 4.701}
+- {requests: 848, new_tokens: 1, context: 131, ms: 32.304, graph_rows: 848, host_ms: 4.851}
+- {requests: 864, new_tokens: 1, context: 131, ms: 32.403, graph_rows: 864, host_ms: 4.941, idle_ms: 4.283}
+- {requests: 880, new_tokens: 1, context: 131, ms: 32.341, graph_rows: 880, host_ms: 5.17}
+- {requests: 896, new_tokens: 1, context: 131, ms: 32.61, graph_rows: 896, host_ms: 4.933}
+- {requests: 912, new_tokens: 1, context: 131, ms: 32.62, graph_rows: 912, host_ms: 5.026}
+- {requests: 928, new_tokens: 1, context: 131, ms: 33.357, graph_rows: 928, host_ms: 4.803, idle_ms: 3.972}
+- {requests: 944, new_tokens: 1, context: 131, ms: 32.901, graph_rows: 944, host_ms: 5.237}
+- {requests: 1, new_tokens: 1, context: 57, ms: 3.002, graph_rows: 1, host_ms: 0.84, idle_ms: 0.63}
+- {requests: 4, new_tokens: 1, context: 44, ms: 6.826, graph_rows: 4, host_ms: 1.203}
+- {requests: 1, new_tokens: 1, context: 536, ms: 3.227, graph_rows: 1, host_ms: 0.824}
+- {requests: 16, new_tokens: 1, context: 38, ms: 14.502, graph_rows: 16, host_ms: 1.431}
+- {requests: 1, new_tokens: 1, context: 2073, ms: 3.26, graph_rows: 1, host_ms: 0.841, idle_ms: 0.627}
+- {requests: 4, new_tokens: 1, context: 524, ms: 7.101, graph_rows: 4, host_ms: 1.275}
+- {requests: 32, new_tokens: 1, context: 38, ms: 19.003, graph_rows: 32, host_ms: 1.684}
+- {requests: 1, new_tokens: 1, context: 8216, ms: 3.607, graph_rows: 1, host_ms: 0.919}
+- {requests: 64, new_tokens: 1, context: 37, ms: 21.236, graph_rows: 64, host_ms: 1.679, idle_ms: 1.201}
+- {requests: 4, new_tokens: 1, context: 2060, ms: 7.325, graph_rows: 4, host_ms: 1.317}
+- {requests: 16, new_tokens: 1, context: 519, ms: 15.108, graph_rows: 16, host_ms: 1.628}
+- {requests: 128, new_tokens: 1, context: 37, ms: 22.04, graph_rows: 128, host_ms: 1.915}
+- {requests: 32, new_tokens: 1, context: 518, ms: 19.661, graph_rows: 32, host_ms: 1.748, idle_ms: 1.223}
+- {requests: 1, new_tokens: 1, context: 32788, ms: 4.801, graph_rows: 1, host_ms: 0.989}
+- {requests: 4, new_tokens: 1, context: 8204, ms: 8.132, graph_rows: 4, host_ms: 1.447}
+- {requests: 256, new_tokens: 1, context: 37, ms: 23.413, graph_rows: 256, host_ms: 2.354}
+- {requests: 16, new_tokens: 1, context: 2056, ms: 15.895, graph_rows: 16, host_ms: 1.448, idle_ms: 1.025}
+- {requests: 64, new_tokens: 1, context: 518, ms: 22.473, graph_rows: 64, host_ms: 2.113}
+- {requests: 512, new_tokens: 1, context: 37, ms: 25.34, graph_rows: 512, host_ms: 3.385}
+- {requests: 32, new_tokens: 1, context: 2054, ms: 21.574, graph_rows: 32, host_ms: 2.102}
+- {requests: 128, new_tokens: 1, context: 518, ms: 24.164, graph_rows: 128, host_ms: 2.408, idle_ms: 1.748}
+- {requests: 4, new_tokens: 1, context: 32778, ms: 11.667, graph_rows: 4, host_ms: 1.754}
+- {requests: 16, new_tokens: 1, context: 8200, ms: 19.408, graph_rows: 16, host_ms: 1.933}
+- {requests: 64, new_tokens: 1, context: 2054, ms: 25.858, graph_rows: 64, host_ms: 2.25}
+- {requests: 256, new_tokens: 1, context: 520, ms: 27.543, graph_rows: 256, host_ms: 2.942, idle_ms: 2.311}
+- {requests: 1, new_tokens: 32, context: 32, ms: 19.799, decodes: 4, decode_context: 133, graph_rows: 48, host_ms: 1.666, idle_ms: 1.216}
+- {requests: 1, new_tokens: 32, context: 32, ms: 21.377, decodes: 16, decode_context: 517, graph_rows: 48, host_ms: 1.971}
+- {requests: 1, new_tokens: 128, context: 128, ms: 23.194, decodes: 4, decode_context: 132, graph_rows: 144, host_ms: 1.846}
+- {requests: 1, new_tokens: 128, context: 128, ms: 23.689, decodes: 16, decode_context: 516, graph_rows: 144, host_ms: 2.16}
+- {requests: 1, new_tokens: 32, context: 32, ms: 22.597, decodes: 64, decode_context: 260, graph_rows: 96, host_ms: 2.486, idle_ms: 1.686}
+- {requests: 1, new_tokens: 128, context: 128, ms: 24.062, decodes: 64, decode_context: 260, graph_rows: 192, host_ms: 2.272}
+- {requests: 3, new_tokens: 128, context: 128, ms: 24.453, decodes: 4, decode_context: 132, graph_rows: 416, host_ms: 2.265}
+- {requests: 3, new_tokens: 128, context: 128, ms: 24.831, decodes: 16, decode_context: 516, graph_rows: 416, host_ms: 2.29}
+- {requests: 3, new_tokens: 128, context: 128, ms: 25.047, decodes: 64, decode_context: 260, graph_rows: 448, host_ms: 2.452, idle_ms: 1.812}
+- {requests: 1, new_tokens: 960, context: 960, ms: 31.154, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 2.426}
+- {requests: 1, new_tokens: 960, context: 960, ms: 31.005, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 2.453}
+- {requests: 1, new_tokens: 32, context: 32, ms: 26.44, decodes: 64, decode_context: 2052, graph_rows: 96, host_ms: 2.683}
+- {requests: 1, new_tokens: 960, context: 960, ms: 30.89, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 2.688, idle_ms: 1.845}
+- {requests: 1, new_tokens: 32, context: 32, ms: 27.518, decodes: 128, decode_context: 1028, graph_rows: 160, host_ms: 3.074}
+- {requests: 1, new_tokens: 128, context: 128, ms: 28.033, decodes: 64, decode_context: 2052, graph_rows: 192, host_ms: 2.89}
+- {requests: 1, new_tokens: 128, context: 128, ms: 27.865, decodes: 128, decode_context: 1028, graph_rows: 256, host_ms: 3.083}
+- {requests: 3, new_tokens: 128, context: 128, ms: 28.961, decodes: 64, decode_context: 2052, graph_rows: 448, host_ms: 3.084, idle_ms: 2.218}
+- {requests: 3, new_tokens: 128, context: 128, ms: 29.188, decodes: 128, decode_context: 1028, graph_rows: 512, host_ms: 3.271}
+- {requests: 1, new_tokens: 32, context: 32, ms: 31.642, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 4.509}
+- {requests: 1, new_tokens: 128, context: 128, ms: 32.008, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 4.62}
+- {requests: 3, new_tokens: 128, context: 128, ms: 33.012, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 4.645, idle_ms: 3.711}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 44.203, decodes: 8, decode_context: 2051, host_ms: 46.524, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 34.642, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 3.117}
+- {requests: 1, new_tokens: 960, context: 960, ms: 35.397, decodes: 128, decode_context: 1028, host_ms: 32.562, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 39.818, decodes: 4, decode_context: 131, host_ms: 30.767, idle_ms: 2.889}
+- {requests: 1, new_tokens: 960, context: 960, ms: 37.669, decodes: 512, decode_context: 259, host_ms: 33.664}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 40.728, decodes: 16, decode_context: 516, host_ms: 31.06}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 41.927, decodes: 64, decode_context: 260, host_ms: 30.32}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 43.039, decodes: 24, decode_context: 4099, host_ms: 44.809, idle_ms: 2.123, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 45.418, decodes: 64, decode_context: 2051, host_ms: 31.537}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 48.109, decodes: 128, decode_context: 1027, host_ms: 32.323}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 53.821, decodes: 512, decode_context: 259, host_ms: 34.116}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 64.62, decodes: 4, decode_context: 131, host_ms: 45.397, idle_ms: 5.183}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 66.23, decodes: 16, decode_context: 515, host_ms: 46.281}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 67.253, decodes: 64, decode_context: 259, host_ms: 46.619}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 70.904, decodes: 64, decode_context: 2051, host_ms: 48.866}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 71.654, decodes: 128, decode_context: 1027, host_ms: 45.563, idle_ms: 7.422}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 77.908, decodes: 512, decode_context: 259, host_ms: 47.573}
+- {requests: 12, new_tokens: 1, context: 2072, ms: 13.341, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.859, idle_ms: 1.496}
+- {requests: 24, new_tokens: 1, context: 4114, ms: 18.843, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 2.475}
+- {requests: 48, new_tokens: 1, context: 1044, ms: 21.758, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 2.343}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 46.296, decodes: 40, decode_context: 3084, prefixes: 2, prefix_tokens: 2688, host_ms: 48.782, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 132, ms: 21.48, host_ms: 22.278, idle_ms: 1.106, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 132, ms: 30.569, host_ms: 31.336, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 132, ms: 30.589, host_ms: 31.367, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 132, ms: 31.43, host_ms: 32.482, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 132, ms: 25.668, host_ms: 26.754, idle_ms: 1.892, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 132, ms: 26.684, host_ms: 28.094, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 132, ms: 26.636, host_ms: 27.821, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 26.319, host_ms: 27.197, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 29.975, decodes: 8, decode_context: 132, host_ms: 31.357, idle_ms: 0.798, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 29.396, decodes: 128, decode_context: 132, host_ms: 30.961, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 31.361, host_ms: 32.3, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 34.093, decodes: 16, decode_context: 132, host_ms: 35.359, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 28.301, decodes: 64, decode_context: 135, host_ms: 29.365, idle_ms: 2.21, waits_for_host: true}
