@@ -11,6 +11,9 @@ _UNCOUNTED = (
     "The server's replies do not count cached tokens. vLLM needs --enable-prompt-tokens-details, and SGLang "
     "--enable-cache-report."
 )
+_AT_FULL_LOAD = (
+    "As in the level's own row, hits and times leave out the requests of its ramp-up and its drain."
+)
 
 
 def conversation_blocks(levels: Sequence[Level]) -> list[Block]:
@@ -39,7 +42,7 @@ def conversation_blocks(levels: Sequence[Level]) -> list[Block]:
         header = ["turn", "requests", "tokens in", "cache hits", "ceiling", "TTFT ms p50/p99"]
         blocks += [
             Heading(f"By turn, at {load_of(top)}"),
-            Table(header, list(map(_row, top.conversations.turns))),
+            Table(header, list(map(_row, top.conversations.turns)), [_AT_FULL_LOAD] * top.steady),
         ]
     return blocks
 

@@ -31,16 +31,19 @@ def describe_conversations(
     starts_s, ends_s = np.full(len(numbers), np.inf), np.zeros(len(numbers))
     np.minimum.at(starts_s, which, every.start_s)
     np.maximum.at(ends_s, which, every.end_s + every.think_s)
-    groups = np.ceil(np.log2(timed.turn))  # 1, 2, 3 to 4, 5 to 8...
+    done = every.take(every.done)
     is_counted = not np.isnan(timed.cached_tokens).all()
     replies, turns = _partly_missed(timed) if is_counted else (None, None)
     return Conversations(
         count=len(numbers),
         live=round(window.mean_count(starts_s, ends_s), 1),
-        turns=[_of_turns(timed.take(groups == group), is_counted) for group in np.unique(groups)],
+        turns=[
+            _of_turns(done.take(_groups(done) == group), timed.take(_groups(timed) == group), is_counted)
+            for group in np.unique(_groups(done))
+        ],
         mean_think_s=round(float(np.minimum(every.think_s, window.seconds).mean()), 4),
-        shared_tokens=round(float(_common_tokens(timed).sum()) / max(1, len(groups)), 1),
-        cache_tokens=_cache_tokens(every.take(every.done), admitted_s),
+        shared_tokens=round(float(_common_tokens(timed).sum()) / max(1, len(timed.turn)), 1),
+        cache_tokens=_cache_tokens(done, admitted_s),
         missed_replies=replies,
         missed_turns=turns,
     )
@@ -107,15 +110,22 @@ def _partly_missed(timed: Columns) -> tuple[float | None, float | None]:
     return share_of_prompts(missed * is_reply, timed), share_of_prompts(missed * is_older, timed)
 
 
-def _of_turns(some: Columns, is_counted: bool) -> TurnFigures:
-    ttft_ms, latency_ms = some.waits_ms()
+def _groups(some: Columns) -> Floats:
+    """Turns 1, 2, 3 to 4, 5 to 8..."""
+    return np.ceil(np.log2(some.turn))
+
+
+def _of_turns(done: Columns, timed: Columns, is_counted: bool) -> TurnFigures:
+    """As in a level, counts and lengths are of all, and hits and times of those at full load."""
+    ttft_ms, latency_ms = timed.waits_ms()
+    has_hits = is_counted and bool(latency_ms.size)
     return TurnFigures(
-        first_turn=int(some.turn.min()),
-        last_turn=int(some.turn.max()),
-        completed=len(latency_ms),
-        mean_input_tokens=round(float(some.prompt_tokens.mean()), 1),
-        prefix_hit_rate=(share_of_prompts(some.cached_tokens, some) or 0.0) if is_counted else None,
-        prefix_hit_ceiling=share_of_prompts(some.reusable_tokens, some),
+        first_turn=int(done.turn.min()),
+        last_turn=int(done.turn.max()),
+        completed=len(done.turn),
+        mean_input_tokens=round(float(done.prompt_tokens.mean()), 1),
+        prefix_hit_rate=(share_of_prompts(timed.cached_tokens, timed) or 0.0) if has_hits else None,
+        prefix_hit_ceiling=share_of_prompts(timed.reusable_tokens, timed),
         ttft_ms=statistics.describe(ttft_ms[np.isfinite(ttft_ms)]),
         latency_ms=statistics.describe(latency_ms),
     )
