@@ -196,13 +196,14 @@ def describe_batch(window: Window, unseen: str = "") -> str:
     """`unseen` is said where no batch was."""
     if not window.samples:
         return unseen
-    sample = typical(window.fullest)
-    verb = "was" if sample.scheduled == 1 else "were"
-    if not sample.waiting and (window.demand or 0) > sample.scheduled:
-        return f"{sample.scheduled:,} of {window.demand:,} requests {verb} running"
-    if sample.waiting is not None:
-        return f"{sample.scheduled:,} of {sample.active:,} requests {verb} running"
-    return f"{counted(sample.scheduled, 'request')} {verb} running"
+    sample, level, population = typical(window.fullest), window.level, window.context.population
+    present = sample.active if sample.waiting else max(window.demand or 0, sample.scheduled)
+    pausing = population - level.concurrency if level and population else 0
+    running = counted(sample.scheduled, "request")
+    if present > sample.scheduled or not (sample.waiting is None or pausing):
+        running = f"{sample.scheduled:,} of {present:,} requests"
+    others = f", and on average {pausing:,} of the {population:,} clients were pausing" if pausing else ""
+    return f"{running} {'was' if sample.scheduled == 1 else 'were'} running{others}"
 
 
 def counted(number: float, noun: str) -> str:

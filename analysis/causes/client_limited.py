@@ -13,7 +13,7 @@ from batchscope.analysis.causes.base import (
     cause,
     counted,
 )
-from batchscope.analysis.evidence.window import NEAR, Window
+from batchscope.analysis.evidence.window import NEAR, Context, Window
 from batchscope.records.finding import Cause, Confidence
 from batchscope.records.load import Audit, Level
 
@@ -32,7 +32,7 @@ _UNCHANGED = "change nothing on the server"
 def assess(window: Window) -> Assessment | None:
     level, clients, most = window.level, window.clients or 0, window.most_active
     if level and not level.valid:
-        return _undelivered(level, window.context.tool)
+        return _undelivered(level, window.context)
     if level and (capped := _capped(window, level)):
         return capped
     if not window.lacks_requests(MOST_CLIENTS):
@@ -92,8 +92,8 @@ def _capped(window: Window, level: Level) -> Assessment | None:
     )
 
 
-def _undelivered(level: Level, tool: str | None) -> Assessment:
-    audit = level.audit or Audit()
+def _undelivered(level: Level, context: Context) -> Assessment:
+    audit, tool = level.audit or Audit(), context.tool
     fix = _fix(
         "send the load from more --processes, on cores that the server does not use; Locust's workers can "
         "be on other machines",
@@ -110,7 +110,7 @@ def _undelivered(level: Level, tool: str | None) -> Assessment:
         by_files = (audit.open_files_limit or math.inf) < 2 * audit.connection_limit + _OTHER_FILES
         knob = "ulimit -n" if by_files else "--max-connections"
         fix = _fix(f"raise {knob} above {level.concurrency + by_files * _OTHER_FILES:,}", knob)
-    load = "the trace" if level.speedup else f"{level.concurrency:,} clients"
+    load = "the trace" if level.speedup else str(context.load)
     load = f"{level.rate:g} requests/s" if level.rate else load
     return Assessment(
         Capacity(audit.delivered_concurrency),

@@ -44,7 +44,7 @@ def assess(window: Window) -> Assessment | None:
     series = window.context.series
     has_only_times = window.is_from_clients and series is not None and not series.unit
     if has_only_times or (is_flat and not (is_borne_out and window.has_steps) and _all_run(window)):
-        summary = "throughput is flat: the added clients run and do not queue, but each runs slower"
+        summary = "throughput is flat: the added requests run and do not queue, but each runs slower"
         evidence = ["a server bound by its CPU would look the same"]
         return Assessment(TimeLost(None), summary, evidence, Fix(_ADVICE), _CONFIRM, Confidence.POSSIBLE)
     return None

@@ -20,7 +20,7 @@ from batchscope.analysis.evidence.clocks import line_up
 from batchscope.analysis.evidence.gather import Evidence, gather
 from batchscope.analysis.evidence.window import Window
 from batchscope.analysis.formats.load_tools.curves import Imported
-from batchscope.analysis.stats.curve import highest
+from batchscope.analysis.stats.curve import highest, load_of
 from batchscope.perf.hints import Hints
 from batchscope.records.finding import Cause, Confidence, Finding
 from batchscope.records.imported import ImportedRun
@@ -158,7 +158,7 @@ def _with_failures(findings: list[Finding], window: Window, top: Level) -> list[
     where = f"{window.context.tool}'s output" if window.context.tool else "the run folder's requests.jsonl"
     verdict = undetermined(
         window,
-        f"{top.failed:,} of {top.sent:,} requests failed at {top.concurrency:,} clients",
+        f"{top.failed:,} of {top.sent:,} requests failed at {load_of(top)}",
         f"read the errors in {where}; the curve means little until they are gone",
         [],
         *(f"{kind}: {count:,}" for kind, count in top.failures.items()),

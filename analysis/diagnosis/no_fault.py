@@ -167,13 +167,13 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
     if level and window.context.engines > 1 and level.effective_batch < MOST_CLIENTS * level.concurrency:
         return undetermined(
             window,
-            "clients wait, but not at a replica that is seen here",
+            "requests wait, but not at a replica that is seen here",
             "sweep again with each replica's --metrics-url or --server-log",
             ["a limit of another replica", "replica_imbalance"],
         )
     if window.lacks_requests(MOST_CLIENTS):
         summary = (
-            f"on average only {window.mean_present:,.0f} of {window.clients:,} clients had a request "
+            f"on average only {window.mean_present:,.0f} of the {window.clients:,} requests in flight were "
             "in the engine"
         )
         watch = (
@@ -232,7 +232,7 @@ def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
     series, curve, collect = window.context.series, window.curve, window.server.collect
     assert series
     if not series.lighter:
-        top = max(2, series.top.concurrency)
+        top = max(2, window.context.population or series.top.concurrency)
         return undetermined(
             window,
             "one level cannot show whether throughput still rises",
@@ -253,12 +253,12 @@ def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:
     if first.concurrency == 1 and streams < 1 + MAJOR:
         return undetermined(
             window,
-            "throughput is flat from one client on, as if requests ran in turn",
+            "throughput is flat from one request in flight on, as if they ran in turn",
             collect,
             [*limits, "frontend_serialized", "client_limited"],
             *unit,
         )
-    worth = [f"the top is worth {streams:,.1f} clients at the first level's speed"] * (not first.rate)
+    worth = [f"the top is worth {streams:,.1f} {series.counts} at the first level's speed"] * (not first.rate)
     return undetermined(
         window,
         "throughput is flat" if curve.flat and curve.gain < STEADY else "throughput is levelling off",

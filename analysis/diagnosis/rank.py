@@ -1,5 +1,6 @@
 """One window's findings: its faults in the order of what their fixes should give."""
 
+import math
 from collections.abc import Iterator
 
 from msgspec import structs
@@ -12,7 +13,6 @@ from batchscope.analysis.diagnosis.gain import Pricer
 from batchscope.analysis.diagnosis.judge import Judgement, Verdict, standing
 from batchscope.analysis.evidence.window import Window, typical
 from batchscope.analysis.servers import changes
-from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Finding, NextLimit, Prediction
 from batchscope.records.server_log import Sample, ServerKind
 
@@ -107,14 +107,10 @@ def as_finding(verdict: Verdict) -> Finding:
     at, basis = _source(verdict)
     replica = assessment.replica or (log.replica if window.context.is_one_of_several else None) or None
     notes = [window.curve.describe()] if window.curve else []
-    if level and level.valid:
+    if level and level.valid and (load := window.context.load):
         estimated = " (estimated from the quickest replies)" * level.effective_batch_estimated
-        whom = (
-            "requests"
-            if level.rate or level.speedup
-            else f"of {window.context.population or level.concurrency:,} clients"
-        )
-        batch = min(level.effective_batch, level.concurrency)
+        whom = f"of {load.amount:,} clients" if load.kind == "clients" else "requests"
+        batch = min(level.effective_batch, load.amount if load.kind == "clients" else math.inf)
         notes.append(f"on average {batch:,.1f} {whom} were generating{estimated}")
     change = fix.change and changes.completed(fix.change, window.server, window.settings)
     line = window.settings.command
@@ -168,13 +164,8 @@ def _describe_samples(window: Window, own: list[Sample]) -> tuple[str, str]:
     basis = f"one {noun} seen" if total == 1 else basis
     if thinning > 1:
         basis += f", an even 1 in {thinning:,} of those logged"
-    if window.level:
-        load = load_of(window.level)
-        basis += (
-            f" at concurrency {window.context.population or window.level.concurrency:,}"
-            if load.kind == "clients"
-            else f" at {load}"
-        )
+    if load := window.context.load:
+        basis += f" at concurrency {load.amount:,}" if load.kind == "clients" else f" at {load}"
     place = window.replica.place(sample.line)
     return place if sample.iteration is None else f"{place}, iteration {sample.iteration}", basis
 

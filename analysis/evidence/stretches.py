@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.evidence.window import NEAR, Context, Window, loaded
-from batchscope.analysis.stats.curve import Point, Series
+from batchscope.analysis.stats.curve import IN_FLIGHT, Point, Series
 from batchscope.records.server_log import Sample
 
 _PART_S = 60
@@ -131,7 +131,7 @@ def _curve(replica: Replica, plateaus: list[list[Sample]]) -> Series | None:
             load = round(median(sample.active for sample in rated))
             points[load] = Point(load, rate)
     return (
-        Series([points[load] for load in sorted(points)])
+        Series([points[load] for load in sorted(points)], counts=IN_FLIGHT)
         if max(points, default=0) >= _LEAST_CURVE_BATCH
         else None
     )

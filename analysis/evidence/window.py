@@ -12,7 +12,7 @@ from batchscope.analysis.evidence.fleet import Fleet, Loads
 from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.formats.metrics.time_series import Floats
 from batchscope.analysis.servers.base import ServerDefinition
-from batchscope.analysis.stats.curve import Curve, Series
+from batchscope.analysis.stats.curve import Curve, Load, Series, load_of
 from batchscope.perf.hints import Hints
 from batchscope.records.load import Level
 from batchscope.records.server_log import Event, EventKind, GpuSample, Sample
@@ -43,6 +43,11 @@ class Context:
     is_one_of_several: bool = False  # so a finding must say which replica it is about
     hints: Hints = field(default_factory=Hints)
     slo: Slo | None = None
+
+    @property
+    def load(self) -> Load | None:
+        """The level's, as the user set it."""
+        return Load("clients", self.population) if self.population else self.level and load_of(self.level)
 
 
 @dataclass(frozen=True, eq=False)

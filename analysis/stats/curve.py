@@ -17,6 +17,7 @@ _WIDEST_LOCAL_STEP = 4
 _LEAST_STEP = 1.4
 _DIP = 1.15
 _FALLEN = 0.8
+IN_FLIGHT = "requests in flight"
 
 
 class Load(NamedTuple):
@@ -66,6 +67,7 @@ class Series:
     place: str | None = None
     name: str = ""
     failure: str | None = None  # of the top level or of one above it, in words
+    counts: str = "clients"  # what the points' concurrency is of
 
     @classmethod
     def of(cls, levels: list[Level]) -> Self | None:
@@ -74,7 +76,8 @@ class Series:
             for x in sorted(levels, key=lambda level: level.concurrency)
             if x.output_tokens_per_s
         ]
-        return cls(points) if points else None
+        are_clients = not any(x.rate or x.speedup or x.thinking for x in levels)
+        return cls(points, counts="clients" if are_clients else IN_FLIGHT) if points else None
 
     @property
     def top(self) -> Point:
@@ -100,6 +103,7 @@ class Series:
             self.top,
             self.unit,
             self.place,
+            self.counts,
         )
 
 
@@ -111,6 +115,7 @@ class Curve:
     top: Point
     unit: str
     place: str | None
+    counts: str
 
     @property
     def gain(self) -> float:
@@ -134,7 +139,7 @@ class Curve:
         return math.log(self.gain, self.step) >= least
 
     def describe(self) -> str:
-        load = "requests/s" if self.top.rate else "clients"
+        load = "requests/s" if self.top.rate else self.counts
         form = ",.0f" if self.lower.throughput >= 20 else ".3g"
         return (
             f"from {self.lower.load:,.8g} to {self.top.load:,.8g} {load}, throughput went from "

@@ -278,7 +278,8 @@ def test_a_light_engine_under_a_flat_curve_is_neither_healthy_nor_full():
     assert diagnose(Evidence(logs, [top_level]))[0].cause == "healthy"
     assert diagnose(Evidence(logs, [level(5, 1400), top_level]))[0].cause == "undetermined"
     assert (
-        "only 10 of 100 clients" in diagnose(Evidence(logs, [level(100, 1400, **window_of(run))]))[0].summary
+        "only 10 of the 100 requests"
+        in diagnose(Evidence(logs, [level(100, 1400, **window_of(run))]))[0].summary
     )
 
 

@@ -219,3 +219,25 @@ def test_a_plan_takes_the_mean_pause_and_the_replies_that_are_asked_for(tmp_path
     assert "50 tokens in and 30 out" in " ".join(
         diagnose(*plan, "--dataset", tmp_path / "data").stdout.split()
     )
+
+
+def test_every_request_is_in_a_row_of_the_turns_and_clients_that_pause_are_told_of(tmp_path):
+    load = "--turns", 6, "--isl", 1500, "--osl", 16, "--think-time", 1, "--concurrency", 8
+    level, finding = sweep(tmp_path, *load)
+    assert sum(each["completed"] for each in level["conversations"]["turns"]) == level["completed"] == 24
+    assert "1 request was running, and on average 7 of the 8 clients were pausing" in finding["summary"]
+    assert f"on average {level['effective_batch']:.1f} of 8 clients were generating" in finding["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("load", "words"),
+    [
+        (("--concurrency", "2,8"), "from 2 to 8 clients,"),
+        (("--concurrency", "8,32", "--think-time", 0.55), "from 2 to 8 requests in flight,"),
+        (("--rate", "10,40", "--arrivals", "constant"), "from 2 to 8 requests in flight,"),
+    ],
+    ids=["closed", "pausing", "open"],
+)
+def test_a_curve_counts_clients_only_where_each_has_a_request_in_flight(tmp_path, load, words):
+    _, finding = sweep(tmp_path, *load, "--isl", 16, "--osl", 32, "--duration", 5)
+    assert any(each.startswith(words) for each in finding["evidence"]), finding["evidence"]

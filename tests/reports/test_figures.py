@@ -19,6 +19,7 @@ from batchscope.engine.iteration_log import triton_line
 from batchscope.records.run_folder import RunFolder
 from tests.reports.support import faults_of, texts
 from tests.support import lines
+from tests.support.in_process import on_virtual_clock
 from tests.support.levels import record
 from tests.support.records import level
 
@@ -222,3 +223,13 @@ def test_a_periodic_load_shows_its_true_mean_after_thinning(starved, small_limit
     run = batchscope.analyze(path)
     assert run.samples.waiting.mean() == 100
     assert np.mean(line(run.figure("activity").axes[0], "waiting").get_ydata()) == pytest.approx(50, abs=5)
+
+
+def test_clients_that_pause_are_not_drawn_as_a_batch_that_falls_short():
+    with on_virtual_clock():
+        run = batchscope.sweep(
+            device="sim", concurrency=8, turns=6, isl=1500, osl=16, think_time=1, out="run"
+        )
+    clients, ideal = line(run.figure("throughput").axes[1], "ideal scaling").get_xydata()[-1]
+    assert (clients, ideal) == (8, pytest.approx(run.levels.effective_batch[0], abs=0.2))
+    assert "1 of 1 active" in texts(run.figure("activity"))

@@ -10,6 +10,7 @@ from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.evidence.window import loaded, typical
 from batchscope.analysis.report.figures import style
 from batchscope.analysis.report.figures.style import Chart
+from batchscope.analysis.stats.curve import highest
 from batchscope.analysis.stats.tally import Floats
 from batchscope.records.finding import Finding
 from batchscope.records.load import Level
@@ -66,7 +67,7 @@ def draw(replica: Replica, finding: Finding | None, levels: list[Level], caption
     bins, samples = _Bins(replica), replica.samples
     has_pool = any(sample.kv_usage is not None for sample in samples)
     chart, (axes, *lower) = style.new_chart(
-        _title(replica), 2 if has_pool else 1, stretch=0.9 if has_pool else 1.2
+        _title(replica, levels), 2 if has_pool else 1, stretch=0.9 if has_pool else 1.2
     )
     lines: list[tuple[str, Callable[[Sample], float | None], str, str]] = [
         ("scheduled", lambda s: s.scheduled, "-", style.BLUE)
@@ -111,8 +112,11 @@ def draw(replica: Replica, finding: Finding | None, levels: list[Level], caption
     return style.finish(chart, notes)
 
 
-def _title(replica: Replica) -> str:
-    if not (samples := loaded(replica.samples)):
+def _title(replica: Replica, levels: list[Level]) -> str:
+    """Of the level that is judged, if there is one: a warm-up may be busier than clients that pause."""
+    top = highest(levels) if levels else None
+    judged = replica.between(top.judged_from_s, top.full_load_end_s) if top else []
+    if not (samples := [sample for sample in judged if sample.active] or loaded(replica.samples)):
         return "The server was idle"
     usual = typical(samples)
     if usual.waiting is None:

@@ -31,7 +31,7 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
     style.name_points(axes, [(x, y, amount(y)) for x, y in zip(clients, rates, strict=True)][::-1])
     style.mark_invalid(axes, levels, lambda level: (level.concurrency, level.output_tokens_per_s))
     if lower:
-        _draw_batch(lower[0], levels, right)
+        _draw_batch(lower[0], levels)
     if (limit := style.limit_label(finding)) and (
         len(clients) > 1 or (levels and style.is_queued(highest(levels)))
     ):
@@ -71,9 +71,10 @@ def _draw_prediction(axes: Axes, gain: Prediction, clients: int) -> float:
     return 0.0
 
 
-def _draw_batch(axes: Axes, levels: list[Level], right: float) -> None:
+def _draw_batch(axes: Axes, levels: list[Level]) -> None:
     points = sorted((level.concurrency, level.effective_batch) for level in levels)
-    axes.plot([0, right], [0, right], "--", color=style.GREY, label="ideal scaling")
+    in_flight = sorted((level.concurrency, level.concurrency - level.thinking) for level in levels)
+    axes.plot(*zip((0, 0), *in_flight, strict=True), "--", color=style.GREY, label="ideal scaling")
     axes.plot(*zip(*points, strict=True), "o-", color=style.BLUE)
     axes.set(ylabel="Effective batch", ylim=(0, 1.35 * max(1, *(batch for _, batch in points))))
     style.name_points(axes, [(x, y, f"{y:,.1f}") for x, y in reversed(points)])
