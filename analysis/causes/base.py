@@ -198,11 +198,11 @@ def describe_batch(window: Window, unseen: str = "") -> str:
         return unseen
     sample, level, population = typical(window.fullest), window.level, window.context.population
     present = sample.active if sample.waiting else max(window.demand or 0, sample.scheduled)
-    pausing = population - level.concurrency if level and population else 0
+    pausing = level.thinking / population if level and population and level.concurrency < population else 0
     running = counted(sample.scheduled, "request")
     if present > sample.scheduled or not (sample.waiting is None or pausing):
         running = f"{sample.scheduled:,} of {present:,} requests"
-    others = f", and on average {pausing:,} of the {population:,} clients were pausing" if pausing else ""
+    others = f", from {population:,} clients that paused {pausing:.0%} of the time" if pausing else ""
     return f"{running} {'was' if sample.scheduled == 1 else 'were'} running{others}"
 
 

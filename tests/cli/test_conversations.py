@@ -225,7 +225,7 @@ def test_every_request_is_in_a_row_of_the_turns_and_clients_that_pause_are_told_
     load = "--turns", 6, "--isl", 1500, "--osl", 16, "--think-time", 1, "--concurrency", 8
     level, finding = sweep(tmp_path, *load)
     assert sum(each["completed"] for each in level["conversations"]["turns"]) == level["completed"] == 24
-    assert "1 request was running, and on average 7 of the 8 clients were pausing" in finding["summary"]
+    assert "1 request was running, from 8 clients that paused 88% of the time" in finding["summary"]
     assert f"on average {level['effective_batch']:.1f} of 8 clients were generating" in finding["evidence"]
 
 
