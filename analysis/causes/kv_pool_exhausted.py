@@ -35,7 +35,10 @@ def assess(window: Window) -> Assessment | None:
     requests, demand = effect.requests or 1, window.demand
     if effect.match is not Match.RULED_OUT and pool.peak:  # those that ran are what it held
         requests = typical(window.fullest).scheduled or 1
-    allows = f"the KV pool holds at most {counted(requests, 'request')} like these"
+    # Where no request showed its size, the count rests on a stated or a usual one.
+    is_seen = pool.peak or window.held or not pool.tokens
+    each = "like these" if is_seen else f"of {(pool.tokens or 0) / requests:,.0f} tokens"
+    allows = f"the KV pool holds at most {counted(int(requests), 'request')} {each}"
     evidence, needed = pool.describe_use(), None
     if demand and demand > requests:
         needed = pool.tokens and math.ceil(pool.tokens * demand / requests)

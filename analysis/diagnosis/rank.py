@@ -151,7 +151,8 @@ def _source(verdict: Verdict) -> tuple[str | None, str]:
     if origin and timings and not assessment.is_suspected:
         return origin.place, f"from settings, and {timings}"
     if origin:
-        return origin.place, "from settings alone"
+        is_idle = bool(log.samples) and not any(sample.active for sample in log.samples)
+        return origin.place, "from settings alone" + ", as no request was active" * is_idle
     return place, f"{timings} alone" if timings else "no load seen"
 
 

@@ -191,3 +191,15 @@ def test_a_watch_exports_its_findings_and_outlives_a_replica():
             is_down.append(next(counts))
             wait_until(lambda: next(counts) and [x.value for x in exported("source_up")] == [1, 0])
             assert exported("replica_waiting_requests")[0].value == 50
+
+
+def test_an_idle_fleets_small_pools_are_sized_in_tokens_and_not_by_requests_that_never_came():
+    pods = [Pod(f"a-{n}", running=0) for n in range(2)]
+    server = Prometheus(*pods)
+    for labels, times_s, zeros in (next(pod.series()) for pod in pods):
+        pool = {"__name__": "vllm:cache_config_info", "block_size": "16", "num_gpu_blocks": "200"}
+        server.series.append((labels | pool, times_s, zeros + 1))
+    with serving(*server.routes) as url:
+        (finding,) = diagnose_json("analyze", url, *HOUR)["findings"]
+    assert finding["summary"] == "the KV pool holds at most 6 requests of 512 tokens"
+    assert finding["basis"] == "from settings alone, as no request was active"
