@@ -113,7 +113,9 @@ class UserLevels:
             self._session.check_server(level.tally, level.audit)
         if level is self._levels[-1] and level.tally.outage > level.users:  # a stop fails one each
             raise outage_error(level.tally)
-        plan = Plan(level=index, concurrency=min(level.users, level.tally.count))
+        # A user that was spawned just before the stop sent a request, but was never polled.
+        users = max(level.users, min(level.target, len(set(level.tally.columns().client))))
+        plan = Plan(level=index, concurrency=min(users, level.tally.count))
         summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
         self._session.finish_level(plan, summary, level.tally)
 

@@ -168,6 +168,24 @@ def test_users_hold_conversations_and_pause_between_turns(shared_clock, tmp_path
     assert (turns.start_s.shift(-1) - requests.end_s).min() >= 0.19
 
 
+def test_a_user_that_came_just_before_the_stop_is_counted(shared_clock, tmp_path):
+    stop = WITHOUT_PLOTS + (
+        "import gevent, locust\n"
+        "@locust.events.init.add_listener\n"
+        "def listen(environment, **_):\n"
+        "    quit = environment.runner.quit\n"
+        "    environment.events.spawning_complete.add_listener(lambda **_: gevent.spawn_later(0.01, quit))\n"
+    )
+    flags = ("--headless", "-u", 2, "-r", 1.9, "--osl", 4, "--out", tmp_path / "run")
+    with (
+        serving(*Completions(sleep=shared_clock.sleep).routes) as url,
+        locust("-H", url, *flags, before=stop) as done,
+    ):
+        done.communicate(timeout=120)
+    run = RunFolder(tmp_path / "run")
+    assert run.read_levels()[0].concurrency == len({each.client for each in run.iter_requests()}) == 2
+
+
 def test_a_level_of_users_whose_server_died_is_unfinished(shared_clock, tmp_path):
     class Dying(Completions):
         async def complete(self, request):
