@@ -1,5 +1,6 @@
 """What is said of a window in which no fault shows: the device is full, all is well, or it cannot be told."""
 
+import math
 from dataclasses import replace
 
 from batchscope.analysis.causes.base import (
@@ -28,6 +29,8 @@ _IMPLAUSIBLE = 2.5  # times the step that the model and the card should take
 _SLOWEST_STEP_MS, _SLOWEST_CPU_STEP_MS = 200, 1000  # of any model
 _PER_USER = "if these are each client's speeds, put 'per user' in the heading"
 _ROUNDS = 10  # requests a client, so that the drain is a small part
+_STEADY_ROUNDS = 3  # after a ramp-up, as in a sweep's own levels
+_BUSY_S = 10  # of the engine, in which enough scrapes fall
 
 
 def conclude(judgement: Judgement) -> Verdict:
@@ -148,6 +151,30 @@ def _too_short(window: Window) -> Verdict | None:
     )
 
 
+def _ended_too_soon(window: Window) -> Verdict | None:
+    """Our own level was mostly ramp-up, or too few scrapes met a request. A longer one can tell."""
+    level = window.level
+    if not level or window.context.tool or not level.audit or level.overloaded:
+        return None
+    if level.steady and not (window.is_from_clients and window.replica.log.is_scraped):
+        return None
+    full_from_s = level.full_load_start_s or level.start_s
+    round_s = (level.latency_ms.mean or 0) / 1e3 + level.mean_think_s
+    full_s = max(_STEADY_ROUNDS * round_s, _BUSY_S / min(1, level.effective_batch or 1))
+    if level.full_load_end_s - full_from_s >= full_s:
+        return None
+    needed_s = 5 * math.ceil((full_from_s - level.start_s + full_s) / 5)
+    return undetermined(
+        window,
+        f"the test was too short to judge: its full load lasted {level.full_load_end_s - full_from_s:,.1f} s",
+        f"run it for {needed_s:,} s or more, as with --duration {needed_s}",
+        [],
+        "too few scrapes of the server's metrics met a request"
+        if level.steady
+        else "most of its requests were of the ramp-up or the drain",
+    )
+
+
 def _unexplained(judgement: Judgement) -> Verdict | None:
     window, level, curve = judgement.window, judgement.window.level, judgement.window.curve
     collect, limits = _to_collect(window), _open(judgement, Branch.UNDERFILLED)
@@ -179,7 +206,9 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
         watch = (
             "watch the CPU use of the load generator and of the front end during the level; give each a core"
         )
-        return undetermined(window, summary, watch, _open(judgement, Branch.UPSTREAM))
+        return _ended_too_soon(window) or undetermined(
+            window, summary, watch, _open(judgement, Branch.UPSTREAM)
+        )
     if level and level.overloaded:
         summary = f"the requests in flight kept rising at {load_of(level)}, and no limit was seen to bind"
         closed = "sweep it as a closed loop too, with --concurrency, to see which limit the backlog meets"
@@ -218,14 +247,14 @@ def _unexplained(judgement: Judgement) -> Verdict | None:
         )
     if curve and curve.flat:
         noise = ["noise in short levels", "the client's or the front end's CPU", "host_bound", *slow]
-        return undetermined(
+        return _ended_too_soon(window) or undetermined(
             window,
             "throughput is flat although requests do not wait in the engine",
             "sweep again with more --requests and a level of 1 client, on a machine that runs nothing else",
             noise,
         )
     is_lone_client = window.is_from_clients and not curve and window.clients == 1
-    return _of_the_curve(window, limits) if is_lone_client else None
+    return (_ended_too_soon(window) or _of_the_curve(window, limits)) if is_lone_client else None
 
 
 def _of_the_curve(window: Window, limits: list[str]) -> Verdict | None:

@@ -1,11 +1,13 @@
 """Clients that start slowly, and a load's figures while it runs."""
 
+import re
+
 import pytest
 from msgspec import structs
 
 from batchscope.records.load import Failure
 from batchscope.workflows.live_figures import LiveFigures
-from tests.support.in_process import diagnose_json
+from tests.support.in_process import diagnose_json, serve
 from tests.support.levels import record, summarize
 
 SECOND_OF_TOKENS = [100 * n for n in range(1, 11)]
@@ -32,6 +34,23 @@ def test_the_server_is_judged_at_full_load_after_a_slow_ramp(tmp_path, duration_
     (finding,) = diagnose_json("sweep", "--device", "sim", *load, "--out", tmp_path)["findings"]
     assert (finding["cause"], finding["warnings"]) == ("healthy", [])
     assert int(finding["summary"].split(" of ")[1].split()[0]) >= 13
+
+
+@pytest.mark.usefixtures("without_plots", "virtual_clock")
+@pytest.mark.parametrize(
+    "load",
+    [("--stagger", 3.7, "--osl", 400), ("--stagger", 0.1, "--osl", 16, "--think-time", 1)],
+    ids=["ramp", "pauses"],
+)
+def test_a_test_that_is_too_short_says_how_long_is_enough(tmp_path, load):
+    def finding(duration_s):
+        flags = "--concurrency", 4, *load, "--duration", duration_s, "--out", tmp_path / str(duration_s)
+        return diagnose_json("sweep", "--url", server.url, *flags)["findings"][0]
+
+    with serve("--device", "sim") as server:
+        short = finding(3)
+        assert (short["cause"], "too short" in short["summary"]) == ("undetermined", True), short["summary"]
+        assert finding(re.search(r"--duration (\d+)", short["fix"])[1])["cause"] == "healthy"
 
 
 def test_live_figures_count_no_tokens_as_missing_that_are_still_in_flight():
