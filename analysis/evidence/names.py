@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from statistics import fmean
 from urllib.parse import urlsplit
 
@@ -34,7 +35,10 @@ def name_replicas(logs: list[ServerLog]) -> None:
         for log, name in zip(some, _names(some), strict=True):
             log.replica = name
     for kind in {log.server for log in scraped}:
-        _pair(*([log for log in some if log.server is kind] for some in (scraped, logged)))
+        sides = ([log for log in some if log.server is kind] for some in (scraped, logged))
+        for metrics, starts in pair_up(*sides):
+            for log in starts:
+                log.replica = metrics[0].replica
 
 
 def _names(logs: list[ServerLog]) -> list[str]:
@@ -92,12 +96,15 @@ def _has_twin_processes(logs: list[ServerLog], every: list[Labels]) -> bool:
     return False
 
 
-def _pair(scraped: list[ServerLog], logged: list[ServerLog]) -> None:
-    """By a name, a port, or their load; and where nothing tells, by the order in which they came."""
+def pair_up(first: list[ServerLog], second: list[ServerLog]) -> Iterator[tuple[list[ServerLog], ...]]:
+    """Two views of the same replicas give, for each, its starts in the first and in the second.
+
+    They go by a name, a port, or their load; and where nothing tells, by the order in which they came.
+    """
     sides: list[dict[str, list[ServerLog]]] = [defaultdict(list), defaultdict(list)]
-    for side, logs in zip(sides, (scraped, logged), strict=True):
-        for log in logs:
-            side[log.replica].append(log)
+    for side, logs in zip(sides, (first, second), strict=True):
+        for log, name in zip(logs, _names(logs), strict=True):
+            side[name].append(log)
     ones, others = ([_Traits(logs) for logs in side.values()] for side in sides)
     pairs = sorted(
         (one.distance_to(other), abs(i - j), i, j)
@@ -109,8 +116,7 @@ def _pair(scraped: list[ServerLog], logged: list[ServerLog]) -> None:
         if i not in taken[0] and j not in taken[1] and (distance <= 0 or len(ones) == len(others)):
             taken[0].add(i)
             taken[1].add(j)
-            for log in others[j].logs:
-                log.replica = ones[i].logs[0].replica
+            yield ones[i].logs, others[j].logs
 
 
 class _Traits:

@@ -20,6 +20,7 @@ from batchscope.analysis.diagnosis.overview import Overview
 from batchscope.analysis.evidence.clocks import line_up
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.evidence.input_file import STDIN, InputFile, read_input_file
+from batchscope.analysis.evidence.repeats import without_repeats
 from batchscope.analysis.formats.load_tools.curves import Imported, curves
 from batchscope.analysis.servers import HOW_TO_LOG
 from batchscope.analysis.stats.curve import highest
@@ -169,7 +170,9 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
     own = [log for log in evidence.logs if log.source == str(run.iterations_path)]
     others = [log for log in evidence.logs if log.source != str(run.iterations_path)]
     others, unmatched = line_up(others, levels) if levels else (others, [])
-    logs = own + others + run.read_server_logs()
+    watched = run.read_server_logs()
+    others, repeated = without_repeats(others, own + watched, levels)
+    logs = own + others + watched
     evidence = replace(
         evidence,
         logs=logs,
@@ -184,7 +187,7 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
         findings = marked_unfinished(
             findings, "levels are still to come: `diagnose sweep --resume` runs them"
         )
-    findings = with_notes(with_hangs(findings, finished), unmatched)
+    findings = with_notes(with_hangs(findings, finished), unmatched + repeated)
     kind, slo = manifest.load.search, manifest.load.objective or Slo()
     found = search.conclude(kind, finished, slo) if kind and finished else None
     return Analysis(findings, levels, files, found, logs=logs)

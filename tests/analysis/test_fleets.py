@@ -1,11 +1,16 @@
 """Replicas beside each other: what is an imbalance, and what is not."""
 
 import pytest
+from msgspec import structs
 
 from batchscope.analysis.diagnosis.findings import diagnose
 from batchscope.analysis.diagnosis.overview import Overview
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.evidence.input_file import parse_lines
+from batchscope.analysis.evidence.repeats import without_repeats
+from batchscope.records.run_folder import RunFolder
+from batchscope.workflows.analyze import analyze
+from benchmarks.real_servers.recording import RECORDINGS, Store
 from tests.support import lines
 from tests.support.fleets import Pod, log_lines
 from tests.support.reading import findings_of, read
@@ -190,3 +195,22 @@ def test_a_router_alone_shows_its_workers_and_a_skew():
 
 def test_a_worker_that_is_down_is_no_skew():
     assert findings_of(router((300, 35, 1), (290, 33, 1), (0, 0, 0)))[0].cause == "undetermined"
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("sglang-healthy-closed", 1), ("triton-post-closed", 1), ("fleet-vllm-capped", 3)]
+)
+def test_files_that_repeat_what_a_run_watched_add_no_replica_and_change_no_finding(name, count):
+    with Store(RECORDINGS / "cpu").evidence(name) as files:
+        alone, beside = analyze(files["sweep"]), analyze([x for each in files.values() for x in each])
+    assert len(beside.overview.replicas) == count
+    assert [(x.cause, x.replica) for x in beside.findings] == [(x.cause, x.replica) for x in alone.findings]
+
+
+@pytest.mark.parametrize("source", ["b.prom", None], ids=["unnamed", "at-its-own-port"])
+def test_a_replica_that_a_run_did_not_watch_is_kept_however_alike(source):
+    with Store(RECORDINGS / "cpu").evidence("fleet-vllm-healthy") as files:
+        run = RunFolder(files["sweep"][0])
+        (first, second, *_), levels = run.read_server_logs(), run.read_levels()
+    other = structs.replace(second, source=source or second.source)
+    assert without_repeats([other], [first], levels) == ([other], [])
