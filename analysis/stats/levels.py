@@ -164,9 +164,7 @@ def _token_gaps(records: Iterable[RequestRecord], window: Interval) -> tuple[Sta
         slices = np.clip(offsets_s / window.seconds * SLICES, 0, SLICES - 1).astype(np.intp)
         arrived += np.bincount(slices[inside], np.repeat(counts / sizes, sizes)[inside], SLICES)
         inside[np.cumsum(sizes) - sizes] = False
-        # Chunks are not tokens. Scaled so, a request's gaps average (last - first) / (tokens - 1).
-        streamed = np.array([record.streamed_tokens for record in batch])
-        scales = np.repeat((sizes - 1) / np.maximum(streamed - 1, 1), sizes)
+        scales = np.repeat([record.gap_scale for record in batch], sizes)
         gaps.add((np.diff(chunks_ms, prepend=0) * scales)[inside], slices[inside])
     return gaps.describe(), arrived * SLICES / window.seconds
 

@@ -21,13 +21,13 @@ def half_width(slice_means: Floats) -> float | None:
     return round(_STUDENT_T * float(np.std(slice_means, ddof=1)) / math.sqrt(SLICES), 3)
 
 
-def describe(values: Floats) -> Stats:
-    """`values` are in the order of time."""
+def describe(values: Floats, *, with_intervals: bool = True) -> Stats:
+    """`values` are in the order of time. The intervals take ten times as long as the rest."""
     if not values.size:
         return Stats()
     percentiles = np.quantile(values, _SHARES)
     figures = [round(float(x), 3) for x in (values.mean(), *percentiles)]
-    if len(values) < SLICES:
+    if len(values) < SLICES or not with_intervals:
         return Stats(*figures)
     parts = np.array_split(values, SLICES)
     ci95 = half_width(np.array([part.mean() for part in parts])) or 0

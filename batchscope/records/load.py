@@ -78,9 +78,13 @@ class RequestRecord(Struct, kw_only=True, gc=False):
         return next(iter(self.chunks_ms[self.reasoning_chunks :]), None)
 
     @property
+    def gap_scale(self) -> float:
+        """Chunks are not tokens. Scaled so, the gaps between them average (last - first) / (tokens - 1)."""
+        return (len(self.chunks_ms) - 1) / max(self.streamed_tokens - 1, 1)
+
+    @property
     def gaps_ms(self) -> list[float]:
-        """Between chunks, scaled so that they average the time per token."""
-        scale = (len(self.chunks_ms) - 1) / max(self.streamed_tokens - 1, 1)
+        scale = self.gap_scale
         return [(after - before) * scale for before, after in itertools.pairwise(self.chunks_ms)]
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from batchscope.analysis.stats.full_load import Interval
+from batchscope.analysis.stats.statistics import describe
 from batchscope.records.load import RequestRecord, Stats
 
 _WINDOW_S = 5
@@ -48,17 +49,12 @@ class LiveFigures:
         latest = [
             x for x in islice(reversed(self._records), _MOST_TIMED) if x.level == self._level and x.chunks_ms
         ]
+        ttfts_ms = np.array([x.chunks_ms[0] for x in latest])
+        gaps_ms = np.array([gap for x in latest[: _MOST_TIMED // 4] for gap in x.gaps_ms])
         return Figures(
             output_tokens_per_s=window.mean_count(starts_s, ends_s, rates)
             if until_s > window.start_s
             else None,
-            ttft_ms=_percentiles([x.chunks_ms[0] for x in latest]),
-            itl_ms=_percentiles([gap for x in latest[: _MOST_TIMED // 4] for gap in x.gaps_ms]),
+            ttft_ms=describe(ttfts_ms, with_intervals=False),
+            itl_ms=describe(gaps_ms, with_intervals=False),
         )
-
-
-def _percentiles(values_ms: list[float]) -> Stats:
-    if not values_ms:
-        return Stats()
-    p50, p99 = np.percentile(values_ms, [50, 99]).tolist()
-    return Stats(p50=p50, p99=p99)
