@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,23 @@ from batchscope.errors import BatchscopeError, InputError, describe
 from batchscope.loadgen.drivers.locust_master import LocustDriver, Workers
 from batchscope.loadgen.drivers.locust_worker import let_grpc_yield
 from batchscope.records.settings import Scenario
+from batchscope.runtime import now_s
 from batchscope.terminal import printable
+from batchscope.workflows.live_figures import LiveFigures
 from batchscope.workflows.locust_users import UserLevels
 from batchscope.workflows.outcome import Sweep, claim_folder, conclude
 from batchscope.workflows.session import Session, open_session
 from batchscope.workflows.sweep import Levels
 
 _log = logging.getLogger("batchscope")
+# Locust has its own name for the first, and its own use for the second, which only a scenario can set.
+_RESPELLED = {"--url": "--host", "--profile": "engine.profile"}
+_COMMAND_OR_FLAG = re.compile(r"diagnose sweep[^`\n]*|(?<![\w-])--[\w-]+")
+
+
+def in_locusts_terms(message: str) -> str:
+    """Messages name `diagnose sweep`'s flags. A command that one quotes stays as it is."""
+    return _COMMAND_OR_FLAG.sub(lambda found: _RESPELLED.get(found[0], found[0]), message)
 
 
 class Test:
@@ -48,6 +59,8 @@ class Test:
             self.session = self._stack.enter_context(_opened(scenario, Path(out) if out else None))
         finally:
             self.doing = None
+        if self._environment.web_ui:
+            self.session.live = LiveFigures(now_s())
 
     @property
     def options(self) -> dict[str, Any]:
@@ -82,7 +95,7 @@ class Test:
             yield
         except (BatchscopeError, OSError) as error:
             self._environment.process_exit_code = getattr(error, "exit_status", InputError.exit_status)
-            self.error = printable(describe(error))
+            self.error = printable(in_locusts_terms(describe(error)))
             _log.error(self.error)
 
     def _warn(self, message: str) -> None:

@@ -69,7 +69,7 @@ class UserLevels:
         self._workers.on_record = None
         while self._num_closed < len(self._levels):
             self._close_next()
-        if measured := tuple(level.concurrency for level in self._session.run.read_levels()):
+        if measured := tuple(level.concurrency for level in self._session.levels):
             self._session.store_levels(structs.replace(self._session.load, concurrency=measured))
         if hung := sum(level.audit.hung for level in self._levels):
             raise hang_error(hung)

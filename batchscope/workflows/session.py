@@ -24,6 +24,7 @@ from batchscope.records.choices import WireProtocol
 from batchscope.records.load import Audit, Failure, Level, Plan, RequestRecord
 from batchscope.records.run_folder import FORMAT_VERSION, Manifest, RunFolder
 from batchscope.records.settings import LoadSettings, Scenario
+from batchscope.runtime import now_s
 from batchscope.terminal import notify
 from batchscope.workflows.environment import describe_environment
 from batchscope.workflows.live_figures import LiveFigures
@@ -71,7 +72,8 @@ class Session:
         self.run, self.load = run, scenario.load
         load, self._slo = self.load, self.load.objective
         self.doing = "starting"
-        self.live: LiveFigures | None = None  # for whoever watches to set
+        self.live: LiveFigures | None = None  # set by whoever shows them, as they cost the load some time
+        self.levels = run.read_levels()  # that are finished
         if load.url:
             self._url = load.url
             if variables := variables_of(load):
@@ -113,6 +115,9 @@ class Session:
     def caption(self) -> str:
         return self._manifest.caption
 
+    def start_measuring(self, label: str) -> None:
+        self.doing, self.live = label, self.live and LiveFigures(now_s())
+
     def keep(self, record: RequestRecord) -> None:
         self.run.append_request(record)
         if self.live:
@@ -124,7 +129,7 @@ class Session:
             self._has_begun = True
             self.run.set_unfinished_aside()
             self.run.write_manifest(self._manifest)
-            at = f" from level {len(self.run.read_levels()) + 1}" if self._manifest.resumed else ""
+            at = f" from level {len(self.levels) + 1}" if self._manifest.resumed else ""
             notify(f"Sweeping {self._manifest.caption}{at}.")
 
     def describe_changed_setting(self) -> str | None:
@@ -186,6 +191,7 @@ class Session:
 
     def finish_level(self, plan: Plan, level: Level, tally: Tally) -> None:
         self.run.append_level(level)
+        self.levels.append(level)
         self.store_server_side()
         self._report(level, tally, self.label(plan))
 

@@ -75,7 +75,7 @@ class Levels:
         self._done: list[Level] = []
         self._added_tokens = 0
         self._service_s: float | None = None  # of a request that waits for no other
-        for level in session.run.read_levels():
+        for level in session.levels:
             self._learn(level)
 
     def run(self) -> None:
@@ -177,7 +177,7 @@ class Levels:
             self._send_unmeasured(opening, "opening the conversations")
         from_byte = session.run.requests_bytes
         label = session.label(plan) + (f", for {plan.duration_s:g} s" if plan.duration_s else "")
-        session.doing, session.live = label, None
+        session.start_measuring(label)
         with progress_bar(label, plan.requests or math.inf) as advance:
 
             def on_record(record: RequestRecord) -> None:

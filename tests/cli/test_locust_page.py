@@ -64,7 +64,7 @@ def open_form(page):
 def start(page, **typed):
     open_form(page)
     blank = dict.fromkeys(
-        ("host", "concurrency", "duration", "requests", "isl", "osl", "scenario", "out"), ""
+        ("host", "protocol", "concurrency", "duration", "requests", "isl", "osl", "scenario", "out"), ""
     )
     for name, value in (blank | {"userCount": 2, "spawnRate": 100} | typed).items():
         page.fill(f"[name={name}]", str(value))
@@ -105,10 +105,14 @@ def test_only_the_users_of_a_test_that_the_command_line_started_can_be_edited(se
 
 def what_cannot_start_says_why(page, tmp_path):
     (tmp_path / "kept").write_text("mine")
+    (tmp_path / "card.yaml").write_text("engine: {device: sim, profile: nosuch}")
     for typed, reason in (
         ({"host": f"http://127.0.0.1:{free_port()}"}, "Cannot reach"),
         ({"isl": "<b>many</b>"}, "<b>many</b>"),
         ({"out": tmp_path}, "is not empty"),
+        ({"host": "ftp://127.0.0.1"}, "--host must be an address"),
+        ({"protocol": "tgi"}, "Give --host."),
+        ({"scenario": tmp_path / "card.yaml"}, "engine.profile nosuch is neither"),
     ):
         start(page, **typed)
         expect(page.locator("form")).to_contain_text(reason)

@@ -19,7 +19,7 @@ from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Level
 from batchscope.runtime import now_s
 from batchscope.terminal import printable
-from batchscope.workflows.live_figures import Figures, LiveFigures
+from batchscope.workflows.live_figures import Figures
 from batchscope.workflows.session import Session
 
 _LEAST_PAUSE_S = 8
@@ -86,14 +86,14 @@ class Panels:
         test, session, result = self._test, self._test.session, self._test.result
         panel = Panel(doing=test.doing, error=self._notice if now_s() < self._notice_until_s else test.error)
         if session:
-            levels = session.run.read_levels()
+            levels, live = session.levels, session.live
+            assert live
             panel.doing, panel.caption = test.doing or session.doing, session.caption
-            session.live = session.live or LiveFigures(now_s())
-            panel.simulated, panel.live = session.setup.target.simulated, session.live.at(now_s())
+            panel.simulated, panel.live = session.setup.target.simulated, live.at(now_s())
             panel.running, panel.waiting = session.watch.running_and_waiting()
             panel.levels = list(map(_row, levels))
-            if session.live.error:
-                panel.error = printable(f"The latest request failed: {session.live.error}")
+            if live.error:
+                panel.error = printable(f"The latest request failed: {live.error}")
             elif test.users and test.users.is_settled:
                 if now_s() >= self._due_s:
                     self._due_s = float("inf")

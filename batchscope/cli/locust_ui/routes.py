@@ -10,7 +10,7 @@ from flask import Response, jsonify, make_response, request
 from locust.runners import STATE_CLEANUP, STATE_RUNNING, STATE_STOPPING
 from werkzeug.datastructures import ImmutableMultiDict
 
-from batchscope.cli.locust_session import Test
+from batchscope.cli.locust_session import Test, in_locusts_terms
 from batchscope.cli.locust_ui.panel import Panels
 from batchscope.errors import InputError
 from batchscope.records.settings import Scenario
@@ -80,7 +80,7 @@ class Page:
         try:
             is_same = self._scenario_of(options) == self._test.scenario
         except InputError as error:
-            return str(error)
+            return in_locusts_terms(str(error))
         return None if is_same else "Only the users can change while a test runs. Stop it first."
 
     def _panel(self) -> Response:
