@@ -72,27 +72,26 @@ class Levels:
                 load = structs.replace(load, concurrency=(1,) if load.search else _USUAL_LEVELS)
             session.store_levels(load)  # so that the folder shows whether the sweep was finished
         self._session, self._driver, self._load = session, driver, load
-        self._done: list[Level] = []
         self._added_tokens = 0
         self._service_s: float | None = None  # of a request that waits for no other
         for level in session.levels:
             self._learn(level)
 
     def run(self) -> None:
-        if self._done and self._load.url:  # an engine of our own starts from the stored settings
+        if self._session.levels and self._load.url:  # an engine of our own starts from the stored settings
             self._check_unchanged()
         self._session.begin()
-        while value := next_value(self._load, self._done):
+        while value := next_value(self._load, self._session.levels):
             self._learn(self._measure(self._prepared(self._plan(value))))
         self._session.check_hangs()
 
     def _plan(self, value: float) -> Plan:
         info, load = self._session.setup.target.engine_info, self._load
         on_cpu = info is not None and info.device is Device.CPU
-        plan = plan_level(load, len(self._done), value, replays=bool(load.speedup), on_cpu=on_cpu)
-        if load.search and (earlier := [x for x in self._done if load_of(x).amount == value]):
+        plan = plan_level(load, len(self._session.levels), value, replays=bool(load.speedup), on_cpu=on_cpu)
+        if load.search and (earlier := [x for x in self._session.levels if load_of(x).amount == value]):
             plan = confirming_plan(load, plan, earlier[-1])
-        return structs.replace(plan, first_row=sum(level.sent for level in self._done))
+        return structs.replace(plan, first_row=sum(level.sent for level in self._session.levels))
 
     def _prepared(self, plan: Plan) -> Plan:
         self._warm_up(plan)
@@ -100,9 +99,12 @@ class Levels:
 
     def _check_unchanged(self) -> None:
         """Sends the start of the highest finished level again. One slow try may be a cold server's."""
-        session, level = self._session, highest([x for x in self._done if x.valid] or self._done)
-        index, load = self._done.index(level), load_of(level)
-        plan = repeating_plan(level, first_row=sum(each.sent for each in self._done[:index]))
+        session, level = (
+            self._session,
+            highest([x for x in self._session.levels if x.valid] or self._session.levels),
+        )
+        index, load = self._session.levels.index(level), load_of(level)
+        plan = repeating_plan(level, first_row=sum(each.sent for each in self._session.levels[:index]))
         notify(f"Checking that the server has not changed, at {load}.")
         for attempt in range(1, 1 + _CHECKS):
             # A level of its own, so that a dataset's prompts are new again.
@@ -167,7 +169,7 @@ class Levels:
             self._added_tokens += round((tally.input_tokens - tally.asked_input_tokens) / tally.completed)
 
     def _time(self, record: RequestRecord) -> None:
-        if not self._done and (gap_ms := record.mean_itl_ms):
+        if not self._session.levels and (gap_ms := record.mean_itl_ms):
             decode_ms = gap_ms * self._session.requester.workload.mean_output_tokens
             self._service_s = min((record.chunks_ms[0] + decode_ms) / 1e3, self._service_s or math.inf)
 
@@ -210,7 +212,6 @@ class Levels:
             raise outage_error(tally) from cause
 
     def _learn(self, level: Level) -> None:
-        self._done.append(level)
         if level.latency_ms.mean:
             queued_ms = (level.ttft_ms.mean or 0) - (level.least_ttft_ms or 0)
             self._service_s = (level.latency_ms.mean - queued_ms) / 1e3
