@@ -97,7 +97,8 @@ def _size(change: Change) -> float:
     return abs(math.log(max(change.value, 1e-3) / max(change.baseline, 1e-3)))
 
 
-def _tell(change: Change, baseline: str) -> str:
+def _tell(change: Change, baseline: str | None) -> str:
+    """With no `baseline`, it follows a line that has named both runs."""
     family, _, percentile = change.metric.partition("_")
     value, before = amount(change.value), amount(change.baseline)
     what = {
@@ -107,7 +108,8 @@ def _tell(change: Change, baseline: str) -> str:
     }.get(change.metric) or f"has a {percentile or 'mean'} {_WAITS[family]} of {value} ms against {before}"
     label = " (simulated)" if change.simulated else " (estimated)" * change.estimated
     by = f"{describe_change(change)}, which is " * (change.change is not None)
-    return f"At {change.at}, {change.run} {what} for {baseline}{label}: {by}{_describe_verdict(change)}."
+    claim = f"{change.run} {what} for {baseline}" if baseline else f"it {what}"
+    return f"At {change.at}, {claim}{label}: {by}{_describe_verdict(change)}."
 
 
 def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
@@ -120,7 +122,7 @@ def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
     if not told:
         what = "no steady load" if is_watched(baseline) else "no valid level"
         return [f"{name} and {baseline.name} share {what} whose throughput could be compared."]
-    lines = [_tell(change, baseline.name) for change in told]
+    lines = [_tell(told[0], baseline.name), *(_tell(change, None) for change in told[1:])]
     gain = baseline.finding.predicted_gain if baseline.finding else None
     if (
         gain
@@ -130,16 +132,14 @@ def _summarize(name: str, baseline: Subject, some: list[Change]) -> list[str]:
         and not is_watched(baseline)
         and top.at == _highest_load(baseline)
     ):
-        estimate = (
-            f"Estimated for the fix of {baseline.name}: {amount(rate.low)} to {amount(rate.high)} tokens/s."
-        )
+        estimate = f"Estimated for the baseline's fix: {amount(rate.low)} to {amount(rate.high)} tokens/s."
         lines.insert(told.index(top) + 1, estimate)
     for verdict in (Verdict.WORSE, Verdict.BETTER):
         said = {_subject(x) for x in told if x.verdict is verdict}
         if others := [
             x for x in dict.fromkeys(_subject(x) for x in some if x.verdict is verdict) if x not in said
         ]:
-            lines.append(f"{verdict.capitalize()} in {name}, at one load or more: {', '.join(others)}.")
+            lines.append(f"{verdict.capitalize()} at one load or more: {', '.join(others)}.")
     return lines
 
 

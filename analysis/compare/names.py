@@ -7,7 +7,7 @@ from batchscope.analysis.report.subject import Subject, Value
 _INCIDENTAL = {"seed", "requests", "duration", "warmup"}
 _LEADING = ("server", "model", "device")  # many defaults change with one of these
 _MOST_SETTINGS = 2
-_LONGEST_VALUE = 40
+_LONGEST_NAME = 40  # a line of a phone
 _BETWEEN_STARTS = 1.05  # a pool's size varies by itself
 
 
@@ -18,10 +18,16 @@ def by_settings(runs: list[Subject]) -> list[str] | None:
     keys = keys or [key for key in FOLLOWING if _is_far_apart(differing.get(key, []))][:1]
     if len(keys) > _MOST_SETTINGS:
         keys = [key for key in _LEADING if key in keys][:_MOST_SETTINGS]
-    if any(x is None or len(describe(x)) > _LONGEST_VALUE for key in keys for x in differing[key]):
+    if any(x is None for key in keys for x in differing[key]):
         return None
     names = [" ".join(f"{key}={describe(differing[key][n])}" for key in keys) for n in range(len(runs))]
-    return names if len(set(names)) == len(runs) else None
+    return names if len(set(names)) == len(runs) and max(map(len, names)) <= _LONGEST_NAME else None
+
+
+def against(name: str, baseline: str) -> str:
+    """A setting that names both is said once."""
+    setting = name.partition("=")[0] + "="
+    return f"{name} against {baseline.removeprefix(setting) if baseline.count('=') == 1 else baseline}"
 
 
 def _is_far_apart(values: list[Value | None]) -> bool:

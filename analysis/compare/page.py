@@ -4,6 +4,7 @@ from msgspec import structs
 
 from batchscope.analysis.compare.changes import METRICS, Change, Verdict
 from batchscope.analysis.compare.comparison import Comparison, describe_change, largest
+from batchscope.analysis.compare.names import against
 from batchscope.analysis.report.blocks import Block, Card, Fields, Heading, Paragraph, Table, entries
 from batchscope.analysis.report.plain_words import what_is_wrong
 from batchscope.analysis.report.rows import Rows, plain
@@ -37,7 +38,7 @@ def details(comparison: Comparison) -> list[Block]:
     ]
     for name in names[1:]:
         if some := [change for change in comparison.changes if change.run == name]:
-            blocks += [Heading(f"{name} against {names[0]}"), _table(names[0], some)]
+            blocks += [Heading(against(name, names[0])), _table(some)]
     found = [
         (
             run.name,
@@ -60,7 +61,7 @@ def _figure(change: Change, value: float, ci95: float | None) -> str:
     return "~" * change.estimated + amount(value) + ("" if ci95 is None else f" +-{amount(ci95)}")
 
 
-def _table(baseline: str, changes: list[Change]) -> Table:
+def _table(changes: list[Change]) -> Table:
     rows = [
         [
             str(change.at) * (index == 0 or change.at != changes[index - 1].at),
@@ -82,5 +83,5 @@ def _table(baseline: str, changes: list[Change]) -> Table:
         * any(change.verdict is Verdict.INVALID for change in changes),
         "Figures of a simulated run are among these." * changes[0].simulated,
     ]
-    header = ["load", "figure", "change", "verdict", baseline, changes[0].run, "noise"]
+    header = ["load", "figure", "change", "verdict", "baseline", "this run", "noise"]
     return Table(header, rows, list(filter(None, notes)), (0, 1, 3))

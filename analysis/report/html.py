@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # A browser would end a line at the hyphens of a flag.
 _UNBROKEN = re.compile(r"((?<!\S)\(?--?[a-z0-9]\S*)")
+# And in a narrow column, anywhere in a name but between its words.
+_BETWEEN_WORDS = re.compile(r"(?<=\w[=_/])")
 
 
 def to_html(page: Page) -> str:
@@ -41,6 +43,7 @@ def _macros() -> Any:
         "kind": lambda block: type(block).__name__,
         "data_uri": _data_uri,
         "pieces": _UNBROKEN.split,
+        "parts": _BETWEEN_WORDS.split,
     }
     return environment.get_template("page.html").module
 

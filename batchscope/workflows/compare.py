@@ -9,7 +9,7 @@ from typing import Any
 
 from batchscope.analysis.compare import page
 from batchscope.analysis.compare.comparison import Comparison
-from batchscope.analysis.compare.names import by_settings
+from batchscope.analysis.compare.names import against, by_settings
 from batchscope.analysis.report.blocks import Block, Heading, Page, Pictures
 from batchscope.analysis.report.csv_text import write_csv
 from batchscope.analysis.report.subject import Subject
@@ -97,7 +97,7 @@ def write(comparison: Comparison, runs: list[Subject], to: Destination) -> None:
 
     charts = draw_all(runs)
     figures: list[Block] = [Heading("Figures"), Pictures(charts)] if charts else []
-    title = f"{f'{len(runs) - 1} runs' if runs[2:] else runs[1].name} against {runs[0].name}"
+    title = against(f"{len(runs) - 1} runs" if runs[2:] else runs[1].name, runs[0].name)
     to.write_page(
         Page(f"Comparison: {title}", [*page.opening(comparison), *figures, *page.details(comparison)])
     )

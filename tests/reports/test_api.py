@@ -152,7 +152,7 @@ def test_progress_is_no_error_in_a_notebook_also_from_the_engines_process(kernel
         (
             "1-founding-incident",
             5,
-            ["is too small", "3 of 80", "13 of 100", "max_kv_tokens=0 gives", "better by more"],
+            ["is too small", "3 of 80", "13 of 100", "max_kv_tokens=0 has a", "it gives", "better by more"],
         ),
         ("2-your-own-server", 5, ["batch_size_cap", "16 of"]),
         ("3-choose-max-num-tokens", 1, ["max_num_tokens 512</h2>", "max_num_tokens 2,048</h2>"]),

@@ -58,6 +58,17 @@ def test_pages_read_well_offline_on_a_laptop_and_a_phone(browser, starved, fixed
                 assert np.abs(title - ground).max() > 150
 
 
+@pytest.mark.parametrize("names", [(), ("--names", f"{'long_' * 8}a,{'long_' * 8}b")], ids=["own", "long"])
+def test_a_comparisons_names_fit_a_phone(browser, starved, fixed, names):
+    run("compare", starved, fixed, *names, "--out", "compare.html")
+    page, _ = open_page(browser, "compare.html", PHONE)
+    settings, changes = page.locator(".scrolls").all()
+    assert settings.evaluate("table => table.scrollWidth <= table.clientWidth")
+    assert max(map(len, changes.locator("th").all_inner_texts())) < 10
+    baseline = settings.locator("th").nth(1).inner_text()
+    assert page.inner_text(".card").count(baseline) == 1
+
+
 def test_hostile_text_is_shown_and_not_run(browser, hostile, fixed):
     run("report", hostile, "--out", "report.html")
     run("compare", fixed, hostile, "--out", "compare.html")

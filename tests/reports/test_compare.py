@@ -92,7 +92,7 @@ def test_stalls_that_go_away_show_in_the_tail_where_the_mean_stays(made):
     ("other", "told"),
     [
         ({"rate": 1200, "ttft": 10}, ["(TTFT) of 10 ms against 100", "gives 1,200"]),
-        ({"rate": 3000, "ttft": 50}, ["gives 3,000", "Better in b, at one load or more: TTFT."]),
+        ({"rate": 3000, "ttft": 50}, ["gives 3,000", "Better at one load or more: TTFT."]),
         ({"rate": 3000, "ttft": 200}, ["gives 3,000", "(TTFT) of 200 ms"]),
         ({"rate": 1010, "ttft": 400}, ["(TTFT) of 400 ms", "gives 1,010"]),
         ({"ttft": 10, "failed": 16}, ["fails 33.3% of the requests", "gives 1,000", "(TTFT) of 10 ms"]),
@@ -122,6 +122,7 @@ def test_runs_are_named_by_the_setting_that_differs(starved, fixed):
         ("--max-num-seqs 32", ["max_batch_size=default", "max_batch_size=32"]),
         ("--quantization fp8", ["precision=default", "precision=fp8"]),
         ("--max-num-seqs 32 --max-num-batched-tokens 64 --enforce-eager", ["a.sh", "b.sh"]),
+        ("--max-num-seqs 32 --max-num-batched-tokens 64", ["a.sh", "b.sh"]),  # too long for a phone's line
         ("--port 1", ["a.sh", "b.sh"]),
     ],
 )
