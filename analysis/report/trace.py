@@ -9,6 +9,7 @@ import msgspec
 
 from batchscope.analysis.evidence.replica import Replica
 from batchscope.analysis.report.subject import Subject
+from batchscope.analysis.stats.curve import load_of
 from batchscope.records.iteration import Iteration
 from batchscope.records.load import RequestRecord
 
@@ -41,16 +42,22 @@ def _events(subject: Subject) -> Iterator[Event]:
         yield from _engine(1, "Engine" + " (simulated)" * subject.simulated, map(_own, subject.iterations()))
     for pid, replica in enumerate([] if subject.iterations else subject.servers, 1):
         log = replica.log
+        is_one_of_several = any(each.name != replica.name for each in subject.servers)
+        title = replica.name if is_one_of_several else replica.server.title
         notes = [log.engine, "simulated" * log.simulated, f"1 in {log.thinning} samples" * (log.thinning > 1)]
-        name = ", ".join(filter(None, [replica.server.title, *notes]))
+        name = ", ".join(filter(None, [title, *notes]))
         yield from _engine(pid, name, _sampled(replica))
-    records = subject.requests() if subject.requests else ()
+    # Only the first chunk is needed, and a long run's would fill the memory.
+    records = [
+        msgspec.structs.replace(record, chunks_ms=record.chunks_ms[:1])
+        for record in (subject.requests() if subject.requests else ())
+    ]
+    # Under Locust, a level's last requests end among those of the next.
+    records.sort(key=lambda record: (record.level, record.start_s, record.client))
     for position, of_level in itertools.groupby(records, lambda record: record.level):
         level = subject.levels[position] if position < len(subject.levels) else None
-        notes = [f"load {level.concurrency}", "invalid" * (not level.valid)] if level else ["unfinished"]
-        name = ", ".join(
-            filter(None, [f"Requests of level {position}", *notes, "simulated" * subject.simulated])
-        )
+        notes = [f"At {load_of(level)}", "invalid" * (not level.valid)] if level else ["Unfinished"]
+        name = ", ".join(filter(None, [*notes, "simulated" * subject.simulated]))
         yield _named(_FIRST_LEVEL_PID + position, name)
         yield from _requests(_FIRST_LEVEL_PID + position, of_level)
 
@@ -96,6 +103,7 @@ def _engine(pid: int, name: str, steps: Iterator[_Step]) -> Iterator[Event]:
     for index, step in enumerate(steps):
         if not index:
             yield _named(pid, name)
+            yield _row(pid, pid, "steps")
         time_us = round(step.time_s * 1e6)
         for counter, value in step.counters.items():
             if value != shown.get(counter) and value is not None:
@@ -111,18 +119,19 @@ def _engine(pid: int, name: str, steps: Iterator[_Step]) -> Iterator[Event]:
 
 
 def _requests(pid: int, records: Iterator[RequestRecord]) -> Iterator[Event]:
-    """Each takes the lowest row that is free."""
-    # Only the first chunk is needed, and a long run's would fill the memory.
-    trimmed = (msgspec.structs.replace(record, chunks_ms=record.chunks_ms[:1]) for record in records)
+    """In the order of their starts, each takes the lowest row that is free."""
     busy: list[tuple[int, int]] = []
     free: list[int] = []
-    for record in sorted(trimmed, key=lambda record: record.start_s):
+    for record in records:
         start_us, end_us = round(record.start_s * 1e6), round(record.end_s * 1e6)
         while busy and busy[0][0] <= start_us:
             heapq.heappush(free, heapq.heappop(busy)[1])
-        row = heapq.heappop(free) if free else len(busy)
+        is_new = not free
+        row = len(busy) if is_new else heapq.heappop(free)
         heapq.heappush(busy, (end_us, row))
         tid = pid * 100_000 + row  # thread ids are the whole trace's
+        if is_new:
+            yield _row(pid, tid, "requests")
         facts = {name: getattr(record, name) for name in ("client", "input_tokens", "output_tokens")}
         if record.failure or not record.chunks_ms:
             kind = f"failed: {record.failure}" if record.failure else "whole reply"
@@ -135,6 +144,10 @@ def _requests(pid: int, records: Iterator[RequestRecord]) -> Iterator[Event]:
 
 def _named(pid: int, name: str) -> Event:
     return {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
+
+
+def _row(pid: int, tid: int, name: str) -> Event:
+    return {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}}
 
 
 def _slice(pid: int, tid: int, name: str, start_us: int, end_us: int, facts: dict[str, Any]) -> Event:

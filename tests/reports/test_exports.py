@@ -73,7 +73,27 @@ def test_a_trace_has_every_step_and_request_and_no_slices_overlap(starved):
     assert len({each["tid"] for each in slices}) <= 1 + 2 + 16
     waiting = [event["args"]["value"] for event in events if event["name"] == "waiting requests"]
     assert waiting == [count for count, _ in itertools.groupby(x["waiting_requests"] for x in steps)]
-    assert all("simulated" in event["args"]["name"] for event in events if event["ph"] == "M")
+    assert all("simulated" in event["args"]["name"] for event in events if event["name"] == "process_name")
+    assert {each["tid"] for each in slices} == {x["tid"] for x in events if x["name"] == "thread_name"}
+
+
+def test_levels_whose_requests_end_among_each_other_give_the_same_trace(starved, copy_of):
+    """As under Locust. Perfetto drops a slice that overlaps another in its row."""
+    mixed = copy_of(starved, "mixed")
+    records = (mixed / "requests.jsonl").read_text().splitlines(keepends=True)
+    (mixed / "requests.jsonl").write_text("".join(records[::2] + records[1::2]))
+    assert trace(mixed) == trace(starved)
+
+
+def test_a_traces_groups_are_named_by_their_replicas_and_their_loads(starved, copy_of):
+    def groups(*paths):
+        return [event["args"]["name"] for event in trace(*paths) if event["name"] == "process_name"]
+
+    by_rate = copy_of(starved, "rate", level=lambda x: x | {"rate": 10 * x["concurrency"]})
+    assert groups(by_rate)[1:] == ["At 20 req/s, simulated", "At 160 req/s, simulated"]
+    for name in ("a.log", "b.log"):
+        Path(name).write_text("\n".join(lines.vllm_run((8, 0, 10), (8, 5, 20))) + "\n")
+    assert [name[:5] for name in groups("a.log", "b.log")] == ["a.log", "b.log"]
 
 
 def test_another_servers_snapshots_become_counters():
