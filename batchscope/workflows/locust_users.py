@@ -37,6 +37,7 @@ class UserLevels:
         self._levels: list[_Level] = []
         self._num_closed, self._is_stopping = 0, False
         self._seen_s: dict[str, float] = {}
+        self._polled_s = now_s()
 
     @property
     def is_settled(self) -> bool:
@@ -90,10 +91,13 @@ class UserLevels:
         runner = self._workers.runner
         target, users = runner.target_user_count, runner.user_count
         if not self._levels or (target != self._levels[-1].target and users <= target):
-            self._levels.append(_Level(now_s(), target, self._session.run.requests_bytes))
+            # Those that come may have sent their first requests since the last poll.
+            is_rise = bool(self._levels) and target > self._levels[-1].target
+            start_s = self._polled_s if is_rise else now_s()
+            self._levels.append(_Level(start_s, target, self._session.run.requests_bytes))
             for ended in self._levels[-2:-1]:
                 self._audit(ended)
-        level = self._levels[-1]
+        level, self._polled_s = self._levels[-1], now_s()
         level.users = max(level.users, min(level.target, users))
         if users == level.target:
             level.full_from_s = min(level.full_from_s, now_s())

@@ -186,6 +186,24 @@ def test_a_user_that_came_just_before_the_stop_is_counted(shared_clock, tmp_path
     assert run.read_levels()[0].concurrency == len({each.client for each in run.iter_requests()}) == 2
 
 
+def test_users_that_come_at_once_are_not_counted_in_the_level_before(shared_clock, tmp_path):
+    shape = WITHOUT_PLOTS + (
+        "import locust\n"
+        "class Steps(locust.LoadTestShape):\n"
+        "    steps = iter([(2, 100), (2, 100), (6, 100), (6, 100)])\n"
+        "    def tick(self):\n"
+        "        return next(self.steps, None)\n"
+    )
+    with (
+        serving(*Completions(token_s=0.05, sleep=shared_clock.sleep).routes) as url,
+        locust("-H", url, "--headless", "--osl", 8, "--out", tmp_path / "run", before=shape) as done,
+    ):
+        done.communicate(timeout=120)
+    run = RunFolder(tmp_path / "run")
+    assert [level.concurrency for level in run.read_levels()] == [2, 6]
+    assert len({each.client for each in run.iter_requests() if each.level == 0}) == 2
+
+
 def test_a_level_of_users_whose_server_died_is_unfinished(shared_clock, tmp_path):
     class Dying(Completions):
         async def complete(self, request):
