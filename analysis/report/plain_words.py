@@ -5,7 +5,7 @@ from batchscope.records.finding import Cause, Confidence, Finding, Prediction, R
 
 _KV = "the key-value (KV) cache, which holds each request's tokens,"
 CAUSES = {
-    Cause.KV_POOL_EXHAUSTED: f"{_KV} is too small for this load",
+    Cause.KV_POOL_EXHAUSTED: f"{_KV} is too small",
     Cause.KV_OVER_RESERVED: f"{_KV} is taken up by room reserved for output",
     Cause.PREEMPTION_THRASH: f"{_KV} overflows, so work is thrown away and done again",
     Cause.BATCH_SIZE_CAP: "the limit on the batch's size lets too few requests run at once",
