@@ -47,7 +47,9 @@ class Context:
     @property
     def load(self) -> Load | None:
         """The level's, as the user set it."""
-        return Load("clients", self.population) if self.population else self.level and load_of(self.level)
+        if self.population:
+            return Load("clients", self.population)
+        return load_of(self.level) if self.level else None
 
 
 @dataclass(frozen=True, eq=False)
