@@ -54,7 +54,7 @@ def test_markdown_opens_with_what_is_wrong_what_to_change_and_what_it_gives(star
         None, run("report", starved, "--out", "-").split("\n")
     )
     assert "simulated" in simulated
-    assert wrong.startswith("## The key-value (KV) cache") and wrong.endswith("is too small for this load")
+    assert wrong.startswith("## The key-value (KV) cache") and wrong.endswith("is too small")
     assert seen.startswith("- **What was seen:** 4 of 16 requests")
     assert change.startswith("- **What to change:** remove --max-kv-tokens")
     assert f"give:** by the estimate, about {gain.throughput_ratio.best:.1f} times the throughput" in gives
