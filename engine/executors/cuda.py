@@ -1,4 +1,7 @@
-"""Run steps on an NVIDIA GPU."""
+"""Run steps on an NVIDIA GPU.
+
+A batch stays whole: with half of it on a second stream, so that attention overlaps matmuls, it is 6% slower.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,7 @@
-"""Attention for long prompts: FlashInfer's prefill, which is planned on the host, outside graphs."""
+"""Attention for long prompts: FlashInfer's prefill, which is planned on the host, outside graphs.
+
+cuDNN's is faster up to 2,048 tokens, but it is built anew for each shape, and 6% slower at 8,192.
+"""
 
 from collections.abc import Callable
 from typing import Any

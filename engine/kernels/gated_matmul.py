@@ -1,4 +1,7 @@
-"""The gate and up projections for many rows, with SiLU applied before the product leaves the registers."""
+"""The gate and up projections for many rows, with SiLU applied before the product leaves the registers.
+
+The other projections stay with cuBLAS: the card is at its power limit, and this kernel gains nothing there.
+"""
 
 import math
 

@@ -1,7 +1,8 @@
 """A matmul for one row, with the norm before it and SiLU or the residual add after it.
 
 Programs are small and many, and each loads all its weights before it waits. So the memory stays busy while
-the kernels before it end. The row is never rounded to fp8.
+the kernels before it end; fetching later weights into the L2 cache too is up to 10% slower. The row is never
+rounded to fp8.
 """
 
 from typing import NamedTuple
