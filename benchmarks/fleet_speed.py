@@ -1,7 +1,7 @@
 """What a day of a large fleet costs to diagnose: python -m benchmarks.fleet_speed
 
 100 invented replicas are scraped every 15 s. Five have a full pool for 40 minutes, and one is slow for
-two hours. Filling the real Prometheus takes some minutes.
+two hours. Filling the real Prometheus takes some minutes. The files hold no histograms' buckets.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """How much faster than real time the simulator runs; the figures are in docs/simulator.md.
 
 python -m benchmarks.simulator_speed [TRACE [PROFILE]]
+
+Each time is the median of three runs. The docs' trace is the conversations of Azure's public dataset of 2023.
 """
 
 import sys

@@ -11,6 +11,9 @@ taken every 2 s. The first finding's `command`, or else its `change`, is applied
 same load. A finding with no change does not help, and a range counts only where there is a change. If no
 advice helps, the known cure is applied, to prove that the fault is one.
 
+A stand-in sleeps for a fixed time a step and for each token in it, whatever the context. SGLang's pool is
+real memory, so a fix that removes its cap takes most of what the machine has free.
+
 In a replay, advice that was never measured is judged by a measured change of the same setting.
 """
 

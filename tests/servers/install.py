@@ -1,4 +1,8 @@
-"""Install pinned versions of other people's servers, and the models that they load, once."""
+"""Install pinned versions of other people's servers, and the models that they load, once.
+
+The versions are pinned because the stand-ins use internal interfaces. TGI is left out, as it is on neither
+PyPI nor conda-forge. So is TensorRT-LLM, whose wheels are on NVIDIA's own index and need a GPU.
+"""
 
 import fcntl
 import hashlib
