@@ -2,8 +2,8 @@
 
 diagnose calibrate --out profile.yaml && python -m benchmarks.simulator_accuracy profile.yaml
 
-Calibration times single steps, so none of these workloads is used for fitting. Replace any that comes to
-shape the step-time model, so that they stay a test of it. `--random N` draws workloads that nobody chose.
+Calibration times single steps, so none of these workloads is used for fitting. The step-time model's form was
+chosen with them in view, so `--random N` draws workloads that nobody chose.
 A median jumps where it lies between two kinds of step.
 """
 
