@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import gc
+import signal
 import sys
 import threading
 import time
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
+
+from batchscope.terminal import without_echoes
 
 T = TypeVar("T")
 
@@ -62,10 +65,21 @@ def run_network_loop(main: Coroutine[Any, Any, T]) -> T:
     else:
         return _run_in_thread(main)
     if sys.platform == "win32":
-        return asyncio.run(main)
+        return asyncio.run(_deaf_to_echoes(main))
     import uvloop
 
-    return uvloop.run(main)
+    return uvloop.run(_deaf_to_echoes(main))
+
+
+async def _deaf_to_echoes(main: Coroutine[Any, Any, T]) -> T:
+    """asyncio answers a second interrupt by raising wherever the loop is, after which it may never end."""
+    handler = signal.getsignal(signal.SIGINT)
+    with contextlib.ExitStack() as stack:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            stack.callback(
+                signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, without_echoes(handler))
+            )
+        return await main
 
 
 def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:

@@ -1,13 +1,18 @@
 """Plain text for the terminal, and the signals that come from it."""
 
 import contextlib
+import math
 import os
 import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from types import FrameType
+
+_Handler = Callable[[int, FrameType | None], object]
+_ECHO_S = 1
 
 _LAST_WORDS_S = 2.0  # a grandchild may hold the pipe open
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,10 +70,24 @@ def interrupts_deferred() -> Iterator[None]:
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, caught[0])
 
 
+def without_echoes(handler: _Handler) -> _Handler:
+    """`timeout` signals a process and then its group, and people press Ctrl-C twice."""
+    last_s = -math.inf
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal last_s
+        if time.monotonic() - last_s > _ECHO_S:
+            last_s = time.monotonic()
+            handler(number, frame)
+
+    return handle
+
+
 @contextlib.contextmanager
 def termination_as_interrupt() -> Iterator[None]:
     """A `kill` or a closed terminal then ends things in order, as Ctrl-C does."""
 
+    @without_echoes
     def interrupt(_: int, frame: FrameType | None) -> None:
         handler = signal.getsignal(signal.SIGINT)  # asyncio's cancels its task
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)

@@ -21,6 +21,9 @@ _ASSUMED_TTFT_NOISE = 0.2
 _NOISE_FACTORS = {"mean": 1, "p50": 1, "p90": 2, "p99": 4}  # a tail differs more between runs
 _LEAST_TAIL_NOISE_MS = 5.0  # one late wake-up of the client or the server
 _Z95 = 1.96
+# Clients with replies of one length keep the pattern in which they began, and it differs between runs.
+# These figures follow it: one more prompt in a step can nearly double them.
+_SET_BY_PATTERN = {f"{family}_{figure}" for family in ("ttft", "itl") for figure in ("p50", "p90", "p99")}
 
 
 class Verdict(StrEnum):
@@ -183,6 +186,10 @@ def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
             if (metric in ("failures", "waiting") and not (one.value or two.value)) or metric in unlike:
                 continue
             noise = _noise(METRICS[metric], one, two)
+            if metric in _SET_BY_PATTERN and (
+                _is_one_pattern(baseline, load, one) or _is_one_pattern(other, load, two)
+            ):
+                noise = max(noise, max(one.value, two.value) / 2)
             found.append(
                 Change(
                     run=name,
@@ -202,6 +209,11 @@ def changes(name: str, baseline: Subject, other: Subject) -> list[Change]:
                 )
             )
     return found
+
+
+def _is_one_pattern(run: Subject, load: Load, reading: Reading) -> bool:
+    is_regular = isinstance(run.load_settings.get("osl"), int) and not run.load_settings.get("think_time")
+    return is_regular and load.kind == "clients" and load.amount > 1 and not reading.is_repeated
 
 
 def _noise(metric: Metric, one: Reading, two: Reading) -> float:

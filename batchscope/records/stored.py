@@ -38,7 +38,10 @@ def make_folder(path: Path | None) -> tuple[Path, bool]:
                 return make_folder(None)
         if any(chosen.iterdir()):
             command = f"diagnose sweep --resume {shlex.quote(str(chosen))}"
-            hint = f" To go on with its sweep: {command}" * (chosen / "run.json").exists()
+            hint = (
+                f" Or, to keep its levels and measure only those that it lacks: {command}"
+                * (chosen / "run.json").exists()
+            )
             raise InputError(f"{chosen} is not empty. Choose another --out.{hint}")
     except OSError as error:
         raise InputError(f"Cannot make the run folder {chosen}: {error.strerror}.") from error

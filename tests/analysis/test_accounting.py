@@ -2,13 +2,16 @@
 
 import pytest
 
+from batchscope.analysis.causes import frontend_serialized
 from batchscope.analysis.diagnosis.findings import diagnose
 from batchscope.analysis.evidence.gather import Evidence
+from batchscope.analysis.evidence.replica import Replica
+from batchscope.analysis.evidence.window import Context, Window
 from batchscope.analysis.report.terminal import render_finding
 from batchscope.perf.cards import find_card
 from batchscope.perf.hints import Hints
 from batchscope.perf.models import find_shape
-from batchscope.records.load import Goodput, Stats
+from batchscope.records.load import Audit, Goodput, Stats
 from batchscope.workflows.analyze import analyze
 from benchmarks.false_alarms import alarms
 from benchmarks.real_servers.recording import RECORDINGS, Store
@@ -88,6 +91,15 @@ def test_a_missed_slo_is_not_nothing_to_change():
 
     assert finding(1).cause == "healthy"
     assert finding(0.2).cause == "compute_saturated" and "20% of the requests" in finding(0.2).summary
+
+
+@pytest.mark.parametrize(("peak_batch", "is_blamed"), [(32, False), (11, True)])
+def test_a_few_low_gauges_do_not_outweigh_what_the_clients_saw(peak_batch, is_blamed):
+    (log,) = read(*vllm_run(*[(11, 0, 2)] * 3)).logs
+    top = level(32, 2800, 21, peak_batch=peak_batch, audit=Audit(delivered_concurrency=32))
+    window = Window(Replica(log), Context(level=top, clients=32), log.samples, log.samples)
+    found = frontend_serialized.assess.assess(window)
+    assert (window.lacks_requests(0.7), bool(found and "11 of 32" in found.summary)) == (is_blamed, is_blamed)
 
 
 def test_an_unknown_server_gets_no_other_servers_flag():

@@ -1,5 +1,6 @@
 """A sweep that ends early keeps what it measured, and goes on from there."""
 
+import asyncio
 import contextlib
 import json
 import resource
@@ -16,6 +17,8 @@ import batchscope
 from batchscope.errors import InputError, ServerError
 from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
+from batchscope.runtime import run_network_loop
+from batchscope.terminal import termination_as_interrupt
 from tests.support import in_process
 from tests.support.processes import diagnose, has_ended, start, wait_until
 from tests.support.servers import Completions, answering, serving
@@ -241,3 +244,21 @@ def test_there_must_be_something_to_resume(tmp_path):
     for arguments, words in (([], "no unfinished sweep"), (["typo"], "typo is not a sweep's run folder")):
         done = diagnose("sweep", "--resume", *arguments, cwd=tmp_path)
         assert (done.returncode, words in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_comes_twice_ends_a_load_in_order(sent):
+    tidied = []
+
+    async def load():
+        try:
+            signal.raise_signal(sent)
+            await asyncio.sleep(60)
+        finally:
+            signal.raise_signal(sent)
+            await asyncio.sleep(0)
+            tidied.append(True)
+
+    with pytest.raises(KeyboardInterrupt), termination_as_interrupt():
+        run_network_loop(load())
+    assert tidied and signal.getsignal(signal.SIGINT) is signal.default_int_handler

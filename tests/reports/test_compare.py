@@ -79,6 +79,18 @@ def test_a_figure_has_the_interval_that_its_sweep_gave_it(starved, fixed):
         )
 
 
+@pytest.mark.parametrize(
+    ("osl", "p99_ms", "verdict"), [(8, 37.0, "within_noise"), (8, 43.0, "worse"), ("4-12", 37.0, "worse")]
+)
+def test_with_replies_of_one_length_a_percentile_must_double(made, osl, p99_ms, verdict):
+    """Such clients keep their first pattern, so a run's own interval is narrow and says little."""
+    before, after = (
+        made(name, load={"osl": osl}, itl_ms={"mean": 10.0, "p99": x, "p99_ci95": 0.1})
+        for name, x in (("a", 21.0), ("b", p99_ms))
+    )
+    assert at_16(compare(before, after), "itl_p99")["verdict"] == verdict
+
+
 def test_stalls_that_go_away_show_in_the_tail_where_the_mean_stays(made):
     stalls, none = (
         {"itl_ms": {"mean": 30.0, "ci95": 5.0, "p99": x, "p99_ci95": x / 3}} for x in (746.0, 87.0)
