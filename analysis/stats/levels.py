@@ -20,6 +20,7 @@ from batchscope.records.slo import Slo
 
 _CHUNKS_AT_ONCE = 200_000
 _YARDSTICKS = 16
+_OPENING_RECORDS = 500  # they are stored as they end, so the first that were sent may lie this far in
 _PEAK_SHARE = 0.03  # of the time; a briefer peak is one request ending as another begins
 
 
@@ -31,12 +32,17 @@ def summarize_level(
     slo: Slo | None,
     *,
     simulated: bool,
+    earlier: Iterable[RequestRecord] = (),
 ) -> Level:
-    """`records` are the tally's own again: it does not keep their chunks."""
+    """`records` are the tally's own again: it does not keep their chunks.
+
+    A level that began under another's load may have no request that did not queue. Give it the run's records
+    from their start, as `earlier`.
+    """
     every = tally.columns()
     done, whole = every.take(every.done), Interval.around(every)
     is_streamed = bool(np.isfinite(done.first_s).any())
-    admitted_s = _admitted_s(done)
+    admitted_s = _admitted_s(done, earlier)
     full, in_full = full_load(every, plan, done.end_s - admitted_s)
     is_steady = is_steady_state(every, in_full, plan)
     window, counted = (full, every.take(in_full)) if is_steady else _last_of_a_slow_ramp(every, plan, full)
@@ -119,26 +125,43 @@ def _last_of_a_slow_ramp(every: Columns, plan: Plan, full: Interval) -> tuple[In
     return window, every.take(every.start_s >= window.start_s)
 
 
-def _admitted_s(done: Columns) -> Floats:
+def _admitted_s(done: Columns, earlier: Iterable[RequestRecord]) -> Floats:
     """When each request stopped queueing, at the earliest.
 
     The first requests, and the quickest, waited for no other. One with n times their tokens takes at most n
     times as long, to its first token or, where replies come whole, to its end. Cached tokens may be free.
     """
-    is_whole = np.isnan(done.first_s)
-    seen_s = np.where(is_whole, done.end_s, done.decoding_s)
+    opening = Tally()
+    for record in itertools.islice(earlier, _OPENING_RECORDS):
+        if not record.failure:
+            opening.add(record)
+    seen_s, sizes = _first_seen(done)
+    least_s = seen_s - done.sent_s
+    for some in (done, opening.columns()) if opening.count else (done,):
+        for taken_s, known in _yardsticks(some):
+            times = functools.reduce(np.maximum, map(np.divide, sizes, known), np.ones(1))
+            np.minimum(least_s, taken_s * times, out=least_s)
+    return seen_s - least_s
+
+
+def _yardsticks(done: Columns) -> list[tuple[float, list[float]]]:
+    seen_s, sizes = _first_seen(done)
     taken_s = seen_s - done.sent_s
+    chosen = {*np.argsort(done.sent_s)[:_YARDSTICKS], *np.argsort(taken_s)[:_YARDSTICKS]}
+    return [(taken_s[index], [size[index] for size in sizes]) for index in chosen]
+
+
+def _first_seen(done: Columns) -> tuple[Floats, list[Floats]]:
+    """When each request was first seen to run, and the measures of its work until then."""
+    is_whole = np.isnan(done.first_s)
     sizes = [done.prompt_tokens, np.where(is_whole, np.maximum(done.tokens, 1), 1)]
     sizes += (
         np.maximum(done.prompt_tokens - np.nan_to_num(spared), 1)
-        for spared in (done.cached_tokens, done.reusable_tokens)
         if (spared > 0).any()
+        else done.prompt_tokens
+        for spared in (done.cached_tokens, done.reusable_tokens)
     )
-    least_s = taken_s.copy()
-    for index in {*np.argsort(done.sent_s)[:_YARDSTICKS], *np.argsort(taken_s)[:_YARDSTICKS]}:
-        times = functools.reduce(np.maximum, (size / size[index] for size in sizes), np.ones(1))
-        np.minimum(least_s, taken_s[index] * times, out=least_s)
-    return seen_s - least_s
+    return np.where(is_whole, done.end_s, done.decoding_s), sizes
 
 
 def _token_rate(done: Columns, admitted_s: Floats, window: Interval) -> tuple[float, float | None]:

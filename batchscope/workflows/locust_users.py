@@ -9,6 +9,7 @@ from msgspec import structs
 
 from batchscope.analysis.stats.tally import Tally
 from batchscope.loadgen.drivers.locust_master import Workers, audit_of
+from batchscope.loadgen.drivers.locust_worker import held_back_s
 from batchscope.records.load import Audit, Failure, Plan, RequestRecord
 from batchscope.runtime import now_s
 from batchscope.workflows.session import Session, hang_error, outage_error
@@ -37,7 +38,7 @@ class UserLevels:
         self._levels: list[_Level] = []
         self._num_closed, self._is_stopping = 0, False
         self._seen_s: dict[str, float] = {}
-        self._polled_s = now_s()
+        self._polled_s = self._freed_s = now_s()
 
     @property
     def is_settled(self) -> bool:
@@ -100,7 +101,7 @@ class UserLevels:
         level, self._polled_s = self._levels[-1], now_s()
         level.users = max(level.users, min(level.target, users))
         if users == level.target:
-            level.full_from_s = min(level.full_from_s, now_s())
+            level.full_from_s = min(level.full_from_s, max(now_s(), self._freed_s + held_back_s(users - 1)))
         self._session.doing = f"{users:,} of {target:,} users" if users != target else f"users: {users:,}"
 
     def _has_drained(self, index: int) -> bool:
@@ -120,7 +121,9 @@ class UserLevels:
         # A user that was spawned just before the stop sent a request, but was never polled.
         users = max(level.users, min(level.target, len(set(level.tally.columns().client))))
         plan = Plan(level=index, concurrency=min(users, level.tally.count))
-        summary = self._session.summarize(plan, level.tally, level.audit, level.from_byte)
+        summary = self._session.summarize(
+            plan, level.tally, level.audit, level.from_byte, is_drained=not index
+        )
         self._session.finish_level(plan, summary, level.tally)
 
     def _audit(self, level: _Level) -> None:

@@ -31,6 +31,12 @@ ASK, ANSWER, RECORDS = "batchscope_ask", "batchscope_answer", "batchscope_record
 _FLUSH_S = 0.25
 _DRAIN_S = 20
 _CLIENT_IDS_PER_LANE = 1_000_000
+_LEADERS, _HEAD_START_S = 3, 0.1
+
+
+def held_back_s(users_before: int) -> float:
+    """The first few users start apart: only a request that met no other shows how long a prefill takes."""
+    return _HEAD_START_S * min(users_before, _LEADERS)
 
 
 def let_grpc_yield(load: LoadSettings) -> None:
@@ -61,6 +67,7 @@ class Worker:
         self._users_may_send = Event()
         self._in_flight: dict[Any, float] = {}  # when each greenlet sent
         self._requests_left = math.inf  # for users to send
+        self._freed_s = 0.0
         self._transport: HttpTransport | GrpcTransport | None = None
         self._answers: dict[str, Callable[..., Any]] = {
             "time": now_s,
@@ -81,7 +88,8 @@ class Worker:
             return
         user.client_id = user.client_id or next(self._client_ids)
         client = self._clients.numbered(user.client_id)
-        while (left_s := client.ready_s - now_s()) > 0 and self._users_may_send.is_set():
+        ready_s = max(client.ready_s, self._freed_s + held_back_s(user.client_id % _CLIENT_IDS_PER_LANE - 1))
+        while (left_s := ready_s - now_s()) > 0 and self._users_may_send.is_set():
             gevent.sleep(min(left_s, _FLUSH_S))
         if len(self._in_flight) >= self._requests_left:  # one of those may yet be lost with its user
             gevent.sleep(_FLUSH_S)
@@ -143,6 +151,7 @@ class Worker:
 
     def _free(self, requests: int | None) -> None:
         self._requests_left = requests or math.inf
+        self._freed_s = now_s()
         self._users_may_send.set()
 
     def _audit(self) -> object:

@@ -312,3 +312,29 @@ def test_replies_that_outlast_a_stop_are_no_hang_and_their_users_end(tmp_path):
     assert ("No reply had ended" in output, "left 0" in output, "hung" in output) == (True, True, False), (
         output
     )
+
+
+def test_users_that_only_queue_do_not_count_in_the_batch(shared_clock, tmp_path):
+    """The first level's users come at once, and the second's find the queue full."""
+
+    class Prefilling(Completions):
+        """First tokens come at the end of a step, which takes as long as all its prompts."""
+
+        prompts = 0
+
+        async def complete(self, request):
+            if not self.waiting:
+                self.prompts += 1
+                await shared_clock.sleep(0.005)
+                await shared_clock.sleep(0.01 * self.prompts)
+                self.prompts -= 1
+            return await super().complete(request)
+
+    server = Prefilling(slots=4, token_s=0.02, sleep=shared_clock.sleep)
+    more = after_requests(48, "environment.runner.start(32, 100)")
+    flags = ("--headless", "-u", 16, "-r", 100, *SMALL, "--requests", 160, "--out", tmp_path / "run")
+    with serving(*server.routes) as url, locust("-H", url, *flags, before=more) as done:
+        output, _ = done.communicate(timeout=120)
+    levels = RunFolder(tmp_path / "run").read_levels()
+    assert [level.concurrency for level in levels] == [16, 32], output
+    assert [level.effective_batch for level in levels] == pytest.approx([4, 4], abs=0.5)
