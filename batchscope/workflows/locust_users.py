@@ -122,7 +122,7 @@ class UserLevels:
         users = max(level.users, min(level.target, len(set(level.tally.columns().client))))
         plan = Plan(level=index, concurrency=min(users, level.tally.count))
         summary = self._session.summarize(
-            plan, level.tally, level.audit, level.from_byte, is_drained=not index
+            plan, level.tally, level.audit, level.from_byte, began_idle=not index
         )
         self._session.finish_level(plan, summary, level.tally)
 

@@ -180,16 +180,16 @@ class Session:
             raise hang_error(self._hung)
 
     def summarize(
-        self, plan: Plan, tally: Tally, audit: Audit, from_byte: int, *, is_drained: bool = True
+        self, plan: Plan, tally: Tally, audit: Audit, from_byte: int, *, began_idle: bool = True
     ) -> Level:
-        """`from_byte` is where the level's records begin in the run folder. `is_drained` is of the one before."""
+        """`from_byte` is where the level's records begin in the run folder."""
         if tally.completed and not tally.output_tokens:
             raise ServerError(
                 f"All {tally.completed:,} replies were empty. The model may end each at once: try a "
                 "--dataset of real prompts, or have the server ignore EOS."
             )
         records = (record for record in self.run.iter_requests(from_byte) if record.level == plan.level)
-        earlier, simulated = () if is_drained else self.run.iter_requests(), self.setup.target.simulated
+        earlier, simulated = () if began_idle else self.run.iter_requests(), self.setup.target.simulated
         return summarize_level(plan, tally, records, audit, self._slo, simulated=simulated, earlier=earlier)
 
     def finish_level(self, plan: Plan, level: Level, tally: Tally) -> None:
