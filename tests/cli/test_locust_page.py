@@ -138,6 +138,7 @@ def live_figures_a_finding_and_a_slow_stop(page, tmp_path):
     (scenario := tmp_path / "capped.yaml").write_text("engine: {device: sim, max_batch_size: 2}")
     start(page, scenario=scenario, userCount=16, isl=16, osl=24, out=tmp_path / "d")
     expect(part(page, "simulated")).to_be_visible()
+    expect(page.locator("header")).not_to_contain_text("127.0.0.1")  # the host of the test before
     expect(part(page, "running")).to_have_text("2")
     expect(part(page, "waiting")).to_have_text("14")
     expect(part(page, "itl")).to_contain_text(" ms")
@@ -146,6 +147,11 @@ def live_figures_a_finding_and_a_slow_stop(page, tmp_path):
     page.get_by_role("button", name="Stop").click()
     wait_for_result(page, tmp_path / "d")
     expect(part(page, "fix")).to_contain_text("--max-batch-size")
+    flag = part(page, "fix").get_by_text("--max-batch-size")
+    assert flag.evaluate("x => [x.textContent, getComputedStyle(x).display]") == [
+        "--max-batch-size",
+        "inline-block",
+    ]
 
     (level,) = RunFolder(tmp_path / "d").read_levels()
     rows = {row["name"]: row for row in page.request.get(f"{page.url}stats/requests").json()["stats"]}
@@ -156,6 +162,7 @@ def live_figures_a_finding_and_a_slow_stop(page, tmp_path):
     expect(report.value.locator("body")).to_contain_text("--max-batch-size")
     open_form(page)
     expect(page.locator("[name=osl]")).to_have_value("24")
+    expect(page.locator("[name=host]")).to_have_value("")
     expect(part(page, "fix")).to_be_attached()
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.eval_on_selector("#batchscope", "panel => panel.scrollWidth") <= 390

@@ -66,6 +66,7 @@ class Panel(Struct, kw_only=True):
     levels: list[LevelRow] = []
     verdict: Verdict | None = None
     folder: str | None = None
+    host: str = ""  # that Locust's header should show
 
 
 class _Analysis(Struct):

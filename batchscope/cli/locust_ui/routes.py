@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from flask import Response, jsonify, make_response, request
 from locust.runners import STATE_CLEANUP, STATE_RUNNING, STATE_STOPPING
+from msgspec import structs
 from werkzeug.datastructures import ImmutableMultiDict
 
 from batchscope.cli.locust_session import Test, in_locusts_terms
@@ -39,6 +40,7 @@ class Page:
         locusts()
         arguments = self._environment.web_ui.template_args
         arguments["state"] = _shown_state(arguments["state"])
+        arguments["host"] = self._environment.host or ""  # Locust falls back on that of the test before
         arguments["missing_host_warning"] = False  # with none, the built-in engine is started
         for name, option in arguments["extra_options"].items():
             if not option["is_secret"]:
@@ -84,7 +86,8 @@ class Page:
         return None if is_same else "Only the users can change while a test runs. Stop it first."
 
     def _panel(self) -> Response:
-        return Response(msgspec.json.encode(self._panels.now()), mimetype="application/json")
+        panel = structs.replace(self._panels.now(), host=self._environment.host or "")
+        return Response(msgspec.json.encode(panel), mimetype="application/json")
 
     def _report(self) -> Response:
         page = self._panels.report()
