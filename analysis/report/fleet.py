@@ -15,7 +15,8 @@ _MOST_ROWS, _MOST_EPISODES = 16, 10  # of a brief form
 def fleet_blocks(overview: Overview, *, is_brief: bool = False) -> list[Block]:
     rows, episodes = overview.replicas, overview.timeline
     blocks: list[Block] = []
-    if episodes[1:] or any(each.ttft_ms.p50 for each in episodes):
+    # A log with one cause throughout has no more to tell, but metrics cover whatever time was asked for.
+    if episodes[1:] or (episodes and any(log.is_scraped for log in overview.logs)):
         blocks += [
             Heading("What happened, in UTC or a log's own time"),
             _story(episodes, len(rows), is_brief),

@@ -37,6 +37,16 @@ def test_the_story_is_told_however_small_the_pages(most_points):
     )
 
 
+def test_a_fault_that_held_throughout_is_told_without_histograms_too():
+    server = Prometheus(Pod("a-0").during(0, running=12, waiting=40, kv=0.99))
+    server.series = [each for each in server.series if "_seconds" not in each[0]["__name__"]]
+    with serving(*server.routes) as url:
+        texts = [diagnose("analyze", url, *HOUR).stdout, diagnose("report", url, *HOUR, "--out", "-").stdout]
+    for text in texts:
+        assert "kv_pool_exhausted for 59 min, with 12 running and 40 waiting" in text
+        assert "users waited" not in text
+
+
 def test_a_bare_url_is_found_to_be_one():
     pod = Pod("a-0")
     pod.times_s += int(time.time()) - 3600 - START_S
