@@ -84,4 +84,4 @@ def _table(changes: list[Change]) -> Table:
         "Figures of a simulated run are among these." * changes[0].simulated,
     ]
     header = ["load", "figure", "change", "verdict", "baseline", "this run", "noise"]
-    return Table(header, rows, list(filter(None, notes)), (0, 1, 3))
+    return Table(header, rows, list(filter(None, notes)), (0, 1, 3), header.index("verdict"))

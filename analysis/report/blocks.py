@@ -44,6 +44,7 @@ class Table:
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
     text_columns: tuple[int, ...] = ()  # the others hold numbers, and align right
+    verdict_column: int | None = None  # a page colours its "better" and "worse"
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 # A browser would end a line at the hyphens of a flag.
 _UNBROKEN = re.compile(r"((?<!\S)\(?--?[a-z0-9]\S*)")
-# And in a narrow column, anywhere in a name but between its words.
-_BETWEEN_WORDS = re.compile(r"(?<=\w[=_/])")
+# And in a narrow column, anywhere in a name but between its words. The "s" of a unit is no word.
+_BETWEEN_WORDS = re.compile(r"(?<=\w[=_/])(?![a-z]\b)")
 
 
 def to_html(page: Page) -> str:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from batchscope.analysis.report.blocks import Block, Card, Entries, Fields, Paragraph, Pictures, Table
+from batchscope.analysis.report.blocks import Block, Card, Entries, Fields, Paragraph, Table
 
 _TERMS = {
     "KV": "key-value cache",
@@ -19,9 +19,7 @@ def spelled_out(blocks: list[Block]) -> list[Block]:
     left = dict(_TERMS)
 
     def notes(*texts: str) -> list[str]:
-        text = " ".join(texts)
-        met = {term: left.pop(term) for term in list(left) if re.search(rf"\b{term}\b", text)}
-        return [f"{term}: {words}" for term, words in met.items() if f"({term})" not in text]
+        return _take(left, " ".join(texts))
 
     def noted(*texts: str) -> str:
         return texts[-1] + (f" ({'; '.join(met)})" if (met := notes(*texts)) else "")
@@ -40,9 +38,8 @@ def spelled_out(blocks: list[Block]) -> list[Block]:
             case Fields(entries):
                 done.append(Fields(each_noted(entries)))
             case Table(header, rows, own):
-                done += [*_said(notes(*header, *(cell for row in rows for cell in row), *own)), block]
-            case Pictures(charts):
-                done += [*_said(notes(*(chart.title for chart in charts.values()))), block]
+                met = notes(*header, *(cell for row in rows for cell in row), *own)
+                done.append(replace(block, notes=[*_said(met), *own]))
             case Paragraph(text):
                 done.append(replace(block, text=noted(text)))
             case _:
@@ -50,5 +47,15 @@ def spelled_out(blocks: list[Block]) -> list[Block]:
     return done
 
 
-def _said(notes: list[str]) -> list[Block]:
-    return [Paragraph(f"{'; '.join(notes)}.")] if notes else []
+def notes_on(title: str) -> list[str]:
+    """For a figure, which may be seen without its page."""
+    return _said(_take(dict(_TERMS), title))
+
+
+def _take(left: dict[str, str], text: str) -> list[str]:
+    met = {term: left.pop(term) for term in list(left) if re.search(rf"\b{term}\b", text)}
+    return [f"{term}: {words}" for term, words in met.items() if f"({term})" not in text]
+
+
+def _said(notes: list[str]) -> list[str]:
+    return [f"{'; '.join(notes)}."] if notes else []

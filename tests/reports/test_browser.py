@@ -69,6 +69,24 @@ def test_a_comparisons_names_fit_a_phone(browser, starved, fixed, names):
     assert page.inner_text(".card").count(baseline) == 1
 
 
+def test_verdicts_have_colours_and_a_run_that_is_named_like_one_has_none(browser, starved, fixed):
+    run("compare", fixed, starved, "--names", "better,worse", "--out", "compare.html")
+    page, _ = open_page(browser, "compare.html", PHONE)
+    tinted = page.eval_on_selector_all(
+        "tr > :not(:first-child)",
+        "all => all.map(x => [x.cellIndex, x.textContent, getComputedStyle(x).backgroundColor])"
+        ".filter(x => x[2] != 'rgba(0, 0, 0, 0)')",
+    )
+    assert {(column, text) for column, text, _ in tinted} == {(3, "better"), (3, "worse")}
+    assert len({colour for *_, colour in tinted}) == 2
+
+
+def test_a_unit_stays_whole_on_a_phone(browser, starved):
+    run("report", starved, "--out", "report.html")
+    page, _ = open_page(browser, "report.html", PHONE)
+    assert page.locator("th", has_text="output tokens/s").inner_html() == "output tokens/s"
+
+
 def test_hostile_text_is_shown_and_not_run(browser, hostile, fixed):
     run("report", hostile, "--out", "report.html")
     run("compare", fixed, hostile, "--out", "compare.html")

@@ -12,7 +12,7 @@ import batchscope
 from batchscope.analysis.evidence.input_file import read_input_file
 from batchscope.analysis.formats import blocks, collector
 from batchscope.analysis.report.figures import waterfall
-from batchscope.analysis.report.figures.style import is_queued
+from batchscope.analysis.report.figures.style import finish, is_queued, new_chart
 from batchscope.analysis.servers import builtin_bulk
 from batchscope.analysis.stats.tally import Tally
 from batchscope.engine.iteration_log import triton_line
@@ -101,6 +101,11 @@ def test_a_users_speed_is_a_share_of_the_total(starved, copy_of):
     assert each == pytest.approx(total / clients, rel=0.25)
     assert line(figure.axes[0], "waits included").get_xdata()[1] == pytest.approx(each, rel=0.01)
     assert line(figure.axes[0], "once the reply has begun").get_xdata()[1] > 2.5 * each
+
+
+def test_a_figure_spells_out_the_abbreviation_in_its_title():
+    chart, _ = new_chart("It meets the SLO")
+    assert "Estimated. SLO: service-level objective." in texts(finish(chart, ["Estimated."]))
 
 
 def test_clients_that_pause_are_not_marked_as_held_back():
@@ -233,3 +238,14 @@ def test_clients_that_pause_are_not_drawn_as_a_batch_that_falls_short():
     clients, ideal = line(run.figure("throughput").axes[1], "ideal scaling").get_xydata()[-1]
     assert (clients, ideal) == (8, pytest.approx(run.levels.effective_batch[0], abs=0.2))
     assert "1 of 1 active" in texts(run.figure("activity"))
+
+    # The warm-up is busier than the level that the words are about.
+    axes = run.figure("activity").axes[0]
+    marks = [(x.get_x(), x.get_x() + x.get_width()) for x in axes.patches if "not judged" in x.get_label()]
+    points = line(axes, "active").get_xydata()
+    judged = [active for at, active in points if not any(left <= at <= right for left, right in marks)]
+    assert 0 < max(judged) < 4 < points[:, 1].max()
+
+    axes = run.figure("throughput").axes[0]
+    top = run.levels.output_tokens_per_s[0] + run.levels.output_tokens_per_s_ci95[0]
+    assert axes.texts[0].xy[1] == top < axes.get_ylim()[1] / 1.1

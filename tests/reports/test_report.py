@@ -97,8 +97,11 @@ def test_each_abbreviation_is_spelled_out_where_it_first_appears(starved, fixed,
     for command in (("report", fixed), ("report", tuned), ("compare", starved, fixed), plan):
         text = run(*command, "--out", "-")
         for term, words in (("KV", "key-value"), ("TTFT", "to first token"), ("ITL", "inter-token")):
-            first = next((line for line in text.split("\n") if re.search(rf"\b{term}\b", line)), None)
+            # A table takes in its first note.
+            parts = re.findall(r"(?m)^(?:\|.*\n)+\n.*|^.+", text)
+            first = next((part for part in parts if re.search(rf"\b{term}\b", part)), None)
             assert not first or words in first.lower(), (command, term)
+            assert not first or not first.startswith(f"{term}:"), "it stands alone"
         assert "TTFT" in text
 
 

@@ -1,5 +1,6 @@
 """Requests and KV blocks over time. A long log is drawn in bins, each with its mean and its extremes."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -99,6 +100,9 @@ def draw(replica: Replica, finding: Finding | None, levels: list[Level], caption
             axes.axvspan(
                 *edges, facecolor="none", edgecolor=style.RED, hatch="xx", alpha=0.3, label="invalid level"
             )
+    for edges in _unjudged(bins, levels):
+        hatched = {"facecolor": "none", "edgecolor": style.GREY, "hatch": "...", "linewidth": 0}
+        axes.axvspan(*edges, alpha=0.6, zorder=0, label="warm-up or drain: not judged", **hatched)  # type: ignore[arg-type]
     if lower:
         _draw_pool(lower[0], bins, replica)
     chart.axes[-1].set(xlabel=bins.name, xlim=(bins.x[0], max(bins.x[-1], bins.x[0] + 1e-6)))
@@ -110,6 +114,18 @@ def draw(replica: Replica, finding: Finding | None, levels: list[Level], caption
         "This server logs reserved blocks as free." * unlogged,
     ]
     return style.finish(chart, notes)
+
+
+def _unjudged(bins: _Bins, levels: list[Level]) -> list[tuple[float, float]]:
+    """The stretches around the levels' own. None if no level falls in the log, which is then judged whole."""
+    end_s = bins.start + bins.span
+    judged = sorted(
+        (x.judged_from_s, x.full_load_end_s)
+        for x in levels
+        if bins.is_timed and bins.start <= x.full_load_end_s and x.judged_from_s <= end_s
+    )
+    edges = (np.array([bins.start, *itertools.chain(*judged), end_s]) - bins.start) / bins.unit
+    return [(left, right) for left, right in edges.reshape(-1, 2).tolist() if judged and left < right]
 
 
 def _title(replica: Replica, levels: list[Level]) -> str:

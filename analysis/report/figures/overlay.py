@@ -31,7 +31,7 @@ def draw(title: str, load_name: str, panels: dict[str, Lines], notes: list[str],
         style.mark_invalid_points(axes, [(dot.load, dot.value) for dot in dots if not dot.valid])
         axes.set(ylabel=axis_name, xlim=(0, 1.08 * max(dot.load for dot in dots)))
         if is_log:
-            style.use_log(axes.yaxis, [dot.value for dot in dots])
+            style.use_log(axes.yaxis, [dot.value + side * dot.ci95 for dot in dots for side in (0, 1)])
         else:
             axes.set_ylim(0, 1.15 * max(1, *(dot.value + dot.ci95 for dot in dots)))
     every[-1].set_xlabel(load_name)

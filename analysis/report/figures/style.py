@@ -14,6 +14,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from batchscope.analysis.report.figures import dark, lettering
+from batchscope.analysis.report.terms import notes_on
 from batchscope.analysis.stats.curve import load_of
 from batchscope.records.finding import Cause, Finding
 from batchscope.records.load import Level
@@ -106,7 +107,7 @@ def finish(chart: Chart, notes: Iterable[str]) -> Chart:
         axes.set_xlabel(lettering.wrap(axes.get_xlabel(), PANEL_WIDTH_IN), size=9.5, parse_math=False)
         axes.set_ylabel(lettering.wrap_evenly(axes.get_ylabel(), panel_in), size=9.5)
     chart.align_ylabels()
-    note = lettering.wrap(" ".join(filter(None, notes)), _TEXT_IN, _NOTE_FONT)
+    note = lettering.wrap(" ".join(filter(None, [*notes, *notes_on(chart.title)])), _TEXT_IN, _NOTE_FONT)
     labels = [lettering.wrap(label, _TEXT_IN - _KEY_IN) for label in named]
     columns = _into_columns(labels)
     legend = chart.legend(

@@ -24,11 +24,13 @@ def draw(series: Series, levels: list[Level], finding: Finding | None, caption: 
         )
     axes.plot(clients, rates, "o-", color=style.BLUE, label="simulated" if is_simulated else "measured")
     errors = {level.concurrency: level.output_tokens_per_s_ci95 or 0 for level in levels}
-    axes.errorbar(clients, rates, [errors.get(count, 0) for count in clients], fmt="none", color=style.BLUE)
-    most = max(*rates, _draw_prediction(axes, gain, clients[-1]) if gain else 0)
+    bars = [errors.get(count, 0) for count in clients]
+    axes.errorbar(clients, rates, bars, fmt="none", color=style.BLUE)
+    tops = [rate + bar for rate, bar in zip(rates, bars, strict=True)]
+    most = max(*tops, _draw_prediction(axes, gain, clients[-1]) if gain else 0)
     # The ideal line may leave the frame: a plateau must stay readable.
     axes.set(ylabel=f"Output {series.unit}", xlim=(0, right), ylim=(0, 1.2 * most))
-    style.name_points(axes, [(x, y, amount(y)) for x, y in zip(clients, rates, strict=True)][::-1])
+    style.name_points(axes, list(zip(clients, tops, map(amount, rates), strict=True))[::-1])
     style.mark_invalid(axes, levels, lambda level: (level.concurrency, level.output_tokens_per_s))
     if lower:
         _draw_batch(lower[0], levels)
