@@ -100,9 +100,9 @@ def draw(replica: Replica, finding: Finding | None, levels: list[Level], caption
             axes.axvspan(
                 *edges, facecolor="none", edgecolor=style.RED, hatch="xx", alpha=0.3, label="invalid level"
             )
-    for edges in _unjudged(bins, levels):
+    for stretch in _unjudged(bins, levels):
         hatched = {"facecolor": "none", "edgecolor": style.GREY, "hatch": "...", "linewidth": 0}
-        axes.axvspan(*edges, alpha=0.6, zorder=0, label="warm-up or drain: not judged", **hatched)  # type: ignore[arg-type]
+        axes.axvspan(*stretch, alpha=0.6, zorder=0, label="warm-up or drain: not judged", **hatched)  # type: ignore[arg-type]
     if lower:
         _draw_pool(lower[0], bins, replica)
     chart.axes[-1].set(xlabel=bins.name, xlim=(bins.x[0], max(bins.x[-1], bins.x[0] + 1e-6)))
