@@ -11,7 +11,7 @@ import batchscope
 from batchscope.analysis.servers import SERVERS
 from benchmarks.real_servers.recording import RECORDINGS, Store
 from tests.perf.test_shapes import LLAMA
-from tests.support.in_process import diagnose, diagnose_json
+from tests.support.in_process import diagnose, diagnose_json, serve
 from tests.support.reading import settings_of
 
 SMALL = ("--model", "llama-3.1-8b", "--gpu", "h100")
@@ -139,11 +139,36 @@ def test_a_table_is_met_with_or_without_its_throughput(tmp_path, table):
     assert [level["itl_ms"]["mean"] for level in levels] == pytest.approx([9.0, 16.6], rel=0.03)
 
 
-def test_a_queue_in_a_table_bounds_that_curve_and_no_other(tmp_path):
+def test_a_queue_in_a_table_is_named_and_bounds_only_a_plan_that_asks_for_it(tmp_path):
     (path := tmp_path / "levels.csv").write_text("clients,ttft_ms,tpot_ms\n1,30,6.5\n200,20000,10")
-    measured = *SMALL, "--measured", path, "--measured-isl", 1000, "--osl", 500, "--concurrency", 100
-    same, shorter = (plan(*measured, "--isl", isl)["levels"][0]["effective_batch"] for isl in (1000, 200))
-    assert same == pytest.approx(40, abs=2) and shorter > 90
+    measured = *SMALL, "--measured", path, "--isl", 1000, "--osl", 500, "--concurrency", 100
+    free, capped = plan(*measured), plan(*measured, "--max-batch-size", 40)
+    assert free["levels"][0]["effective_batch"] > 90 and "only about 40 requests" in free["notes"][0]
+    assert capped["levels"][0]["effective_batch"] == pytest.approx(40, abs=2)
+
+
+def swept(folder, *flags):
+    with serve("--device", "sim", *flags) as server:
+        load = "--concurrency", "1,32", "--isl", 256, "--osl", 32
+        return diagnose_json("sweep", "--url", server.url, *load, "--out", folder)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(("--max-kv-tokens", 2560), "KV pool holds at most 8"), (("--max-batch-size", 8), "8")],
+)
+def test_a_measured_fault_is_named_and_never_handed_on(virtual_clock, without_plots, tmp_path, fault, words):
+    swept(tmp_path / "before", *fault)
+    truth = swept(tmp_path / "after")["levels"][-1]["output_tokens_per_s"]
+    measured = *SMALL, "--measured", tmp_path / "before"
+    curve, search = plan(*measured, "--concurrency", 32), plan(*measured, "--rate", 100, "--slo", "ttft=1s")
+    usual = plan(*SMALL, "--isl", 256, "--osl", 32)["deployment"]["launch"]
+    assert curve["deployment"]["launch"] == search["plans"][0]["launch"] == usual
+    assert curve["notes"][0] == search["notes"][0] and words in curve["notes"][0]
+    assert "not this limit" in curve["notes"][0]
+    ends = curve["levels"][0]["ranges"]["output_tokens_per_s"]
+    assert ends["low"] < truth < ends["high"]
+    assert not plan(*SMALL, "--measured", tmp_path / "after", "--concurrency", 32)["notes"]
 
 
 def test_what_a_plan_asks_about_is_not_taken_for_what_was_measured():

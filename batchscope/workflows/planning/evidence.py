@@ -8,7 +8,9 @@ from typing import Self
 
 from msgspec import structs
 
+from batchscope.analysis.causes.base import counted
 from batchscope.analysis.diagnosis import deployments
+from batchscope.analysis.diagnosis.judge import Judgement
 from batchscope.analysis.diagnosis.observed import Lengths, Observed
 from batchscope.analysis.diagnosis.timeline import join_by_cause
 from batchscope.analysis.evidence.merge import merge
@@ -37,7 +39,6 @@ from batchscope.workflows.selection import select_logs
 
 _FAR_OFF = 2.0
 _MOST_LOADS = 64
-_ALIKE = 1.25
 _UNITS = {"output_tokens_per_s": "tokens/s", "ttft_ms": "ms TTFT", "tpot_ms": "ms ITL"}
 
 
@@ -46,8 +47,7 @@ class Fit:
     deployment: Deployment  # that was measured
     measurements: list[Measurement]
     model: PerfModel
-    demand: Demand  # its lengths
-    batch_limit: float | None  # that explains a queue which nothing stated does
+    limit: str | None  # what held its requests back, in words
     is_simulated: bool
 
     @property
@@ -67,23 +67,6 @@ class Fit:
             return self.model
         notes.append("for another card, model, --tp or --quant than was measured, half of the fit is kept")
         return self.model.carried()
-
-    def with_its_limit(self, deployment: Deployment, demand: Demand, notes: list[str]) -> Deployment:
-        """It may be of the pool or of the batch, so it holds only for the curve that was measured."""
-        if not self.batch_limit:
-            return deployment
-        is_alike = 1 / _ALIKE < demand.context_tokens / self.demand.context_tokens < _ALIKE
-        keeps = is_alike and _hardware(deployment) == _hardware(self.deployment)
-        notes.append(
-            f"some limit let only about {self.batch_limit:,.0f} measured requests run, and this plan "
-            f"{'keeps it' if keeps else 'is without it'}. Give the launch command as another --measured"
-        )
-        if not keeps:
-            return deployment
-        pool_tokens = max(
-            deployment.free_bytes / deployment.token_bytes, self.batch_limit * demand.longest_tokens
-        )
-        return replace(deployment, max_batch_size=self.batch_limit, kv_tokens=pool_tokens)
 
     def _lines(self) -> Iterator[str]:
         loads = [each for each in self.measurements if isinstance(each, MeasuredLoad)]
@@ -237,4 +220,18 @@ class Measured:
         is_simulated = any(level.simulated for level in self.levels) or bool(
             self.window and self.window.replica.log.simulated
         )
-        return Fit(deployment, found, PerfModel().fit(found), demand, limit, is_simulated)
+        held = self._describe_limit(deployment, loads, limit)
+        return Fit(deployment, found, PerfModel().fit(found), held, is_simulated)
+
+    def _describe_limit(
+        self, deployment: Deployment, loads: list[MeasuredLoad], seen: float | None
+    ) -> str | None:
+        """By name, where the server's side shows which it was."""
+        faults = Judgement(self.window).faults if self.window and self.window.samples else []
+        if named := next(filter(None, (each.assessment.allows for each in faults)), None):
+            return named
+        if seen:
+            return f"some limit lets only about {counted(seen, 'request')} run"
+        if any((load.demand.clients or 0) > deployment.max_batch_size for load in loads):
+            return f"the batch limit lets only {counted(deployment.max_batch_size, 'request')} run"
+        return None

@@ -57,8 +57,11 @@ def plan(settings: PlanSettings, load: LoadSettings) -> PlanResult:
     base = choices.deployment_of(settings, choices.filled(asked, fit.hints) if fit else asked, cards[0])
     if fit and not settings.kv_dtype and base.precision is fit.deployment.precision:
         base = replace(base, kv_precision=fit.deployment.kv_precision)
-    if fit and not (is_search or settings.max_batch_size):
-        base = fit.with_its_limit(base, demand, notes)
+    if fit and fit.limit:
+        notes.append(
+            f"on the measured server, {fit.limit}. The plan takes only that server's speed, not this limit: "
+            "it assumes the launch command above, with all free memory for the KV pool"
+        )
 
     def planner_of(deployment: Deployment) -> Planner:
         model = fit.model_for(deployment, notes) if fit else PerfModel()
