@@ -13,7 +13,7 @@ from batchscope.analysis.formats.scanner import Marker, Record
 from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.analysis.formats.track import Track
 from batchscope.errors import refuse_newer_format
-from batchscope.perf.cards import shipped_card
+from batchscope.perf.cards import card_of_device
 from batchscope.perf.models import nearest_name
 from batchscope.records.choices import Device, Policy
 from batchscope.records.iteration import ITERATION_LOG_VERSION
@@ -67,8 +67,7 @@ class BuiltinReader(LogReader):
         refuse_newer_format(
             origin.place, fields.count("batchscope_iteration_log") or 0, ITERATION_LOG_VERSION
         )
-        name = (fields.text("device_name") or "").removeprefix("simulated").removesuffix("(estimated)")
-        card = shipped_card(name)
+        card = card_of_device(fields.text("device_name") or "")
         self._on_gpu = fields.text("device") == Device.CUDA or card is not None
         largest_graph = fields.count("max_graph_batch_size")
         values = {

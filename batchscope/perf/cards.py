@@ -43,6 +43,11 @@ def shipped_card(name: str) -> Card | None:
     return next((card for card in shipped_cards() if card.is_called(name)), None)
 
 
+def card_of_device(name: str) -> Card | None:
+    """As the built-in engine names a real or a simulated one."""
+    return shipped_card(name.removeprefix("simulated").removesuffix("(estimated)"))
+
+
 def find_cards(name: str) -> list[Card]:
     """The card of that name, or those in that file."""
     if name.lower().endswith((".yaml", ".yml")):

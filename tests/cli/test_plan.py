@@ -171,6 +171,16 @@ def test_a_measured_fault_is_named_and_never_handed_on(virtual_clock, without_pl
     assert not plan(*SMALL, "--measured", tmp_path / "after", "--concurrency", 32)["notes"]
 
 
+@pytest.mark.parametrize(("quant", "precision"), [("none", "bf16"), ("fp8", "fp8")])
+def test_a_run_says_what_was_measured(virtual_clock, without_plots, tmp_path, quant, precision):
+    swept(tmp_path, "--quant", quant)
+    measured = "--measured", tmp_path, "--concurrency", 64
+    assert plan(*measured)["deployment"]["gpu"] == "h100"
+    for asked in ([], ["--gpu", "l40s"], ["--tp", 2], ["--quant", "int4"]):
+        assert f"in {precision} on 1 x h100" in plan(*measured, *asked)["measured"][0]
+    assert "1 x h200" in plan(*measured, "--measured-gpu", "h200")["measured"][0]
+
+
 def test_what_a_plan_asks_about_is_not_taken_for_what_was_measured():
     with H100.evidence("default--few") as kinds:
         asked = ([], ["--draft-tokens", 3, "--acceptance", 0.8], ["--quant", "fp8"])

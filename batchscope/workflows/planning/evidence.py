@@ -29,6 +29,7 @@ from batchscope.perf.hints import Hints
 from batchscope.perf.predict import predict, step_of
 from batchscope.perf.prior import PRIOR
 from batchscope.perf.step_time import StepTime
+from batchscope.records.iteration import EngineInfo
 from batchscope.records.load import Level
 from batchscope.records.planning import PlanSettings
 from batchscope.records.server_log import ServerKind, ServerLog
@@ -105,6 +106,7 @@ class Measured:
     window: Window | None
     model: str | None  # as the server named it
     prefix_tokens: int  # that a run's prompts shared, and its server cached
+    engine: EngineInfo | None = None
 
     @classmethod
     def read(cls, settings: PlanSettings) -> Self:
@@ -132,6 +134,7 @@ class Measured:
             window,
             manifest.load.model,
             manifest.load.prefix_tokens * is_cached,
+            manifest.engine_info,
         )
 
     @cached_property
@@ -157,7 +160,7 @@ class Measured:
         settings, window = self.settings, self.window
         hints = Hints.parse(
             settings.measured_model, settings.measured_gpu, settings.measured_tp, settings.measured_quant
-        )
+        ).or_engine(self.engine)
         if window:
             hints = deployments.with_settings(hints, window.settings)
             if window.settings.launched:  # so what it does not state has its default
