@@ -20,7 +20,7 @@ from batchscope.analysis.evidence.window import NEAR, Window
 from batchscope.records.finding import Cause, Confidence
 
 _ADVICE = (
-    "no scheduler setting will help much. For more throughput use a faster or another device, or a smaller "
+    "no scheduler setting will add much throughput. For more, use a faster or another device, or a smaller "
     "or quantized model, which `diagnose plan --measured` prices; for lower latency, send fewer clients"
 )
 _LEAST_BATCH = 4  # with fewer, the device may idle between requests

@@ -29,7 +29,6 @@ def rank(judgement: Judgement) -> list[Finding]:
     savings = [(each.cause.value, _saving(each, gain)) for each, gain in priced.items()]
     if not priced:
         priced = {no_fault.conclude(judgement): None}
-        priced |= {each: pricer.price([each]) for each in judgement.futile if each.match is Match.SHOWN}
     first, *others = _in_turn(priced)
     parts, limit = breakdown.account(pricer, savings)
     leading = next(iter(priced))
@@ -38,9 +37,15 @@ def rank(judgement: Judgement) -> list[Finding]:
         for x in judgement.candidates
         if leading.is_limit and leading.match is not Match.SHOWN and x.cause is not leading.cause
     ]
+    futile = [
+        f"{x.assessment.fix.knob or x.cause} also binds, but on a full device lifting it mostly moves the "
+        "wait from before the first token to between tokens"
+        for x in judgement.futile
+        if x.match is Match.SHOWN and leading.branch is Branch.DEVICE
+    ]
     first = structs.replace(
         first,
-        evidence=first.evidence + [f"candidate: {no_fault.describe_candidate(x)}" for x in rivals],
+        evidence=first.evidence + futile + [f"candidate: {no_fault.describe_candidate(x)}" for x in rivals],
         ruled_out=_ruled_out(judgement, {cause for each in priced for cause in each.lifts}),
         next_limit=_next_limit(judgement, leading),
         breakdown=parts,

@@ -159,10 +159,12 @@ def test_a_budget_that_blocks_leave_unused_says_so():
     assert "the other 63 cannot be used" in " ".join(finding.evidence)
 
 
-def test_a_budget_that_binds_on_a_full_device_comes_after_it_with_little_gain():
-    full, budget = Simulation(32, (4000, 8)).findings()
-    assert (full.cause, budget.cause) == ("compute_saturated", "token_budget_cap")
-    assert budget.predicted_gain.throughput_ratio.best < 1.1
+@pytest.mark.parametrize(("clients", "lengths"), [(32, (4000, 8)), (256, (1024, 32))])
+def test_a_budget_that_binds_on_a_full_device_is_told_of_and_not_advised(clients, lengths):
+    run = Simulation(clients, lengths)
+    (full,) = run.findings()
+    assert full.cause == "compute_saturated" and "--max-num-tokens also binds" in " ".join(full.evidence)
+    assert Simulation(clients, lengths, max_num_tokens=32768).tokens_per_s < 1.1 * run.tokens_per_s
 
 
 def test_a_pool_that_memory_limits_names_the_fraction():
