@@ -41,7 +41,8 @@ if TYPE_CHECKING:
 
 _LEAST_BULK_BYTES = 1 << 15  # a paste is read before numpy would have loaded
 STDIN = Path("-")
-_LOGGED_PROMPT = re.compile("Received request|Receive: obj=")  # a user may ask about any command
+# A logged prompt may ask about any command, and the built-in engine's memory budget names flags.
+_NO_COMMAND = re.compile(r"Received request|Receive: obj=|(?:largest step|KV pool) {1,20}[\d.]{1,12} GiB")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]{1,32}")  # in short runs, as normalising accents is quadratic
 _LONGEST_DOCUMENT = 1 << 17  # commands, configs and tables are looked for this far into a file
 
@@ -230,7 +231,7 @@ class InputFile:
         head = text.replace("\x00", "").split("\n")[:-1]
         by_number = dict(zip(numbers, head, strict=False))
         lines = [by_number.get(number, "") for number in range(1, max(by_number, default=0) + 1)]
-        lines = ["" if _LOGGED_PROMPT.search(line) else line for line in lines]
+        lines = ["" if _NO_COMMAND.search(line) else line for line in lines]
         document = self._document = Document(
             self._collector, lines, is_cut=len(block) > _LONGEST_DOCUMENT, problems=self.problems
         )

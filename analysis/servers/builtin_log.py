@@ -1,4 +1,4 @@
-"""The built-in engine's iteration log."""
+"""The built-in engine's iteration log, and the memory budget that it prints as it starts."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 
 from batchscope.analysis.formats.collector import Collector
 from batchscope.analysis.formats.fields import MOST_COUNTED, Fields, share, step_tokens
-from batchscope.analysis.formats.log_reader import LogReader
-from batchscope.analysis.formats.options import Options
-from batchscope.analysis.formats.scanner import Marker, Record
+from batchscope.analysis.formats.log_reader import COUNT, LogReader
+from batchscope.analysis.formats.options import Options, count, fraction
+from batchscope.analysis.formats.scanner import Marker, Record, pattern
 from batchscope.analysis.formats.skim import GAUGE_RUN
 from batchscope.analysis.formats.track import Track
 from batchscope.errors import refuse_newer_format
@@ -20,6 +20,11 @@ from batchscope.records.iteration import ITERATION_LOG_VERSION
 from batchscope.records.server_log import Sample, ServerKind
 
 _LONGEST_HEADER = 8192
+_BUDGET = pattern(
+    rf"Memory budget on (?P<device>[^,]{{1,100}}),.{{0,500}}?--max-num-tokens (?P<budget>\d{{1,15}})"
+    rf".{{0,500}}?GiB (?P<blocks>{COUNT}) blocks x (?P<block>\d{{1,9}}) = (?:{COUNT}) tokens; "
+    rf"(?:capped by --max-kv-tokens, (?P<room>{COUNT})|--kv-fraction (?P<fraction>[\d.]{{1,12}}))"
+)
 _LIMITS = ("max_batch_size", "max_num_tokens", "tokens_per_block")
 _NUMBERS = ("start_s", "step_ms", "device_ms")
 Count = Annotated[int, Meta(ge=0, le=int(MOST_COUNTED))]
@@ -61,6 +66,24 @@ class BuiltinReader(LogReader):
     def markers(self) -> Iterator[Marker]:
         yield Marker("batchscope_iteration_log:", self._read_header, in_object=True)
         yield Marker("waiting_requests:", self._read_step, in_object=True, run=GAUGE_RUN)
+        yield Marker("Memory budget on", self._read_budget)
+
+    def _read_budget(self, record: Record) -> bool:
+        if (found := record.match(_BUDGET)) is None:
+            return False
+        budget, blocks, block, room = (
+            count((found[name] or "").replace(",", "")) for name in ("budget", "blocks", "block", "room")
+        )
+        card = card_of_device(found["device"])
+        values = {
+            "card": card and card.name,
+            "max_num_tokens": budget,
+            "kv_blocks": blocks,
+            "tokens_per_block": block,
+            "kv_blocks_uncapped": room // block if room and block else blocks,
+            "kv_fraction": fraction(found["fraction"] or ""),
+        }
+        return self.collector.start_up(self.server, record.host, values, self.collector.origin(record.line))
 
     def _read_header(self, record: Record) -> bool:
         fields, origin = Fields(record, most=_LONGEST_HEADER), self.collector.origin(record.line)

@@ -10,11 +10,12 @@ import pytest
 from batchscope.analysis.diagnosis.findings import diagnose
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.report.terminal import render_finding
+from batchscope.engine.scheduling.memory import describe_memory
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from batchscope.records.load import Failure
 from benchmarks import diagnosis_accuracy as accuracy
-from tests.support.reading import findings_of, read, top
+from tests.support.reading import findings_of, read, settings_of, top
 from tests.support.records import level, triton_line
 from tests.support.simulation import Simulation
 
@@ -314,3 +315,20 @@ def test_a_light_step_that_hides_a_prefills_launch_is_no_yardstick():
     lone.step_ms = 44.0
     run.iterations = run.iterations[15:]
     assert any("a step of 1 token takes 5." in text for each in run.findings() for text in each.evidence)
+
+
+@pytest.mark.parametrize("prefix", ["", "engine-1  | "])
+@pytest.mark.parametrize("cap", [2560, 0])
+def test_the_built_in_engines_console_is_its_own(prefix, cap):
+    info = Simulation(1, (8, 2), max_kv_tokens=cap).info
+    lines = [prefix + line for line in describe_memory(info).splitlines()]
+    settings, finding = settings_of(*lines), top(*lines)
+    assert (settings.kv_blocks, settings.kv_blocks_uncapped, settings.max_num_tokens, settings.card) == (
+        info.memory.kv_blocks,
+        info.memory.kv_blocks_uncapped,
+        8192,
+        "h100",
+    )
+    assert finding.server == "batchscope"
+    assert finding.cause == ("kv_pool_exhausted" if cap else "undetermined")
+    assert ("--max-kv-tokens" if cap else "diagnose serve --iteration-log") in finding.fix
