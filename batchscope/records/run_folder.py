@@ -23,6 +23,7 @@ _LEVEL = re.compile(rb'(?m)^\{"level": ?(\d{1,9})')
 # A server that hangs, or cuts a stream, had begun to serve: that is worth keeping.
 _UNSERVED = set(Failure) - {Failure.TIMEOUT, Failure.CUT_STREAM}
 _HEADER_START = b'{"batchscope_iteration_log"'
+CONTEXT_LENGTH = "the model's context length"
 
 
 class Manifest(Versioned, frozen=True, kw_only=True):
@@ -38,6 +39,12 @@ class Manifest(Versioned, frozen=True, kw_only=True):
     caption: str = ""
     resumed: tuple[str, ...] = ()  # when
     fingerprints: dict[str, str] = msgspec.field(default_factory=dict)  # of what the settings only name
+
+    @property
+    def context_tokens(self) -> int | None:
+        """As the server's list of models gave it."""
+        stated = self.fingerprints.get(CONTEXT_LENGTH, "")
+        return int(stated) if re.fullmatch("[0-9]{1,15}", stated) else None
 
 
 class RunFolder:

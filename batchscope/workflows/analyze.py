@@ -16,6 +16,7 @@ from batchscope.analysis.diagnosis.early_end import (
     with_hangs,
 )
 from batchscope.analysis.diagnosis.findings import diagnose, diagnose_curves, with_notes
+from batchscope.analysis.diagnosis.oversized import with_oversized
 from batchscope.analysis.diagnosis.overview import Overview
 from batchscope.analysis.evidence.clocks import line_up
 from batchscope.analysis.evidence.gather import Evidence
@@ -183,6 +184,10 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
         slo=manifest.load.objective,
     )
     findings = diagnose_unfinished(evidence, last) if last else diagnose(evidence)
+    if (last and last.outage) or any(level.failed for level in levels):
+        findings = with_oversized(
+            findings, evidence, run.iter_requests(), manifest.engine_info, manifest.context_tokens
+        )
     if findings and not last and next_value(manifest.load, finished) is not None:
         findings = marked_unfinished(
             findings, "levels are still to come: `diagnose sweep --resume` runs them"

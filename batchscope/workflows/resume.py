@@ -12,7 +12,7 @@ from batchscope.loadgen.secrecy import HIDDEN, without_secrets
 from batchscope.loadgen.target import Target
 from batchscope.loadgen.workloads.rows import Dataset
 from batchscope.records import stored
-from batchscope.records.run_folder import Manifest, RunFolder
+from batchscope.records.run_folder import CONTEXT_LENGTH, Manifest, RunFolder
 from batchscope.records.server_log import ServerKind
 from batchscope.records.settings import LoadSettings, Scenario
 from batchscope.workflows.analyze import is_unfinished
@@ -100,7 +100,7 @@ def fingerprints_of(scenario: Scenario, target: Target, dataset: Dataset) -> Fin
     found = {f"--extra-body's {name}": digest(x, is_secret=True) for name, x in load.extra_body.items()}
     if load.dataset:
         found[DATASET] = digest(dataset.rows)
-    for key, name in (("id", "the served model"), ("max_model_len", "the model's context length")):
+    for key, name in (("id", "the served model"), ("max_model_len", CONTEXT_LENGTH)):
         found |= {name: str(listing[key])} if key in listing else {}
     if "root" in listing:  # a served name can stay while the weights behind it change
         found["the checkpoint behind the served model"] = digest(listing["root"])
