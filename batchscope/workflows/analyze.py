@@ -179,7 +179,7 @@ def _of_run(run: RunFolder, evidence: Evidence, files: list[InputFile]) -> Analy
         logs=logs,
         levels=finished,
         server=manifest.server,
-        hints=evidence.hints.or_model(manifest.load.model),
+        hints=evidence.hints.or_engine(manifest.engine_info).or_model(manifest.load.model),
         prefix_tokens=None if manifest.load.dataset else manifest.load.prefix_tokens,
         slo=manifest.load.objective,
     )

@@ -173,7 +173,7 @@ def test_a_measured_fault_is_named_and_never_handed_on(virtual_clock, without_pl
 
 @pytest.mark.parametrize(("quant", "precision"), [("none", "bf16"), ("fp8", "fp8")])
 def test_a_run_says_what_was_measured(virtual_clock, without_plots, tmp_path, quant, precision):
-    swept(tmp_path, "--quant", quant)
+    assert "h100" in swept(tmp_path, "--quant", quant)["findings"][0]["card_limit"]["summary"]
     measured = "--measured", tmp_path, "--concurrency", 64
     assert plan(*measured)["deployment"]["gpu"] == "h100"
     for asked in ([], ["--gpu", "l40s"], ["--tp", 2], ["--quant", "int4"]):
