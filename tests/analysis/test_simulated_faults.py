@@ -10,11 +10,12 @@ import pytest
 from batchscope.analysis.diagnosis.findings import diagnose
 from batchscope.analysis.evidence.gather import Evidence
 from batchscope.analysis.report.terminal import render_finding
+from batchscope.engine.scheduling.memory import describe_memory
 from batchscope.records.choices import Policy
 from batchscope.records.iteration import Limit
 from batchscope.records.load import Failure
 from benchmarks import diagnosis_accuracy as accuracy
-from tests.support.reading import findings_of, read, top
+from tests.support.reading import findings_of, read, settings_of, top
 from tests.support.records import level, triton_line
 from tests.support.simulation import Simulation
 
@@ -159,10 +160,12 @@ def test_a_budget_that_blocks_leave_unused_says_so():
     assert "the other 63 cannot be used" in " ".join(finding.evidence)
 
 
-def test_a_budget_that_binds_on_a_full_device_comes_after_it_with_little_gain():
-    full, budget = Simulation(32, (4000, 8)).findings()
-    assert (full.cause, budget.cause) == ("compute_saturated", "token_budget_cap")
-    assert budget.predicted_gain.throughput_ratio.best < 1.1
+@pytest.mark.parametrize(("clients", "lengths"), [(32, (4000, 8)), (256, (1024, 32))])
+def test_a_budget_that_binds_on_a_full_device_is_told_of_and_not_advised(clients, lengths):
+    run = Simulation(clients, lengths)
+    (full,) = run.findings()
+    assert full.cause == "compute_saturated" and "--max-num-tokens also binds" in " ".join(full.evidence)
+    assert Simulation(clients, lengths, max_num_tokens=32768).tokens_per_s < 1.1 * run.tokens_per_s
 
 
 def test_a_pool_that_memory_limits_names_the_fraction():
@@ -312,3 +315,20 @@ def test_a_light_step_that_hides_a_prefills_launch_is_no_yardstick():
     lone.step_ms = 44.0
     run.iterations = run.iterations[15:]
     assert any("a step of 1 token takes 5." in text for each in run.findings() for text in each.evidence)
+
+
+@pytest.mark.parametrize("prefix", ["", "engine-1  | "])
+@pytest.mark.parametrize("cap", [2560, 0])
+def test_the_built_in_engines_console_is_its_own(prefix, cap):
+    info = Simulation(1, (8, 2), max_kv_tokens=cap).info
+    lines = [prefix + line for line in describe_memory(info).splitlines()]
+    settings, finding = settings_of(*lines), top(*lines)
+    assert (settings.kv_blocks, settings.kv_blocks_uncapped, settings.max_num_tokens, settings.card) == (
+        info.memory.kv_blocks,
+        info.memory.kv_blocks_uncapped,
+        8192,
+        "h100",
+    )
+    assert finding.server == "batchscope"
+    assert finding.cause == ("kv_pool_exhausted" if cap else "undetermined")
+    assert ("--max-kv-tokens" if cap else "diagnose serve --iteration-log") in finding.fix
