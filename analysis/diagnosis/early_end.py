@@ -1,7 +1,7 @@
 """A sweep that ended early: the figures of its last level, and how that level ended."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,7 +32,13 @@ class Unfinished:
 
     @classmethod
     def of(
-        cls, plan: Plan, records: Callable[[], Iterator[RequestRecord]], slo: Slo | None, *, simulated: bool
+        cls,
+        plan: Plan,
+        records: Callable[[], Iterator[RequestRecord]],
+        slo: Slo | None,
+        *,
+        simulated: bool,
+        earlier: Iterable[RequestRecord] = (),
     ) -> "Unfinished":
         """The figures are of the time before the outage. With no load planned, the clients are counted."""
         whole, served, outage = Tally(), Tally(), Counter[Failure]()
@@ -54,7 +60,7 @@ class Unfinished:
         clients = len(np.unique(served.columns().client))
         if not (plan.concurrency or plan.rate or plan.speedup):
             plan = structs.replace(plan, concurrency=clients)
-        level = summarize_level(plan, served, records(), Audit(), slo, simulated=simulated)
+        level = summarize_level(plan, served, records(), Audit(), slo, simulated=simulated, earlier=earlier)
         if clients < (plan.concurrency or 0):  # the others' requests were in flight, and left no record
             level = structs.replace(level, steady=False, valid=True, audit=Audit())
         level = structs.replace(

@@ -186,7 +186,7 @@ class Window:
         if self.level:
             # A few readings of a gauge may all fall between the bursts in which the clients saw replies run.
             were_seen = (self.level.peak_batch or 0) >= share * self.level.concurrency
-            if were_seen and not (self.has_steps or self.is_long):
+            if were_seen and self.level.steady and not (self.has_steps or self.is_long):
                 return False
             return self.mean_present < share * (self.clients or 0) and not self.is_from_clients
         # Where the curve goes on rising, the log is of a lower level of it.

@@ -214,6 +214,7 @@ def _read_unfinished(run: RunFolder, manifest: Manifest, finished: list[Level]) 
         lambda: (record for record in run.iter_requests() if record.level == index),
         load.objective,
         simulated=manifest.simulated,
+        earlier=() if value else run.iter_requests(),  # Locust's users do not drain between levels
     )
 
 

@@ -338,3 +338,10 @@ def test_users_that_only_queue_do_not_count_in_the_batch(shared_clock, tmp_path)
     levels = RunFolder(tmp_path / "run").read_levels()
     assert [level.concurrency for level in levels] == [16, 32], output
     assert [level.effective_batch for level in levels] == pytest.approx([4, 4], abs=0.5)
+
+    # As the folder was while the second level ran.
+    stored, manifest = tmp_path / "run" / "levels.jsonl", tmp_path / "run" / "run.json"
+    stored.write_text(stored.read_text().splitlines(keepends=True)[0])
+    data = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps(data | {"load": data["load"] | {"concurrency": None}}))
+    assert list(batchscope.load(tmp_path / "run").levels.effective_batch) == pytest.approx([4, 4], abs=1)
