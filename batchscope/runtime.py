@@ -10,7 +10,7 @@ import time
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
-from batchscope.terminal import without_echoes
+from batchscope.signals import without_echoes
 
 T = TypeVar("T")
 

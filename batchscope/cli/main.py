@@ -21,7 +21,8 @@ from batchscope.cli.serve import serve
 from batchscope.cli.sweep import sweep
 from batchscope.cli.tune import tune
 from batchscope.errors import BatchscopeError, InputError, as_our_errors
-from batchscope.terminal import notify, termination_as_interrupt
+from batchscope.signals import termination_as_interrupt
+from batchscope.terminal import notify
 
 _INTERRUPTED = 130
 

@@ -96,7 +96,7 @@ def test_a_missed_slo_is_not_nothing_to_change():
 @pytest.mark.parametrize(("peak_batch", "is_blamed"), [(32, False), (11, True)])
 def test_a_few_low_gauges_do_not_outweigh_what_the_clients_saw(peak_batch, is_blamed):
     (log,) = read(*vllm_run(*[(11, 0, 2)] * 3)).logs
-    top = level(32, 2800, 21, peak_batch=peak_batch, audit=Audit(delivered_concurrency=32))
+    top = level(32, 2800, 21, steady=True, peak_batch=peak_batch, audit=Audit(delivered_concurrency=32))
     window = Window(Replica(log), Context(level=top, clients=32), log.samples, log.samples)
     found = frontend_serialized.assess.assess(window)
     assert (window.lacks_requests(0.7), bool(found and "11 of 32" in found.summary)) == (is_blamed, is_blamed)

@@ -18,7 +18,7 @@ from batchscope.errors import InputError, ServerError
 from batchscope.records import stored
 from batchscope.records.run_folder import RunFolder
 from batchscope.runtime import run_network_loop
-from batchscope.terminal import termination_as_interrupt
+from batchscope.signals import termination_as_interrupt
 from tests.support import in_process
 from tests.support.processes import diagnose, has_ended, start, wait_until
 from tests.support.servers import Completions, answering, serving

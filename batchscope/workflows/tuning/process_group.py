@@ -16,7 +16,7 @@ import psutil
 
 from batchscope.children import run_child
 from batchscope.errors import InputError
-from batchscope.terminal import interrupts_deferred, termination_as_interrupt
+from batchscope.signals import interrupts_deferred, termination_as_interrupt
 
 GRACE_S = 30.0
 _POLL_S = 0.05
