@@ -186,7 +186,9 @@ def print_sweep(simulator: Simulator, real: RealEngine) -> None:
         for budget, trial, rate in zip(budgets, trials, rates, strict=True)
     )
     print_table(["max_num_tokens", "Simulated tokens/s", "Real"], rows)
-    picked = trials.index(recommend(trials, None).trial)
+    best = recommend(trials, None).trial
+    assert best
+    picked = trials.index(best)
     share = rates[picked] / max(rates)
     print(f"The simulator picks {budgets[picked]:,}, which really gives {share:.1%} of the best.")
 
