@@ -136,18 +136,20 @@ def _admitted_s(done: Columns, earlier: Iterable[RequestRecord]) -> Floats:
         if not record.failure:
             opening.add(record)
     seen_s, sizes = _first_seen(done)
+    yardsticks = _yardsticks(done.sent_s, seen_s, sizes)
+    if opening.count:
+        first = opening.columns()
+        yardsticks += _yardsticks(first.sent_s, *_first_seen(first))
     least_s = seen_s - done.sent_s
-    for some in (done, opening.columns()) if opening.count else (done,):
-        for taken_s, known in _yardsticks(some):
-            times = functools.reduce(np.maximum, map(np.divide, sizes, known), np.ones(1))
-            np.minimum(least_s, taken_s * times, out=least_s)
+    for taken_s, known in yardsticks:
+        times = functools.reduce(np.maximum, map(np.divide, sizes, known), np.ones(1))
+        np.minimum(least_s, taken_s * times, out=least_s)
     return seen_s - least_s
 
 
-def _yardsticks(done: Columns) -> list[tuple[float, list[float]]]:
-    seen_s, sizes = _first_seen(done)
-    taken_s = seen_s - done.sent_s
-    chosen = {*np.argsort(done.sent_s)[:_YARDSTICKS], *np.argsort(taken_s)[:_YARDSTICKS]}
+def _yardsticks(sent_s: Floats, seen_s: Floats, sizes: list[Floats]) -> list[tuple[float, list[float]]]:
+    taken_s = seen_s - sent_s
+    chosen = {*np.argsort(sent_s)[:_YARDSTICKS], *np.argsort(taken_s)[:_YARDSTICKS]}
     return [(taken_s[index], [size[index] for size in sizes]) for index in chosen]
 
 

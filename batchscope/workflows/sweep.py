@@ -99,12 +99,10 @@ class Levels:
 
     def _check_unchanged(self) -> None:
         """Sends the start of the highest finished level again. One slow try may be a cold server's."""
-        session, level = (
-            self._session,
-            highest([x for x in self._session.levels if x.valid] or self._session.levels),
-        )
-        index, load = self._session.levels.index(level), load_of(level)
-        plan = repeating_plan(level, first_row=sum(each.sent for each in self._session.levels[:index]))
+        session, done = self._session, self._session.levels
+        level = highest([x for x in done if x.valid] or done)
+        index, load = done.index(level), load_of(level)
+        plan = repeating_plan(level, first_row=sum(each.sent for each in done[:index]))
         notify(f"Checking that the server has not changed, at {load}.")
         for attempt in range(1, 1 + _CHECKS):
             # A level of its own, so that a dataset's prompts are new again.
