@@ -58,6 +58,7 @@ def matmuls(num_rows: int, is_gated: bool, is_fp8: bool) -> Callable[[Tiling], N
         else (Rows(x), Linear(weight, None))
     )
     draws = [choose_experts(draw(num_rows, routing.experts), routing, None) for _ in range(_DRAWS)]
+    torch.cuda.synchronize()  # Triton times on a stream of its own, which would not wait for the routes
 
     def run(tiling: Tiling) -> None:
         with patch.object(expert_matmul, "TILINGS", {pairs: (tiling, tiling)}):
