@@ -35,17 +35,13 @@ class CudaAttention:
         queries = rotate_and_store(qkv, cache, inputs.slots, inputs.positions, cos_sin, self.dtype, norms)
         out = torch.empty_like(queries)  # padding's rows stay unwritten: no kernel mixes one row with another
         common = queries, out, cache, inputs.block_ids, self.buffers, reach
-
-        def with_our_kernels() -> None:
-            if len(inputs.prompt_work):  # first, since the decodes go on from their shared prefixes
-                attend_prompts(inputs.prompt_work, inputs.sharers, *common)
-            if len(inputs.decode_work):
-                attend_decodes(inputs.decode_work, *common)
-
         if self.long_prompts and layer == len(self.caches) - 1:  # nothing reads its other rows
             attend_decodes(self.long_prompts.last_tokens_work, *common)
-        elif self.long_prompts:
-            self.long_prompts.attend(queries, out, cache, beside=with_our_kernels)
-        else:
-            with_our_kernels()
+            return out
+        if self.long_prompts:
+            self.long_prompts.attend(queries, out, cache)
+        if len(inputs.prompt_work):  # first, since the decodes go on from their shared prefixes
+            attend_prompts(inputs.prompt_work, inputs.sharers, *common)
+        if len(inputs.decode_work):
+            attend_decodes(inputs.decode_work, *common)
         return out

@@ -1,9 +1,9 @@
 """Attention for long prompts: FlashInfer's prefill, which is planned on the host, outside graphs.
 
 cuDNN's is faster up to 2,048 tokens, but it is built anew for each shape, and 6% slower at 8,192.
+It fills every multiprocessor, so decodes gain nothing from a second stream beside it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,6 @@ class LongPrompts:
             "kv_data_type": dtype,
         }
         self._planned = torch.Event("cuda")
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._first_row = 0
         self._slots: Tensor | None = None  # of the contexts to copy
         self.last_tokens_work = torch.zeros(0)
@@ -71,17 +70,12 @@ class LongPrompts:
             )
         self._planned.record()
 
-    def attend(self, queries: Tensor, out: Tensor, cache: LayerCache, beside: Callable[[], None]) -> None:
-        """`beside` runs on a second stream: prompts are bound by arithmetic, and decodes by memory."""
-        main, queries, out = torch.cuda.current_stream(), queries[self._first_row :], out[self._first_row :]
-        self._stream.wait_stream(main)
+    def attend(self, queries: Tensor, out: Tensor, cache: LayerCache) -> None:
+        queries, out = queries[self._first_row :], out[self._first_row :]
         if self._slots is None:
             self._paged.run(queries, (cache.keys, cache.values), out=out)
         else:
             self._packed.run(queries, *gather(cache, self._slots, self._copies), out=out)
-        with torch.cuda.stream(self._stream):
-            beside()
-        main.wait_stream(self._stream)
 
 
 def _pinned(values: Ints) -> Tensor:
