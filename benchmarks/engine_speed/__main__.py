@@ -7,10 +7,12 @@ import argparse
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from msgspec import structs
 
 from batchscope.engine.build import LoadedModel, release_device_memory
+from batchscope.engine.kernels import attention_work
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.peak_rates import measure_peak_rates
 from batchscope.errors import InputError
@@ -57,6 +59,7 @@ LINEUPS = {
     "bf16": Lineup(LARGE_MODEL, Quant.NONE, (*_SHORT, Shape(128, 2048), Shape(16, 16_000))),
     "fp8": Lineup(LARGE_MODEL, Quant.FP8, _SHORT),
     "experts": Lineup("qwen3-30b-a3b", Quant.NONE, _SHORT[:2]),
+    "experts-fp8": Lineup("qwen3-30b-a3b", Quant.FP8, _SHORT[:2]),
 }
 WITHOUT: dict[str, dict[str, Any]] = {
     "no-overlap": {"overlap": False},
@@ -110,6 +113,14 @@ def print_routing(python: str | None) -> None:
         )
 
 
+def with_and_without_cascade(settings: EngineSettings) -> tuple[float, float]:
+    release_device_memory(Device.CUDA)
+    core, prompts = LoadedModel(settings, notify).build(settings), Shape(128, 2048, 1920).prompts
+    cascaded = tokens_per_s(core, prompts, OSL)
+    with patch.object(attention_work, "find_runs", return_value=None):
+        return cascaded, tokens_per_s(core, prompts, OSL)
+
+
 def print_techniques() -> None:
     settings = LINEUPS["bf16"].settings
     base = rates(settings, _SHORT)
@@ -119,8 +130,8 @@ def print_techniques() -> None:
         for shape, whole, *lesser in zip(_SHORT, base, *columns, strict=True)
     )
     print_table(["Requests x in/out", *(f"`{change}`" for change in WITHOUT)], rows)
-    (cached,) = rates(structs.replace(settings, prefix_cache=True), (Shape(128, 2048, 1920),))
-    print(f"With 1,920 of 2,048 tokens shared, and the prefix cache: {cached:,.0f}")
+    cached, apart = with_and_without_cascade(structs.replace(settings, prefix_cache=True))
+    print(f"With 1,920 of 2,048 tokens shared: {cached:,.0f}; without cascade attention: {apart:,.0f}")
     (direct,) = rates(settings, (Shape(500),), clients=100)
     release_device_memory(Device.CUDA)
     flags = "--model", LARGE_MODEL, "--no-prefix-cache", "--concurrency=100", "--requests=500"
