@@ -18,7 +18,7 @@ from vllm.utils import network_utils
 network_utils.get_distributed_init_method = lambda ip, port: f"file://{tempfile.mkdtemp()}/store"
 
 from vllm import LLM, SamplingParams  # noqa: E402
-from vllm.model_executor.model_loader import dummy_loader, weight_utils  # noqa: E402
+from vllm.model_executor.model_loader import dummy_loader  # noqa: E402
 
 JOB = json.loads(Path(sys.argv[1]).read_text())
 
@@ -30,13 +30,22 @@ def draw_as_we_do(weight: torch.Tensor, *_: Any) -> None:
         weight.normal_(std=JOB["std"]) if weight.dim() > 1 else weight.fill_(1)
 
 
+def draw_unless_quantized(layer: torch.nn.Module, *_: Any) -> None:
+    """vLLM lists a router under two layers, and would draw over its fp8 weights and scales."""
+    weights = layer.state_dict().values()
+    if not any(weight.dtype == torch.float8_e4m3fn for weight in weights):
+        for weight in weights:
+            draw_as_we_do(weight)
+
+
 @torch.no_grad()
 def load_with_our_embedding(loader: Any, model: Any, *rest: Any) -> None:
     load_weights(loader, model, *rest)
     model.model.embed_tokens.weight.normal_(std=JOB["embedding_std"])
 
 
-dummy_loader.initialize_single_dummy_weight = weight_utils.initialize_single_dummy_weight = draw_as_we_do
+dummy_loader.initialize_single_dummy_weight = draw_as_we_do
+dummy_loader.initialize_dummy_weights = draw_unless_quantized
 load_weights = dummy_loader.DummyModelLoader.load_weights
 dummy_loader.DummyModelLoader.load_weights = load_with_our_embedding
 
