@@ -12,12 +12,12 @@ from batchscope.engine.executors.cuda_attention import HEAD_SIZES, CudaAttention
 from batchscope.engine.executors.cuda_graphs import Graphs, graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs, Inputs, Layout
 from batchscope.engine.executors.cuda_kernels import FusedKernels
-from batchscope.engine.executors.graph_sizes import MOST_THIN_TOKENS, are_long_prompts, graphs_bytes
+from batchscope.engine.executors.graph_sizes import MOST_THIN_TOKENS, graphs_bytes
 from batchscope.engine.executors.long_prompts import LongPrompts
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import largest_step, trial_chunk, warm_up_steps
 from batchscope.engine.kernels.attention import SpanBuffers
-from batchscope.engine.kernels.attention_work import PROMPT_ROWS
+from batchscope.engine.kernels.attention_work import PROMPT_ROWS, Heads
 from batchscope.engine.kernels.rope import LayerCache
 from batchscope.engine.kernels.sampling import pick_tokens
 from batchscope.engine.models.checkpoint import Checkpoint
@@ -71,12 +71,13 @@ class CudaExecutor:
         device, dtype, is_fp8 = torch.device("cuda"), getattr(torch, self.dtype), settings.quant is Quant.FP8
         self._torch_dtype, self._kv_dtype = dtype, FP8 if is_fp8 else dtype
         self._tokens_per_block = settings.tokens_per_block
-        self._group = config.num_heads // config.num_kv_heads
+        key_bytes = config.num_kv_heads * config.head_size * self._kv_dtype.itemsize
+        heads = self._heads = Heads(config.num_heads // config.num_kv_heads, key_bytes)
         self._pick_tokens = pick_tokens if settings.fusion else None
         step_tokens = largest_step_tokens(settings, config.max_seq_len)
         step_requests = min(settings.max_batch_size, step_tokens)
         has_graphs = settings.cuda_graphs and (settings.fusion or not config.routing)
-        layouts = graph_layouts(step_requests, step_tokens, self._group) if has_graphs else []
+        layouts = graph_layouts(step_requests, step_tokens, heads) if has_graphs else []
         self.max_graph_batch_size = step_requests if layouts else 0
         self._graphs: Graphs | None = None
         self._reaches = self._model.reaches
@@ -85,12 +86,12 @@ class CudaExecutor:
         try:
             # Each id gives itself, and a negative one a token of the last step, which are kept at the end.
             self._token_table = torch.arange(config.vocab_size + step_requests, device=device)
-            self._buffers = SpanBuffers.allocate(
-                config.num_heads, config.num_kv_heads, config.head_size, device
-            )
+            self._buffers = SpanBuffers.allocate(heads, config.num_kv_heads, config.head_size, device)
             # FlashInfer is planned once a step, for one scale and window.
-            is_plain = not is_fp8 and set(self._reaches) == {Reach()}
-            self._long_prompts = LongPrompts(config, dtype) if is_plain else None
+            is_plain = set(self._reaches) == {Reach()}
+            self._long_prompts = (
+                LongPrompts(config, dtype, heads.extra_spans, is_fp8=is_fp8) if is_plain else None
+            )
             self._caches = self._allocate_kv_cache(num_blocks=1)
             largest = largest_step(step_tokens, step_requests, settings.tokens_per_block)
             step_bytes = self._profile(largest)
@@ -137,8 +138,8 @@ class CudaExecutor:
 
     def _prepare(self, plan: StepPlan) -> HostInputs:
         batch = Batch.pack(plan, self._tokens_per_block)
-        is_long = bool(self._long_prompts) and are_long_prompts(batch.prompt_pairs, plan.context_tokens)
-        return HostInputs.of(batch, self._group, shares=self._shares, has_long_prompts=is_long)
+        is_long = self._long_prompts is not None and self._long_prompts.takes(batch)
+        return HostInputs.of(batch, self._heads, shares=self._shares, has_long_prompts=is_long)
 
     def _run(self, host: HostInputs) -> tuple[Tensor, int | None]:
         """The logits of the yielding rows, and the rows of the graph that ran."""
@@ -176,7 +177,8 @@ class CudaExecutor:
         if self._long_prompts:  # with contexts in their pages, and copied out
             for plan in (chunk_of(1), chunk_of(_WARM_UP_CONTEXT_TOKENS // 2)):
                 batch = Batch.pack(plan, self._tokens_per_block)
-                self._run_eagerly(HostInputs.of(batch, self._group, has_long_prompts=True))
+                if self._long_prompts.can_read(batch):
+                    self._run_eagerly(HostInputs.of(batch, self._heads, has_long_prompts=True))
         if layouts:
             self._graphs = Graphs(
                 layouts, self._forward, self._model.hidden_row, rehearses=self._model.is_compiled

@@ -15,14 +15,15 @@ from batchscope.engine.executors.graph_sizes import (
     mixed_rows,
     most_prompt_items,
 )
-from batchscope.engine.kernels.attention_work import EXTRA_SPANS
+from batchscope.engine.kernels.attention_work import Heads
 
 _MOST_INPUTS = 1 << 22  # requests that share a prefix can list more block ids than the pool has blocks
 
 
-def graph_layouts(max_requests: int, max_tokens: int, group: int) -> list[Layout]:
-    return [Layout(rows, rows + EXTRA_SPANS, 0) for rows in decode_rows(max_requests)] + [
-        Layout(rows, min(rows, max_requests + MOST_THIN_TOKENS) + EXTRA_SPANS, most_prompt_items(rows, group))
+def graph_layouts(max_requests: int, max_tokens: int, heads: Heads) -> list[Layout]:
+    group, extra = heads.group, heads.extra_spans
+    return [Layout(rows, rows + extra, 0) for rows in decode_rows(max_requests)] + [
+        Layout(rows, min(rows, max_requests + MOST_THIN_TOKENS) + extra, most_prompt_items(rows, group))
         for rows in mixed_rows(max_tokens)
     ]
 

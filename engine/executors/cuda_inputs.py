@@ -10,10 +10,10 @@ from torch import Tensor
 
 from batchscope.engine.executors.graph_sizes import are_thin_prompts
 from batchscope.engine.kernels.attention_work import (
-    EXTRA_SPANS,
     NO_WORK,
     WIDTH,
     Decodes,
+    Heads,
     SharedWork,
     decode_work,
     prompt_work,
@@ -60,24 +60,25 @@ class Layout(NamedTuple):
 @dataclass(slots=True)
 class HostInputs:
     batch: Batch
-    num_decodes: int  # with the tokens of thin prompts
+    decode_items: int  # the most that so many decodes, and tokens of thin prompts, can take
     decode_work: Ints
     prompt_work: Ints  # shared prefixes, then prompts
     sharers: Ints
     has_long_prompts: bool  # which are not in that work
 
     @classmethod
-    def of(cls, batch: Batch, group: int, *, shares: bool = False, has_long_prompts: bool = False) -> Self:
-        prompt_tokens = len(batch.positions) - batch.num_decodes
-        are_thin = shares and are_thin_prompts(batch.prompt_pairs, prompt_tokens)
+    def of(cls, batch: Batch, heads: Heads, *, shares: bool = False, has_long_prompts: bool = False) -> Self:
+        are_thin = shares and are_thin_prompts(batch.prompt_pairs, batch.prompt_tokens)
         decodes = Decodes.of(batch, with_prompts=are_thin)
-        shared = shared_work(batch, decodes, group) if shares else SharedWork.none(decodes)
-        has_prompts = prompt_tokens and not (has_long_prompts or are_thin)
+        shared = shared_work(batch, decodes, heads.group) if shares else SharedWork.none(decodes)
+        has_prompts = batch.prompt_tokens and not (has_long_prompts or are_thin)
+        prompts = prompt_work(batch, heads.group) if has_prompts else NO_WORK
+        num_decodes = len(decodes.lengths)
         return cls(
             batch,
-            len(decodes.lengths),
-            decode_work(decodes, shared) if len(decodes.lengths) else NO_WORK,
-            np.concatenate([shared.items, prompt_work(batch, group)]) if has_prompts else shared.items,
+            num_decodes and num_decodes + heads.extra_spans,
+            decode_work(decodes, shared, heads.extra_spans) if num_decodes else NO_WORK,
+            np.concatenate([shared.items, prompts]),
             shared.sharers,
             has_long_prompts,
         )
@@ -85,10 +86,7 @@ class HostInputs:
     @property
     def layout(self) -> Layout:
         """The least that holds them."""
-        num_decodes = self.num_decodes
-        return Layout(
-            len(self.batch.token_ids), num_decodes and num_decodes + EXTRA_SPANS, len(self.prompt_work)
-        )
+        return Layout(len(self.batch.token_ids), self.decode_items, len(self.prompt_work))
 
     def pack(self, layout: Layout) -> Tensor:
         """In fresh pinned memory: a reused buffer could be overwritten before its copy has run."""

@@ -7,7 +7,7 @@ _MOST_MIXED_ROWS = 1024  # beyond it a step is long enough to hide its launches
 _MOST_PROMPTS = 32  # that a graph is sure to hold; each may leave its last item part empty
 _DRIVER_BYTES_PER_GRAPH = 4 << 20  # kept outside PyTorch's allocator, where no profile sees it
 # FlashInfer takes a step's prompts when their tokens see this many others on average, and the step is long
-# enough to hide its launches.
+# enough to hide its launches. In fp8 that takes twice the work.
 _LONG_CONTEXT_TOKENS = 512
 _LONG_STEP_PAIRS = 1 << 21
 # So few prompt tokens leave most of the card idle, unless their long context is split as that of decodes is.
@@ -30,9 +30,9 @@ def most_prompt_items(rows: int, group: int) -> int:
     return rows // prompt_run_tokens(group) + _MOST_PROMPTS + MOST_SHARED_ITEMS
 
 
-def are_long_prompts(seen_pairs: float, prompt_tokens: float) -> bool:
+def are_long_prompts(seen_pairs: float, prompt_tokens: float, *, is_fp8: bool) -> bool:
     """`seen_pairs` is the sum of the prompt tokens' positions."""
-    least_pairs = max(_LONG_STEP_PAIRS, _LONG_CONTEXT_TOKENS * prompt_tokens)
+    least_pairs = max(_LONG_STEP_PAIRS * (2 if is_fp8 else 1), _LONG_CONTEXT_TOKENS * prompt_tokens)
     return prompt_tokens > MOST_THIN_TOKENS and seen_pairs >= least_pairs
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchscope.engine.executors.graph_sizes import are_long_prompts
 from batchscope.engine.kernels.attention_work import last_tokens_work
 from batchscope.engine.kernels.chain import is_hopper, multiprocessors
 from batchscope.engine.kernels.gather import gather
@@ -18,14 +19,16 @@ from batchscope.engine.models.config import ModelConfig
 from batchscope.engine.scheduling.batch import Batch, Ints
 
 # Hopper's copy engine cannot follow pages, so contexts that are read often enough are first copied out.
+# Those in fp8 always are, and are widened on the way.
 _LEAST_READS = 512  # of each token of context, on average
 _COPY_BYTES = 256 << 20
 
 
 class LongPrompts:
-    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
-        from batchscope.engine.executors.flashinfer_setup import flashinfer  # fp8 does without it
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, extra_spans: int, *, is_fp8: bool) -> None:
+        from batchscope.engine.executors.flashinfer_setup import flashinfer  # sliding windows do without it
 
+        self._extra_spans, self._is_fp8 = extra_spans, is_fp8
         heads, kv_heads, head_size = config.num_heads, config.num_kv_heads, config.head_size
         self._shape = {
             "num_qo_heads": heads,
@@ -48,14 +51,27 @@ class LongPrompts:
         tokens = is_hopper() * _COPY_BYTES // (2 * kv_heads * head_size * dtype.itemsize)
         self._copies = torch.zeros(2, tokens, kv_heads, head_size, dtype=dtype, device="cuda")
 
+    def takes(self, batch: Batch) -> bool:
+        is_long = are_long_prompts(batch.prompt_pairs, batch.prompt_tokens, is_fp8=self._is_fp8)
+        return is_long and self.can_read(batch)
+
+    def can_read(self, batch: Batch) -> bool:
+        return not self._is_fp8 or self._copies_out(batch)
+
+    def _copies_out(self, batch: Batch) -> bool:
+        tokens = int(batch.lengths[batch.num_decodes :].sum())
+        is_worthwhile = self._is_fp8 or tokens * _LEAST_READS <= batch.prompt_pairs
+        return is_worthwhile and tokens <= self._copies.shape[1]
+
     def plan(self, batch: Batch, block_ids: Tensor) -> None:
         """FlashInfer waits for the GPU unless offsets are on the host and block ids on the device."""
         first = self._first_row = batch.num_decodes
         lengths, token_indptr = batch.lengths[first:], _pinned(batch.token_indptr[first:] - first)
-        self.last_tokens_work = _pinned(last_tokens_work(batch)).to("cuda", non_blocking=True)
+        work = last_tokens_work(batch, self._extra_spans)
+        self.last_tokens_work = _pinned(work).to("cuda", non_blocking=True)
         # FlashInfer plans through its own pinned buffer, which the last plan's copy may still be reading.
         self._planned.synchronize()
-        if lengths.sum() <= min(self._copies.shape[1], batch.prompt_pairs // _LEAST_READS):
+        if self._copies_out(batch):
             self._slots = _pinned(batch.prompt_context_slots()).to("cuda", non_blocking=True)
             self._packed.plan(token_indptr, _pinned(np.append(0, lengths.cumsum())), **self._shape)
         else:

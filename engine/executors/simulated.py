@@ -105,9 +105,9 @@ class SimulatedExecutor:
         sizes = self._mixed_rows if shape.prompts else self._decode_rows
         index = bisect.bisect_left(sizes, shape.tokens)
         has_long_prompts = shape.prompts and graph_sizes.are_long_prompts(
-            shape.prompt_pairs, shape.prompt_tokens
+            shape.prompt_pairs, shape.prompt_tokens, is_fp8=self._is_fp8
         )
-        if index == len(sizes) or (has_long_prompts and not self._is_fp8):
+        if index == len(sizes) or has_long_prompts:
             return 0
         if shape.prompts:
             run = max(1, prompt_run_tokens(self._group))

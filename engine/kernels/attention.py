@@ -278,12 +278,18 @@ class SpanBuffers(NamedTuple):
     shared_log_masses: Tensor
 
     @classmethod
-    def allocate(cls, num_heads: int, kv_heads: int, head_size: int, device: torch.device) -> "SpanBuffers":
-        split = attention_work.MOST_SPLIT_SPANS, num_heads
+    def allocate(
+        cls, heads: attention_work.Heads, kv_heads: int, head_size: int, device: torch.device
+    ) -> "SpanBuffers":
+        split = 2 * heads.extra_spans, kv_heads * heads.group  # a split request has at least two spans
         shared = attention_work.MOST_SHARED_ITEMS, kv_heads, attention_work.PROMPT_ROWS
         empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
         arrivals = torch.zeros(split, dtype=torch.int32, device=device)
         return cls(empty(*split, head_size), empty(split), arrivals, empty(*shared, head_size), empty(shared))
+
+    @property
+    def extra_spans(self) -> int:
+        return len(self.partials) // 2
 
 
 def _decode_tiling(num_rows: int, cache: LayerCache) -> Tiling:
@@ -301,7 +307,7 @@ def attend_decodes(
     buffers: SpanBuffers,
     reach: Reach,
 ) -> None:
-    tiling = _decode_tiling(len(work) - attention_work.EXTRA_SPANS, cache)
+    tiling = _decode_tiling(len(work) - buffers.extra_spans, cache)
     group = triton.next_power_of_2(queries.shape[1] // cache.keys.shape[1])
     extra = {"ROWS": max(16, group), "BLOCK": group * queries.shape[2]}
     _launch(_decode, queries, out, cache, work, block_ids, *buffers, tiling=tiling, reach=reach, **extra)

@@ -15,13 +15,22 @@ from batchscope.engine.scheduling.batch import Batch, Ints
 
 WIDTH = 9
 NO_WORK = np.zeros((0, WIDTH), dtype=np.int32)
-EXTRA_SPANS = 64  # that splitting may add to one for each request
-MOST_SPLIT_SPANS = 2 * EXTRA_SPANS
 PROMPT_ROWS = 128  # tokens times the query heads of one KV head
 MOST_SHARED_ITEMS = 64
 _MOST_SHARED_SPANS = 16  # of one prefix: each decode folds them in one after another
 _SPAN_UNIT_TOKENS = 128  # a multiple of every tile
 _LEAST_SPLIT_TOKENS = 256
+_WIDE_KEY_BYTES = 1024
+
+
+class Heads(NamedTuple):
+    group: int  # query heads of one KV head
+    key_bytes: int  # of one token in one layer
+
+    @property
+    def extra_spans(self) -> int:
+        """That splitting may add to one for each request. Narrow keys need more to keep the memory busy."""
+        return 64 if self.key_bytes >= _WIDE_KEY_BYTES else 128
 
 
 class Decodes(NamedTuple):
@@ -68,7 +77,7 @@ def shared_work(batch: Batch, decodes: Decodes, group: int) -> SharedWork:
     return SharedWork(items, runs.rows, work.by_decode)
 
 
-def decode_work(decodes: Decodes, shared: SharedWork) -> Ints:
+def decode_work(decodes: Decodes, shared: SharedWork, extra_spans: int) -> Ints:
     """The spans of context that the decodes read for themselves, the longest request first.
 
     A context well above its share is split, so that a small batch still fills the device and one long
@@ -78,7 +87,7 @@ def decode_work(decodes: Decodes, shared: SharedWork) -> Ints:
     own = decodes.lengths - shared.by_decode[:, 0]
     order = np.argsort(-own, kind="stable").astype(np.int32)  # so split requests come first
     own = own[order]
-    most = max(_LEAST_SPLIT_TOKENS, math.ceil(int(own.sum()) / EXTRA_SPANS))
+    most = max(_LEAST_SPLIT_TOKENS, math.ceil(int(own.sum()) / extra_spans))
     sizes, counts = _spans(own, over(own, most))
     owners, nth = enumerate_items(counts)
     rows, firsts = order[owners], firsts_of(counts)[owners]
@@ -89,10 +98,10 @@ def decode_work(decodes: Decodes, shared: SharedWork) -> Ints:
     return _items(rows, tables, starts, ends, firsts, counts[owners], lengths, places, spans * (nth == 0))
 
 
-def last_tokens_work(batch: Batch) -> Ints:
+def last_tokens_work(batch: Batch, extra_spans: int) -> Ints:
     """As if each request decoded its last token of the step."""
     whole = Decodes(batch.block_indptr, batch.lengths)
-    work = decode_work(whole, SharedWork.none(whole))
+    work = decode_work(whole, SharedWork.none(whole), extra_spans)
     work[:, 0] = batch.token_indptr[work[:, 0] + 1] - 1
     return work
 

@@ -1,4 +1,4 @@
-"""Copy keys and values out of their pages, token after token."""
+"""Copy keys and values out of their pages, token after token, in the type of the queries."""
 
 import triton
 import triton.language as tl
@@ -13,6 +13,8 @@ _TOKENS = 32  # of a program
 def _gather(
     keys: tl.tensor,
     values: tl.tensor,
+    key_scale: float,
+    value_scale: float,
     slots: tl.tensor,
     out_keys: tl.tensor,
     out_values: tl.tensor,
@@ -28,14 +30,14 @@ def _gather(
     source = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * HEAD + dims
     target = (tokens * KV_HEADS + kv_head) * HEAD + dims
     k, v = tl.load(keys + source, real), tl.load(values + source, real)
-    tl.store(out_keys + target, k, real)
-    tl.store(out_values + target, v, real)
+    tl.store(out_keys + target, k.to(tl.float32) * key_scale, real)
+    tl.store(out_values + target, v.to(tl.float32) * value_scale, real)
 
 
 def gather(cache: LayerCache, slots: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     """`out` is [2, at least so many tokens, KV heads, head size]. Gives the parts that it fills."""
     (_, kv_heads, page, head_size), (keys, values) = cache.keys.shape, out[:, : len(slots)]
     _gather[triton.cdiv(len(slots), _TOKENS), kv_heads](
-        cache.keys, cache.values, slots, keys, values, len(slots), kv_heads, head_size, page, _TOKENS
+        *cache, slots, keys, values, len(slots), kv_heads, head_size, page, _TOKENS
     )
     return keys, values

@@ -61,6 +61,10 @@ class Batch:
         return len(self.lengths)
 
     @property
+    def prompt_tokens(self) -> int:
+        return len(self.positions) - self.num_decodes
+
+    @property
     def prompt_pairs(self) -> int:
         """The prompt tokens' positions, summed."""
         return int(self.positions[self.num_decodes :].sum(dtype=np.int64))

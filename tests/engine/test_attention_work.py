@@ -10,14 +10,15 @@ from batchscope.engine.executors.cuda_graphs import graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs
 from batchscope.engine.executors.trial_steps import trial_chunk
 from batchscope.engine.kernels.attention_work import (
-    EXTRA_SPANS,
     MOST_SHARED_ITEMS,
-    MOST_SPLIT_SPANS,
+    Heads,
     prompt_work,
 )
 from batchscope.engine.scheduling.batch import Batch
 from batchscope.engine.scheduling.plan import StepPlan
 from batchscope.engine.scheduling.request import Sampling
+
+LLAMA, QWEN_FP8 = Heads(4, 2048), Heads(8, 512)
 
 
 def batch_of(decodes, prompts=()):
@@ -25,14 +26,15 @@ def batch_of(decodes, prompts=()):
     return Batch.pack(StepPlan(generation, [trial_chunk(*prompt, 16, Sampling()) for prompt in prompts]), 16)
 
 
-@pytest.mark.parametrize("count", [1, 3, 63, 64, 65, 300])
-def test_decode_spans_tile_each_context(count):
+@pytest.mark.parametrize("heads", [LLAMA, QWEN_FP8])
+@pytest.mark.parametrize("count", [1, 3, 63, 64, 65, 128, 300])
+def test_decode_spans_tile_each_context(count, heads):
     rng = random.Random(count)
     for longest in (200, 260, 3000, 30_000):
         lengths = [rng.choice([1, longest, rng.randint(1, longest)]) for _ in range(count)]
-        work = HostInputs.of(batch_of(lengths), 4).decode_work
-        assert len(work) <= count + EXTRA_SPANS
-        assert (work[MOST_SPLIT_SPANS:, 5] == 1).all()
+        work = HostInputs.of(batch_of(lengths), heads).decode_work
+        assert len(work) <= count + heads.extra_spans
+        assert (work[2 * heads.extra_spans :, 5] == 1).all()
         assert not (work[:, 2] % 128).any() and (work[:, 2] < work[:, 3]).all()
         for row, length in enumerate(lengths):
             (items,) = np.nonzero(work[:, 0] == row)
@@ -40,8 +42,14 @@ def test_decode_spans_tile_each_context(count):
             assert work[items, 4:6].tolist() == [[items[0], len(items)]] * len(items)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(LLAMA, 8), (QWEN_FP8, 4)])
+@pytest.mark.parametrize("count", [4, 16, 64])
+def test_long_contexts_give_an_h100_four_programs_for_most_multiprocessors(count, heads, kv_heads):
+    assert len(HostInputs.of(batch_of([16_384] * count), heads).decode_work) * kv_heads == 512
+
+
 def test_one_long_context_is_split_and_its_neighbours_are_not():
-    work = HostInputs.of(batch_of([200] * 100 + [100_000]), 4).decode_work
+    work = HostInputs.of(batch_of([200] * 100 + [100_000]), LLAMA).decode_work
     assert (work[:, 0] < 100).sum() == 100
     assert (work[:, 3] - work[:, 2]).max() < 2000
 
@@ -59,7 +67,7 @@ def test_prompt_runs_cover_each_new_token_once(group):
 
 @pytest.mark.parametrize(("max_requests", "max_tokens"), [(1, 1), (3, 20), (100, 512), (5000, 8192)])
 def test_graphs_reach_the_largest_batch(max_requests, max_tokens):
-    layouts = graph_layouts(max_requests, max_tokens, group=4)
+    layouts = graph_layouts(max_requests, max_tokens, LLAMA)
     decodes = [layout.rows for layout in layouts if not layout.prompt_items]
     assert decodes == sorted(set(decodes)) and (decodes[0], decodes[-1]) == (1, max_requests)
     assert max(layout.rows for layout in layouts if layout.prompt_items) == min(max_tokens, 1024)
@@ -82,7 +90,7 @@ def sharing(*families):
     "families", [[(9, 2000, 1)], [(70, 100, 30), (3, 500, 2), (5, 17, 300), (20, 0, 40)], [(5, 40, 3)] * 90]
 )
 def test_shared_and_own_spans_tile_each_context(families, group):
-    host = HostInputs.of(sharing(*families), group, shares=True)
+    host = HostInputs.of(sharing(*families), Heads(group, 2048), shares=True)
     assert 0 < len(host.prompt_work) <= MOST_SHARED_ITEMS
     assert_each_row_reads_its_context_once(host, group)
 
@@ -113,9 +121,9 @@ def test_few_tokens_after_a_long_context_are_decoded_in_a_graph(prompts, group):
     chunks = [trial_chunk(*sizes, 16, Sampling()) for sizes in [(1, 3000)] * 6 + prompts]
     for chunk in chunks:
         chunk.sequence.blocks = [nth if nth < 20 else next(ids) for nth in range(len(chunk.sequence.blocks))]
-    host = HostInputs.of(Batch.pack(StepPlan(chunks[:6], chunks[6:]), 16), group, shares=True)
+    host = HostInputs.of(Batch.pack(StepPlan(chunks[:6], chunks[6:]), 16), Heads(group, 2048), shares=True)
     assert_each_row_reads_its_context_once(host, group)
-    layouts = graph_layouts(len(chunks), 512, group)
+    layouts = graph_layouts(len(chunks), 512, Heads(group, 2048))
     room = min(layout for layout in layouts if layout.prompt_items and layout.rows >= host.layout.rows)
     assert len(host.decode_work) <= host.layout.decode_items <= room.decode_items
     assert len(host.prompt_work) <= MOST_SHARED_ITEMS
@@ -123,7 +131,7 @@ def test_few_tokens_after_a_long_context_are_decoded_in_a_graph(prompts, group):
 
 @pytest.mark.parametrize(("tokens", "group", "spans"), [(64, 4, 32), (256, 4, 64), (256, 8, 64)])
 def test_a_thin_prompts_context_is_spread_evenly_over_the_card(tokens, group, spans):
-    host = HostInputs.of(batch_of([], [(tokens, 32_768 + tokens)]), group, shares=True)
+    host = HostInputs.of(batch_of([], [(tokens, 32_768 + tokens)]), Heads(group, 2048), shares=True)
     sizes = host.prompt_work[:, 3] - host.prompt_work[:, 2]
     assert len(sizes) == spans and sizes.max() < 1.05 * sizes.mean()
     assert (host.decode_work[:, 3] - host.decode_work[:, 2]).max() <= 128
@@ -131,7 +139,7 @@ def test_a_thin_prompts_context_is_spread_evenly_over_the_card(tokens, group, sp
 
 @pytest.mark.parametrize("families", [[(200, 0, 100)], [(3, 4000, 1)], [(8, 32, 4)]])
 def test_no_prefix_is_read_apart_where_that_spares_little(families):
-    assert not len(HostInputs.of(sharing(*families), 4, shares=True).prompt_work)
+    assert not len(HostInputs.of(sharing(*families), LLAMA, shares=True).prompt_work)
 
 
 def test_the_slots_of_the_prompts_contexts():

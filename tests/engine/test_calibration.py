@@ -24,7 +24,7 @@ def made_up_device_ms(_, step):
     tiles = math.ceil((step.graph_rows or step.tokens) / 64) * 64
     matmuls = math.hypot(4.6, 0.02 * tiles) + math.hypot(0.35, 0.0016 * step.yields)
     kv_ms = (step.kv_tokens - 0.6 * step.reread_kv_tokens + step.prompt_kv_tokens) * 4.3e-5
-    is_long = are_long_prompts(step.prompt_pairs, step.prompt_tokens)
+    is_long = are_long_prompts(step.prompt_pairs, step.prompt_tokens, is_fp8=False)
     return matmuls + kv_ms + step.prompt_pairs * (1.3e-6 if is_long else 2.5e-6)
 
 

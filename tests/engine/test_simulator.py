@@ -13,6 +13,7 @@ from batchscope.engine.build import build_core
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.executors.cuda_graphs import graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs
+from batchscope.engine.kernels.attention_work import Heads
 from batchscope.engine.scheduling.batch import Batch
 from batchscope.engine.scheduling.request import Request
 from batchscope.engine.simulator.device import device_for, held_by, step_time_of
@@ -216,13 +217,13 @@ def test_the_host_shows_without_overlap_and_without_graphs(with_host):
 
 def test_steps_are_padded_to_the_graph_that_the_gpu_would_replay(with_host):
     core, rng, seen = simulated(profile=with_host, overlap=False, max_batch_size=300), random.Random(0), set()
-    layouts = sorted(graph_layouts(300, 8192, group=4))
+    layouts = sorted(graph_layouts(300, 8192, Heads(4, 2048)))
     for number in range(60):
         for index in range(rng.choice([0, 0, 1, 5, 120])):
             core.scheduler.add(Request(1000 * number + index, [index] * rng.choice([2, 3, 40]), 9))
         if core.busy:
             plan = core.scheduler.schedule()
-            needed = HostInputs.of(Batch.pack(plan, 32), group=4).layout
+            needed = HostInputs.of(Batch.pack(plan, 32), Heads(4, 2048)).layout
             alike = (x for x in layouts if bool(x.prompt_items) == bool(needed.prompt_items))
             graph = next((layout for layout in alike if layout.rows >= needed.rows), None)
             expected = graph.rows if graph and needed.prompt_items <= graph.prompt_items else None

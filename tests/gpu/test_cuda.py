@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -167,9 +168,24 @@ def test_logits_at_the_presets_width_as_a_full_batch_drains(wide):
 
 @pytest.mark.parametrize(("model", "outputs"), [("llama", EDGE_OUTPUTS), ("wide", [3] * len(EDGE_LENGTHS))])
 def test_fp8_errs_no_more_than_its_emulation(request, model, outputs):
-    checkpoint, reference = request.getfixturevalue(model)
-    executor, settings = build(checkpoint, quant=Quant.FP8)
-    exact, prompts = copy.deepcopy(reference).cuda(), random_prompts(EDGE_LENGTHS)
+    assert_like_its_emulation(request.getfixturevalue(model), EDGE_LENGTHS, outputs)
+
+
+@pytest.mark.parametrize(("room_tokens", "longest_copy"), [(65_536, 6000), (0, 0)])
+def test_a_long_prompt_in_fp8_is_copied_out_if_there_is_room(llama, monkeypatch, room_tokens, longest_copy):
+    from batchscope.engine.executors import long_prompts
+
+    monkeypatch.setattr(long_prompts, "_COPY_BYTES", room_tokens * 1024)
+    monkeypatch.setattr(long_prompts, "gather", gather := Mock(wraps=long_prompts.gather))
+    assert_like_its_emulation(llama, [*EDGE_LENGTHS, 6000], [*EDGE_OUTPUTS, 8], max_num_tokens=2560)
+    copied = {len(call.args[1]) for call in gather.call_args_list}
+    assert longest_copy in (copied or {0})
+
+
+def assert_like_its_emulation(model, lengths, outputs, **settings):
+    checkpoint, reference = model
+    executor, settings = build(checkpoint, quant=Quant.FP8, **settings)
+    exact, prompts = copy.deepcopy(reference).cuda(), random_prompts(lengths)
     ours, emulated = (
         worst_error(exact, *decode_greedily(each, settings, prompts, outputs)[:2])
         for each in (

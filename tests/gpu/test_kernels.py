@@ -12,6 +12,7 @@ from batchscope.engine.executors.cuda_inputs import HostInputs, Layout
 from batchscope.engine.executors.sampler import sample
 from batchscope.engine.executors.trial_steps import trial_chunk
 from batchscope.engine.kernels import shared_prefixes
+from batchscope.engine.kernels.attention_work import Heads
 from batchscope.engine.models.checkpoint import LARGE_MODEL, PRESETS
 from batchscope.engine.models.config import Routing
 from batchscope.engine.models.fp8 import FP8, widen
@@ -134,7 +135,8 @@ def test_rope_the_page_write_and_attention(
         chunk.sequence.blocks[: 700 // page] = chunks[0].sequence.blocks[: 700 // page]
     monkeypatch.setattr(shared_prefixes, "_LEAST_SPARED_TOKENS", 0)
     batch = Batch.pack(StepPlan(chunks[: len(decodes)], chunks[len(decodes) :]), page)
-    host = HostInputs.of(batch, heads // kv_heads, shares=not reach.window)
+    sizes = Heads(heads // kv_heads, kv_heads * head_size * kv_dtype.itemsize)
+    host = HostInputs.of(batch, sizes, shares=not reach.window)
     assert len(host.sharers) == (len(sharers) + (23 + 128) * are_thin) * (not reach.window)
     layout = Layout(*(size + 3 for size in host.layout))
     inputs = layout.views(host.pack(layout).to(DEVICE))
@@ -147,7 +149,7 @@ def test_rope_the_page_write_and_attention(
     ]
     product, exact = random_product(1, layout.rows, (heads + 2 * kv_heads) * head_size)
     angles = randn(2500, head_size // 2, dtype=torch.float32)
-    buffers = SpanBuffers.allocate(heads, kv_heads, head_size, torch.device(DEVICE))
+    buffers = SpanBuffers.allocate(sizes, kv_heads, head_size, torch.device(DEVICE))
     attention = CudaAttention([cache], [reach], buffers, DTYPE, inputs)
     out, again = (
         attention.rotate_and_attend(0, product, torch.cat([angles.cos(), angles.sin()], dim=1))
@@ -247,13 +249,15 @@ def test_an_mlp_with_its_norm_and_residual(num_rows, hidden, width, has_bias, sc
     assert_rows_close(normed, functional.rms_norm(wanted, [hidden], gain.double(), 0.01), bound)
 
 
-def test_contexts_are_copied_out_of_their_pages():
+@pytest.mark.parametrize(("kv_dtype", "scales"), [(DTYPE, (1.0, 1.0)), (FP8, (0.5, 4.0))])
+def test_contexts_are_copied_out_of_their_pages(kv_dtype, scales):
     from batchscope.engine.kernels.gather import gather
     from batchscope.engine.kernels.rope import LayerCache
 
-    cache, slots = LayerCache(*randn(2, 20, 3, 5, 64)), torch.randperm(100, device=DEVICE)[:70].int()
-    for got, pages in zip(gather(cache, slots, randn(2, 90, 3, 64)), cache, strict=False):
-        assert torch.equal(got, pages.transpose(1, 2).flatten(0, 1)[slots])
+    cache = LayerCache(*randn(2, 20, 3, 5, 64, dtype=kv_dtype), *scales)
+    slots = torch.randperm(100, device=DEVICE)[:70].int()
+    for got, pages, scale in zip(gather(cache, slots, randn(2, 90, 3, 64)), cache, scales, strict=False):
+        assert torch.equal(got, scale * pages.to(DTYPE).transpose(1, 2).flatten(0, 1)[slots])
 
 
 @pytest.mark.parametrize("scales", SCALES)
