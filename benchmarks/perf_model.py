@@ -140,13 +140,22 @@ def _cells(title: str, ratios: list[list[float]]) -> list[str]:
     columns = (
         [abs(ratio - 1) for ratio in column if not math.isnan(ratio)] for column in zip(*ratios, strict=True)
     )
-    return [title, *(f"{fmean(errors):.1%} ({median(errors):.1%}) of {len(errors)}" for errors in columns)]
+    return [
+        title,
+        *(f"{fmean(each):.1%} ({median(each):.1%}) of {len(each)}" if each else "" for each in columns),
+    ]
+
+
+_DESIGNS: dict[str, Callable[[Deployment], bool]] = {
+    "dense": lambda deployment: not deployment.shape.experts,
+    "experts": lambda deployment: bool(deployment.shape.experts),
+    "fp8": lambda deployment: deployment.precision is Precision.FP8,
+}
 
 
 def _by_design(title: str, scored: list[tuple[Row, list[float]]]) -> Iterator[list[str]]:
-    for design, has_experts in (("dense", False), ("experts", True)):
-        kept = [ratios for row, ratios in scored if bool(row.load.deployment.shape.experts) == has_experts]
-        yield _cells(f"{title}: {design}", kept)
+    for design, holds in _DESIGNS.items():
+        yield _cells(f"{title}: {design}", [ratios for row, ratios in scored if holds(row.load.deployment)])
 
 
 def left_out(rows: list[Row], key: Callable[[Row], object]) -> list[tuple[Row, Constants]]:
@@ -231,6 +240,8 @@ def main() -> None:
     table += [
         _cells(title, [row.ratios(model.constants) for row, model in each]) for title, each in fitted.items()
     ]
+    for title, each in itertools.islice(fitted.items(), 2):
+        table += _by_design(title, [(row, row.ratios(model.constants)) for row, model in each])
     print_table(["Mean (median) error", "TPOT", "Throughput", "TTFT"], table)
     ranged = {"Model left out": [(row, PerfModel(constants)) for row, constants in by_model]}
     ranged |= dict(itertools.islice(fitted.items(), 2))

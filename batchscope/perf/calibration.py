@@ -19,6 +19,7 @@ _START = PRIOR._replace(
     halving_tflop_per_s=math.inf,
     activation_passes=10,
     prompt_kv_passes=10,
+    serial_read_ms=1e-4,
 )
 _FREE = (
     "quantized_efficiency",
@@ -27,6 +28,8 @@ _FREE = (
     "attention_efficiency",
     "prompt_kv_passes",
     "reread_share",
+    "graphed_attention_slowdown",
+    "serial_read_ms",
     "activation_passes",
     "layer_ms",
     "request_ms",

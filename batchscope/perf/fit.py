@@ -88,7 +88,9 @@ class PerfModel:
 
     def carried(self, share: float = _CARRIED_SHARE) -> Self:
         """For another card or model: some of what sets a server apart is its own, and some its hardware's."""
-        constants = (prior * (own / prior) ** share for own, prior in zip(self.constants, PRIOR, strict=True))
+        constants = (
+            prior ** (1 - share) * own**share for own, prior in zip(self.constants, PRIOR, strict=True)
+        )
         return type(self)(Constants(*constants)._replace(pool_share=1.0), self.deviations)
 
     def spread(self, figures: Callable[[Constants], Sequence[float]]) -> tuple[Array, Array, Array]:

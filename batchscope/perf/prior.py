@@ -22,7 +22,6 @@ class Constants(NamedTuple):
     bunching_share: float = 0.0361
     # These are set by hand, from single measurements.
     attention_efficiency: float = 0.8
-    prompt_kv_passes: float = 1.0
     reread_share: float = 0.5
     link_efficiency: float = 0.7
     front_end_ms: float = 8.0
@@ -34,6 +33,10 @@ class Constants(NamedTuple):
     # Only a fit to one server moves these.
     slowdown: float = 1.0
     pool_share: float = 1.0
+    # And only a calibration, which has single steps to tell them by, moves these.
+    prompt_kv_passes: float = 1.0
+    graphed_attention_slowdown: float = 1.0
+    serial_read_ms: float = 0.0
 
 
 PRIOR = Constants()

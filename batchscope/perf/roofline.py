@@ -53,6 +53,8 @@ class Work(NamedTuple):
     thin_prompt_kv_ms: float  # that again, so far as the prompts have too few tokens to fill the card
     decode_attention_ms: float
     attention_ms: float
+    graphed_attention_ms: float  # that again, in a CUDA graph, where an engine may have a slower kernel
+    serial_reads: float  # a context, however it is split, takes about its square root of reads in each layer
     activations_ms: float  # to read a layer's input once, in each layer
     link_ms: float
     link_hops: float
@@ -88,6 +90,7 @@ class Roofline:
             self._expert_row_ms = 2 * experts.layers * experts.active * experts.weights * narrow_flop_ms / tp
         self._attention = [
             (
+                group.layers,
                 group.window_tokens or math.inf,
                 *(size * byte_ms for size in deployment.cache_bytes_of(group)),
                 group.layers * group.decode_pair_flop * flop_ms / tp,
@@ -116,13 +119,14 @@ class Roofline:
                 max(1, ranks / max(1, count)) for count in (step.decodes, step.prompts)
             )
             dense_rows += step.prompt_tokens * (prompt_wait - 1)
-        kv_ms = reread_ms = prompt_kv_ms = decode_attention_ms = attention_ms = 0.0
-        for window, token_ms, state_ms, decode_pair_ms, pair_ms in self._attention:
+        kv_ms = reread_ms = prompt_kv_ms = decode_attention_ms = attention_ms = serial_reads = 0.0
+        for layers, window, token_ms, state_ms, decode_pair_ms, pair_ms in self._attention:
             own = step.decodes * min(context, window)
             reread = min(own, step.reread_kv_tokens) if context <= window else 0
             kv_ms += token_ms * (own - reread)
             prompt_kv_ms += token_ms * step.prompts * min(prompt_context, window)
             kv_ms += 2 * state_ms * (step.decodes + step.prompts)  # it is read and written
+            serial_reads += layers * math.sqrt(min(context, window))
             reread_ms += token_ms * reread
             decode_attention_ms += decode_pair_ms * own * (1 + drafts)
             attention_ms += pair_ms * step.prompt_tokens * min(position, window)
@@ -146,6 +150,8 @@ class Roofline:
             prompt_kv_ms * thin_share,
             decode_attention_ms,
             attention_ms * prompt_wait,
+            attention_ms * prompt_wait * bool(step.graph_rows),
+            serial_reads,
             self._activation_row_ms * dense_rows,
             self._link_row_ms * rows,
             depth * self._link_hops,

@@ -80,10 +80,12 @@ class StepTime:
         c = self.constants
         kv_ms = (work.kv_ms + c.reread_share * work.reread_kv_ms) / c.kv_efficiency
         prompt_kv_ms = work.prompt_kv_ms + work.thin_prompt_kv_ms * (c.prompt_kv_passes - 1)
+        kv_ms = _overlapped(kv_ms, work.serial_reads * c.serial_read_ms)
+        attention_ms = work.attention_ms + work.graphed_attention_ms * (c.graphed_attention_slowdown - 1)
         attention_slowness = self._wide_slowness / c.attention_efficiency
         return c.slowdown * (
             _overlapped(kv_ms, work.decode_attention_ms * attention_slowness)
-            + _overlapped(prompt_kv_ms, work.attention_ms * attention_slowness)
+            + _overlapped(prompt_kv_ms, attention_ms * attention_slowness)
             + _overlapped(work.head_ms / c.weights_efficiency, work.head_matmul_ms * self._wide_slowness)
             + work.yields * c.request_ms
         )

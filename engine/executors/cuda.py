@@ -1,6 +1,7 @@
 """Run steps on an NVIDIA GPU.
 
 A batch stays whole: with half of it on a second stream, so that attention overlaps matmuls, it is 6% slower.
+Smaller chunks would put more decodes beside prompts, but a budget of 2,112 is 7% slower than one of 8,192.
 """
 
 from dataclasses import dataclass, replace

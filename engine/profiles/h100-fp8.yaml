@@ -4,265 +4,267 @@ device: NVIDIA H100 80GB HBM3
 model: llama-3.1-8b
 quant: fp8
 memory_gib: 79.179
-runtime_gib: 1.287
-ceilings: {memory_tb_per_s: 3.0998, matmul_tflop_per_s: 1277.1562}
+runtime_gib: 1.537
+ceilings: {memory_tb_per_s: 3.104, matmul_tflop_per_s: 1297.6419}
 step_memory:
-- {tokens: 512, requests: 256, gib: 0.431641}
-- {tokens: 4096, requests: 256, gib: 0.527344}
+- {tokens: 512, requests: 256, gib: 0.494141}
+- {tokens: 4096, requests: 256, gib: 0.710938}
 - {tokens: 4096, requests: 2048, gib: 1.017578}
-- {tokens: 16384, requests: 256, gib: 1.533203}
+- {tokens: 16384, requests: 256, gib: 1.595703}
 - {tokens: 32768, requests: 256, gib: 3.314453}
 steps:
-- {requests: 1, new_tokens: 16, context: 16, ms: 3.306, graph_rows: 16, host_ms: 0.929, idle_ms: 0.649}
-- {requests: 1, new_tokens: 32, context: 32, ms: 3.389, graph_rows: 32, host_ms: 0.978}
-- {requests: 1, new_tokens: 48, context: 48, ms: 3.608, graph_rows: 48, host_ms: 0.99}
-- {requests: 1, new_tokens: 64, context: 64, ms: 3.718, graph_rows: 64, host_ms: 1.041}
-- {requests: 1, new_tokens: 80, context: 80, ms: 4.096, graph_rows: 80, host_ms: 1.053, idle_ms: 0.764}
-- {requests: 1, new_tokens: 96, context: 96, ms: 4.067, graph_rows: 96, host_ms: 1.067}
-- {requests: 1, new_tokens: 112, context: 112, ms: 4.12, graph_rows: 112, host_ms: 1.058}
-- {requests: 1, new_tokens: 128, context: 128, ms: 4.169, graph_rows: 128, host_ms: 1.085}
-- {requests: 1, new_tokens: 144, context: 144, ms: 4.535, graph_rows: 144, host_ms: 1.118, idle_ms: 0.747}
-- {requests: 1, new_tokens: 160, context: 160, ms: 4.616, graph_rows: 160, host_ms: 1.104}
-- {requests: 1, new_tokens: 176, context: 176, ms: 4.661, graph_rows: 176, host_ms: 1.102}
-- {requests: 1, new_tokens: 192, context: 192, ms: 4.777, graph_rows: 192, host_ms: 1.13}
-- {requests: 1, new_tokens: 208, context: 208, ms: 4.915, graph_rows: 208, host_ms: 1.15, idle_ms: 0.799}
-- {requests: 1, new_tokens: 224, context: 224, ms: 5.158, graph_rows: 224, host_ms: 1.157}
-- {requests: 1, new_tokens: 240, context: 240, ms: 5.326, graph_rows: 240, host_ms: 1.174}
-- {requests: 1, new_tokens: 256, context: 256, ms: 5.409, graph_rows: 256, host_ms: 1.174}
-- {requests: 1, new_tokens: 288, context: 288, ms: 6.269, graph_rows: 288, host_ms: 1.177, idle_ms: 0.772}
-- {requests: 1, new_tokens: 320, context: 320, ms: 6.252, graph_rows: 320, host_ms: 1.357}
-- {requests: 1, new_tokens: 352, context: 352, ms: 6.928, graph_rows: 352, host_ms: 1.355}
-- {requests: 1, new_tokens: 384, context: 384, ms: 7.024, graph_rows: 384, host_ms: 1.401}
-- {requests: 1, new_tokens: 416, context: 416, ms: 7.859, graph_rows: 416, host_ms: 1.38, idle_ms: 0.832}
-- {requests: 1, new_tokens: 448, context: 448, ms: 10.307, graph_rows: 448, host_ms: 1.421}
-- {requests: 1, new_tokens: 480, context: 480, ms: 8.511, graph_rows: 480, host_ms: 1.493}
-- {requests: 1, new_tokens: 512, context: 512, ms: 8.792, graph_rows: 512, host_ms: 1.527}
-- {requests: 1, new_tokens: 576, context: 576, ms: 9.919, graph_rows: 576, host_ms: 1.602, idle_ms: 0.764}
-- {requests: 1, new_tokens: 640, context: 640, ms: 10.415, graph_rows: 640, host_ms: 1.587}
-- {requests: 1, new_tokens: 704, context: 704, ms: 11.751, graph_rows: 704, host_ms: 1.606}
-- {requests: 1, new_tokens: 768, context: 768, ms: 12.066, graph_rows: 768, host_ms: 1.647}
-- {requests: 1, new_tokens: 832, context: 832, ms: 14.796, graph_rows: 832, host_ms: 1.716, idle_ms: 0.736}
-- {requests: 1, new_tokens: 896, context: 896, ms: 14.781, graph_rows: 896, host_ms: 1.673}
-- {requests: 1, new_tokens: 960, context: 960, ms: 14.902, graph_rows: 960, host_ms: 1.715}
-- {requests: 1, new_tokens: 1024, context: 1024, ms: 15.63, graph_rows: 1024, host_ms: 1.744}
-- {requests: 10, new_tokens: 128, context: 128, ms: 18.412, host_ms: 19.48, idle_ms: 1.192, waits_for_host: true}
-- {requests: 12, new_tokens: 128, context: 128, ms: 20.437, host_ms: 19.91, waits_for_host: true}
-- {requests: 14, new_tokens: 128, context: 128, ms: 24.108, host_ms: 20.825}
-- {requests: 16, new_tokens: 128, context: 128, ms: 27.41, host_ms: 20.431}
-- {requests: 20, new_tokens: 128, context: 128, ms: 32.977, host_ms: 20.487, idle_ms: 2.32}
-- {requests: 24, new_tokens: 128, context: 128, ms: 40.808, host_ms: 19.392}
-- {requests: 32, new_tokens: 128, context: 128, ms: 53.464, host_ms: 21.021}
-- {requests: 48, new_tokens: 128, context: 128, ms: 79.374, host_ms: 21.962}
-- {requests: 64, new_tokens: 128, context: 128, ms: 106.466, host_ms: 22.291, idle_ms: 2.774}
-- {requests: 96, new_tokens: 128, context: 128, ms: 154.883, host_ms: 23.46}
-- {requests: 1, new_tokens: 64, context: 576, ms: 4.73, graph_rows: 64, host_ms: 1.192, idle_ms: 0.852}
-- {requests: 1, new_tokens: 64, context: 2112, ms: 4.484, graph_rows: 64, host_ms: 1.835}
-- {requests: 1, new_tokens: 64, context: 8256, ms: 5.129, graph_rows: 64, host_ms: 2.974}
-- {requests: 1, new_tokens: 256, context: 768, ms: 6.269, graph_rows: 256, host_ms: 1.263}
-- {requests: 1, new_tokens: 256, context: 2304, ms: 7.529, graph_rows: 256, host_ms: 2.036, idle_ms: 1.492}
-- {requests: 1, new_tokens: 64, context: 32832, ms: 8.091, graph_rows: 64, host_ms: 6.691}
-- {requests: 2, new_tokens: 512, context: 512, ms: 14.745, graph_rows: 1024, host_ms: 1.889}
-- {requests: 1, new_tokens: 256, context: 8448, ms: 10.628, graph_rows: 256, host_ms: 3.16}
-- {requests: 1, new_tokens: 1024, context: 1536, ms: 16.324, graph_rows: 1024, host_ms: 1.814, idle_ms: 0.901}
-- {requests: 1, new_tokens: 1536, context: 1536, ms: 22.577, host_ms: 18.514}
-- {requests: 4, new_tokens: 512, context: 512, ms: 28.091, host_ms: 19.257}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 18.73, graph_rows: 1024, host_ms: 2.108}
-- {requests: 2, new_tokens: 1024, context: 1024, ms: 28.37, host_ms: 19.445, idle_ms: 2.025}
-- {requests: 1, new_tokens: 2048, context: 2048, ms: 31.409, host_ms: 19.141}
-- {requests: 1, new_tokens: 256, context: 33024, ms: 22.578, graph_rows: 256, host_ms: 6.761}
-- {requests: 4, new_tokens: 1024, context: 1024, ms: 55.724, host_ms: 20.508}
-- {requests: 1, new_tokens: 3072, context: 3072, ms: 47.476, host_ms: 19.085, idle_ms: 4.673}
-- {requests: 1, new_tokens: 1024, context: 9216, ms: 30.775, graph_rows: 1024, host_ms: 3.439}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.577, host_ms: 20.159}
-- {requests: 1, new_tokens: 4096, context: 4608, ms: 72.501, host_ms: 20.133}
-- {requests: 4, new_tokens: 2048, context: 2048, ms: 118.015, host_ms: 22.022, idle_ms: 3.421}
-- {requests: 1, new_tokens: 4096, context: 6144, ms: 81.808, host_ms: 20.366}
-- {requests: 1, new_tokens: 6144, context: 6144, ms: 112.326, host_ms: 20.773}
-- {requests: 1, new_tokens: 1024, context: 33792, ms: 77.152, graph_rows: 1024, host_ms: 6.839}
-- {requests: 1, new_tokens: 8192, context: 8192, ms: 161.512, host_ms: 20.806, idle_ms: 5.845}
-- {requests: 1, new_tokens: 1, context: 140, ms: 3.198, graph_rows: 1, host_ms: 0.763, idle_ms: 0.481}
-- {requests: 2, new_tokens: 1, context: 140, ms: 3.356, graph_rows: 2, host_ms: 0.909}
-- {requests: 4, new_tokens: 1, context: 140, ms: 3.348, graph_rows: 4, host_ms: 0.909}
-- {requests: 8, new_tokens: 1, context: 140, ms: 3.376, graph_rows: 8, host_ms: 0.949}
-- {requests: 16, new_tokens: 1, context: 139, ms: 3.47, graph_rows: 16, host_ms: 0.958, idle_ms: 0.649}
-- {requests: 24, new_tokens: 1, context: 138, ms: 3.61, graph_rows: 24, host_ms: 1.015}
-- {requests: 32, new_tokens: 1, context: 138, ms: 3.651, graph_rows: 32, host_ms: 0.993}
-- {requests: 40, new_tokens: 1, context: 138, ms: 3.773, graph_rows: 40, host_ms: 1.033}
-- {requests: 48, new_tokens: 1, context: 138, ms: 3.8, graph_rows: 48, host_ms: 1.075, idle_ms: 0.784}
-- {requests: 56, new_tokens: 1, context: 138, ms: 3.829, graph_rows: 56, host_ms: 1.114}
-- {requests: 64, new_tokens: 1, context: 138, ms: 3.871, graph_rows: 64, host_ms: 1.136}
-- {requests: 72, new_tokens: 1, context: 137, ms: 4.428, graph_rows: 72, host_ms: 1.189}
-- {requests: 80, new_tokens: 1, context: 137, ms: 4.499, graph_rows: 80, host_ms: 1.268, idle_ms: 0.93}
-- {requests: 88, new_tokens: 1, context: 136, ms: 4.487, graph_rows: 88, host_ms: 1.267}
-- {requests: 96, new_tokens: 1, context: 137, ms: 4.464, graph_rows: 96, host_ms: 1.297}
-- {requests: 104, new_tokens: 1, context: 137, ms: 4.5, graph_rows: 104, host_ms: 1.326}
-- {requests: 112, new_tokens: 1, context: 137, ms: 4.534, graph_rows: 112, host_ms: 1.366, idle_ms: 1.053}
-- {requests: 120, new_tokens: 1, context: 136, ms: 4.576, graph_rows: 120, host_ms: 1.377}
-- {requests: 128, new_tokens: 1, context: 137, ms: 4.606, graph_rows: 128, host_ms: 1.428}
-- {requests: 144, new_tokens: 1, context: 136, ms: 5.093, graph_rows: 144, host_ms: 1.453}
-- {requests: 160, new_tokens: 1, context: 136, ms: 5.228, graph_rows: 160, host_ms: 1.583, idle_ms: 1.189}
-- {requests: 176, new_tokens: 1, context: 136, ms: 5.308, graph_rows: 176, host_ms: 1.67}
-- {requests: 192, new_tokens: 1, context: 136, ms: 5.459, graph_rows: 192, host_ms: 1.67}
-- {requests: 208, new_tokens: 1, context: 136, ms: 5.666, graph_rows: 208, host_ms: 1.722}
-- {requests: 224, new_tokens: 1, context: 135, ms: 5.918, graph_rows: 224, host_ms: 1.79, idle_ms: 1.4}
-- {requests: 240, new_tokens: 1, context: 135, ms: 5.99, graph_rows: 240, host_ms: 2.002}
-- {requests: 256, new_tokens: 1, context: 135, ms: 6.218, graph_rows: 256, host_ms: 1.976}
-- {requests: 272, new_tokens: 1, context: 134, ms: 6.555, graph_rows: 272, host_ms: 2.037}
-- {requests: 288, new_tokens: 1, context: 134, ms: 7.231, graph_rows: 288, host_ms: 2.125, idle_ms: 1.625}
-- {requests: 304, new_tokens: 1, context: 134, ms: 7.021, graph_rows: 304, host_ms: 2.19}
-- {requests: 320, new_tokens: 1, context: 134, ms: 7.219, graph_rows: 320, host_ms: 2.205}
-- {requests: 336, new_tokens: 1, context: 134, ms: 7.66, graph_rows: 336, host_ms: 2.267}
-- {requests: 352, new_tokens: 1, context: 134, ms: 8.091, graph_rows: 352, host_ms: 2.438, idle_ms: 1.767}
-- {requests: 368, new_tokens: 1, context: 134, ms: 7.964, graph_rows: 368, host_ms: 2.451}
-- {requests: 384, new_tokens: 1, context: 134, ms: 7.987, graph_rows: 384, host_ms: 2.623}
-- {requests: 400, new_tokens: 1, context: 133, ms: 9.585, graph_rows: 400, host_ms: 2.714}
-- {requests: 416, new_tokens: 1, context: 133, ms: 9.13, graph_rows: 416, host_ms: 2.703, idle_ms: 2.023}
-- {requests: 432, new_tokens: 1, context: 134, ms: 9.104, graph_rows: 432, host_ms: 2.957}
-- {requests: 448, new_tokens: 1, context: 132, ms: 11.912, graph_rows: 448, host_ms: 2.886}
-- {requests: 464, new_tokens: 1, context: 133, ms: 9.328, graph_rows: 464, host_ms: 2.956}
-- {requests: 480, new_tokens: 1, context: 133, ms: 9.869, graph_rows: 480, host_ms: 3.046, idle_ms: 2.421}
-- {requests: 496, new_tokens: 1, context: 133, ms: 9.981, graph_rows: 496, host_ms: 3.208}
-- {requests: 512, new_tokens: 1, context: 133, ms: 10.144, graph_rows: 512, host_ms: 3.52}
-- {requests: 528, new_tokens: 1, context: 132, ms: 10.73, graph_rows: 528, host_ms: 3.299}
-- {requests: 544, new_tokens: 1, context: 132, ms: 10.84, graph_rows: 544, host_ms: 3.464, idle_ms: 2.897}
-- {requests: 560, new_tokens: 1, context: 132, ms: 12.85, graph_rows: 560, host_ms: 3.742}
-- {requests: 576, new_tokens: 1, context: 132, ms: 11.594, graph_rows: 576, host_ms: 3.434}
-- {requests: 592, new_tokens: 1, context: 132, ms: 11.425, graph_rows: 592, host_ms: 3.601}
-- {requests: 608, new_tokens: 1, context: 132, ms: 11.996, graph_rows: 608, host_ms: 3.659, idle_ms: 2.625}
-- {requests: 624, new_tokens: 1, context: 132, ms: 12.164, graph_rows: 624, host_ms: 3.764}
-- {requests: 640, new_tokens: 1, context: 132, ms: 12.275, graph_rows: 640, host_ms: 3.656}
-- {requests: 656, new_tokens: 1, context: 132, ms: 13.43, graph_rows: 656, host_ms: 3.816}
-- {requests: 672, new_tokens: 1, context: 132, ms: 13.573, graph_rows: 672, host_ms: 3.7, idle_ms: 3.548}
-- {requests: 688, new_tokens: 1, context: 132, ms: 13.196, graph_rows: 688, host_ms: 3.65}
-- {requests: 704, new_tokens: 1, context: 132, ms: 13.805, graph_rows: 704, host_ms: 3.655}
-- {requests: 720, new_tokens: 1, context: 132, ms: 13.75, graph_rows: 720, host_ms: 3.797}
-- {requests: 736, new_tokens: 1, context: 132, ms: 14.103, graph_rows: 736, host_ms: 3.596, idle_ms: 2.872}
-- {requests: 752, new_tokens: 1, context: 132, ms: 14.19, graph_rows: 752, host_ms: 3.744}
-- {requests: 768, new_tokens: 1, context: 132, ms: 14.285, graph_rows: 768, host_ms: 3.996}
-- {requests: 784, new_tokens: 1, context: 132, ms: 15.069, graph_rows: 784, host_ms: 3.847}
-- {requests: 800, new_tokens: 1, context: 132, ms: 15.123, graph_rows: 800, host_ms: 3.928, idle_ms: 3.556}
-- {requests: 816, new_tokens: 1, context: 131, ms: 15.333, graph_rows: 816, host_ms: 4.951}
-- {requests: 832, new_tokens: 1, context: 131, ms: 17.005, graph_rows: 832, host_ms: 4.865}
-- {requests: 848, new_tokens: 1, context: 131, ms: 16.187, graph_rows: 848, host_ms: 5.111}
-- {requests: 864, new_tokens: 1, context: 131, ms: 16.427, graph_rows: 864, host_ms: 5.031, idle_ms: 4.058}
-- {requests: 880, new_tokens: 1, context: 131, ms: 16.179, graph_rows: 880, host_ms: 4.838}
-- {requests: 896, new_tokens: 1, context: 131, ms: 17.535, graph_rows: 896, host_ms: 4.876}
-- {requests: 912, new_tokens: 1, context: 131, ms: 17.025, graph_rows: 912, host_ms: 4.423}
-- {requests: 928, new_tokens: 1, context: 131, ms: 16.839, graph_rows: 928, host_ms: 4.582, idle_ms: 4.57}
-- {requests: 944, new_tokens: 1, context: 131, ms: 16.817, graph_rows: 944, host_ms: 4.954}
-- {requests: 960, new_tokens: 1, context: 131, ms: 17.727, graph_rows: 960, host_ms: 4.844}
-- {requests: 976, new_tokens: 1, context: 131, ms: 18.231, graph_rows: 976, host_ms: 4.828}
-- {requests: 992, new_tokens: 1, context: 131, ms: 18.067, graph_rows: 992, host_ms: 4.855, idle_ms: 3.707}
-- {requests: 1008, new_tokens: 1, context: 131, ms: 18.61, graph_rows: 1008, host_ms: 4.937}
-- {requests: 1024, new_tokens: 1, context: 131, ms: 18.484, graph_rows: 1024, host_ms: 5.174}
-- {requests: 1088, new_tokens: 1, context: 131, ms: 19.622, graph_rows: 1088, host_ms: 5.275}
-- {requests: 1152, new_tokens: 1, context: 131, ms: 20.485, graph_rows: 1152, host_ms: 5.291, idle_ms: 4.307}
-- {requests: 1216, new_tokens: 1, context: 131, ms: 22.641, graph_rows: 1216, host_ms: 5.427}
-- {requests: 1280, new_tokens: 1, context: 131, ms: 23.492, graph_rows: 1280, host_ms: 5.64}
-- {requests: 1344, new_tokens: 1, context: 131, ms: 24.95, graph_rows: 1344, host_ms: 5.384}
-- {requests: 1408, new_tokens: 1, context: 131, ms: 27.479, graph_rows: 1408, host_ms: 5.759, idle_ms: 3.75}
-- {requests: 1472, new_tokens: 1, context: 131, ms: 27.385, graph_rows: 1472, host_ms: 6.427}
-- {requests: 1536, new_tokens: 1, context: 131, ms: 26.732, graph_rows: 1536, host_ms: 6.262}
-- {requests: 1600, new_tokens: 1, context: 131, ms: 31.149, graph_rows: 1600, host_ms: 7.08}
-- {requests: 1664, new_tokens: 1, context: 131, ms: 32.101, graph_rows: 1664, host_ms: 6.261, idle_ms: 4.74}
-- {requests: 1728, new_tokens: 1, context: 131, ms: 32.673, graph_rows: 1728, host_ms: 7.021}
-- {requests: 1792, new_tokens: 1, context: 131, ms: 32.716, graph_rows: 1792, host_ms: 9.227}
-- {requests: 1856, new_tokens: 1, context: 131, ms: 35.001, graph_rows: 1856, host_ms: 8.52}
-- {requests: 1920, new_tokens: 1, context: 131, ms: 35.437, graph_rows: 1920, host_ms: 9.154, idle_ms: 6.671}
-- {requests: 1984, new_tokens: 1, context: 131, ms: 37.233, graph_rows: 1984, host_ms: 8.543}
-- {requests: 2048, new_tokens: 1, context: 131, ms: 37.405, graph_rows: 2048, host_ms: 8.185}
-- {requests: 1, new_tokens: 1, context: 48, ms: 3.098, graph_rows: 1, host_ms: 0.782, idle_ms: 0.601}
-- {requests: 4, new_tokens: 1, context: 47, ms: 3.262, graph_rows: 4, host_ms: 0.92}
-- {requests: 1, new_tokens: 1, context: 527, ms: 3.327, graph_rows: 1, host_ms: 0.818}
-- {requests: 16, new_tokens: 1, context: 47, ms: 3.378, graph_rows: 16, host_ms: 0.978}
-- {requests: 1, new_tokens: 1, context: 2063, ms: 3.386, graph_rows: 1, host_ms: 0.823, idle_ms: 0.585}
-- {requests: 4, new_tokens: 1, context: 527, ms: 3.421, graph_rows: 4, host_ms: 1.065}
-- {requests: 32, new_tokens: 1, context: 47, ms: 3.485, graph_rows: 32, host_ms: 1.06}
-- {requests: 1, new_tokens: 1, context: 8208, ms: 3.459, graph_rows: 1, host_ms: 0.847}
-- {requests: 64, new_tokens: 1, context: 46, ms: 3.684, graph_rows: 64, host_ms: 1.146, idle_ms: 0.95}
-- {requests: 4, new_tokens: 1, context: 2063, ms: 3.61, graph_rows: 4, host_ms: 1.114}
-- {requests: 16, new_tokens: 1, context: 527, ms: 3.72, graph_rows: 16, host_ms: 1.114}
-- {requests: 128, new_tokens: 1, context: 46, ms: 4.21, graph_rows: 128, host_ms: 1.366}
-- {requests: 32, new_tokens: 1, context: 526, ms: 4.048, graph_rows: 32, host_ms: 1.171, idle_ms: 0.887}
-- {requests: 1, new_tokens: 1, context: 32782, ms: 4.336, graph_rows: 1, host_ms: 0.899}
-- {requests: 4, new_tokens: 1, context: 8206, ms: 4.425, graph_rows: 4, host_ms: 1.181}
-- {requests: 256, new_tokens: 1, context: 44, ms: 5.462, graph_rows: 256, host_ms: 1.898}
-- {requests: 16, new_tokens: 1, context: 2062, ms: 4.307, graph_rows: 16, host_ms: 1.245, idle_ms: 0.895}
-- {requests: 64, new_tokens: 1, context: 526, ms: 4.464, graph_rows: 64, host_ms: 1.357}
-- {requests: 512, new_tokens: 1, context: 40, ms: 8.919, graph_rows: 512, host_ms: 2.979}
-- {requests: 32, new_tokens: 1, context: 2061, ms: 5.211, graph_rows: 32, host_ms: 1.388}
-- {requests: 128, new_tokens: 1, context: 524, ms: 5.737, graph_rows: 128, host_ms: 1.73, idle_ms: 1.369}
-- {requests: 4, new_tokens: 1, context: 32778, ms: 7.363, graph_rows: 4, host_ms: 1.541}
-- {requests: 16, new_tokens: 1, context: 8204, ms: 6.496, graph_rows: 16, host_ms: 1.509}
-- {requests: 64, new_tokens: 1, context: 2060, ms: 6.737, graph_rows: 64, host_ms: 1.788}
-- {requests: 256, new_tokens: 1, context: 522, ms: 8.303, graph_rows: 256, host_ms: 2.514, idle_ms: 2.016}
-- {requests: 32, new_tokens: 1, context: 8200, ms: 9.525, graph_rows: 32, host_ms: 2.134}
-- {requests: 128, new_tokens: 1, context: 2056, ms: 9.976, graph_rows: 128, host_ms: 2.606}
-- {requests: 512, new_tokens: 1, context: 518, ms: 14.398, graph_rows: 512, host_ms: 4.394}
-- {requests: 16, new_tokens: 1, context: 32774, ms: 15.164, graph_rows: 16, host_ms: 2.662, idle_ms: 2.089}
-- {requests: 64, new_tokens: 1, context: 8196, ms: 15.645, graph_rows: 64, host_ms: 2.905}
-- {requests: 256, new_tokens: 1, context: 2052, ms: 16.649, graph_rows: 256, host_ms: 3.936}
-- {requests: 1, new_tokens: 32, context: 32, ms: 3.887, decodes: 4, decode_context: 144, graph_rows: 48, host_ms: 1.343, idle_ms: 0.923}
-- {requests: 1, new_tokens: 32, context: 32, ms: 4.131, decodes: 16, decode_context: 527, graph_rows: 48, host_ms: 1.595}
-- {requests: 1, new_tokens: 128, context: 128, ms: 4.829, decodes: 4, decode_context: 141, graph_rows: 144, host_ms: 1.408}
-- {requests: 1, new_tokens: 128, context: 128, ms: 5.158, decodes: 16, decode_context: 524, graph_rows: 144, host_ms: 1.611}
-- {requests: 1, new_tokens: 32, context: 32, ms: 4.648, decodes: 64, decode_context: 270, graph_rows: 96, host_ms: 1.738, idle_ms: 1.307}
-- {requests: 1, new_tokens: 128, context: 128, ms: 5.466, decodes: 64, decode_context: 268, graph_rows: 192, host_ms: 1.814}
-- {requests: 3, new_tokens: 128, context: 128, ms: 7.596, decodes: 4, decode_context: 137, graph_rows: 416, host_ms: 1.848}
-- {requests: 3, new_tokens: 128, context: 128, ms: 7.905, decodes: 16, decode_context: 521, graph_rows: 416, host_ms: 2.061}
-- {requests: 3, new_tokens: 128, context: 128, ms: 10.537, decodes: 64, decode_context: 263, graph_rows: 448, host_ms: 2.301, idle_ms: 1.412}
-- {requests: 1, new_tokens: 960, context: 960, ms: 14.6, decodes: 4, decode_context: 134, graph_rows: 1024, host_ms: 2.09}
-- {requests: 1, new_tokens: 960, context: 960, ms: 16.219, decodes: 16, decode_context: 517, graph_rows: 1024, host_ms: 2.12}
-- {requests: 1, new_tokens: 32, context: 32, ms: 7.275, decodes: 64, decode_context: 2058, graph_rows: 96, host_ms: 2.142}
-- {requests: 1, new_tokens: 960, context: 960, ms: 15.301, decodes: 64, decode_context: 262, graph_rows: 1024, host_ms: 2.306, idle_ms: 1.959}
-- {requests: 1, new_tokens: 32, context: 32, ms: 7.88, decodes: 128, decode_context: 1032, graph_rows: 160, host_ms: 2.332}
-- {requests: 1, new_tokens: 128, context: 128, ms: 8.456, decodes: 64, decode_context: 2056, graph_rows: 192, host_ms: 2.113}
-- {requests: 1, new_tokens: 128, context: 128, ms: 8.768, decodes: 128, decode_context: 1032, graph_rows: 256, host_ms: 2.553}
-- {requests: 3, new_tokens: 128, context: 128, ms: 13.357, decodes: 64, decode_context: 2054, graph_rows: 448, host_ms: 2.764, idle_ms: 1.822}
-- {requests: 3, new_tokens: 128, context: 128, ms: 11.184, decodes: 128, decode_context: 1030, graph_rows: 512, host_ms: 3.061}
-- {requests: 1, new_tokens: 32, context: 32, ms: 13.112, decodes: 512, decode_context: 262, graph_rows: 576, host_ms: 4.068}
-- {requests: 1, new_tokens: 128, context: 128, ms: 13.734, decodes: 512, decode_context: 262, graph_rows: 640, host_ms: 4.02}
-- {requests: 3, new_tokens: 128, context: 128, ms: 17.63, decodes: 512, decode_context: 261, graph_rows: 896, host_ms: 4.163, idle_ms: 2.634}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 21.075, decodes: 8, decode_context: 2052, host_ms: 21.072, waits_for_host: true}
-- {requests: 1, new_tokens: 960, context: 960, ms: 18.246, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 2.809}
-- {requests: 1, new_tokens: 960, context: 960, ms: 20.891, decodes: 128, decode_context: 1028, host_ms: 21.561, waits_for_host: true}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.181, decodes: 4, decode_context: 132, host_ms: 22.132, idle_ms: 1.243}
-- {requests: 1, new_tokens: 960, context: 960, ms: 25.98, decodes: 512, decode_context: 260, host_ms: 22.67}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.194, decodes: 16, decode_context: 516, host_ms: 21.36}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.872, decodes: 64, decode_context: 260, host_ms: 21.367}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 23.46, decodes: 24, decode_context: 4100, host_ms: 22.685, idle_ms: 2.736, waits_for_host: true}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 32.542, decodes: 64, decode_context: 2051, host_ms: 22.258}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 26.295, decodes: 96, decode_context: 2052, host_ms: 22.85}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 34.068, decodes: 128, decode_context: 1027, host_ms: 22.658}
-- {requests: 1, new_tokens: 1984, context: 1984, ms: 39.83, decodes: 512, decode_context: 259, host_ms: 25.853, idle_ms: 4.737}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.995, decodes: 40, decode_context: 8195, host_ms: 24.809}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.462, decodes: 4, decode_context: 131, host_ms: 23.561}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.947, decodes: 16, decode_context: 515, host_ms: 24.194}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 64.534, decodes: 64, decode_context: 259, host_ms: 24.24, idle_ms: 0.001}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 63.099, decodes: 64, decode_context: 2051, host_ms: 24.732}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 63.493, decodes: 128, decode_context: 1027, host_ms: 25.488}
-- {requests: 2, new_tokens: 2048, context: 2048, ms: 69.655, decodes: 512, decode_context: 259, host_ms: 25.791}
-- {requests: 12, new_tokens: 1, context: 2068, ms: 4.062, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.481, idle_ms: 1.085}
-- {requests: 24, new_tokens: 1, context: 4114, ms: 4.717, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 2.012}
-- {requests: 48, new_tokens: 1, context: 1042, ms: 4.81, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.714}
-- {requests: 72, new_tokens: 1, context: 2575, ms: 5.953, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 2.356}
-- {requests: 100, new_tokens: 1, context: 2064, ms: 6.059, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.6, idle_ms: 2.225}
-- {requests: 200, new_tokens: 1, context: 1548, ms: 8.251, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 3.462}
-- {requests: 1, new_tokens: 256, context: 256, ms: 7.435, decodes: 56, decode_context: 3086, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 2.922}
-- {requests: 1, new_tokens: 384, context: 384, ms: 9.76, decodes: 88, decode_context: 2060, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 3.313}
-- {requests: 1, new_tokens: 512, context: 512, ms: 13.355, decodes: 140, decode_context: 1546, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 3.792, idle_ms: 2.562}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.171, decodes: 40, decode_context: 3078, prefixes: 2, prefix_tokens: 2688, host_ms: 23.574, waits_for_host: true}
-- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.833, decodes: 110, decode_context: 3079, prefixes: 2, prefix_tokens: 2688, host_ms: 22.409, waits_for_host: true}
-- {requests: 1, new_tokens: 1, context: 134, ms: 12.012, host_ms: 12.787, idle_ms: 0.7, waits_for_host: true}
-- {requests: 8, new_tokens: 1, context: 132, ms: 23.531, host_ms: 24.313, waits_for_host: true}
-- {requests: 32, new_tokens: 1, context: 132, ms: 22.905, host_ms: 23.864, waits_for_host: true}
-- {requests: 64, new_tokens: 1, context: 132, ms: 23.069, host_ms: 23.989, waits_for_host: true}
-- {requests: 96, new_tokens: 1, context: 132, ms: 22.887, host_ms: 23.989, idle_ms: 0.691, waits_for_host: true}
-- {requests: 192, new_tokens: 1, context: 132, ms: 18.893, host_ms: 19.783, waits_for_host: true}
-- {requests: 256, new_tokens: 1, context: 133, ms: 17.33, host_ms: 18.785, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 21.388, host_ms: 22.222, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 20.715, decodes: 8, decode_context: 133, host_ms: 21.727, idle_ms: 1.268, waits_for_host: true}
-- {requests: 1, new_tokens: 128, context: 128, ms: 20.86, decodes: 128, decode_context: 132, host_ms: 22.271, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 22.262, host_ms: 23.112, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 25.436, decodes: 16, decode_context: 133, host_ms: 27.475, waits_for_host: true}
-- {requests: 1, new_tokens: 32, context: 32, ms: 25.052, decodes: 64, decode_context: 136, host_ms: 26.37, idle_ms: 1.069, waits_for_host: true}
+- {requests: 1, new_tokens: 16, context: 16, ms: 3.309, graph_rows: 16, host_ms: 0.732, idle_ms: 0.452}
+- {requests: 1, new_tokens: 32, context: 32, ms: 3.399, graph_rows: 32, host_ms: 0.869}
+- {requests: 1, new_tokens: 48, context: 48, ms: 3.614, graph_rows: 48, host_ms: 0.839}
+- {requests: 1, new_tokens: 64, context: 64, ms: 3.714, graph_rows: 64, host_ms: 0.833}
+- {requests: 1, new_tokens: 80, context: 80, ms: 4.068, graph_rows: 80, host_ms: 0.821, idle_ms: 0.648}
+- {requests: 1, new_tokens: 96, context: 96, ms: 4.095, graph_rows: 96, host_ms: 0.888}
+- {requests: 1, new_tokens: 112, context: 112, ms: 4.12, graph_rows: 112, host_ms: 0.884}
+- {requests: 1, new_tokens: 128, context: 128, ms: 4.175, graph_rows: 128, host_ms: 0.848}
+- {requests: 1, new_tokens: 144, context: 144, ms: 4.522, graph_rows: 144, host_ms: 0.88, idle_ms: 0.581}
+- {requests: 1, new_tokens: 160, context: 160, ms: 4.606, graph_rows: 160, host_ms: 0.883}
+- {requests: 1, new_tokens: 176, context: 176, ms: 4.662, graph_rows: 176, host_ms: 0.912}
+- {requests: 1, new_tokens: 192, context: 192, ms: 4.748, graph_rows: 192, host_ms: 0.892}
+- {requests: 1, new_tokens: 208, context: 208, ms: 4.885, graph_rows: 208, host_ms: 0.936, idle_ms: 0.601}
+- {requests: 1, new_tokens: 224, context: 224, ms: 5.117, graph_rows: 224, host_ms: 0.958}
+- {requests: 1, new_tokens: 240, context: 240, ms: 5.262, graph_rows: 240, host_ms: 0.932}
+- {requests: 1, new_tokens: 256, context: 256, ms: 5.361, graph_rows: 256, host_ms: 0.925}
+- {requests: 1, new_tokens: 288, context: 288, ms: 6.233, graph_rows: 288, host_ms: 0.961, idle_ms: 0.532}
+- {requests: 1, new_tokens: 320, context: 320, ms: 6.19, graph_rows: 320, host_ms: 0.983}
+- {requests: 1, new_tokens: 352, context: 352, ms: 6.829, graph_rows: 352, host_ms: 1.083}
+- {requests: 1, new_tokens: 384, context: 384, ms: 7.018, graph_rows: 384, host_ms: 1.039}
+- {requests: 1, new_tokens: 416, context: 416, ms: 7.822, graph_rows: 416, host_ms: 1.066, idle_ms: 0.595}
+- {requests: 1, new_tokens: 448, context: 448, ms: 10.195, graph_rows: 448, host_ms: 1.166}
+- {requests: 1, new_tokens: 480, context: 480, ms: 8.427, graph_rows: 480, host_ms: 1.092}
+- {requests: 1, new_tokens: 512, context: 512, ms: 8.536, graph_rows: 512, host_ms: 1.184}
+- {requests: 1, new_tokens: 576, context: 576, ms: 9.754, graph_rows: 576, host_ms: 1.152, idle_ms: 0.58}
+- {requests: 1, new_tokens: 640, context: 640, ms: 10.298, graph_rows: 640, host_ms: 1.134}
+- {requests: 1, new_tokens: 704, context: 704, ms: 11.633, graph_rows: 704, host_ms: 1.226}
+- {requests: 1, new_tokens: 768, context: 768, ms: 11.935, graph_rows: 768, host_ms: 1.206}
+- {requests: 1, new_tokens: 832, context: 832, ms: 14.694, graph_rows: 832, host_ms: 1.309, idle_ms: 0.504}
+- {requests: 1, new_tokens: 896, context: 896, ms: 14.572, graph_rows: 896, host_ms: 1.197}
+- {requests: 1, new_tokens: 960, context: 960, ms: 14.69, graph_rows: 960, host_ms: 1.188}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 15.301, graph_rows: 1024, host_ms: 1.207}
+- {requests: 10, new_tokens: 128, context: 128, ms: 17.071, host_ms: 16.139, idle_ms: 1.011, waits_for_host: true}
+- {requests: 12, new_tokens: 128, context: 128, ms: 20.061, host_ms: 16.667}
+- {requests: 14, new_tokens: 128, context: 128, ms: 23.661, host_ms: 17.014}
+- {requests: 16, new_tokens: 128, context: 128, ms: 26.662, host_ms: 17.057}
+- {requests: 20, new_tokens: 128, context: 128, ms: 32.545, host_ms: 17.338, idle_ms: 1.645}
+- {requests: 24, new_tokens: 128, context: 128, ms: 39.941, host_ms: 17.409}
+- {requests: 32, new_tokens: 128, context: 128, ms: 52.656, host_ms: 17.892}
+- {requests: 48, new_tokens: 128, context: 128, ms: 78.617, host_ms: 17.913}
+- {requests: 64, new_tokens: 128, context: 128, ms: 104.993, host_ms: 17.97, idle_ms: 0.001}
+- {requests: 96, new_tokens: 128, context: 128, ms: 151.057, host_ms: 19.382}
+- {requests: 1, new_tokens: 64, context: 576, ms: 4.729, graph_rows: 64, host_ms: 0.861, idle_ms: 0.546}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 4.477, graph_rows: 64, host_ms: 1.301}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 5.122, graph_rows: 64, host_ms: 1.992}
+- {requests: 1, new_tokens: 256, context: 768, ms: 6.226, graph_rows: 256, host_ms: 0.954}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 7.477, graph_rows: 256, host_ms: 1.507, idle_ms: 1.167}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 8.053, graph_rows: 64, host_ms: 4.593}
+- {requests: 2, new_tokens: 512, context: 512, ms: 14.273, graph_rows: 1024, host_ms: 1.321}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 10.613, graph_rows: 256, host_ms: 2.185}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 15.934, graph_rows: 1024, host_ms: 1.256, idle_ms: 0.584}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 22.044, host_ms: 15.92}
+- {requests: 4, new_tokens: 512, context: 512, ms: 28.132, host_ms: 17.336}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 18.476, graph_rows: 1024, host_ms: 1.455}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 27.632, host_ms: 16.257, idle_ms: 1.82}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 30.416, host_ms: 16.727}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 22.549, graph_rows: 256, host_ms: 4.612}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 51.901, host_ms: 16.791}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 42.192, host_ms: 19.247, idle_ms: 4.97}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 21.189, host_ms: 19.525, waits_for_host: true}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 57.885, host_ms: 17.09}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 63.267, host_ms: 19.39}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 109.152, host_ms: 20.962, idle_ms: 5.774}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 65.584, host_ms: 20.204}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 94.747, host_ms: 19.93}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 42.893, host_ms: 20.08}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 133.3, host_ms: 21.527, idle_ms: 0.001}
+- {requests: 1, new_tokens: 4096, context: 12288, ms: 87.567, host_ms: 21.294}
+- {requests: 1, new_tokens: 12288, context: 12288, ms: 212.764, host_ms: 22.078}
+- {requests: 1, new_tokens: 1, context: 139, ms: 3.237, graph_rows: 1, host_ms: 0.664, idle_ms: 0.362}
+- {requests: 2, new_tokens: 1, context: 139, ms: 3.336, graph_rows: 2, host_ms: 0.684}
+- {requests: 4, new_tokens: 1, context: 139, ms: 3.338, graph_rows: 4, host_ms: 0.741}
+- {requests: 8, new_tokens: 1, context: 139, ms: 3.376, graph_rows: 8, host_ms: 0.714}
+- {requests: 16, new_tokens: 1, context: 139, ms: 3.469, graph_rows: 16, host_ms: 0.751, idle_ms: 0.51}
+- {requests: 24, new_tokens: 1, context: 138, ms: 3.607, graph_rows: 24, host_ms: 0.743}
+- {requests: 32, new_tokens: 1, context: 138, ms: 3.651, graph_rows: 32, host_ms: 0.774}
+- {requests: 40, new_tokens: 1, context: 138, ms: 3.753, graph_rows: 40, host_ms: 0.788}
+- {requests: 48, new_tokens: 1, context: 138, ms: 3.786, graph_rows: 48, host_ms: 0.808, idle_ms: 0.559}
+- {requests: 56, new_tokens: 1, context: 138, ms: 3.836, graph_rows: 56, host_ms: 0.82}
+- {requests: 64, new_tokens: 1, context: 138, ms: 3.869, graph_rows: 64, host_ms: 0.844}
+- {requests: 72, new_tokens: 1, context: 137, ms: 4.463, graph_rows: 72, host_ms: 0.881}
+- {requests: 80, new_tokens: 1, context: 137, ms: 4.455, graph_rows: 80, host_ms: 0.934, idle_ms: 0.73}
+- {requests: 88, new_tokens: 1, context: 137, ms: 4.434, graph_rows: 88, host_ms: 0.932}
+- {requests: 96, new_tokens: 1, context: 137, ms: 4.487, graph_rows: 96, host_ms: 0.941}
+- {requests: 104, new_tokens: 1, context: 137, ms: 4.497, graph_rows: 104, host_ms: 0.972}
+- {requests: 112, new_tokens: 1, context: 137, ms: 4.537, graph_rows: 112, host_ms: 1.003, idle_ms: 0.738}
+- {requests: 120, new_tokens: 1, context: 136, ms: 4.571, graph_rows: 120, host_ms: 1.022}
+- {requests: 128, new_tokens: 1, context: 137, ms: 4.615, graph_rows: 128, host_ms: 1.016}
+- {requests: 144, new_tokens: 1, context: 136, ms: 5.073, graph_rows: 144, host_ms: 1.103}
+- {requests: 160, new_tokens: 1, context: 136, ms: 5.219, graph_rows: 160, host_ms: 1.113, idle_ms: 0.913}
+- {requests: 176, new_tokens: 1, context: 136, ms: 5.311, graph_rows: 176, host_ms: 1.29}
+- {requests: 192, new_tokens: 1, context: 136, ms: 5.435, graph_rows: 192, host_ms: 1.328}
+- {requests: 208, new_tokens: 1, context: 136, ms: 5.638, graph_rows: 208, host_ms: 1.348}
+- {requests: 224, new_tokens: 1, context: 135, ms: 5.861, graph_rows: 224, host_ms: 1.338, idle_ms: 1.058}
+- {requests: 240, new_tokens: 1, context: 135, ms: 5.967, graph_rows: 240, host_ms: 1.426}
+- {requests: 256, new_tokens: 1, context: 135, ms: 6.121, graph_rows: 256, host_ms: 1.497}
+- {requests: 272, new_tokens: 1, context: 134, ms: 6.507, graph_rows: 272, host_ms: 1.515}
+- {requests: 288, new_tokens: 1, context: 134, ms: 7.101, graph_rows: 288, host_ms: 1.532, idle_ms: 1.356}
+- {requests: 304, new_tokens: 1, context: 134, ms: 6.93, graph_rows: 304, host_ms: 1.567}
+- {requests: 320, new_tokens: 1, context: 134, ms: 7.172, graph_rows: 320, host_ms: 1.583}
+- {requests: 336, new_tokens: 1, context: 134, ms: 7.462, graph_rows: 336, host_ms: 1.669}
+- {requests: 352, new_tokens: 1, context: 134, ms: 7.991, graph_rows: 352, host_ms: 1.75, idle_ms: 1.354}
+- {requests: 368, new_tokens: 1, context: 134, ms: 7.739, graph_rows: 368, host_ms: 1.722}
+- {requests: 384, new_tokens: 1, context: 134, ms: 7.957, graph_rows: 384, host_ms: 1.79}
+- {requests: 400, new_tokens: 1, context: 133, ms: 9.527, graph_rows: 400, host_ms: 1.864}
+- {requests: 416, new_tokens: 1, context: 133, ms: 9.114, graph_rows: 416, host_ms: 1.858, idle_ms: 1.52}
+- {requests: 432, new_tokens: 1, context: 134, ms: 8.854, graph_rows: 432, host_ms: 1.884}
+- {requests: 448, new_tokens: 1, context: 132, ms: 11.755, graph_rows: 448, host_ms: 2.097}
+- {requests: 464, new_tokens: 1, context: 133, ms: 9.435, graph_rows: 464, host_ms: 2.095}
+- {requests: 480, new_tokens: 1, context: 133, ms: 9.845, graph_rows: 480, host_ms: 2.08, idle_ms: 1.706}
+- {requests: 496, new_tokens: 1, context: 133, ms: 9.572, graph_rows: 496, host_ms: 2.139}
+- {requests: 512, new_tokens: 1, context: 133, ms: 10.054, graph_rows: 512, host_ms: 2.252}
+- {requests: 528, new_tokens: 1, context: 132, ms: 10.468, graph_rows: 528, host_ms: 2.298}
+- {requests: 544, new_tokens: 1, context: 132, ms: 10.948, graph_rows: 544, host_ms: 2.151, idle_ms: 1.926}
+- {requests: 560, new_tokens: 1, context: 132, ms: 12.779, graph_rows: 560, host_ms: 2.231}
+- {requests: 576, new_tokens: 1, context: 132, ms: 11.393, graph_rows: 576, host_ms: 2.273}
+- {requests: 592, new_tokens: 1, context: 132, ms: 11.463, graph_rows: 592, host_ms: 2.348}
+- {requests: 608, new_tokens: 1, context: 132, ms: 11.967, graph_rows: 608, host_ms: 2.422, idle_ms: 1.874}
+- {requests: 624, new_tokens: 1, context: 132, ms: 11.863, graph_rows: 624, host_ms: 2.394}
+- {requests: 640, new_tokens: 1, context: 132, ms: 12.168, graph_rows: 640, host_ms: 2.434}
+- {requests: 656, new_tokens: 1, context: 132, ms: 13.454, graph_rows: 656, host_ms: 2.471}
+- {requests: 672, new_tokens: 1, context: 132, ms: 13.561, graph_rows: 672, host_ms: 2.554, idle_ms: 2.682}
+- {requests: 688, new_tokens: 1, context: 132, ms: 13.238, graph_rows: 688, host_ms: 2.378}
+- {requests: 704, new_tokens: 1, context: 132, ms: 13.532, graph_rows: 704, host_ms: 2.604}
+- {requests: 720, new_tokens: 1, context: 132, ms: 13.584, graph_rows: 720, host_ms: 2.617}
+- {requests: 736, new_tokens: 1, context: 132, ms: 14.069, graph_rows: 736, host_ms: 2.738, idle_ms: 2.272}
+- {requests: 752, new_tokens: 1, context: 132, ms: 13.804, graph_rows: 752, host_ms: 2.694}
+- {requests: 768, new_tokens: 1, context: 132, ms: 13.995, graph_rows: 768, host_ms: 2.675}
+- {requests: 784, new_tokens: 1, context: 132, ms: 14.763, graph_rows: 784, host_ms: 2.761}
+- {requests: 800, new_tokens: 1, context: 132, ms: 14.57, graph_rows: 800, host_ms: 2.822, idle_ms: 2.918}
+- {requests: 816, new_tokens: 1, context: 132, ms: 14.867, graph_rows: 816, host_ms: 2.887}
+- {requests: 832, new_tokens: 1, context: 131, ms: 17.323, graph_rows: 832, host_ms: 2.847}
+- {requests: 848, new_tokens: 1, context: 132, ms: 15.938, graph_rows: 848, host_ms: 3.05}
+- {requests: 864, new_tokens: 1, context: 131, ms: 16.194, graph_rows: 864, host_ms: 2.885, idle_ms: 2.896}
+- {requests: 880, new_tokens: 1, context: 131, ms: 16.102, graph_rows: 880, host_ms: 2.93}
+- {requests: 896, new_tokens: 1, context: 131, ms: 17.267, graph_rows: 896, host_ms: 3.117}
+- {requests: 912, new_tokens: 1, context: 131, ms: 16.885, graph_rows: 912, host_ms: 3.156}
+- {requests: 928, new_tokens: 1, context: 131, ms: 17.035, graph_rows: 928, host_ms: 3.137, idle_ms: 2.629}
+- {requests: 944, new_tokens: 1, context: 131, ms: 16.906, graph_rows: 944, host_ms: 3.006}
+- {requests: 960, new_tokens: 1, context: 131, ms: 17.394, graph_rows: 960, host_ms: 3.024}
+- {requests: 976, new_tokens: 1, context: 131, ms: 18.383, graph_rows: 976, host_ms: 2.995}
+- {requests: 992, new_tokens: 1, context: 131, ms: 17.835, graph_rows: 992, host_ms: 3.142, idle_ms: 2.871}
+- {requests: 1008, new_tokens: 1, context: 131, ms: 18.57, graph_rows: 1008, host_ms: 3.157}
+- {requests: 1024, new_tokens: 1, context: 131, ms: 18.063, graph_rows: 1024, host_ms: 3.217}
+- {requests: 1088, new_tokens: 1, context: 131, ms: 19.993, graph_rows: 1088, host_ms: 3.602}
+- {requests: 1152, new_tokens: 1, context: 131, ms: 20.611, graph_rows: 1152, host_ms: 3.69, idle_ms: 3.043}
+- {requests: 1216, new_tokens: 1, context: 131, ms: 22.374, graph_rows: 1216, host_ms: 3.676}
+- {requests: 1280, new_tokens: 1, context: 131, ms: 22.962, graph_rows: 1280, host_ms: 3.841}
+- {requests: 1344, new_tokens: 1, context: 131, ms: 24.435, graph_rows: 1344, host_ms: 3.691}
+- {requests: 1408, new_tokens: 1, context: 131, ms: 26.533, graph_rows: 1408, host_ms: 3.991, idle_ms: 3.264}
+- {requests: 1472, new_tokens: 1, context: 131, ms: 25.676, graph_rows: 1472, host_ms: 4.173}
+- {requests: 1536, new_tokens: 1, context: 131, ms: 27.377, graph_rows: 1536, host_ms: 4.211}
+- {requests: 1600, new_tokens: 1, context: 131, ms: 29.651, graph_rows: 1600, host_ms: 4.543}
+- {requests: 1664, new_tokens: 1, context: 131, ms: 31.301, graph_rows: 1664, host_ms: 4.7, idle_ms: 3.527}
+- {requests: 1728, new_tokens: 1, context: 131, ms: 32.47, graph_rows: 1728, host_ms: 4.646}
+- {requests: 1792, new_tokens: 1, context: 131, ms: 32.058, graph_rows: 1792, host_ms: 4.957}
+- {requests: 1856, new_tokens: 1, context: 131, ms: 34.975, graph_rows: 1856, host_ms: 5.004}
+- {requests: 1920, new_tokens: 1, context: 131, ms: 34.733, graph_rows: 1920, host_ms: 4.876, idle_ms: 4.178}
+- {requests: 1984, new_tokens: 1, context: 131, ms: 36.153, graph_rows: 1984, host_ms: 5.403}
+- {requests: 2048, new_tokens: 1, context: 131, ms: 36.608, graph_rows: 2048, host_ms: 5.416}
+- {requests: 1, new_tokens: 1, context: 48, ms: 3.1, graph_rows: 1, host_ms: 0.657, idle_ms: 0.437}
+- {requests: 4, new_tokens: 1, context: 48, ms: 3.249, graph_rows: 4, host_ms: 0.725}
+- {requests: 1, new_tokens: 1, context: 528, ms: 3.334, graph_rows: 1, host_ms: 0.667}
+- {requests: 16, new_tokens: 1, context: 48, ms: 3.378, graph_rows: 16, host_ms: 0.724}
+- {requests: 1, new_tokens: 1, context: 2064, ms: 3.39, graph_rows: 1, host_ms: 0.669, idle_ms: 0.451}
+- {requests: 4, new_tokens: 1, context: 528, ms: 3.42, graph_rows: 4, host_ms: 0.779}
+- {requests: 32, new_tokens: 1, context: 48, ms: 3.496, graph_rows: 32, host_ms: 0.758}
+- {requests: 1, new_tokens: 1, context: 8208, ms: 3.463, graph_rows: 1, host_ms: 0.683}
+- {requests: 64, new_tokens: 1, context: 48, ms: 3.685, graph_rows: 64, host_ms: 0.873, idle_ms: 0.7}
+- {requests: 4, new_tokens: 1, context: 2064, ms: 3.606, graph_rows: 4, host_ms: 0.832}
+- {requests: 16, new_tokens: 1, context: 528, ms: 3.722, graph_rows: 16, host_ms: 0.865}
+- {requests: 128, new_tokens: 1, context: 46, ms: 4.22, graph_rows: 128, host_ms: 1.008}
+- {requests: 32, new_tokens: 1, context: 527, ms: 4.044, graph_rows: 32, host_ms: 0.915, idle_ms: 0.669}
+- {requests: 1, new_tokens: 1, context: 32782, ms: 4.37, graph_rows: 1, host_ms: 0.759}
+- {requests: 4, new_tokens: 1, context: 8206, ms: 4.419, graph_rows: 4, host_ms: 0.898}
+- {requests: 256, new_tokens: 1, context: 44, ms: 5.395, graph_rows: 256, host_ms: 1.342}
+- {requests: 16, new_tokens: 1, context: 2064, ms: 4.304, graph_rows: 16, host_ms: 0.995, idle_ms: 0.72}
+- {requests: 64, new_tokens: 1, context: 527, ms: 4.461, graph_rows: 64, host_ms: 1.032}
+- {requests: 512, new_tokens: 1, context: 40, ms: 9.141, graph_rows: 512, host_ms: 2.057}
+- {requests: 32, new_tokens: 1, context: 2062, ms: 5.209, graph_rows: 32, host_ms: 1.089}
+- {requests: 128, new_tokens: 1, context: 525, ms: 5.762, graph_rows: 128, host_ms: 1.376, idle_ms: 1.074}
+- {requests: 4, new_tokens: 1, context: 32778, ms: 7.386, graph_rows: 4, host_ms: 1.139}
+- {requests: 16, new_tokens: 1, context: 8204, ms: 6.497, graph_rows: 16, host_ms: 1.167}
+- {requests: 64, new_tokens: 1, context: 2060, ms: 6.701, graph_rows: 64, host_ms: 1.31}
+- {requests: 256, new_tokens: 1, context: 522, ms: 8.274, graph_rows: 256, host_ms: 1.798, idle_ms: 1.511}
+- {requests: 32, new_tokens: 1, context: 8202, ms: 9.514, graph_rows: 32, host_ms: 1.466}
+- {requests: 128, new_tokens: 1, context: 2058, ms: 9.991, graph_rows: 128, host_ms: 1.693}
+- {requests: 512, new_tokens: 1, context: 520, ms: 13.852, graph_rows: 512, host_ms: 2.718}
+- {requests: 16, new_tokens: 1, context: 32775, ms: 15.151, graph_rows: 16, host_ms: 1.844, idle_ms: 1.487}
+- {requests: 64, new_tokens: 1, context: 8198, ms: 15.524, graph_rows: 64, host_ms: 1.947}
+- {requests: 256, new_tokens: 1, context: 2054, ms: 16.609, graph_rows: 256, host_ms: 2.627}
+- {requests: 1, new_tokens: 32, context: 32, ms: 3.878, decodes: 4, decode_context: 144, graph_rows: 48, host_ms: 0.974, idle_ms: 0.659}
+- {requests: 1, new_tokens: 32, context: 32, ms: 4.156, decodes: 16, decode_context: 528, graph_rows: 48, host_ms: 1.182}
+- {requests: 1, new_tokens: 128, context: 128, ms: 4.856, decodes: 4, decode_context: 142, graph_rows: 144, host_ms: 1.067}
+- {requests: 1, new_tokens: 128, context: 128, ms: 5.154, decodes: 16, decode_context: 525, graph_rows: 144, host_ms: 1.165}
+- {requests: 1, new_tokens: 32, context: 32, ms: 4.676, decodes: 64, decode_context: 270, graph_rows: 96, host_ms: 1.275, idle_ms: 0.988}
+- {requests: 1, new_tokens: 128, context: 128, ms: 5.45, decodes: 64, decode_context: 268, graph_rows: 192, host_ms: 1.341}
+- {requests: 3, new_tokens: 128, context: 128, ms: 7.476, decodes: 4, decode_context: 138, graph_rows: 416, host_ms: 1.315}
+- {requests: 3, new_tokens: 128, context: 128, ms: 7.795, decodes: 16, decode_context: 522, graph_rows: 416, host_ms: 1.52}
+- {requests: 3, new_tokens: 128, context: 128, ms: 10.447, decodes: 64, decode_context: 264, graph_rows: 448, host_ms: 1.61, idle_ms: 1.047}
+- {requests: 1, new_tokens: 960, context: 960, ms: 15.397, decodes: 4, decode_context: 134, graph_rows: 1024, host_ms: 1.436}
+- {requests: 1, new_tokens: 960, context: 960, ms: 16.316, decodes: 16, decode_context: 517, graph_rows: 1024, host_ms: 1.622}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.32, decodes: 64, decode_context: 2058, graph_rows: 96, host_ms: 1.584}
+- {requests: 1, new_tokens: 960, context: 960, ms: 15.799, decodes: 64, decode_context: 262, graph_rows: 1024, host_ms: 1.762, idle_ms: 0.963}
+- {requests: 1, new_tokens: 32, context: 32, ms: 7.865, decodes: 128, decode_context: 1034, graph_rows: 160, host_ms: 1.757}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.421, decodes: 64, decode_context: 2057, graph_rows: 192, host_ms: 1.642}
+- {requests: 1, new_tokens: 128, context: 128, ms: 8.765, decodes: 128, decode_context: 1033, graph_rows: 256, host_ms: 1.824}
+- {requests: 3, new_tokens: 128, context: 128, ms: 13.256, decodes: 64, decode_context: 2054, graph_rows: 448, host_ms: 1.956, idle_ms: 1.457}
+- {requests: 3, new_tokens: 128, context: 128, ms: 11.157, decodes: 128, decode_context: 1032, graph_rows: 512, host_ms: 1.989}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.864, decodes: 512, decode_context: 262, graph_rows: 576, host_ms: 2.759}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.708, decodes: 512, decode_context: 262, graph_rows: 640, host_ms: 2.778}
+- {requests: 3, new_tokens: 128, context: 128, ms: 17.162, decodes: 512, decode_context: 261, graph_rows: 896, host_ms: 2.904, idle_ms: 2.428}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 19.863, decodes: 8, decode_context: 2052, host_ms: 19.395, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 18.166, decodes: 64, decode_context: 2053, graph_rows: 1024, host_ms: 1.905}
+- {requests: 1, new_tokens: 960, context: 960, ms: 20.132, decodes: 128, decode_context: 1028, host_ms: 19.898, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 28.674, decodes: 4, decode_context: 132, host_ms: 19.58, idle_ms: 1.435}
+- {requests: 1, new_tokens: 960, context: 960, ms: 25.318, decodes: 512, decode_context: 260, host_ms: 21.408}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 29.034, decodes: 16, decode_context: 516, host_ms: 19.129}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 30.104, decodes: 64, decode_context: 260, host_ms: 19.441}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 23.308, decodes: 24, decode_context: 4100, host_ms: 19.63, idle_ms: 1.974}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 31.768, decodes: 64, decode_context: 2052, host_ms: 20.554}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 25.139, decodes: 96, decode_context: 2052, host_ms: 19.646}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 33.038, decodes: 128, decode_context: 1028, host_ms: 20.322}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 38.898, decodes: 512, decode_context: 259, host_ms: 21.641, idle_ms: 2.36}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 28.654, decodes: 40, decode_context: 8196, host_ms: 20.193}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.01, decodes: 4, decode_context: 131, host_ms: 20.931}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 59.373, decodes: 16, decode_context: 515, host_ms: 20.246}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 64.094, decodes: 64, decode_context: 259, host_ms: 20.335, idle_ms: 0.001}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 62.497, decodes: 64, decode_context: 2051, host_ms: 20.409}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 62.792, decodes: 128, decode_context: 1027, host_ms: 20.725}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 68.596, decodes: 512, decode_context: 259, host_ms: 21.256}
+- {requests: 12, new_tokens: 1, context: 2072, ms: 4.068, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.055, idle_ms: 0.775}
+- {requests: 24, new_tokens: 1, context: 4118, ms: 4.711, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 1.441}
+- {requests: 48, new_tokens: 1, context: 1046, ms: 4.801, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.246}
+- {requests: 72, new_tokens: 1, context: 2578, ms: 5.949, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 1.803}
+- {requests: 100, new_tokens: 1, context: 2067, ms: 6.074, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 1.987, idle_ms: 1.736}
+- {requests: 200, new_tokens: 1, context: 1551, ms: 8.246, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 2.486}
+- {requests: 1, new_tokens: 256, context: 256, ms: 7.366, decodes: 56, decode_context: 3090, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 2.182}
+- {requests: 1, new_tokens: 384, context: 384, ms: 9.674, decodes: 88, decode_context: 2063, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 2.395}
+- {requests: 1, new_tokens: 512, context: 512, ms: 13.382, decodes: 140, decode_context: 1548, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 2.61, idle_ms: 1.526}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 20.924, decodes: 40, decode_context: 3080, prefixes: 2, prefix_tokens: 2688, host_ms: 19.158, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 22.343, decodes: 110, decode_context: 3082, prefixes: 2, prefix_tokens: 2688, host_ms: 21.131, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 134, ms: 11.677, host_ms: 12.238, idle_ms: 0.001, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 132, ms: 18.815, host_ms: 19.118, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 132, ms: 21.68, host_ms: 23.349, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 132, ms: 22.127, host_ms: 21.742, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 133, ms: 18.604, host_ms: 19.89, idle_ms: 4.211, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 132, ms: 18.303, host_ms: 19.182, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 134, ms: 14.907, host_ms: 15.555, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 17.974, host_ms: 19.386, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 18.892, decodes: 8, decode_context: 134, host_ms: 18.778, idle_ms: 0.001, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 21.303, decodes: 128, decode_context: 133, host_ms: 23.216, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 18.1, host_ms: 18.497, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 20.35, decodes: 16, decode_context: 134, host_ms: 21.226, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 20.901, decodes: 64, decode_context: 136, host_ms: 21.676, idle_ms: 4.839, waits_for_host: true}

@@ -44,7 +44,7 @@ def test_decode_spans_tile_each_context(count, heads):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(LLAMA, 8), (QWEN_FP8, 4)])
 @pytest.mark.parametrize("count", [4, 16, 64])
-def test_long_contexts_give_an_h100_four_programs_for_most_multiprocessors(count, heads, kv_heads):
+def test_long_contexts_are_split_into_enough_programs_to_fill_an_h100(count, heads, kv_heads):
     assert len(HostInputs.of(batch_of([16_384] * count), heads).decode_work) * kv_heads == 512
 
 

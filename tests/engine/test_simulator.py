@@ -13,9 +13,11 @@ from batchscope.engine.build import build_core
 from batchscope.engine.clock import VirtualClock
 from batchscope.engine.executors.cuda_graphs import graph_layouts
 from batchscope.engine.executors.cuda_inputs import HostInputs
+from batchscope.engine.executors.trial_steps import trial_chunk
 from batchscope.engine.kernels.attention_work import Heads
 from batchscope.engine.scheduling.batch import Batch
-from batchscope.engine.scheduling.request import Request
+from batchscope.engine.scheduling.plan import StepPlan
+from batchscope.engine.scheduling.request import Request, Sampling
 from batchscope.engine.simulator.device import device_for, held_by, step_time_of
 from batchscope.engine.simulator.profile import SHIPPED, MeasuredStep, write_profile
 from batchscope.errors import InputError
@@ -71,7 +73,13 @@ def with_host(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "mean", "worst"),
-    [("h100", 0.025, 0.2), ("h100-fp8", 0.03, 0.2), ("h100-experts", 0.015, 0.15), ("h200", 0.025, 0.2)],
+    [
+        ("h100", 0.021, 0.13),
+        ("h100-fp8", 0.03, 0.17),
+        ("h100-experts", 0.01, 0.07),
+        ("h100-experts-fp8", 0.015, 0.13),
+        ("h200", 0.02, 0.14),
+    ],
 )
 def test_the_model_fits_each_shipped_profile(name, mean, worst):
     found = device(profile=str(SHIPPED[name]))
@@ -80,7 +88,9 @@ def test_the_model_fits_each_shipped_profile(name, mean, worst):
     assert sum(errors) / len(errors) < mean and errors[-1] < worst
 
 
-@pytest.mark.parametrize(("name", "worst"), [("h100", 0.13), ("h100-experts", 0.05)])
+@pytest.mark.parametrize(
+    ("name", "worst"), [("h100", 0.13), ("h100-experts", 0.05), ("h100-experts-fp8", 0.05)]
+)
 def test_a_shipped_profile_gives_the_throughputs_of_a_real_h100(name, worst):
     simulator, kept = Simulator(str(SHIPPED[name])), Path(PLAIN).with_name("engine-h100") / f"{name}.jsonl"
     errors = [abs(simulator.errors(real)[0]) for real in read_kept(kept)]
@@ -213,6 +223,16 @@ def test_the_host_shows_without_overlap_and_without_graphs(with_host):
     assert decode(overlap=False).step_ms == pytest.approx(usual.step_ms + 0.4, abs=0.01)
     eager = decode(cuda_graphs=False)
     assert (eager.graph_batch_size, eager.step_ms) == (None, pytest.approx(12, abs=0.01))
+
+
+@pytest.mark.parametrize(
+    ("quant", "context", "graph_rows"),
+    [(Quant.NONE, 3072, None), (Quant.FP8, 3072, 1024), (Quant.FP8, 9216, None)],
+)
+def test_a_long_chunk_leaves_its_graph_later_in_fp8(quant, context, graph_rows):
+    executor = simulated(quant=quant).executor
+    plan = StepPlan([], [trial_chunk(1024, context, 32, Sampling())])
+    assert executor.collect(executor.launch(plan)).graph_rows == graph_rows
 
 
 def test_steps_are_padded_to_the_graph_that_the_gpu_would_replay(with_host):

@@ -1,0 +1,271 @@
+# Written by `diagnose calibrate`. docs/performance.md names the machine.
+format_version: 1
+device: NVIDIA H100 80GB HBM3
+model: qwen3-30b-a3b
+quant: fp8
+memory_gib: 79.179
+runtime_gib: 1.449
+ceilings: {memory_tb_per_s: 3.1083, matmul_tflop_per_s: 1300.2688}
+step_memory:
+- {tokens: 512, requests: 256, gib: 0.773438}
+- {tokens: 4096, requests: 256, gib: 0.935547}
+- {tokens: 4096, requests: 2048, gib: 1.439453}
+- {tokens: 16384, requests: 256, gib: 1.160156}
+- {tokens: 32768, requests: 256, gib: 2.378906}
+steps:
+- {requests: 1, new_tokens: 16, context: 16, ms: 8.534, graph_rows: 16, host_ms: 0.757, idle_ms: 0.44}
+- {requests: 1, new_tokens: 32, context: 32, ms: 10.714, graph_rows: 32, host_ms: 0.803}
+- {requests: 1, new_tokens: 48, context: 48, ms: 11.773, graph_rows: 48, host_ms: 0.841}
+- {requests: 1, new_tokens: 64, context: 64, ms: 12.127, graph_rows: 64, host_ms: 0.835}
+- {requests: 1, new_tokens: 80, context: 80, ms: 12.482, graph_rows: 80, host_ms: 0.867, idle_ms: 0.536}
+- {requests: 1, new_tokens: 96, context: 96, ms: 12.618, graph_rows: 96, host_ms: 0.826}
+- {requests: 1, new_tokens: 112, context: 112, ms: 12.773, graph_rows: 112, host_ms: 0.82}
+- {requests: 1, new_tokens: 128, context: 128, ms: 12.852, graph_rows: 128, host_ms: 0.873}
+- {requests: 1, new_tokens: 144, context: 144, ms: 13.514, graph_rows: 144, host_ms: 0.876, idle_ms: 0.561}
+- {requests: 1, new_tokens: 160, context: 160, ms: 13.596, graph_rows: 160, host_ms: 0.874}
+- {requests: 1, new_tokens: 176, context: 176, ms: 13.792, graph_rows: 176, host_ms: 0.862}
+- {requests: 1, new_tokens: 192, context: 192, ms: 13.859, graph_rows: 192, host_ms: 0.859}
+- {requests: 1, new_tokens: 208, context: 208, ms: 13.994, graph_rows: 208, host_ms: 0.859, idle_ms: 0.592}
+- {requests: 1, new_tokens: 224, context: 224, ms: 14.001, graph_rows: 224, host_ms: 0.882}
+- {requests: 1, new_tokens: 240, context: 240, ms: 14.109, graph_rows: 240, host_ms: 0.918}
+- {requests: 1, new_tokens: 256, context: 256, ms: 14.128, graph_rows: 256, host_ms: 0.864}
+- {requests: 1, new_tokens: 288, context: 288, ms: 14.347, graph_rows: 288, host_ms: 0.936, idle_ms: 0.592}
+- {requests: 1, new_tokens: 320, context: 320, ms: 14.626, graph_rows: 320, host_ms: 0.894}
+- {requests: 1, new_tokens: 352, context: 352, ms: 14.73, graph_rows: 352, host_ms: 0.902}
+- {requests: 1, new_tokens: 384, context: 384, ms: 14.94, graph_rows: 384, host_ms: 0.927}
+- {requests: 1, new_tokens: 416, context: 416, ms: 15.229, graph_rows: 416, host_ms: 0.909, idle_ms: 0.606}
+- {requests: 1, new_tokens: 448, context: 448, ms: 15.492, graph_rows: 448, host_ms: 0.957}
+- {requests: 1, new_tokens: 480, context: 480, ms: 15.663, graph_rows: 480, host_ms: 0.961}
+- {requests: 1, new_tokens: 512, context: 512, ms: 15.918, graph_rows: 512, host_ms: 0.959}
+- {requests: 1, new_tokens: 576, context: 576, ms: 17.862, graph_rows: 576, host_ms: 0.984, idle_ms: 0.693}
+- {requests: 1, new_tokens: 640, context: 640, ms: 18.22, graph_rows: 640, host_ms: 0.979}
+- {requests: 1, new_tokens: 704, context: 704, ms: 18.8, graph_rows: 704, host_ms: 1.04}
+- {requests: 1, new_tokens: 768, context: 768, ms: 18.971, graph_rows: 768, host_ms: 1.043}
+- {requests: 1, new_tokens: 832, context: 832, ms: 19.805, graph_rows: 832, host_ms: 1.025, idle_ms: 0.743}
+- {requests: 1, new_tokens: 896, context: 896, ms: 19.786, graph_rows: 896, host_ms: 1.046}
+- {requests: 1, new_tokens: 960, context: 960, ms: 20.347, graph_rows: 960, host_ms: 1.097}
+- {requests: 1, new_tokens: 1024, context: 1024, ms: 20.614, graph_rows: 1024, host_ms: 1.076}
+- {requests: 10, new_tokens: 128, context: 128, ms: 28.626, host_ms: 29.704, idle_ms: 0.001, waits_for_host: true}
+- {requests: 12, new_tokens: 128, context: 128, ms: 27.645, host_ms: 28.646, waits_for_host: true}
+- {requests: 14, new_tokens: 128, context: 128, ms: 26.931, host_ms: 27.908, waits_for_host: true}
+- {requests: 16, new_tokens: 128, context: 128, ms: 27.014, host_ms: 27.179, waits_for_host: true}
+- {requests: 20, new_tokens: 128, context: 128, ms: 30.946, host_ms: 30.441, idle_ms: 2.086, waits_for_host: true}
+- {requests: 24, new_tokens: 128, context: 128, ms: 33.942, host_ms: 29.536}
+- {requests: 32, new_tokens: 128, context: 128, ms: 41.471, host_ms: 29.831}
+- {requests: 48, new_tokens: 128, context: 128, ms: 57.675, host_ms: 38.506}
+- {requests: 64, new_tokens: 128, context: 128, ms: 75.443, host_ms: 51.883, idle_ms: 1.741}
+- {requests: 96, new_tokens: 128, context: 128, ms: 107.841, host_ms: 73.503}
+- {requests: 128, new_tokens: 128, context: 128, ms: 140.682, host_ms: 96.69}
+- {requests: 1, new_tokens: 64, context: 576, ms: 13.68, graph_rows: 64, host_ms: 0.911, idle_ms: 0.538}
+- {requests: 1, new_tokens: 64, context: 2112, ms: 13.362, graph_rows: 64, host_ms: 1.307}
+- {requests: 1, new_tokens: 64, context: 8256, ms: 14.329, graph_rows: 64, host_ms: 1.929}
+- {requests: 1, new_tokens: 256, context: 768, ms: 15.589, graph_rows: 256, host_ms: 0.919}
+- {requests: 1, new_tokens: 256, context: 2304, ms: 16.213, graph_rows: 256, host_ms: 1.335, idle_ms: 1.057}
+- {requests: 1, new_tokens: 64, context: 32832, ms: 18.74, graph_rows: 64, host_ms: 3.925}
+- {requests: 2, new_tokens: 512, context: 512, ms: 19.338, graph_rows: 1024, host_ms: 1.117}
+- {requests: 1, new_tokens: 256, context: 8448, ms: 20.623, graph_rows: 256, host_ms: 1.93}
+- {requests: 1, new_tokens: 1024, context: 1536, ms: 22.089, graph_rows: 1024, host_ms: 1.126, idle_ms: 0.776}
+- {requests: 1, new_tokens: 1536, context: 1536, ms: 28.29, host_ms: 29.032, waits_for_host: true}
+- {requests: 4, new_tokens: 512, context: 512, ms: 27.067, host_ms: 27.782, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 26.678, graph_rows: 1024, host_ms: 1.243}
+- {requests: 2, new_tokens: 1024, context: 1024, ms: 28.496, host_ms: 29.207, idle_ms: 1.237, waits_for_host: true}
+- {requests: 1, new_tokens: 2048, context: 2048, ms: 30.23, host_ms: 29.139, waits_for_host: true}
+- {requests: 1, new_tokens: 256, context: 33024, ms: 38.682, graph_rows: 256, host_ms: 4.452}
+- {requests: 4, new_tokens: 1024, context: 1024, ms: 46.001, host_ms: 29.121}
+- {requests: 1, new_tokens: 3072, context: 3072, ms: 38.569, host_ms: 35.422, idle_ms: 3.662, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 9216, ms: 33.023, host_ms: 35.411, waits_for_host: true}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 51.512, host_ms: 31.303}
+- {requests: 1, new_tokens: 4096, context: 4608, ms: 53.978, host_ms: 37.038}
+- {requests: 4, new_tokens: 2048, context: 2048, ms: 84.106, host_ms: 64.78, idle_ms: 3.134}
+- {requests: 1, new_tokens: 4096, context: 6144, ms: 62.396, host_ms: 42.826}
+- {requests: 1, new_tokens: 6144, context: 6144, ms: 79.801, host_ms: 60.825}
+- {requests: 1, new_tokens: 1024, context: 33792, ms: 60.172, host_ms: 42.164}
+- {requests: 1, new_tokens: 8192, context: 8192, ms: 112.914, host_ms: 86.13, idle_ms: 4.73}
+- {requests: 1, new_tokens: 4096, context: 12288, ms: 91.734, host_ms: 63.438}
+- {requests: 1, new_tokens: 12288, context: 12288, ms: 195.473, host_ms: 148.636}
+- {requests: 1, new_tokens: 1, context: 144, ms: 2.254, graph_rows: 1, host_ms: 0.625, idle_ms: 0.323}
+- {requests: 2, new_tokens: 1, context: 139, ms: 3.639, graph_rows: 2, host_ms: 0.682}
+- {requests: 4, new_tokens: 1, context: 136, ms: 4.701, graph_rows: 4, host_ms: 0.731}
+- {requests: 8, new_tokens: 1, context: 134, ms: 6.488, graph_rows: 8, host_ms: 0.787}
+- {requests: 16, new_tokens: 1, context: 134, ms: 8.821, graph_rows: 16, host_ms: 0.862, idle_ms: 0.567}
+- {requests: 24, new_tokens: 1, context: 132, ms: 10.206, graph_rows: 24, host_ms: 0.873}
+- {requests: 32, new_tokens: 1, context: 132, ms: 11.174, graph_rows: 32, host_ms: 0.956}
+- {requests: 40, new_tokens: 1, context: 132, ms: 11.695, graph_rows: 40, host_ms: 0.941}
+- {requests: 48, new_tokens: 1, context: 132, ms: 12.004, graph_rows: 48, host_ms: 0.961, idle_ms: 0.613}
+- {requests: 56, new_tokens: 1, context: 132, ms: 12.211, graph_rows: 56, host_ms: 0.961}
+- {requests: 64, new_tokens: 1, context: 132, ms: 12.37, graph_rows: 64, host_ms: 1.018}
+- {requests: 72, new_tokens: 1, context: 132, ms: 12.583, graph_rows: 72, host_ms: 1.005}
+- {requests: 80, new_tokens: 1, context: 132, ms: 12.662, graph_rows: 80, host_ms: 1.02, idle_ms: 0.767}
+- {requests: 88, new_tokens: 1, context: 132, ms: 12.783, graph_rows: 88, host_ms: 1.069}
+- {requests: 96, new_tokens: 1, context: 132, ms: 12.832, graph_rows: 96, host_ms: 1.055}
+- {requests: 104, new_tokens: 1, context: 132, ms: 12.883, graph_rows: 104, host_ms: 1.15}
+- {requests: 112, new_tokens: 1, context: 132, ms: 12.941, graph_rows: 112, host_ms: 1.037, idle_ms: 0.798}
+- {requests: 120, new_tokens: 1, context: 132, ms: 12.972, graph_rows: 120, host_ms: 1.118}
+- {requests: 128, new_tokens: 1, context: 132, ms: 13.006, graph_rows: 128, host_ms: 1.169}
+- {requests: 144, new_tokens: 1, context: 132, ms: 13.776, graph_rows: 144, host_ms: 1.204}
+- {requests: 160, new_tokens: 1, context: 132, ms: 13.91, graph_rows: 160, host_ms: 1.29, idle_ms: 0.892}
+- {requests: 176, new_tokens: 1, context: 132, ms: 14.088, graph_rows: 176, host_ms: 1.253}
+- {requests: 192, new_tokens: 1, context: 132, ms: 14.189, graph_rows: 192, host_ms: 1.353}
+- {requests: 208, new_tokens: 1, context: 132, ms: 14.319, graph_rows: 208, host_ms: 1.393}
+- {requests: 224, new_tokens: 1, context: 132, ms: 14.349, graph_rows: 224, host_ms: 1.423, idle_ms: 1.045}
+- {requests: 240, new_tokens: 1, context: 132, ms: 14.408, graph_rows: 240, host_ms: 1.454}
+- {requests: 256, new_tokens: 1, context: 132, ms: 14.457, graph_rows: 256, host_ms: 1.475}
+- {requests: 272, new_tokens: 1, context: 132, ms: 14.675, graph_rows: 272, host_ms: 1.433}
+- {requests: 288, new_tokens: 1, context: 132, ms: 14.725, graph_rows: 288, host_ms: 1.484, idle_ms: 1.196}
+- {requests: 304, new_tokens: 1, context: 132, ms: 14.843, graph_rows: 304, host_ms: 1.65}
+- {requests: 320, new_tokens: 1, context: 132, ms: 15.054, graph_rows: 320, host_ms: 1.589}
+- {requests: 336, new_tokens: 1, context: 132, ms: 15.122, graph_rows: 336, host_ms: 1.598}
+- {requests: 352, new_tokens: 1, context: 132, ms: 15.215, graph_rows: 352, host_ms: 1.671, idle_ms: 1.324}
+- {requests: 368, new_tokens: 1, context: 132, ms: 15.371, graph_rows: 368, host_ms: 1.742}
+- {requests: 384, new_tokens: 1, context: 132, ms: 15.414, graph_rows: 384, host_ms: 1.797}
+- {requests: 400, new_tokens: 1, context: 132, ms: 15.656, graph_rows: 400, host_ms: 1.836}
+- {requests: 416, new_tokens: 1, context: 132, ms: 15.798, graph_rows: 416, host_ms: 1.788, idle_ms: 1.413}
+- {requests: 432, new_tokens: 1, context: 132, ms: 15.913, graph_rows: 432, host_ms: 1.892}
+- {requests: 448, new_tokens: 1, context: 132, ms: 16.088, graph_rows: 448, host_ms: 1.875}
+- {requests: 464, new_tokens: 1, context: 132, ms: 16.238, graph_rows: 464, host_ms: 1.869}
+- {requests: 480, new_tokens: 1, context: 132, ms: 16.308, graph_rows: 480, host_ms: 2.015, idle_ms: 1.547}
+- {requests: 496, new_tokens: 1, context: 132, ms: 16.47, graph_rows: 496, host_ms: 1.917}
+- {requests: 512, new_tokens: 1, context: 132, ms: 16.525, graph_rows: 512, host_ms: 2.091}
+- {requests: 528, new_tokens: 1, context: 132, ms: 18.016, graph_rows: 528, host_ms: 2.062}
+- {requests: 544, new_tokens: 1, context: 131, ms: 18.24, graph_rows: 544, host_ms: 2.006, idle_ms: 1.708}
+- {requests: 560, new_tokens: 1, context: 131, ms: 18.344, graph_rows: 560, host_ms: 2.06}
+- {requests: 576, new_tokens: 1, context: 131, ms: 18.545, graph_rows: 576, host_ms: 2.103}
+- {requests: 592, new_tokens: 1, context: 131, ms: 18.584, graph_rows: 592, host_ms: 2.2}
+- {requests: 608, new_tokens: 1, context: 131, ms: 18.801, graph_rows: 608, host_ms: 2.152, idle_ms: 1.77}
+- {requests: 624, new_tokens: 1, context: 131, ms: 18.851, graph_rows: 624, host_ms: 2.299}
+- {requests: 640, new_tokens: 1, context: 131, ms: 19.074, graph_rows: 640, host_ms: 2.212}
+- {requests: 656, new_tokens: 1, context: 131, ms: 19.153, graph_rows: 656, host_ms: 2.22}
+- {requests: 672, new_tokens: 1, context: 131, ms: 19.195, graph_rows: 672, host_ms: 2.385, idle_ms: 1.849}
+- {requests: 688, new_tokens: 1, context: 131, ms: 19.375, graph_rows: 688, host_ms: 2.324}
+- {requests: 704, new_tokens: 1, context: 131, ms: 19.686, graph_rows: 704, host_ms: 2.451}
+- {requests: 720, new_tokens: 1, context: 131, ms: 19.754, graph_rows: 720, host_ms: 2.384}
+- {requests: 736, new_tokens: 1, context: 131, ms: 19.885, graph_rows: 736, host_ms: 2.49, idle_ms: 2.107}
+- {requests: 752, new_tokens: 1, context: 131, ms: 19.935, graph_rows: 752, host_ms: 2.567}
+- {requests: 768, new_tokens: 1, context: 131, ms: 19.977, graph_rows: 768, host_ms: 2.809}
+- {requests: 784, new_tokens: 1, context: 131, ms: 20.292, graph_rows: 784, host_ms: 2.807}
+- {requests: 800, new_tokens: 1, context: 131, ms: 20.557, graph_rows: 800, host_ms: 2.824, idle_ms: 2.572}
+- {requests: 816, new_tokens: 1, context: 131, ms: 20.621, graph_rows: 816, host_ms: 2.816}
+- {requests: 832, new_tokens: 1, context: 131, ms: 21.133, graph_rows: 832, host_ms: 2.923}
+- {requests: 848, new_tokens: 1, context: 131, ms: 20.854, graph_rows: 848, host_ms: 3.06}
+- {requests: 864, new_tokens: 1, context: 131, ms: 20.845, graph_rows: 864, host_ms: 2.865, idle_ms: 2.502}
+- {requests: 880, new_tokens: 1, context: 131, ms: 20.942, graph_rows: 880, host_ms: 3.008}
+- {requests: 896, new_tokens: 1, context: 131, ms: 21.11, graph_rows: 896, host_ms: 3.154}
+- {requests: 912, new_tokens: 1, context: 131, ms: 21.193, graph_rows: 912, host_ms: 3.103}
+- {requests: 928, new_tokens: 1, context: 131, ms: 21.496, graph_rows: 928, host_ms: 3.138, idle_ms: 2.603}
+- {requests: 944, new_tokens: 1, context: 131, ms: 21.467, graph_rows: 944, host_ms: 2.983}
+- {requests: 960, new_tokens: 1, context: 131, ms: 21.657, graph_rows: 960, host_ms: 3.387}
+- {requests: 976, new_tokens: 1, context: 131, ms: 21.862, graph_rows: 976, host_ms: 3.408}
+- {requests: 992, new_tokens: 1, context: 131, ms: 21.871, graph_rows: 992, host_ms: 3.24, idle_ms: 2.836}
+- {requests: 1008, new_tokens: 1, context: 131, ms: 22.049, graph_rows: 1008, host_ms: 2.997}
+- {requests: 1024, new_tokens: 1, context: 131, ms: 22.104, graph_rows: 1024, host_ms: 3.087}
+- {requests: 1088, new_tokens: 1, context: 131, ms: 22.887, graph_rows: 1088, host_ms: 3.373}
+- {requests: 1152, new_tokens: 1, context: 131, ms: 23.331, graph_rows: 1152, host_ms: 3.569, idle_ms: 2.922}
+- {requests: 1216, new_tokens: 1, context: 131, ms: 23.853, graph_rows: 1216, host_ms: 3.503}
+- {requests: 1280, new_tokens: 1, context: 131, ms: 24.392, graph_rows: 1280, host_ms: 3.706}
+- {requests: 1344, new_tokens: 1, context: 131, ms: 25.048, graph_rows: 1344, host_ms: 3.668}
+- {requests: 1408, new_tokens: 1, context: 131, ms: 25.66, graph_rows: 1408, host_ms: 4.106, idle_ms: 3.179}
+- {requests: 1472, new_tokens: 1, context: 131, ms: 26.076, graph_rows: 1472, host_ms: 4.346}
+- {requests: 1536, new_tokens: 1, context: 131, ms: 26.512, graph_rows: 1536, host_ms: 4.059}
+- {requests: 1600, new_tokens: 1, context: 131, ms: 27.377, graph_rows: 1600, host_ms: 4.183}
+- {requests: 1664, new_tokens: 1, context: 131, ms: 27.83, graph_rows: 1664, host_ms: 4.129, idle_ms: 3.821}
+- {requests: 1728, new_tokens: 1, context: 131, ms: 28.583, graph_rows: 1728, host_ms: 4.368}
+- {requests: 1792, new_tokens: 1, context: 131, ms: 29.237, graph_rows: 1792, host_ms: 4.908}
+- {requests: 1856, new_tokens: 1, context: 131, ms: 29.807, graph_rows: 1856, host_ms: 4.637}
+- {requests: 1920, new_tokens: 1, context: 131, ms: 30.645, graph_rows: 1920, host_ms: 4.704, idle_ms: 4.276}
+- {requests: 1984, new_tokens: 1, context: 131, ms: 31.719, graph_rows: 1984, host_ms: 5.088}
+- {requests: 2048, new_tokens: 1, context: 131, ms: 32.941, graph_rows: 2048, host_ms: 5.262}
+- {requests: 1, new_tokens: 1, context: 56, ms: 2.09, graph_rows: 1, host_ms: 0.608, idle_ms: 0.39}
+- {requests: 4, new_tokens: 1, context: 44, ms: 4.567, graph_rows: 4, host_ms: 0.726}
+- {requests: 1, new_tokens: 1, context: 534, ms: 2.401, graph_rows: 1, host_ms: 0.595}
+- {requests: 16, new_tokens: 1, context: 39, ms: 8.644, graph_rows: 16, host_ms: 0.826}
+- {requests: 1, new_tokens: 1, context: 2070, ms: 2.476, graph_rows: 1, host_ms: 0.608, idle_ms: 0.378}
+- {requests: 4, new_tokens: 1, context: 524, ms: 4.862, graph_rows: 4, host_ms: 0.825}
+- {requests: 32, new_tokens: 1, context: 38, ms: 10.89, graph_rows: 32, host_ms: 0.926}
+- {requests: 1, new_tokens: 1, context: 8212, ms: 2.802, graph_rows: 1, host_ms: 0.615}
+- {requests: 64, new_tokens: 1, context: 38, ms: 12.073, graph_rows: 64, host_ms: 0.997, idle_ms: 0.668}
+- {requests: 4, new_tokens: 1, context: 2060, ms: 5.057, graph_rows: 4, host_ms: 0.815}
+- {requests: 16, new_tokens: 1, context: 520, ms: 9.222, graph_rows: 16, host_ms: 0.919}
+- {requests: 128, new_tokens: 1, context: 38, ms: 12.716, graph_rows: 128, host_ms: 1.104}
+- {requests: 32, new_tokens: 1, context: 518, ms: 11.509, graph_rows: 32, host_ms: 1.007, idle_ms: 0.759}
+- {requests: 1, new_tokens: 1, context: 32786, ms: 3.411, graph_rows: 1, host_ms: 0.674}
+- {requests: 4, new_tokens: 1, context: 8204, ms: 5.529, graph_rows: 4, host_ms: 0.874}
+- {requests: 256, new_tokens: 1, context: 38, ms: 13.854, graph_rows: 256, host_ms: 1.3}
+- {requests: 16, new_tokens: 1, context: 2056, ms: 9.643, graph_rows: 16, host_ms: 0.984, idle_ms: 0.655}
+- {requests: 64, new_tokens: 1, context: 518, ms: 13.071, graph_rows: 64, host_ms: 1.152}
+- {requests: 512, new_tokens: 1, context: 38, ms: 15.451, graph_rows: 512, host_ms: 1.935}
+- {requests: 32, new_tokens: 1, context: 2054, ms: 12.392, graph_rows: 32, host_ms: 1.151}
+- {requests: 128, new_tokens: 1, context: 518, ms: 13.915, graph_rows: 128, host_ms: 1.38, idle_ms: 0.997}
+- {requests: 4, new_tokens: 1, context: 32777, ms: 8.152, graph_rows: 4, host_ms: 1.084}
+- {requests: 16, new_tokens: 1, context: 8199, ms: 11.345, graph_rows: 16, host_ms: 1.153}
+- {requests: 64, new_tokens: 1, context: 2054, ms: 14.807, graph_rows: 64, host_ms: 1.259}
+- {requests: 256, new_tokens: 1, context: 518, ms: 16.212, graph_rows: 256, host_ms: 1.71, idle_ms: 1.381}
+- {requests: 32, new_tokens: 1, context: 8198, ms: 15.715, graph_rows: 32, host_ms: 1.354}
+- {requests: 128, new_tokens: 1, context: 2054, ms: 17.234, graph_rows: 128, host_ms: 1.691}
+- {requests: 512, new_tokens: 1, context: 517, ms: 19.878, graph_rows: 512, host_ms: 2.568}
+- {requests: 16, new_tokens: 1, context: 32774, ms: 17.858, graph_rows: 16, host_ms: 1.712, idle_ms: 1.33}
+- {requests: 64, new_tokens: 1, context: 8196, ms: 21.331, graph_rows: 64, host_ms: 1.795}
+- {requests: 256, new_tokens: 1, context: 2052, ms: 22.599, graph_rows: 256, host_ms: 2.296}
+- {requests: 1, new_tokens: 32, context: 32, ms: 11.578, decodes: 4, decode_context: 134, graph_rows: 48, host_ms: 1.084, idle_ms: 0.727}
+- {requests: 1, new_tokens: 32, context: 32, ms: 12.533, decodes: 16, decode_context: 518, graph_rows: 48, host_ms: 1.255}
+- {requests: 1, new_tokens: 128, context: 128, ms: 13.89, decodes: 4, decode_context: 134, graph_rows: 144, host_ms: 1.142}
+- {requests: 1, new_tokens: 128, context: 128, ms: 14.291, decodes: 16, decode_context: 518, graph_rows: 144, host_ms: 1.258}
+- {requests: 1, new_tokens: 32, context: 32, ms: 13.442, decodes: 64, decode_context: 262, graph_rows: 96, host_ms: 1.378, idle_ms: 0.941}
+- {requests: 1, new_tokens: 128, context: 128, ms: 14.709, decodes: 64, decode_context: 262, graph_rows: 192, host_ms: 1.371}
+- {requests: 3, new_tokens: 128, context: 128, ms: 14.859, decodes: 4, decode_context: 134, graph_rows: 416, host_ms: 1.219}
+- {requests: 3, new_tokens: 128, context: 128, ms: 15.28, decodes: 16, decode_context: 518, graph_rows: 416, host_ms: 1.413}
+- {requests: 3, new_tokens: 128, context: 128, ms: 15.634, decodes: 64, decode_context: 262, graph_rows: 448, host_ms: 1.58, idle_ms: 1.035}
+- {requests: 1, new_tokens: 960, context: 960, ms: 20.918, decodes: 4, decode_context: 132, graph_rows: 1024, host_ms: 1.371}
+- {requests: 1, new_tokens: 960, context: 960, ms: 21.383, decodes: 16, decode_context: 516, graph_rows: 1024, host_ms: 1.514}
+- {requests: 1, new_tokens: 32, context: 32, ms: 15.553, decodes: 64, decode_context: 2054, graph_rows: 96, host_ms: 1.58}
+- {requests: 1, new_tokens: 960, context: 960, ms: 21.575, decodes: 64, decode_context: 260, graph_rows: 1024, host_ms: 1.679, idle_ms: 1.165}
+- {requests: 1, new_tokens: 32, context: 32, ms: 16.052, decodes: 128, decode_context: 1030, graph_rows: 160, host_ms: 1.636}
+- {requests: 1, new_tokens: 128, context: 128, ms: 17.047, decodes: 64, decode_context: 2053, graph_rows: 192, host_ms: 1.56}
+- {requests: 1, new_tokens: 128, context: 128, ms: 16.971, decodes: 128, decode_context: 1029, graph_rows: 256, host_ms: 1.74}
+- {requests: 3, new_tokens: 128, context: 128, ms: 18.043, decodes: 64, decode_context: 2053, graph_rows: 448, host_ms: 1.752, idle_ms: 1.327}
+- {requests: 3, new_tokens: 128, context: 128, ms: 17.992, decodes: 128, decode_context: 1029, graph_rows: 512, host_ms: 1.888}
+- {requests: 1, new_tokens: 32, context: 32, ms: 19.728, decodes: 512, decode_context: 260, graph_rows: 576, host_ms: 2.633}
+- {requests: 1, new_tokens: 128, context: 128, ms: 20.243, decodes: 512, decode_context: 260, graph_rows: 640, host_ms: 2.665}
+- {requests: 3, new_tokens: 128, context: 128, ms: 21.245, decodes: 512, decode_context: 260, graph_rows: 896, host_ms: 2.77, idle_ms: 2.345}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 36.105, decodes: 8, decode_context: 2051, host_ms: 37.274, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 23.913, decodes: 64, decode_context: 2052, graph_rows: 1024, host_ms: 1.965}
+- {requests: 1, new_tokens: 960, context: 960, ms: 36.433, decodes: 128, decode_context: 1027, host_ms: 37.933, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 35.825, decodes: 4, decode_context: 131, host_ms: 37.112, idle_ms: 0.905, waits_for_host: true}
+- {requests: 1, new_tokens: 960, context: 960, ms: 37.065, decodes: 512, decode_context: 259, host_ms: 38.429, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 34.945, decodes: 16, decode_context: 515, host_ms: 36.163, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 35.068, decodes: 64, decode_context: 259, host_ms: 37.078, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 35.952, decodes: 24, decode_context: 4099, host_ms: 36.5, idle_ms: 0.891, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 34.951, decodes: 64, decode_context: 2051, host_ms: 37.298, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 35.449, decodes: 96, decode_context: 2051, host_ms: 36.844, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 36.586, decodes: 128, decode_context: 1027, host_ms: 38.52, waits_for_host: true}
+- {requests: 1, new_tokens: 1984, context: 1984, ms: 40.606, decodes: 512, decode_context: 259, host_ms: 39.598, idle_ms: 2.272, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 38.325, decodes: 40, decode_context: 8195, host_ms: 40.239, waits_for_host: true}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 51.998, decodes: 4, decode_context: 131, host_ms: 38.628}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 52.676, decodes: 16, decode_context: 515, host_ms: 39.863}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 53.545, decodes: 64, decode_context: 259, host_ms: 37.146, idle_ms: 4.379}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 55.804, decodes: 64, decode_context: 2051, host_ms: 39.282}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 56.333, decodes: 128, decode_context: 1027, host_ms: 39.736}
+- {requests: 2, new_tokens: 2048, context: 2048, ms: 61.035, decodes: 512, decode_context: 259, host_ms: 42.071}
+- {requests: 12, new_tokens: 1, context: 2061, ms: 8.503, prefixes: 1, prefix_tokens: 1664, graph_rows: 16, host_ms: 1.219, idle_ms: 0.83}
+- {requests: 24, new_tokens: 1, context: 4106, ms: 12.008, prefixes: 2, prefix_tokens: 3712, graph_rows: 32, host_ms: 1.597}
+- {requests: 48, new_tokens: 1, context: 1034, ms: 13.084, prefixes: 3, prefix_tokens: 640, graph_rows: 48, host_ms: 1.414}
+- {requests: 72, new_tokens: 1, context: 2568, ms: 15.093, prefixes: 2, prefix_tokens: 2176, graph_rows: 80, host_ms: 1.875}
+- {requests: 100, new_tokens: 1, context: 2056, ms: 15.616, prefixes: 4, prefix_tokens: 1664, graph_rows: 112, host_ms: 2.067, idle_ms: 1.667}
+- {requests: 200, new_tokens: 1, context: 1544, ms: 17.544, prefixes: 12, prefix_tokens: 1152, graph_rows: 208, host_ms: 2.396}
+- {requests: 1, new_tokens: 256, context: 256, ms: 16.154, decodes: 56, decode_context: 3081, prefixes: 2, prefix_tokens: 2688, graph_rows: 320, host_ms: 2.079}
+- {requests: 1, new_tokens: 384, context: 384, ms: 17.068, decodes: 88, decode_context: 2057, prefixes: 3, prefix_tokens: 1664, graph_rows: 480, host_ms: 2.239}
+- {requests: 1, new_tokens: 512, context: 512, ms: 20.108, decodes: 140, decode_context: 1545, prefixes: 1, prefix_tokens: 1152, graph_rows: 704, host_ms: 2.405, idle_ms: 2.071}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 34.15, decodes: 40, decode_context: 3077, prefixes: 2, prefix_tokens: 2688, host_ms: 36.135, waits_for_host: true}
+- {requests: 1, new_tokens: 1024, context: 3072, ms: 33.672, decodes: 110, decode_context: 3078, prefixes: 2, prefix_tokens: 2688, host_ms: 35.928, waits_for_host: true}
+- {requests: 1, new_tokens: 1, context: 132, ms: 18.939, host_ms: 19.578, idle_ms: 0.001, waits_for_host: true}
+- {requests: 8, new_tokens: 1, context: 131, ms: 36.36, host_ms: 37.059, waits_for_host: true}
+- {requests: 32, new_tokens: 1, context: 131, ms: 35.309, host_ms: 34.745, waits_for_host: true}
+- {requests: 64, new_tokens: 1, context: 131, ms: 34.997, host_ms: 36.516, waits_for_host: true}
+- {requests: 96, new_tokens: 1, context: 131, ms: 32.248, host_ms: 32.973, idle_ms: 0.422, waits_for_host: true}
+- {requests: 192, new_tokens: 1, context: 131, ms: 32.172, host_ms: 33.224, waits_for_host: true}
+- {requests: 256, new_tokens: 1, context: 131, ms: 31.761, host_ms: 32.753, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 30.258, host_ms: 31.399, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 34.955, decodes: 8, decode_context: 132, host_ms: 35.255, idle_ms: 1.417, waits_for_host: true}
+- {requests: 1, new_tokens: 128, context: 128, ms: 35.345, decodes: 128, decode_context: 131, host_ms: 36.392, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 36.878, host_ms: 37.572, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 41.048, decodes: 16, decode_context: 132, host_ms: 42.215, waits_for_host: true}
+- {requests: 1, new_tokens: 32, context: 32, ms: 36.198, decodes: 64, decode_context: 134, host_ms: 37.127, idle_ms: 1.244, waits_for_host: true}
