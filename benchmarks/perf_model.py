@@ -6,7 +6,6 @@ output_tokens_per_s, ttft_ms and itl_ms. A row with no concurrency had all its r
 
 import argparse
 import csv
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -229,22 +228,23 @@ def main() -> None:
         ("Card left out", by_card),
     ):
         table += _by_design(title, [(row, row.ratios(constants)) for row, constants in pairs])
-    fitted = {
+    own = {
         "Given the lowest and the middle level": list(
             given_two(by_model, lambda curve: curve[len(curve) // 2])
         ),
         "Given the lowest and the highest": list(given_two(by_model, lambda curve: curve[-1])),
+    }
+    borrowed = {
         "Given another deployment's curve": (others := list(carried(rows))),
         "Those rows without it": [(row, PerfModel()) for row, _ in others],
     }
-    table += [
-        _cells(title, [row.ratios(model.constants) for row, model in each]) for title, each in fitted.items()
-    ]
-    for title, each in itertools.islice(fitted.items(), 2):
-        table += _by_design(title, [(row, row.ratios(model.constants)) for row, model in each])
+    for title, each in (own | borrowed).items():
+        scored = [(row, row.ratios(model.constants)) for row, model in each]
+        table.append(_cells(title, [ratios for _, ratios in scored]))
+        if title in own:
+            table += _by_design(title, scored)
     print_table(["Mean (median) error", "TPOT", "Throughput", "TTFT"], table)
-    ranged = {"Model left out": [(row, PerfModel(constants)) for row, constants in by_model]}
-    ranged |= dict(itertools.islice(fitted.items(), 2))
+    ranged = {"Model left out": [(row, PerfModel(constants)) for row, constants in by_model]} | own
     print()
     print_table(
         ["In the range; median high / low", "TPOT", "Throughput", "TTFT"],
