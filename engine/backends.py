@@ -48,10 +48,13 @@ def load_weights(
         checkpoint = with_files(source, has_weights=has_weights).checkpoint(config)
         return backend, checkpoint, load_model(checkpoint, settings)
 
-    from batchscope.engine.autodeploy.deploy import deploy
+    from batchscope.engine.autodeploy.deploy import check_without_weights, deploy
 
-    source = with_files(source, has_weights=has_weights, has_code=settings.trust_remote_code)
-    model = deploy(source, settings, *placement(settings), notify)
+    dtype, place, free_bytes = placement(settings)
+    source = with_files(source, has_weights=False, has_code=settings.trust_remote_code)
+    check_without_weights(source, settings, dtype, place, free_bytes)
+    source = with_files(source, has_weights=has_weights)
+    model = deploy(source, settings, dtype, place, notify)
     return backend, source.checkpoint(model.config), model
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from batchscope.engine.autodeploy.check import Check
-from batchscope.engine.autodeploy.export import export
+from batchscope.engine.autodeploy.export import export, rehearse
 from batchscope.engine.autodeploy.graph import Rewrite, arg, aten, shape
 from batchscope.engine.autodeploy.graph_kernels import GraphKernels
 from batchscope.engine.autodeploy.model import GraphModel
@@ -17,11 +17,25 @@ from batchscope.engine.autodeploy.refusal import Unserved
 from batchscope.engine.autodeploy.source_model import first_line, load_source_model
 from batchscope.engine.models.checkpoint import Source
 from batchscope.engine.models.config import ModelConfig, widest_window
+from batchscope.engine.scheduling.memory import check_weights_fit
 from batchscope.errors import InputError
 from batchscope.records.choices import RmsNorm
 from batchscope.records.settings import EngineSettings
 
 _MOST_COMPILED_VARIANTS = 32  # one row, several rows and no choice of rows are each compiled apart
+
+
+def check_without_weights(
+    source: Source, settings: EngineSettings, dtype: torch.dtype, device: torch.device, free_bytes: int
+) -> None:
+    """Give it a source whose weights are not fetched yet."""
+    model = load_source_model(source, dtype, torch.device("meta"), trusts_code=settings.trust_remote_code)
+    size_bytes = model.num_parameters() * dtype.itemsize
+    check_weights_fit(source.name, size_bytes, free_bytes, f"{device.type} device", "--device sim")
+    try:
+        rehearse(model, _max_seq_len(model))
+    except Unserved as error:
+        raise error.of(source.name) from error
 
 
 @torch.no_grad()
@@ -30,13 +44,10 @@ def deploy(
     settings: EngineSettings,
     dtype: torch.dtype,
     device: torch.device,
-    free_bytes: int,
     notify: Callable[[str], None],
 ) -> GraphModel:
     try:
-        original = load_source_model(
-            source, dtype, device, free_bytes, trusts_code=settings.trust_remote_code
-        )
+        original = load_source_model(source, dtype, device, trusts_code=settings.trust_remote_code)
         model = _rewrite(original, settings)
     except Unserved as error:
         raise error.of(source.name) from error
@@ -51,10 +62,15 @@ def deploy(
     return model
 
 
-def _rewrite(original: Any, settings: EngineSettings) -> GraphModel:
-    max_seq_len = getattr(original.config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(max_seq_len, int) or max_seq_len < 2:
+def _max_seq_len(original: Any) -> int:
+    length = getattr(original.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(length, int) or length < 2:
         raise Unserved("no max_position_embeddings, as with state-space layers or ALiBi")
+    return length
+
+
+def _rewrite(original: Any, settings: EngineSettings) -> GraphModel:
+    max_seq_len = _max_seq_len(original)
     check, parameters = Check(original, max_seq_len), original.num_parameters()
     embedding, head = original.get_input_embeddings().weight, original.get_output_embeddings()
     is_tied = head is not None and head.weight is embedding

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -12,6 +12,7 @@ from torch.export import Dim
 from batchscope.engine.autodeploy.refusal import Unserved
 from batchscope.engine.autodeploy.source_model import first_line
 
+T = TypeVar("T")
 _INTERFACE = "batchscope"
 _OWN_ATTENTION = "no attention that goes through transformers' attention interface"
 _SEEN_ROWS = 8
@@ -58,10 +59,22 @@ class _Logits(torch.nn.Module):
         ).logits
 
 
-@torch.no_grad()
 def export(model: Any, max_seq_len: int) -> fx.GraphModule:
     """The graph shares the model's weights."""
+    return _with_attention_marked(model, max_seq_len, lambda module: trace(module, model.device))
 
+
+def rehearse(model: Any, max_seq_len: int) -> None:
+    """Refuses the attention that `export` would, for a model on the meta device, which has no weights."""
+    try:
+        _with_attention_marked(model, max_seq_len, lambda module: module(*_example_inputs(model.device)))
+    except Unserved as error:
+        if "meta" not in str(error.__cause__).lower():  # code that needs values may yet be served
+            raise
+
+
+@torch.no_grad()
+def _with_attention_marked(model: Any, max_seq_len: int, run: Callable[[torch.nn.Module], T]) -> T:
     def mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
         rows, first = (
             probed_positions(max_seq_len, model.device),
@@ -80,7 +93,7 @@ def export(model: Any, max_seq_len: int) -> fx.GraphModule:
     transformers.AttentionMaskInterface.register(_INTERFACE, mask)
     model.config._attn_implementation = _INTERFACE
     try:
-        module = trace(_Logits(model), model.device)
+        result = run(_Logits(model))
     except Unserved:
         raise
     except Exception as error:  # a model's own code may raise anything
@@ -92,14 +105,17 @@ def export(model: Any, max_seq_len: int) -> fx.GraphModule:
         raise Unserved(f"{what} ({first_line(error)})") from error
     if not marked:
         raise Unserved(_OWN_ATTENTION)
-    return module
+    return result
+
+
+def _example_inputs(device: torch.device) -> tuple[Tensor, ...]:
+    # Sizes of 0 and 1, and equal ones, would be taken as fixed.
+    return tuple(torch.zeros(2, 3, dtype=torch.long, device=device) for _ in range(2))
 
 
 def trace(module: torch.nn.Module, device: torch.device) -> fx.GraphModule:
     """It takes token ids and positions, whose batch and tokens are dynamic."""
-    # Sizes of 0 and 1, and equal ones, would be taken as fixed.
-    inputs = tuple(torch.zeros(2, 3, dtype=torch.long, device=device) for _ in range(2))
-    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    inputs, sizes = _example_inputs(device), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     program = torch.export.export(module, inputs, dynamic_shapes=(sizes, sizes), strict=False)
     schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
     if any(schema and schema.is_mutable for schema in schemas):

@@ -8,22 +8,16 @@ import torch
 import transformers
 
 from batchscope.engine.models.checkpoint import Source
-from batchscope.engine.scheduling.memory import check_weights_fit
 from batchscope.errors import InputError
 
 _MOST_NAMED = 3
 
 
-def load_source_model(
-    source: Source, dtype: torch.dtype, device: torch.device, free_bytes: int, *, trusts_code: bool
-) -> Any:
+def load_source_model(source: Source, dtype: torch.dtype, device: torch.device, *, trusts_code: bool) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
     options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": trusts_code}
     with _explained(source.name), torch.random.fork_rng([device] if device.type == "cuda" else []):
         config = _config(source, trusts_code)
-        with torch.device("meta"):
-            size_bytes = auto.from_config(config, **options).num_parameters() * dtype.itemsize
-        check_weights_fit(source.name, size_bytes, free_bytes, f"{device.type} device", "--device sim")
         if source.is_random:
             torch.manual_seed(0)
             with device:

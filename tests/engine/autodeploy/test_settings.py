@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from typer.testing import CliRunner
@@ -24,6 +25,7 @@ OWN_CODE = """
 from pathlib import Path
 
 import torch
+import transformers
 from transformers import LlamaConfig, LlamaForCausalLM
 
 Path({ran!r}).touch()
@@ -198,6 +200,29 @@ def test_compile_gives_the_same_logits_and_no_request_waits_for_it(qwen, monkeyp
 def test_refusals(qwen, tmp_path, config, given, message):
     with pytest.raises(InputError, match=message):
         deployed(edited(qwen[0], tmp_path / "model", **config), **given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("bert", "not causal"),
+        ("falcon", "attention interface"),
+        ("gptj", "attention interface"),
+        ("bloom", "ALiBi"),
+        ("granite_swa", "attention sinks"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_are_looked_for(tmp_path, monkeypatch, kind, message):
+    monkeypatch.setattr(deploy, "check_weights_fit", lambda *_: None)  # these are of full size
+    transformers.CONFIG_MAPPING[kind]().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=f"cannot be served: .*{message}"):
+        deployed(tmp_path)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(tmp_path):
+    transformers.Qwen2Config(intermediate_size=1 << 26).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="GiB is free"):
+        deployed(tmp_path)
 
 
 def test_pickled_weights_are_not_read(qwen, tmp_path):
